@@ -1,0 +1,6 @@
+"""LoRA fine-tuning of Mixture-of-Experts models on CPUs."""
+
+from kt_kernel._core import isa
+from kt_kernel.experts import KTMoEWrapper
+
+__all__ = ["KTMoEWrapper", "isa"]

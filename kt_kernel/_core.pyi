@@ -1,0 +1,71 @@
+"""The extension. A `Capsule` is a DLPack capsule of a host tensor."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+Capsule: TypeAlias = Any
+
+RANK_MULTIPLE: int
+MAX_RANK: int
+
+def isa() -> str: ...
+def available_isas() -> list[str]: ...
+def force_isa(name: str) -> None:
+    """Layers built from now on use this tier; an empty name returns to the default."""
+
+def describe_machine(threads: int = 0, pools: int = 0, numa_nodes: Sequence[int] = ()) -> dict[str, Any]:
+    """Keys: hwloc (bool), nodes ({node: one usable CPU of each core}), cpu_quota (cores, or None),
+    pools (a list of {node, cpus}: one CPU for each thread)."""
+
+def available_memory() -> int: ...
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: str) -> Capsule: ...
+def recycled_memory() -> dict[str, int]:
+    """Bytes behind `empty`. Keys: live, peak, cached."""
+
+def release_recycled_memory() -> None: ...
+
+class Inputs:
+    def __init__(
+        self,
+        x: Capsule,
+        expert_ids: Capsule,
+        routing_weights: Capsule,
+        adapters: Sequence[Capsule],
+        scales: Sequence[float],
+        dropout: float,
+        seed: int,
+    ) -> None: ...
+
+class Layer:
+    preactivation_width: int
+    bytes: int
+    def __init__(
+        self,
+        *,
+        experts: int,
+        hidden: int,
+        intermediate: int,
+        activation: str,
+        limit: float,
+        alpha: float,
+        has_bias: bool,
+        threads: int,
+        pools: int,
+        numa_nodes: Sequence[int],
+    ) -> None: ...
+    def store(self, expert: int, projection: str, weight: Capsule) -> None: ...
+    def store_bias(self, expert: int, projection: str, bias: Capsule) -> None: ...
+    def unpack(self, expert: int, projection: str, weight: Capsule) -> None: ...
+    def bias(self, expert: int, projection: str) -> list[float]: ...
+    def forward(self, inputs: Inputs, output: Capsule, preactivations: Capsule, lora_products: Capsule) -> None: ...
+    def backward(
+        self,
+        inputs: Inputs,
+        preactivations: Capsule,
+        lora_products: Capsule,
+        grad_output: Capsule,
+        rule: str,
+        grad_x: Capsule,
+        grad_routing_weights: Capsule,
+        adapter_grads: Sequence[Capsule],
+    ) -> None: ...

@@ -1,0 +1,126 @@
+"""One layer's frozen experts, packed once for forward and backward."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn
+
+import torch
+
+from kt_kernel import _core
+from kt_kernel._tensors import as_core_float, share
+
+Projection = Literal["gate", "up", "down"]
+
+_layers: weakref.WeakValueDictionary[int, _core.Layer] = weakref.WeakValueDictionary()
+_layer_ids = itertools.count()
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What turns the gate `g` and the up projection `u` into the down projection's input.
+
+    silu           silu(g) * u
+    gelu_tanh      gelu_tanh(g) * u
+    clamped_silu   silu(g) * u, after g = min(g, limit) and u = clamp(u, -limit, limit)
+    clamped_swish  (u + 1) * g * sigmoid(alpha * g), after the same clamps
+    relu2          relu(u) ** 2; such experts have no gate
+    """
+
+    kind: Literal["silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2"] = "silu"
+    limit: float = float("inf")
+    alpha: float = 1.0
+
+    @property
+    def has_gate(self) -> bool:
+        return self.kind != "relu2"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a layer runs. Zero and empty mean: every core and NUMA node that the process may use."""
+
+    threads: int = 0
+    pools: int = 0
+    numa_nodes: Sequence[int] = ()
+
+
+class PackedExperts:
+    """Construction reserves the memory; every matrix must then be stored before the first forward."""
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        epilogue: Epilogue | None = None,
+        has_bias: bool = False,
+        placement: Placement | None = None,
+    ) -> None:
+        self.num_experts = num_experts
+        self.hidden_size = hidden_size
+        self.intermediate_size = intermediate_size
+        self.epilogue = epilogue or Epilogue()
+        self.has_bias = has_bias
+        self.placement = placement or Placement()
+        self._layer = _core.Layer(
+            experts=num_experts,
+            hidden=hidden_size,
+            intermediate=intermediate_size,
+            activation=self.epilogue.kind,
+            limit=self.epilogue.limit,
+            alpha=self.epilogue.alpha,
+            has_bias=has_bias,
+            threads=self.placement.threads,
+            pools=self.placement.pools,
+            numa_nodes=self.placement.numa_nodes,
+        )
+        self.preactivation_width: int = self._layer.preactivation_width
+        # Ops take the layer as a tensor: compiled code then serves every layer, and a graph that
+        # saved the handle keeps the weights alive.
+        layer_id = next(_layer_ids)
+        _layers[layer_id] = self._layer
+        with torch.inference_mode(False):
+            self.handle = torch.tensor(layer_id, device="cpu")
+        vars(self.handle)["layer"] = self._layer
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return ("gate", "up", "down") if self.epilogue.has_gate else ("up", "down")
+
+    @property
+    def nbytes(self) -> int:
+        return self._layer.bytes
+
+    def shape_of(self, projection: Projection) -> tuple[int, int]:
+        """(out, in), as in `torch.nn.Linear`."""
+        hidden, intermediate = self.hidden_size, self.intermediate_size
+        return (hidden, intermediate) if projection == "down" else (intermediate, hidden)
+
+    def store(self, expert: int, projection: Projection, weight: torch.Tensor) -> None:
+        """Pack one `[out, in]` matrix of any float dtype and strides. No reference to it is kept."""
+        self._layer.store(expert, projection, share(as_core_float(f"the {projection} weight", weight)))
+
+    def store_bias(self, expert: int, projection: Projection, bias: torch.Tensor) -> None:
+        self._layer.store_bias(expert, projection, share(as_core_float(f"the {projection} bias", bias)))
+
+    def unpack(self, expert: int, projection: Projection) -> torch.Tensor:
+        """The BF16 `[out, in]` matrix that the kernels multiply by."""
+        weight = torch.empty(self.shape_of(projection), dtype=torch.bfloat16, device="cpu")
+        self._layer.unpack(expert, projection, share(weight))
+        return weight
+
+    def unpack_bias(self, expert: int, projection: Projection) -> torch.Tensor:
+        return torch.tensor(self._layer.bias(expert, projection), dtype=torch.float32, device="cpu")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("packed experts cannot be pickled or deep-copied: load the model again instead")
+
+
+def layer_of(handle: torch.Tensor) -> Any:
+    layer = _layers.get(int(handle))
+    if layer is None:
+        raise RuntimeError("the packed experts of this call have been freed")
+    return layer

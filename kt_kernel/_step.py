@@ -1,0 +1,122 @@
+"""The layer's forward and backward on plain tensors, beneath autograd."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from kt_kernel import _core
+from kt_kernel._adapters import SEPARATE, by_projection
+from kt_kernel._tensors import as_core_float, empty, require_host_tensor, share
+
+Rule = Literal["exact", "skip", "contract"]
+
+
+class Call(NamedTuple):
+    """What forward and backward both read. See `normalise` and `Adapters.flatten`."""
+
+    x: torch.Tensor
+    expert_ids: torch.Tensor
+    routing_weights: torch.Tensor
+    adapters: Sequence[torch.Tensor | None]
+    scales: Sequence[float]
+    layout: int
+    dropout: float = 0.0
+    seed: torch.Tensor | None = None
+
+
+class Saved(NamedTuple):
+    """One row for each (token, slot), in an order and layout that only the core knows."""
+
+    preactivations: torch.Tensor
+    lora_products: torch.Tensor
+
+
+def normalise(
+    hidden_size: int, x: torch.Tensor, expert_ids: torch.Tensor, routing_weights: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """[tokens, H] BF16 or FP32, [tokens, k] int64 and [tokens, k] FP32, from any leading dimensions."""
+    x = as_core_float("x", x)
+    routing_weights = as_core_float("routing_weights", routing_weights)
+    require_host_tensor("expert_ids", expert_ids)
+    if expert_ids.is_floating_point() or expert_ids.is_complex() or expert_ids.dtype == torch.bool:
+        raise TypeError(f"expert_ids must hold integers, not {expert_ids.dtype}")
+    if x.dim() < 2 or x.shape[-1] != hidden_size:
+        raise ValueError(f"x must be [..., tokens, {hidden_size}], not {list(x.shape)}")
+    rows = x.flatten(0, -2)
+    if expert_ids.dim() < 2 or expert_ids.shape[:-1] not in (x.shape[:-1], rows.shape[:1]):
+        raise ValueError(f"expert_ids must have a row for each token of x {list(x.shape)}: {list(expert_ids.shape)}")
+    if routing_weights.shape != expert_ids.shape:
+        raise ValueError(
+            f"routing_weights must have the shape of expert_ids {list(expert_ids.shape)}, "
+            f"not {list(routing_weights.shape)}"
+        )
+    return rows, expert_ids.flatten(0, -2).long(), routing_weights.flatten(0, -2).float()
+
+
+def draw_seed(dropout: float) -> torch.Tensor | None:
+    """From torch's generator, which `manual_seed` sets and checkpointing rewinds."""
+    return torch.randint(2**62, (), device="cpu") if dropout else None
+
+
+def product_width(adapters: Sequence[torch.Tensor | None]) -> int:
+    """Columns of `Saved.lora_products`: every A's rank, padded."""
+    step = _core.RANK_MULTIPLE
+    return sum((a.shape[1] + step - 1) // step * step for a in adapters[::2] if a is not None and a.dim() == 3)
+
+
+def empty_saved(call: Call, preactivation_width: int) -> Saved:
+    rows = call.expert_ids.numel()
+    return Saved(
+        empty((rows, preactivation_width), torch.bfloat16), empty((rows, product_width(call.adapters)), torch.float32)
+    )
+
+
+def _rounded(rows: torch.Tensor) -> torch.Tensor:
+    if rows.dtype == torch.bfloat16 and rows.is_contiguous():
+        return rows
+    return empty(rows.shape, torch.bfloat16).copy_(rows.detach())
+
+
+def _inputs(call: Call) -> Any:
+    first, up, down = call.scales
+    return _core.Inputs(
+        share(_rounded(call.x)),
+        share(call.expert_ids.contiguous()),
+        share(call.routing_weights.contiguous()),
+        [share(tensor) for tensor in by_projection(call.adapters, call.layout)],
+        (first, up if call.layout == SEPARATE else first, down),
+        call.dropout,
+        0 if call.seed is None else int(call.seed),
+    )
+
+
+def forward(layer: Any, call: Call, saved: Saved | None) -> torch.Tensor:
+    """The output, in x's dtype. Fills `saved`, if given."""
+    output = empty(call.x.shape, call.x.dtype)
+    layer.forward(_inputs(call), share(output), *map(share, saved or (None, None)))
+    return output
+
+
+def backward(
+    layer: Any,
+    call: Call,
+    saved: Saved,
+    grad_output: torch.Tensor,
+    rule: str,
+    adapter_grads: Sequence[torch.Tensor | None],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gradients of x and the routing weights. Overwrites the `adapter_grads` that are given."""
+    grad_x = empty(call.x.shape, call.x.dtype)
+    grad_routing = empty(call.routing_weights.shape, torch.float32)
+    layer.backward(
+        _inputs(call),
+        share(saved.preactivations.contiguous()),
+        share(saved.lora_products.contiguous()),
+        share(_rounded(grad_output)),
+        rule,
+        share(grad_x),
+        share(grad_routing),
+        [share(tensor) for tensor in by_projection(adapter_grads, call.layout)],
+    )
+    return grad_x, grad_routing

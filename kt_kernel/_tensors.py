@@ -1,0 +1,53 @@
+"""How tensors cross into the extension, and where the ones that it fills come from."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from kt_kernel import _core
+
+CORE_DTYPES = {torch.bfloat16: "bfloat16", torch.float32: "float32"}
+
+
+def share(tensor: torch.Tensor | None) -> Any:
+    """A DLPack capsule: the extension sees dtype, shape and strides without linking torch."""
+    return None if tensor is None else to_dlpack(tensor.detach())
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> torch.Tensor:
+    """Uninitialised recycled memory, so that steady steps fault in no new pages. `strides` must be dense."""
+    return from_dlpack(_core.empty(shape, strides, CORE_DTYPES[dtype]))
+
+
+def empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Keeps the order of the dimensions in memory, so autograd takes the result as a `.grad` without a copy."""
+    strides = () if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+    return empty(tensor.shape, tensor.dtype, strides)
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A private copy. It avoids torch's threads, which would then spin on the cores that the pools need."""
+    tensor = tensor.detach().contiguous()
+    copy = empty(tensor.shape, tensor.dtype) if tensor.dtype in CORE_DTYPES else torch.empty_like(tensor)
+    ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+    return copy
+
+
+def require_host_tensor(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.device.type != "cpu":
+        raise ValueError(f"{name} must be on the CPU, not on {value.device}")
+
+
+def as_core_float(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` in a dtype that the core reads; FP16 and FP64 pass through FP32."""
+    require_host_tensor(name, tensor)
+    if tensor.dtype in CORE_DTYPES:
+        return tensor
+    if tensor.dtype not in (torch.float16, torch.float64):
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, not {tensor.dtype}")
+    return tensor.float()
