@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.22)
+project(kt_moe VERSION 0.1.0 LANGUAGES CXX)
+
+option(KT_PYTHON "Build the Python extension" ${SKBUILD})
+option(KT_TESTS "Build the C++ tests" OFF)
+option(KT_BENCH "Build the C++ benchmarks" OFF)
+option(KT_HWLOC "Use hwloc if it is installed" ON)
+set(KT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+
+include(cmake/Options.cmake)
+
+add_subdirectory(cpp)
+if(KT_PYTHON)
+  add_subdirectory(python)
+endif()
+if(KT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(KT_BENCH)
+  add_subdirectory(bench)
+endif()

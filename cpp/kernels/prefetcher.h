@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/range.h"
+
+namespace kt {
+
+// Equally spaced blocks of packed weights.
+struct Blocks {
+  const std::byte* first = nullptr;
+  Index stride = 0;
+  Index bytes = 0;  // of each
+  Index count = 0;
+};
+
+// Spreads the fetch of the next weights evenly over the work on the current ones, so that memory and arithmetic
+// overlap.
+//
+// A kernel makes some passes over its weights. It asks for one run for each block in each pass, and prefetches at
+// `address + i * step` for i below kSteps while it works on that block.
+class Prefetcher {
+ public:
+  static constexpr Index kSteps = 32;
+
+  struct Run {
+    const std::byte* address;
+    Index step;  // above a cache line, the lines in between are wanted too
+  };
+
+  KT_INLINE Prefetcher() = default;
+
+  KT_INLINE Prefetcher(const Blocks& next, Index runs) : next_(next) {
+    if (next.count == 0) return;
+    const Index runs_per_block = runs > next.count ? runs / next.count : 1;
+    step_ = ceil_div(next.bytes, runs_per_block * kSteps);
+  }
+
+  KT_INLINE Index step() const { return step_; }
+
+  KT_INLINE Run next_run() {
+    if (next_.count == 0) return {reinterpret_cast<const std::byte*>(this), 0};
+    const Run run{next_.first + offset_, step_};
+    offset_ += step_ * kSteps;
+    if (offset_ >= next_.bytes) {
+      offset_ = 0;
+      if (--next_.count > 0) next_.first += next_.stride;
+    }
+    return run;
+  }
+
+ private:
+  Blocks next_;
+  Index offset_ = 0;
+  Index step_ = 0;
+};
+
+KT_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+}  // namespace kt

@@ -1,0 +1,157 @@
+// The epilogues and their derivatives.
+#pragma once
+
+#include "kernels/table.h"
+#include "kernels/vector/simd.h"
+
+namespace kt::vector {
+namespace {
+
+using Kind = Activation::Kind;
+
+// 1 / (1 + 2^t) for t = -x log2(e), with 2^t as 2^round(t) times a Taylor polynomial. The relative error is below 1e-5.
+template <class V>
+KT_INLINE V sigmoid(V x) {
+  using W = Words<kLanesOf<V>>;
+  constexpr float kRounder = 12582912;  // 1.5 x 2^23: adding it leaves the nearest integer in the low bits
+  constexpr float kLargest = 126;
+  V t = x * -1.44269504F;
+  t = t > kLargest ? splat<V>(kLargest) : t;
+  t = t < -kLargest ? splat<V>(-kLargest) : t;
+  const V shifted = t + kRounder;
+  const V f = t - (shifted - kRounder);
+  const V fraction =
+      1 + f * (0.69314718F + f * (0.24022651F + f * (0.05550411F + f * (0.00961813F + f * 0.00133336F))));
+  return 1 / (1 + fraction * bits<V>((bits<W>(shifted) + 127) << 23));
+}
+
+template <class V>
+struct Activated {
+  V value;
+  V by_gate;  // the two derivatives
+  V by_up;
+};
+
+// Inputs are already clamped. Every gated epilogue is (u + c) * g * sigmoid(z(g)).
+template <Kind K, class V>
+KT_INLINE Activated<V> evaluate(V g, V u, float alpha) {
+  if constexpr (K == Kind::kRelu2) {
+    const V positive = u < 0 ? V{} : u;
+    return {positive * positive, V{}, 2 * positive};
+  } else {
+    V z = g;
+    V g_dz = g;  // g times the derivative of z
+    if constexpr (K == Kind::kGeluTanh) {
+      constexpr float kLinear = 1.59576912F;  // 2 sqrt(2 / pi)
+      constexpr float kCubic = kLinear * 0.044715F;
+      z = g * (kLinear + kCubic * g * g);
+      g_dz = g * (kLinear + 3 * kCubic * g * g);
+    } else if constexpr (K == Kind::kClampedSwish) {
+      z = g_dz = alpha * g;
+      u += 1;
+    }
+    const V s = sigmoid(z);
+    return {u * (g * s), u * s * (1 + g_dz * (1 - s)), g * s};
+  }
+}
+
+template <Kind K>
+constexpr bool kClamps = K == Kind::kClampedSilu || K == Kind::kClampedSwish;
+
+// Sets what lies beyond `threshold` to `value`: above it for the gate, on both sides for the up projection.
+template <class V>
+KT_INLINE void saturate(V& g, V& u, float threshold, float value) {
+  g = g > threshold ? splat<V>(value) : g;
+  u = u > threshold ? splat<V>(value) : u;
+  u = u < -threshold ? splat<V>(-value) : u;
+}
+
+// A clamped element is saved as twice the limit. Rounded as it is, it could cross the limit and regain its gradient.
+inline constexpr float kSavedWhenClamped = 2;
+inline constexpr float kClampedAbove = 1.5;
+
+template <Kind K, int N, class Operand>
+KT_INLINE void activate_as(const Activation activation, const ActivationForward io) {
+  constexpr bool kGated = K != Kind::kRelu2;
+  for (Index row = 0; row < io.rows; ++row) {
+    auto* hidden = io.hidden.row<Operand>(row);
+    for (Index column = 0; column < kPanel; column += N) {
+      Floats<N> g{};
+      if constexpr (kGated) g = load<N>(io.gate + row * kPanel + column);
+      Floats<N> u = load<N>(io.up + row * kPanel + column);
+      if constexpr (kClamps<K>) saturate(g, u, activation.limit, kSavedWhenClamped * activation.limit);
+      if (io.saved != nullptr) {
+        Bf16* saved = io.saved + row * activation.saved_width() + column;
+        if constexpr (kGated) store(saved, g);
+        store(saved + (kGated ? kPanel : 0), u);
+      }
+      if constexpr (kClamps<K>) saturate(g, u, activation.limit, activation.limit);
+      store(hidden + column, evaluate<K>(g, u, activation.alpha).value);
+    }
+  }
+}
+
+template <Kind K, int N, class Operand>
+KT_INLINE void activate_backward_as(const Activation activation, const ActivationBackward io) {
+  using V = Floats<N>;
+  constexpr bool kGated = K != Kind::kRelu2;
+  const float clamped = kClampedAbove * activation.limit;
+  for (Index row = 0; row < io.rows; ++row) {
+    const Bf16* saved = io.saved + row * activation.saved_width();
+    V dot{};
+    for (Index column = 0; column < kPanel; column += N) {
+      const V saved_g = kGated ? load<N>(saved + column) : V{};
+      const V saved_u = load<N>(saved + (kGated ? kPanel : 0) + column);
+      V g = saved_g;
+      V u = saved_u;
+      if constexpr (kClamps<K>) saturate(g, u, clamped, activation.limit);
+      auto [hidden, by_gate, by_up] = evaluate<K>(g, u, activation.alpha);
+      if constexpr (kClamps<K>) {
+        by_gate = saved_g > clamped ? V{} : by_gate;
+        by_up = saved_u > clamped ? V{} : by_up;
+        by_up = saved_u < -clamped ? V{} : by_up;
+      }
+      V grad = load<N>(io.grad_base + row * kPanel + column);
+      dot += hidden * grad;
+      if (io.grad_lora != nullptr) grad += load<N>(io.grad_lora + row * kPanel + column);
+      grad *= io.row_weights[row];
+      store(io.hidden.row<Operand>(row) + column, hidden);
+      if constexpr (kGated) store(io.grad_gate.row<Operand>(row) + column, grad * by_gate);
+      store(io.grad_up.row<Operand>(row) + column, grad * by_up);
+    }
+    io.dots[row] = sum_lanes<N>(dot);
+  }
+}
+
+template <Kind K>
+using KindConstant = std::integral_constant<Kind, K>;
+
+template <class Body>
+KT_INLINE void with_kind(Kind kind, const Body& body) {
+  switch (kind) {
+    case Kind::kSilu:
+      return body(KindConstant<Kind::kSilu>());
+    case Kind::kGeluTanh:
+      return body(KindConstant<Kind::kGeluTanh>());
+    case Kind::kClampedSilu:
+      return body(KindConstant<Kind::kClampedSilu>());
+    case Kind::kClampedSwish:
+      return body(KindConstant<Kind::kClampedSwish>());
+    case Kind::kRelu2:
+      return body(KindConstant<Kind::kRelu2>());
+  }
+}
+
+template <int N, class Operand>
+void activate(const Activation& activation, const ActivationForward& io) {
+  with_kind(activation.kind, [&]<Kind K>(KindConstant<K>) KT_LAMBDA { activate_as<K, N, Operand>(activation, io); });
+}
+
+template <int N, class Operand>
+void activate_backward(const Activation& activation, const ActivationBackward& io) {
+  with_kind(activation.kind,
+            [&]<Kind K>(KindConstant<K>) KT_LAMBDA { activate_backward_as<K, N, Operand>(activation, io); });
+}
+
+}  // namespace
+}  // namespace kt::vector

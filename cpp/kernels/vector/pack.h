@@ -1,0 +1,128 @@
+// Into the panel layout, and from a block to its transpose.
+#pragma once
+
+#include "base/pages.h"
+#include "kernels/table.h"
+#include "kernels/vector/simd.h"
+
+namespace kt::vector {
+namespace {
+
+// BF16 values in the low halves of words.
+template <int N>
+KT_INLINE Words<N> load_halves(const Bf16* from) {
+  return widen<N>(read<Halves<N>>(from));
+}
+
+template <int N>
+KT_INLINE Words<N> load_halves(const float* from) {
+  return round_to_bf16<N>(load<N>(from));
+}
+
+// 2N neighbours, two to a word.
+template <int N>
+KT_INLINE Words<N> load_pairs(const Bf16* from) {
+  return read<Words<N>>(from);
+}
+
+template <int First>
+struct EveryOther {
+  static constexpr int of(int lane) { return 2 * lane + First; }
+};
+
+template <int N>
+KT_INLINE Words<N> load_pairs(const float* from) {
+  const Words<N> first = load_halves<N>(from);
+  const Words<N> second = load_halves<N>(from + N);
+  if constexpr (N == 1) {
+    return first | second << 16;
+  } else {
+    return shuffle<EveryOther<0>>(first, second) | shuffle<EveryOther<1>>(first, second) << 16;
+  }
+}
+
+KT_INLINE Bf16* pair_at(const Packing& packing, Index pair, Index column) {
+  return packing.panel + 2 * (pair * packing.padded_width + column);
+}
+
+KT_INLINE void zero_padding(const Packing& packing) {
+  const Index first_pair = packing.width < packing.padded_width ? 0 : (packing.depth + 1) / 2;
+  const Index pairs = packing.padded_depth / 2 - first_pair;
+  if (pairs > 0) __builtin_memset(pair_at(packing, first_pair, 0), 0, pairs * packing.padded_width * 2 * sizeof(Bf16));
+}
+
+template <int N>
+void pack_rows(const Packing& arguments) {
+  const Packing packing = arguments;  // a copy, which the stores cannot alias
+  zero_padding(packing);
+  with_type(packing.source.type, [&]<class T>(T) KT_LAMBDA {
+    for (Index step = 0; step < packing.depth; step += 2) {
+      const T* even = packing.source.row<T>(step);
+      const T* odd = step + 1 < packing.depth ? packing.source.row<T>(step + 1) : nullptr;
+      Bf16* to = pair_at(packing, step / 2, 0);
+      cover<N>({0, packing.width}, [=]<int L>(Lanes<L>, Index column) KT_LAMBDA {
+        const Words<L> low = load_halves<L>(even + column);
+        write(to + 2 * column, odd != nullptr ? low | load_halves<L>(odd + column) << 16 : low);
+      });
+    }
+  });
+}
+
+template <int N>
+void pack_columns(const Packing& packing) {
+  zero_padding(packing);
+  with_type(packing.source.type, [&]<class T>(T) KT_LAMBDA {
+    const Index pairs = packing.depth / 2;
+    cover_squares<N>({0, packing.width}, {0, pairs}, [&]<int L>(Lanes<L>, Index column, Index pair) KT_LAMBDA {
+      Words<L> square[L];
+      KT_UNROLL
+      for (int i = 0; i < L; ++i) square[i] = load_pairs<L>(packing.source.row<T>(column + i) + 2 * pair);
+      transpose_square(square);
+      Bf16* to = pair_at(packing, pair, column);
+      const Index stride = 2 * packing.padded_width;
+      KT_UNROLL
+      for (int i = 0; i < L; ++i) write(to + i * stride, square[i]);
+    });
+    if (packing.depth % 2 == 0) return;
+    for (Index column = 0; column < packing.width; ++column) {
+      write(pair_at(packing, pairs, column), load_halves<1>(packing.source.row<T>(column) + 2 * pairs));
+    }
+  });
+}
+
+// Transposes each 2 x 2 square of weights, which is 64 bits.
+struct SwapMiddle {
+  static constexpr int of(int lane) { return (lane & ~3) | (lane & 1) << 1 | (lane >> 1 & 1); }
+};
+
+// A block is a 32 x 32 matrix of 2 x 2 squares: transpose each square, then the matrix.
+template <int N>
+void turn(const Blocks& blocks, Bf16* panel, Prefetcher& prefetcher) {
+  constexpr int kSquares = N / 2;  // in a vector
+  constexpr Index kSide = kPanel / 2;
+  constexpr Index kPatches = (kSide / kSquares) * (kSide / kSquares);
+  for (Index block = 0; block < blocks.count; ++block, panel += kBlockElements) {
+    const auto* from = reinterpret_cast<const Bf16*>(blocks.first + block * blocks.stride);
+    const auto [ahead, step] = prefetcher.next_run();
+    Index fetched = 0;
+    Index patches = 0;
+    for (Index row = 0; row < kSide; row += kSquares) {
+      for (Index column = 0; column < kSide; column += kSquares) {
+        const Index due = ++patches * step * Prefetcher::kSteps / kPatches;
+        for (; fetched < due; fetched += kCacheLine) prefetch_to_l2(ahead + fetched);
+        typename VectorOf<std::uint64_t, kSquares>::Type patch[kSquares];
+        KT_UNROLL
+        for (int i = 0; i < kSquares; ++i) {
+          const auto weights = read<Halves<2 * N>>(from + 4 * ((row + i) * kSide + column));
+          write(&patch[i], shuffle<SwapMiddle>(weights, weights));
+        }
+        transpose_square(patch);
+        KT_UNROLL
+        for (int i = 0; i < kSquares; ++i) write(panel + 4 * ((column + i) * kSide + row), patch[i]);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kt::vector

@@ -1,0 +1,195 @@
+// Vectors of any width, on the compiler's vector extension. The headers of this folder are compiled once for each
+// tier, with that tier's flags, and so keep everything in an unnamed namespace and call no library template.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "base/view.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define KT_UNROLL _Pragma("GCC unroll 32")
+#define KT_LAMBDA __attribute__((always_inline))
+
+namespace kt::vector {
+namespace {
+
+template <class T, int N>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(N * sizeof(T))));  // NOLINT(modernize-use-using): GCC drops the attribute
+};
+
+template <int N>
+using Floats = typename VectorOf<float, N>::Type;
+template <int N>
+using Words = typename VectorOf<std::uint32_t, N>::Type;
+template <int N>
+using Halves = typename VectorOf<std::uint16_t, N>::Type;
+
+template <int N>
+using Lanes = std::integral_constant<int, N>;
+
+template <class V>
+constexpr int kLanesOf = sizeof(V) / sizeof(V{}[0]);
+
+template <class To, class From>
+KT_INLINE To bits(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class V>
+KT_INLINE V read(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof(V));
+  return value;
+}
+
+template <class V>
+KT_INLINE void write(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof(V));
+}
+
+// Subtracting zero changes no value, so this compiles to a plain broadcast.
+template <class V, class T>
+KT_INLINE V splat(T value) {
+  return value - V{};
+}
+
+template <class Source, class V, int... I>
+KT_INLINE auto shuffle(V a, V b, std::integer_sequence<int, I...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, Source::of(I)...);
+}
+
+// Lane i of the result is lane `Source::of(i)` of a followed by b.
+template <class Source, class V>
+KT_INLINE V shuffle(V a, V b) {
+  return shuffle<Source>(a, b, std::make_integer_sequence<int, kLanesOf<V>>());
+}
+
+// GCC splits these two conversions into halves unless it is given the instruction.
+template <int N>
+KT_INLINE Words<N> widen(Halves<N> halves) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) return bits<Words<N>>(_mm512_maskz_cvtepu16_epi32(0xffff, bits<__m256i>(halves)));
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) return bits<Words<N>>(_mm256_cvtepu16_epi32(bits<__m128i>(halves)));
+#endif
+  return __builtin_convertvector(halves, Words<N>);
+}
+
+template <int N>
+KT_INLINE Halves<N> narrow(Words<N> words) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) return bits<Halves<N>>(_mm512_maskz_cvtepi32_epi16(0xffff, bits<__m512i>(words)));
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) {
+    const auto both = bits<__m256i>(words);
+    return bits<Halves<N>>(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+  }
+#endif
+  return __builtin_convertvector(words, Halves<N>);
+}
+
+// BF16 values in the low halves of words.
+template <int N>
+KT_INLINE Words<N> round_to_bf16(Floats<N> values) {
+  const auto word = bits<Words<N>>(values);
+  // NOLINTNEXTLINE(misc-redundant-expression): false for a NaN
+  return (values == values ? word + 0x7fff + ((word >> 16) & 1) : word | 0x400000) >> 16;
+}
+
+template <int N>
+KT_INLINE Floats<N> load(const float* from) {
+  return read<Floats<N>>(from);
+}
+
+template <int N>
+KT_INLINE Floats<N> load(const Bf16* from) {
+  return bits<Floats<N>>(widen<N>(read<Halves<N>>(from)) << 16);
+}
+
+template <class V>
+KT_INLINE void store(float* to, V values) {
+  write(to, values);
+}
+
+template <class V>
+KT_INLINE void store(Bf16* to, V values) {
+  write(to, narrow<kLanesOf<V>>(round_to_bf16<kLanesOf<V>>(values)));
+}
+
+template <int N, int Block, bool Upper>
+struct Butterfly {
+  static constexpr int of(int lane) { return (lane & ~Block) + ((lane & Block) != 0 ? N : 0) + (Upper ? Block : 0); }
+};
+
+// Transposes a square of `Count` vectors, whose elements are as wide as it takes to have `Count` in a vector.
+template <class V, int Count, int Distance = Count / 2>
+KT_INLINE void transpose_square(V (&rows)[Count]) {
+  if constexpr (Distance > 0) {
+    constexpr int kLanes = kLanesOf<V>;
+    constexpr int kBlock = Distance * kLanes / Count;
+    KT_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      if ((i & Distance) != 0) continue;
+      const V lower = shuffle<Butterfly<kLanes, kBlock, false>>(rows[i], rows[i + Distance]);
+      rows[i + Distance] = shuffle<Butterfly<kLanes, kBlock, true>>(rows[i], rows[i + Distance]);
+      rows[i] = lower;
+    }
+    transpose_square<V, Count, Distance / 2>(rows);
+  }
+}
+
+template <int N>
+KT_INLINE float sum_lanes(Floats<N> values) {
+  if constexpr (N == 1) {
+    return values[0];
+  } else {
+    return sum_lanes<N / 2>(read<Floats<N / 2>>(&values) +
+                            read<Floats<N / 2>>(reinterpret_cast<float*>(&values) + N / 2));
+  }
+}
+
+// Remainders take narrower vectors, then single lanes, so no kernel needs a mask or reads past its input.
+template <int N>
+constexpr int kNarrower = N > 4 ? N / 2 : 1;
+
+// Calls `body(Lanes<n>, i)` on pieces that cover `range`.
+template <int N, class Body>
+KT_INLINE void cover(Range range, const Body& body) {
+  for (; range.size() >= N; range.begin += N) body(Lanes<N>(), range.begin);
+  if constexpr (N > 1) cover<kNarrower<N>>(range, body);
+}
+
+// Calls `body(Lanes<n>, row, column)` on squares that cover the rectangle.
+template <int N, class Body>
+void cover_squares(Range rows, Range columns, const Body& body) {
+  const Index row_end = rows.end - rows.size() % N;
+  const Index column_end = columns.end - columns.size() % N;
+  for (Index row = rows.begin; row < row_end; row += N) {
+    for (Index column = columns.begin; column < column_end; column += N) body(Lanes<N>(), row, column);
+  }
+  if constexpr (N > 1) {
+    if (column_end < columns.end) cover_squares<kNarrower<N>>({rows.begin, row_end}, {column_end, columns.end}, body);
+    if (row_end < rows.end) cover_squares<kNarrower<N>>({row_end, rows.end}, columns, body);
+  }
+}
+
+// Calls `body` with a value of the element type.
+template <class Body>
+KT_INLINE void with_type(DType type, const Body& body) {
+  if (type == DType::kBf16) {
+    body(Bf16{});
+  } else {
+    body(float{});
+  }
+}
+
+}  // namespace
+}  // namespace kt::vector

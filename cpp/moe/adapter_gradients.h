@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "moe/pass.h"
+
+namespace kt {
+
+// Every adapter gradient is a sum over an expert's rows of (scaled rank-wide values)^T x (wide values):
+//
+//   grad A   = scale (grad_out B)^T x dropout(input)
+//   grad B^T = scale (dropout(input) A^T)^T x grad_out
+//
+// A task owns some columns of one expert's gradient, and adds the rows in order, in blocks of kRowBlock.
+class AdapterGradients {
+ public:
+  // Each gives rows from a first one on.
+  using Source = std::function<Rows(Index first_row)>;
+
+  explicit AdapterGradients(Pass& pass) : pass_(pass) {}
+
+  // Does nothing for an empty `target`. `narrow` is FP32. For the down projection it is also multiplied by the routing
+  // weight, which the other projections' gradients already hold.
+  void add(Projection projection, bool is_b, const View& target, Source narrow, Source wide);
+
+  void accumulate_wave();
+  // Zeroes the experts that had no rows, or all of them, and writes strided targets back.
+  void finish(bool zero_all);
+
+ private:
+  struct Term {
+    Projection projection;
+    bool is_b;
+    Restrided target;
+    Source narrow;
+    Source wide;
+    Index rank;
+    Index width;
+    Buffer carry;  // FP32 [rank][width in whole panels], for an expert that continues in the next wave
+  };
+
+  void accumulate(Engine& engine, const Term& term, const Segment& segment, Range columns) const;
+  Rows transpose_narrow(Engine& engine, const Term& term, Range rows) const;
+
+  Pass& pass_;
+  std::vector<Term> terms_;
+};
+
+}  // namespace kt

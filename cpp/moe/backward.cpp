@@ -1,0 +1,193 @@
+#include <array>
+#include <numeric>
+
+#include "moe/adapter_gradients.h"
+#include "moe/passes.h"
+
+namespace kt {
+namespace {
+
+template <class T>
+float dot(const float* a, const T* b, Index size) {
+  constexpr Index kChains = 8;
+  const auto product = [=](Index i) {
+    if constexpr (std::is_same_v<T, Bf16>) {
+      return a[i] * to_float(b[i]);
+    } else {
+      return a[i] * b[i];
+    }
+  };
+  std::array<float, kChains> sums{};
+  Index i = 0;
+  for (; i + kChains <= size; i += kChains) {
+    for (Index chain = 0; chain < kChains; ++chain) sums[chain] += product(i + chain);
+  }
+  for (; i < size; ++i) sums[0] += product(i);
+  return std::accumulate(sums.begin(), sums.end(), 0.0F);
+}
+
+class Backward : Pass {
+ public:
+  Backward(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const Saved& saved, const View& grad_output,
+           Rule rule)
+      : Pass(layer, lease, inputs, rule != Rule::kSkip), saved_(saved), grad_output_(grad_output), rule_(rule) {}
+
+  void run(const Gradients& gradients) {
+    AdapterGradients adapter_gradients(*this);
+    for (const Projection projection : shape.projections()) describe(projection, gradients, adapter_gradients);
+    const Index intermediate = shape.intermediate_panels() * kPanel;
+    for_each_wave({{&grad_inward_[kGate], kernels.operand, shape.has_gate ? intermediate : 0},
+                   {&grad_inward_[kUp], kernels.operand, intermediate},
+                   {&grad_products_, DType::kF32, adapters.product_width()},
+                   {&routing_terms_, DType::kF32, shape.intermediate_panels() + 1}},
+                  [&] {
+                    gather_gradients();
+                    through_down();
+                    project_inward();
+                    through_gate_and_up();
+                    combine("backward.combine", gradients.x, false,
+                            [&](Index row) { sum_routing_gradient(row, gradients.routing_weights); });
+                    if (rule_ != Rule::kSkip) adapter_gradients.accumulate_wave();
+                  });
+    clear_unrouted(gradients.x, gradients.routing_weights);
+    adapter_gradients.finish(rule_ == Rule::kSkip);
+  }
+
+ private:
+  // 1. Each row gets its token's grad_y, unweighted, and grad_y B for the down adapter.
+  //
+  // The routing weight's gradient is grad_y . down(h), but down(h) is not saved. It equals
+  //   h . (grad_y W)  +  scale (grad_y B) . (A h)  +  grad_y . bias,
+  // whose last two terms are taken here, and whose first comes panel by panel in the next stage.
+  void gather_gradients() {
+    for_each_rows("backward.gather", shape.hidden, [this](Engine& engine, Index expert, Range rows) {
+      const Adapter& adapter = adapters[kDown];
+      const float* bias = weights.bias(expert, kDown);
+      gather(grad_output_, rows);
+      if (adapter) {
+        const Rows products = grad_products(adapter, rows.begin);
+        engine.multiply({.a = gathered.from(rows.begin), .b = adapter.b(expert), .c = products, .rows = rows.size()});
+        scale_products(adapter, products, rows);
+      }
+      for (Index row = rows.begin; row < rows.end; ++row) {
+        float term = bias != nullptr ? dot(bias, token_rows(grad_output_, row).row<Bf16>(0), shape.hidden) : 0;
+        if (adapter) {
+          term += adapter.scale * dot(grad_products(adapter, row).row<float>(0),
+                                      saved_products(adapter, row).row<float>(0), adapter.rank);
+        }
+        routing_terms_.floats(row)[shape.intermediate_panels()] = term;
+      }
+    });
+  }
+
+  // 2. h's gradient, then the gate's and the up projection's, a panel at a time. h itself is recomputed.
+  void through_down() {
+    for_each_panel("backward.down", shape.projections().last(1), Direction::kBackward, [this](const PanelStep& step) {
+      Engine& engine = step.engine();
+      const Adapter& adapter = adapters[kDown];
+      const bool through_adapter = adapter && rule_ == Rule::kExact;
+      const auto a = [&] { return adapter.a(step.expert()).panel(step.panel()); };
+      if (through_adapter) prefetch(a());
+      step.multiply(kDown, gathered.from(step.row()), engine.tile(0), false);
+      if (through_adapter) {
+        if (a().width < kPanel) std::fill_n(engine.space().tiles[1], step.rows() * kPanel, 0.0F);
+        engine.multiply({.a = lora_operand(adapter, step.row()), .b = a(), .c = engine.tile(1), .rows = step.rows()});
+        const DropMask mask = adapters.mask(kDown, step.row(), step.column());
+        if (mask.row_keys != nullptr) kernels.drop(engine.tile(1), step.rows(), kPanel, mask);
+      }
+      std::array<float, kRowBlock> dots;  // NOLINT(*-member-init): written by the kernel
+      kernels.activate_backward(layer.activation(), {.saved = preactivations(saved_, step),
+                                                     .grad_base = engine.space().tiles[0],
+                                                     .grad_lora = through_adapter ? engine.space().tiles[1] : nullptr,
+                                                     .row_weights = routing.weight_of_row() + step.row(),
+                                                     .rows = step.rows(),
+                                                     .hidden = activated.from(step.row(), step.column()),
+                                                     .grad_gate = grad_inward_[kGate].from(step.row(), step.column()),
+                                                     .grad_up = grad_inward_[kUp].from(step.row(), step.column()),
+                                                     .dots = dots.data()});
+      for (Index i = 0; i < step.rows(); ++i) routing_terms_.floats(step.row() + i)[step.panel()] = dots[i];
+    });
+  }
+
+  // 3. grad B for the gate and up adapters; their sum, where they share an A.
+  void project_inward() {
+    if (rule_ == Rule::kSkip || (!adapters[kGate] && !adapters[kUp])) return;
+    for_each_rows("backward.project", shape.intermediate, [this](Engine& engine, Index expert, Range rows) {
+      for (const Projection projection : shape.inward()) {
+        const Adapter& adapter = adapters[projection];
+        if (!adapter) continue;
+        const Rows products = grad_products(adapter, rows.begin);
+        engine.multiply({.a = grad_inward_[projection].from(rows.begin),
+                         .b = adapter.b(expert),
+                         .c = products,
+                         .rows = rows.size(),
+                         .accumulate = !adapter.owns_a});
+        scale_products(adapter, products, rows);
+      }
+    });
+  }
+
+  // 4. Each pool's share of x's gradient.
+  void through_gate_and_up() {
+    for_each_panel("backward.gate_up", shape.inward(), Direction::kBackward, [this](const PanelStep& step) {
+      const Rows sums = results[step.pool()].from(step.row(), step.column());
+      for (const Projection projection : shape.inward()) {
+        const Adapter& adapter = adapters[projection];
+        const bool through_adapter = adapter.owns_a && rule_ != Rule::kSkip && step.adds_whole_terms();
+        const auto a = [&] { return adapter.a(step.expert()).panel(step.panel()); };
+        if (through_adapter) prefetch(a());
+        step.multiply(projection, grad_inward_[projection].from(step.row()), sums,
+                      projection != shape.inward().front());
+        if (through_adapter) {
+          step.engine().add_masked(lora_operand(adapter, step.row()), a(), sums, step.rows(),
+                                   adapters.mask(projection, step.row(), step.column()));
+        }
+      }
+    });
+  }
+
+  void sum_routing_gradient(Index row, const View& grad_routing_weights) const {
+    const float* terms = routing_terms_.floats(row);
+    static_cast<float*>(grad_routing_weights.data)[routing.slot_of_row()[row]] =
+        std::accumulate(terms, terms + shape.intermediate_panels() + 1, 0.0F);
+  }
+
+  // 5. What the adapters' gradients are made of.
+  void describe(Projection projection, const Gradients& gradients, AdapterGradients& adapter_gradients) const {
+    const Adapter& adapter = adapters[projection];
+    const bool is_down = projection == kDown;
+    adapter_gradients.add(
+        projection, false, gradients.adapters[projection].a,
+        [this, &adapter](Index row) { return grad_products(adapter, row); },
+        [this, is_down](Index row) { return is_down ? activated.from(row) : token_rows(inputs.x, row); });
+    adapter_gradients.add(
+        projection, true, gradients.adapters[projection].b,
+        [this, &adapter](Index row) { return saved_products(adapter, row); },
+        [this, is_down, projection](Index row) {
+          return is_down ? token_rows(grad_output_, row) : grad_inward_[projection].from(row);
+        });
+  }
+
+  Rows saved_products(const Adapter& adapter, Index row) const {
+    return saved_.lora_products.rows().from(row, adapter.product_column);
+  }
+  Rows grad_products(const Adapter& adapter, Index row) const {
+    return grad_products_.from(row, adapter.product_column);
+  }
+
+  const Saved& saved_;
+  const View& grad_output_;
+  Rule rule_;
+  std::array<WaveRows, 2> grad_inward_;  // operands, intermediate-wide, times the routing weight
+  WaveRows grad_products_;               // FP32, rank-wide: each projection's output gradient times its B
+  WaveRows routing_terms_;               // FP32: one for each intermediate panel, then one for the rest
+};
+
+}  // namespace
+
+void run_backward(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const Saved& saved,
+                  const View& grad_output, Rule rule, const Gradients& gradients) {
+  Backward(layer, lease, inputs, saved, grad_output, rule).run(gradients);
+}
+
+}  // namespace kt

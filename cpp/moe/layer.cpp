@@ -1,0 +1,120 @@
+// The boundary: every argument is checked here, and nowhere further in.
+#include "moe/layer.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "kernels/tiers.h"
+#include "moe/passes.h"
+
+namespace kt {
+namespace {
+
+const Activation& checked(const Activation& activation) {
+  require(activation.limit > 0, "the activation's limit must be positive, not ", activation.limit);
+  require(std::isfinite(activation.alpha), "the activation's alpha must be finite");
+  return activation;
+}
+
+std::string factor_name(Projection projection, const char* factor) {
+  return concat(kProjectionNames[projection], "_lora_", factor);
+}
+
+void check_adapter(const ExpertShape& shape, const Inputs& inputs, Projection projection) {
+  const auto& [own_a, b] = inputs.adapters[projection];
+  if (!own_a && !b) return;
+  const bool shared = projection == kUp && !own_a;
+  const View& a = shared ? inputs.adapters[kGate].a : own_a;
+  const std::string a_name = factor_name(projection, "a");
+  const std::string b_name = factor_name(projection, "b");
+  require(projection != kGate || shape.has_gate, "this layer's activation has no gate, so it takes no gate adapter");
+  require(a && b, a_name, " and ", b_name, " must be given together");
+  if (a.dims != 3) refuse(a_name, " must be [experts, rank, in], not ", describe_shape(a));
+  const Index rank = a.shape[1];
+  require(rank >= 1 && rank <= kMaxRank, "the rank of ", a_name, " must be from 1 to ", kMaxRank, ", not ", rank);
+  require_shape(a_name, a, {shape.experts, rank, shape.in(projection)});
+  require_shape(b_name, b, {shape.experts, shape.out(projection), rank});
+  require_float(a_name, a);
+  require_float(b_name, b);
+  require(std::isfinite(inputs.scales[projection]), "the scale of the ", kProjectionNames[projection],
+          " adapter must be finite");
+  require(!shared || inputs.scales[kUp] == inputs.scales[kGate], "adapters that share an A must share their scale");
+}
+
+void check_inputs(const ExpertShape& shape, const Inputs& inputs) {
+  if (inputs.expert_ids.dims != 2)
+    refuse("expert_ids must be [tokens, top_k], not ", describe_shape(inputs.expert_ids));
+  const Index tokens = inputs.expert_ids.shape[0];
+  const Index top_k = inputs.expert_ids.shape[1];
+  require(top_k >= 1, "expert_ids must have at least one slot for each token");
+  require(tokens <= kMaxSlots / top_k, "one call takes at most ", kMaxSlots, " tokens x top_k, not ", tokens, " x ",
+          top_k);
+  require_dense("x", inputs.x, DType::kBf16, {tokens, shape.hidden});
+  require_dense("expert_ids", inputs.expert_ids, DType::kI64, {tokens, top_k});
+  require_dense("routing_weights", inputs.routing_weights, DType::kF32, {tokens, top_k});
+  require(inputs.dropout >= 0 && inputs.dropout < 1, "dropout must be at least 0 and below 1, not ", inputs.dropout);
+  for (const Projection projection : kProjections) check_adapter(shape, inputs, projection);
+}
+
+void check_result(const char* name, const View& result, const Inputs& inputs) {
+  require_float(name, result);
+  require_dense(name, result, result.type, {inputs.x.shape[0], inputs.x.shape[1]});
+}
+
+void check_saved(const Layer& layer, const Inputs& inputs, const Saved& saved) {
+  const Index slots = inputs.expert_ids.shape[0] * inputs.expert_ids.shape[1];
+  require_dense("the saved pre-activations", saved.preactivations, DType::kBf16, {slots, layer.preactivation_width()});
+  require_dense("the saved LoRA products", saved.lora_products, DType::kF32, {slots, lora_product_width(inputs)});
+}
+
+void check_gradient(const std::string& factor_name, const View& gradient, const View& factor) {
+  if (!gradient) return;
+  const std::string name = "grad_" + factor_name;
+  require(static_cast<bool>(factor), name, " is given without ", factor_name);
+  require_shape(name, gradient, {factor.shape[0], factor.shape[1], factor.shape[2]});
+  require_float(name, gradient);
+  for (int dim = 0; dim < gradient.dims; ++dim) {
+    require(gradient.stride[dim] != 0 || gradient.shape[dim] == 1, name, " must not be an expanded tensor");
+  }
+}
+
+}  // namespace
+
+Index lora_product_width(const Inputs& inputs) {
+  Index width = 0;
+  for (const Factors& factors : inputs.adapters) width += round_up(factors.a.shape[1], kWidthMultiple);
+  return width;
+}
+
+Layer::Layer(const LayerConfig& config, const Kernels* kernels)
+    : activation_(checked(config.activation)),
+      weights_({config.experts, config.hidden, config.intermediate, activation_.has_gate(), config.has_bias},
+               Runtime::get(config.placement), kernels != nullptr ? *kernels : active_tier()) {}
+
+void Layer::forward(const Inputs& inputs, const View& output, const Saved& saved) const {
+  check_inputs(weights_.shape(), inputs);
+  check_result("the output", output, inputs);
+  if (saved.preactivations || saved.lora_products) check_saved(*this, inputs, saved);
+  Runtime::Lease lease(weights_.runtime());
+  weights_.require_complete();
+  run_forward(*this, lease, inputs, output, saved);
+}
+
+void Layer::backward(const Inputs& inputs, const Saved& saved, const View& grad_output, Rule rule,
+                     const Gradients& gradients) const {
+  check_inputs(weights_.shape(), inputs);
+  check_saved(*this, inputs, saved);
+  require_dense("grad_output", grad_output, DType::kBf16, {inputs.x.shape[0], inputs.x.shape[1]});
+  check_result("the gradient of x", gradients.x, inputs);
+  require_dense("the gradient of routing_weights", gradients.routing_weights, DType::kF32,
+                {inputs.expert_ids.shape[0], inputs.expert_ids.shape[1]});
+  for (const Projection projection : kProjections) {
+    check_gradient(factor_name(projection, "a"), gradients.adapters[projection].a, inputs.adapters[projection].a);
+    check_gradient(factor_name(projection, "b"), gradients.adapters[projection].b, inputs.adapters[projection].b);
+  }
+  Runtime::Lease lease(weights_.runtime());
+  weights_.require_complete();
+  run_backward(*this, lease, inputs, saved, grad_output, rule, gradients);
+}
+
+}  // namespace kt

@@ -1,0 +1,69 @@
+#include "moe/schedule.h"
+
+#include <algorithm>
+
+#include "kernels/table.h"
+
+namespace kt {
+namespace {
+
+// Below this a task is not worth handing to another thread.
+constexpr Index kLeastMultiplyAdds = Index{1} << 19;
+
+// One of `parts` nearly equal pieces, cut at multiples of kRowMultiple.
+Range part_of_rows(Range rows, Index index, Index parts) {
+  const Range units = Range{0, ceil_div(rows.size(), kRowMultiple)}.part(index, parts);
+  return {rows.begin + units.begin * kRowMultiple, lesser(rows.begin + units.end * kRowMultiple, rows.end)};
+}
+
+}  // namespace
+
+std::vector<Wave> cut_waves(std::span<const Index> first_row_of_expert, Index capacity) {
+  std::vector<Wave> waves;
+  for (Index expert = 0; expert + 1 < std::ssize(first_row_of_expert); ++expert) {
+    Range rest{first_row_of_expert[expert], first_row_of_expert[expert + 1]};
+    while (rest.size() > 0) {
+      if (waves.empty() || rest.end - waves.back().rows.begin > capacity)
+        waves.push_back({{rest.begin, rest.begin}, {}});
+      const Index end = rest.size() <= capacity ? rest.end : rest.begin + capacity / kRowBlock * kRowBlock;
+      waves.back().segments.push_back({expert, {rest.begin, end}});
+      waves.back().rows.end = rest.begin = end;
+    }
+  }
+  return waves;
+}
+
+std::vector<Task> cut_tasks(std::span<const Task> items, const Cutting& cutting) {
+  const Index least = ceil_div(kLeastMultiplyAdds, cutting.depth * kPanel);
+  Index remaining = 0;
+  for (const Task& item : items) remaining += cost_of(item);
+
+  std::vector<Task> tasks;
+  for (const Task& item : items) {
+    const Index panel_cost = cost_of({.rows = item.rows, .panels = {0, 1}});
+    for (Index panel = item.panels.begin; panel < item.panels.end;) {
+      const Index target = std::max(least, cutting.workers > 1 ? remaining / (3 * cutting.workers) : remaining);
+      const Range panels{panel, panel + std::clamp<Index>(target / panel_cost, 1, item.panels.end - panel)};
+      const Index most_parts = cutting.split_rows ? std::max<Index>(item.rows.size() / kRowMultiple, 1) : 1;
+      const Index parts = lesser(ceil_div(panel_cost, target), most_parts);
+      for (Index part = 0; part < parts; ++part) {
+        tasks.push_back({item.pool, item.item, part_of_rows(item.rows, part, parts), panels});
+      }
+      remaining -= panel_cost * panels.size();
+      panel = panels.end;
+    }
+  }
+  return tasks;
+}
+
+std::vector<Task> cut_wave(const Wave& wave, int pool, Range panels, const Cutting& cutting) {
+  std::vector<Task> items;
+  for (const auto& [expert, rows] : wave.segments) {
+    const Index blocks = ceil_div(rows.size(), kRowBlock);
+    for (Index block = 0; block < blocks; ++block)
+      items.push_back({pool, expert, part_of_rows(rows, block, blocks), panels});
+  }
+  return cut_tasks(items, cutting);
+}
+
+}  // namespace kt

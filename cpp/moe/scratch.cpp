@@ -1,0 +1,34 @@
+#include "moe/scratch.h"
+
+#include <algorithm>
+
+#include "kernels/table.h"
+#include "moe/schedule.h"
+
+namespace kt {
+namespace {
+
+// An odd number of cache lines, so that the rows of a tile fall into different cache sets.
+Index row_bytes(const WaveScratch::Request& request) {
+  return request.columns == 0 ? 0 : (ceil_div(request.columns * size_of(request.type), kCacheLine) | 1) * kCacheLine;
+}
+
+}  // namespace
+
+Index WaveScratch::divide(Runtime::Lease& lease, const std::vector<Request>& requests, Index slots) {
+  std::vector<Index> bytes_per_row(lease.plan().pools.size());
+  for (const Request& request : requests) bytes_per_row[request.pool] += row_bytes(request);
+  const Index fitting = kWaveScratchBytes / std::ranges::max(bytes_per_row) - kRowMultiple;
+  const Index capacity = lesser(slots, std::max(fitting, kRowBlock));
+  const Index readable = capacity + kRowMultiple;
+
+  std::vector<std::byte*> next(bytes_per_row.size());
+  for (int pool = 0; pool < std::ssize(next); ++pool) next[pool] = lease.scratch(pool, bytes_per_row[pool] * readable);
+  for (const Request& request : requests) {
+    *request.buffer = {{next[request.pool], request.type, row_bytes(request) / size_of(request.type)}, &first_row_};
+    next[request.pool] += row_bytes(request) * readable;
+  }
+  return capacity;
+}
+
+}  // namespace kt

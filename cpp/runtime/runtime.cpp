@@ -1,0 +1,103 @@
+#include "runtime/runtime.h"
+
+#include <algorithm>
+#include <chrono>
+#include <optional>
+#include <tuple>
+
+#include "base/process.h"
+#include "runtime/team.h"
+
+namespace kt {
+
+struct Runtime::State {
+  int generation = fork_generation();
+  std::mutex in_use;
+  std::optional<Team> team;
+  std::vector<Pages> pool_scratch;
+  std::vector<Pages> worker_scratch;
+};
+
+std::shared_ptr<Runtime> Runtime::get(const Placement& placement) {
+  PoolPlan plan = plan_pools(discover_machine(), placement);
+  std::vector<std::shared_ptr<Runtime>> alive;  // outlives the lock: the last owner joins threads
+  const auto lock = lock_globals();
+  static std::vector<std::weak_ptr<Runtime>> known;
+  for (const auto& entry : known) {
+    if (auto runtime = entry.lock()) alive.push_back(std::move(runtime));
+  }
+  const auto same = std::ranges::find(alive, plan, &Runtime::plan);
+  if (same != alive.end()) return *same;
+  alive.push_back(std::make_shared<Runtime>(std::move(plan)));
+  known.assign(alive.begin(), alive.end());
+  return alive.back();
+}
+
+Runtime::Runtime(PoolPlan plan) : plan_(std::move(plan)), state_(std::make_unique<State>()) {}
+
+// A parent's state is abandoned, here and in state(): its threads do not exist in a child, and its mutex may be held.
+Runtime::~Runtime() {
+  if (state_->generation != fork_generation()) std::ignore = state_.release();
+}
+
+Runtime::State& Runtime::state() {
+  const auto lock = lock_globals();
+  if (state_->generation != fork_generation()) {
+    std::ignore = std::exchange(state_, std::make_unique<State>()).release();
+  }
+  return *state_;
+}
+
+Pages Runtime::allocate(int pool, Index bytes) const {
+  Pages pages(bytes);
+  if (plan_.pin) bind_memory(pages, plan_.pools[pool].nodes);
+  return pages;
+}
+
+Runtime::Lease::Lease(Runtime& runtime) : runtime_(runtime), state_(runtime.state()), lock_(state_.in_use) {
+  if (state_.team) return;
+  state_.pool_scratch.resize(plan().pools.size());
+  while (state_.worker_scratch.size() <= plan().seats.size()) state_.worker_scratch.emplace_back(kWorkerScratchBytes);
+  state_.team.emplace(plan());
+}
+
+std::byte* Runtime::Lease::scratch(int pool, Index bytes) {
+  Pages& pages = state_.pool_scratch[pool];
+  if (pages.bytes() < bytes) {
+    pages = Pages();
+    require_memory("scratch", bytes);
+    pages = runtime_.allocate(pool, bytes + bytes / 4);
+  }
+  if (is_profiling()) record_scratch(bytes);
+  return pages.data();
+}
+
+void Runtime::Lease::run(const char* stage, const Queues& queues, const std::function<void(Worker&)>& body) {
+  using Clock = std::chrono::steady_clock;
+  std::size_t tasks = 0;
+  for (const auto& queue : queues) tasks += queue.size();
+  if (tasks == 0) return;
+
+  const bool profiling = is_profiling();
+  const auto start = profiling ? Clock::now() : Clock::time_point();
+  std::vector<Work> work(profiling ? state_.worker_scratch.size() : 0);
+  Dispatcher dispatcher(queues);
+  const auto job = [&](int index, int pool) {
+    Worker worker{TaskStream(dispatcher, pool), state_.worker_scratch[index].data()};
+    if (worker.tasks.peek() != nullptr) body(worker);
+    if (profiling) work[index] += worker.work;
+  };
+  state_.team->run(std::cref(job), tasks == 1);  // NOLINT(bugprone-unchecked-optional-access): set by the constructor
+  if (!profiling) return;
+  Work total;
+  for (const Work& part : work) total += part;
+  record_stage(stage, std::chrono::duration<double>(Clock::now() - start).count(), total);
+}
+
+void Runtime::Lease::for_each(const char* stage, const Queues& queues, const std::function<void(const Task&)>& body) {
+  run(stage, queues, [&body](Worker& worker) {
+    while (const Task* task = worker.tasks.take()) body(*task);
+  });
+}
+
+}  // namespace kt

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "runtime/placement.h"
+#include "runtime/profile.h"
+#include "runtime/tasks.h"
+
+namespace kt {
+
+// Each thread's private scratch. Only what a stage touches becomes resident.
+inline constexpr Index kWorkerScratchBytes = (Index{2} << 20) - (Index{64} << 10);
+
+// One thread's part in a stage.
+struct Worker {
+  TaskStream tasks;
+  std::byte* scratch;
+  Work work{};
+};
+
+// Threads and scratch, shared by every layer with the same plan.
+class Runtime {
+ public:
+  class Lease;
+
+  static std::shared_ptr<Runtime> get(const Placement& placement);
+
+  explicit Runtime(PoolPlan plan);
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime();
+
+  const PoolPlan& plan() const { return plan_; }
+
+  // Untouched memory on the nodes of `pool`.
+  Pages allocate(int pool, Index bytes) const;
+
+ private:
+  struct State;
+
+  State& state();
+
+  PoolPlan plan_;
+  std::unique_ptr<State> state_;
+};
+
+// The sole use of a runtime for one call. Other callers wait.
+class Runtime::Lease {
+ public:
+  explicit Lease(Runtime& runtime);
+
+  const PoolPlan& plan() const { return runtime_.plan(); }
+
+  // Holds whatever an earlier call left. A second request for the same pool replaces the first.
+  std::byte* scratch(int pool, Index bytes);
+
+  // Runs `body` on the threads, and returns when all are done. It must drain `Worker::tasks`, and must not throw.
+  void run(const char* stage, const Queues& queues, const std::function<void(Worker&)>& body);
+
+  void for_each(const char* stage, const Queues& queues, const std::function<void(const Task&)>& body);
+
+ private:
+  Runtime& runtime_;
+  State& state_;
+  std::unique_lock<std::mutex> lock_;
+};
+
+}  // namespace kt

@@ -1,0 +1,135 @@
+#include "runtime/team.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "runtime/cpu_set.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace kt {
+namespace {
+
+// Long enough to bridge two stages, short enough not to take cores from the rest of the model.
+constexpr std::chrono::microseconds kSpinTime{150};
+
+#ifdef __x86_64__
+
+void relax() { _mm_pause(); }
+
+// Every thread computes in one mode, whatever the caller's is: round to nearest, denormals flushed as BF16 hardware
+// does.
+void run_in_float_mode(const Team::Job& job, int worker, int pool) {
+  constexpr unsigned kMaskedAndFlushing = 0x9fc0;
+  const unsigned before = _mm_getcsr();
+  _mm_setcsr(kMaskedAndFlushing);
+  job(worker, pool);
+  _mm_setcsr(before);
+}
+
+#elif defined(__aarch64__)
+
+void relax() { asm volatile("yield"); }
+
+void run_in_float_mode(const Team::Job& job, int worker, int pool) {
+  constexpr std::uint64_t kFlushing = std::uint64_t{1} << 24;
+  std::uint64_t before = 0;
+  asm volatile("mrs %0, fpcr\n msr fpcr, %1" : "=&r"(before) : "r"(kFlushing) : "memory");
+  job(worker, pool);
+  asm volatile("msr fpcr, %0" ::"r"(before) : "memory");
+}
+
+#else
+
+void relax() {}
+void run_in_float_mode(const Team::Job& job, int worker, int pool) { job(worker, pool); }
+
+#endif
+
+void pin(std::thread& thread, const Seat& seat) {
+  CpuSet mask;
+  for (const int cpu : seat.cpus) mask.insert(cpu);
+  if (const int error = pthread_setaffinity_np(thread.native_handle(), CpuSet::kBytes, mask.get()); error != 0) {
+    warn_binding_refused("threads to CPUs", error);
+  }
+}
+
+}  // namespace
+
+Team::Team(PoolPlan plan) : plan_(std::move(plan)) {
+  if (plan_.seats.size() == 1) return;
+  try {
+    for (int seat = 0; seat < std::ssize(plan_.seats); ++seat) {
+      std::thread& thread = threads_.emplace_back(&Team::serve, this, seat);
+      pthread_setname_np(thread.native_handle(), "kt-moe");
+      if (plan_.pin) pin(thread, plan_.seats[seat]);
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Team::~Team() { stop(); }
+
+void Team::stop() {
+  stopping_ = true;
+  caller_seat_ = -1;
+  caller_seat_.notify_all();
+  ++jobs_started_;
+  jobs_started_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+int Team::await_change(const std::atomic<int>& word, int old) const {
+  if (!plan_.oversubscribed) {
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    while (word.load(std::memory_order_relaxed) == old && std::chrono::steady_clock::now() < deadline) relax();
+  }
+  word.wait(old);
+  return word;
+}
+
+void Team::serve(int seat) {
+  int seen = 0;
+  while (true) {
+    seen = await_change(jobs_started_, seen);
+    caller_seat_.wait(seat);
+    if (stopping_) return;
+    ++inside_;
+    if (open_ && caller_seat_ != seat) run_in_float_mode(*job_, seat, plan_.seats[seat].pool);
+    if (--inside_ == 0) inside_.notify_one();
+  }
+}
+
+int Team::seat_of_caller() const {
+  const int cpu = sched_getcpu();
+  const auto seat = std::ranges::find_if(plan_.seats, [cpu](const Seat& candidate) {
+    return std::ranges::find(candidate.cpus, cpu) != candidate.cpus.end();
+  });
+  return seat == plan_.seats.end() ? 0 : static_cast<int>(seat - plan_.seats.begin());
+}
+
+void Team::run(const Job& job, bool alone) {
+  const int caller = worker_count() - 1;
+  if (alone || threads_.empty()) {
+    run_in_float_mode(job, caller, 0);
+    return;
+  }
+  const int seat = seat_of_caller();
+  job_ = &job;
+  const int seat_before = caller_seat_.exchange(seat);
+  open_ = true;
+  ++jobs_started_;
+  if (seat_before != seat) caller_seat_.notify_all();
+  jobs_started_.notify_all();
+  run_in_float_mode(job, caller, plan_.seats[seat].pool);
+  open_ = false;
+  for (int inside = inside_; inside != 0;) inside = await_change(inside_, inside);
+}
+
+}  // namespace kt

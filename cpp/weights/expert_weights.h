@@ -1,0 +1,77 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/runtime.h"
+#include "weights/shape.h"
+#include "weights/strip.h"
+
+namespace kt {
+
+// The one copy of a layer's frozen weights.
+//
+// Each pool holds, on its own node, a slice of whole panels of every expert's intermediate dimension: rows of gate and
+// up, columns of down. A slice of a matrix is a grid of blocks, [out block][in block], each [in / 2][out][2].
+class ExpertWeights {
+ public:
+  // Reserves the memory. Every matrix and bias must be stored before the weights are used.
+  ExpertWeights(const ExpertShape& shape, std::shared_ptr<Runtime> runtime, const Kernels& kernels);
+
+  // `matrix` is [out, in], BF16 or FP32, with a unit stride in either dimension.
+  void store(Index expert, Projection projection, const View& matrix);
+  void store_bias(Index expert, Projection projection, const View& bias);
+  // Into a dense BF16 [out, in].
+  void unpack(Index expert, Projection projection, const View& matrix) const;
+  std::vector<float> unpack_bias(Index expert, Projection projection) const;
+
+  // Throws, naming the first matrix or bias that was never stored.
+  void require_complete() const;
+
+  const ExpertShape& shape() const { return shape_; }
+  Runtime& runtime() const { return *runtime_; }
+  const Kernels& kernels() const { return *kernels_; }
+  Index bytes() const;
+
+  // Pools beyond the number of panels hold nothing.
+  int slice_count() const { return static_cast<int>(slices_.size()); }
+  Range slice_panels(int pool) const { return slices_[pool].panels; }
+
+  // `panel` counts the product's columns across the whole matrix.
+  Strip strip(int pool, Index expert, Projection projection, Direction direction, Index panel) const;
+
+  // Padded to whole panels. Null if the layer has no biases.
+  const float* bias(Index expert, Projection projection) const;
+
+ private:
+  struct Slice {
+    Range panels;
+    Pages memory;
+  };
+
+  // One pool's part of one matrix, with its place in the whole matrix, in blocks.
+  struct Grid {
+    std::byte* data;
+    Range out;
+    Range in;
+
+    std::byte* block(Index out_block, Index in_block) const;
+  };
+
+  Grid grid(int pool, Index expert, Projection projection) const;
+  Queues block_rows(Index expert, Projection projection) const;
+  Index bias_offset(Index expert, Projection projection) const;
+  void require_part(Index expert, Projection projection, bool is_bias) const;
+  void require_stored(Index expert, Projection projection, bool is_bias) const;
+  void mark_stored(Index expert, Projection projection, bool is_bias);
+
+  ExpertShape shape_;
+  std::shared_ptr<Runtime> runtime_;
+  const Kernels* kernels_;
+  std::vector<Slice> slices_;
+  std::vector<float> biases_;
+  std::vector<bool> stored_;  // [expert][projection][matrix, bias]
+  Index missing_ = 0;
+};
+
+}  // namespace kt

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "kernels/table.h"
+
+namespace kt {
+
+// Unscoped, since it indexes arrays.
+enum Projection : std::uint8_t { kGate, kUp, kDown };  // NOLINT(cppcoreguidelines-use-enum-class)
+
+inline constexpr std::array kProjections{kGate, kUp, kDown};
+inline constexpr std::array kProjectionNames{"gate", "up", "down"};
+
+inline constexpr Index kMaxExperts = Index{1} << 16;
+inline constexpr Index kMaxFeatures = Index{1} << 17;
+
+struct ExpertShape {
+  Index experts = 0;
+  Index hidden = 0;
+  Index intermediate = 0;
+  bool has_gate = true;
+  bool has_bias = false;
+
+  Index in(Projection projection) const { return projection == kDown ? intermediate : hidden; }
+  Index out(Projection projection) const { return projection == kDown ? hidden : intermediate; }
+
+  // Both sizes are padded with zeros to whole panels.
+  Index hidden_panels() const { return ceil_div(hidden, kPanel); }
+  Index intermediate_panels() const { return ceil_div(intermediate, kPanel); }
+
+  std::span<const Projection> projections() const { return std::span(kProjections).subspan(has_gate ? 0 : 1); }
+  // Those that lead from the hidden size to the intermediate one.
+  std::span<const Projection> inward() const { return projections().first(has_gate ? 2 : 1); }
+};
+
+}  // namespace kt
