@@ -7,6 +7,7 @@ Capsule: TypeAlias = Any
 
 RANK_MULTIPLE: int
 MAX_RANK: int
+MAX_SLOTS: int
 
 def isa() -> str: ...
 def available_isas() -> list[str]: ...
@@ -15,7 +16,14 @@ def force_isa(name: str) -> None:
 
 def describe_machine(threads: int = 0, pools: int = 0, numa_nodes: Sequence[int] = ()) -> dict[str, Any]:
     """Keys: hwloc (bool), nodes ({node: one usable CPU of each core}), cpu_quota (cores, or None),
-    pools (a list of {node, cpus}: one CPU for each thread)."""
+    pools (a list of {nodes, threads})."""
+
+def measure_ceilings(threads: int = 0, pools: int = 0) -> dict[str, float]:
+    """Keys: flops (the active tier's peak) and bytes (reads from memory), each for one second."""
+
+def start_profile() -> None: ...
+def stop_profile() -> tuple[dict[str, tuple[int, float, int, int]], int]:
+    """{stage: (calls, seconds, FLOPs, weight bytes)}, and the scratch bytes."""
 
 def available_memory() -> int: ...
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: str) -> Capsule: ...

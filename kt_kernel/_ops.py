@@ -115,7 +115,9 @@ def moe(
     """
     rows, expert_ids, routing_weights = _step.normalise(experts.hidden_size, x, expert_ids, routing_weights)
     tensors, scales, layout = (adapters or Adapters()).flatten()
-    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (rows, routing_weights, *tensors))
+    trains = torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (rows, routing_weights, *tensors)
+    )
     output, _, _ = torch.ops.kt_moe.forward(
         experts.handle,
         rows,

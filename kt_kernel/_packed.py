@@ -101,7 +101,8 @@ class PackedExperts:
 
     def store(self, expert: int, projection: Projection, weight: torch.Tensor) -> None:
         """Pack one `[out, in]` matrix of any float dtype and strides. No reference to it is kept."""
-        self._layer.store(expert, projection, share(as_core_float(f"the {projection} weight", weight)))
+        weight = as_core_float(f"the {projection} weight", weight)
+        self._layer.store(expert, projection, share(weight if 1 in weight.stride() else weight.contiguous()))
 
     def store_bias(self, expert: int, projection: Projection, bias: torch.Tensor) -> None:
         self._layer.store_bias(expert, projection, share(as_core_float(f"the {projection} bias", bias)))

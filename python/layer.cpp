@@ -1,0 +1,113 @@
+#include "moe/layer.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "base/error.h"
+#include "bindings.h"
+#include "dlpack.h"
+
+namespace kt::python {
+namespace {
+
+namespace py = pybind11;
+using py::arg;
+
+// The enumerator whose place among `names` holds `name`.
+template <class Enum, std::size_t N>
+Enum parse(const char* what, std::string_view name, const std::array<const char*, N>& names) {
+  const auto* found = std::ranges::find(names, name);
+  require(found != names.end(), "unknown ", what, " \"", name, "\"");
+  return static_cast<Enum>(found - names.begin());
+}
+
+Projection parse_projection(std::string_view name) { return parse<Projection>("projection", name, kProjectionNames); }
+
+using SixTensors = std::array<py::object, 6>;
+
+std::array<Factors, 3> factors_of(const SixTensors& tensors) {
+  std::array<Factors, 3> factors;
+  for (std::size_t i = 0; i < factors.size(); ++i) factors[i] = {view_of(tensors[2 * i]), view_of(tensors[2 * i + 1])};
+  return factors;
+}
+
+// Inputs, with the capsules that keep their tensors alive.
+struct HeldInputs {
+  Inputs inputs;
+  py::tuple capsules;
+};
+
+HeldInputs hold_inputs(const py::object& x, const py::object& expert_ids, const py::object& routing_weights,
+                       const SixTensors& adapters, const std::array<float, 3>& scales, float dropout,
+                       std::uint64_t seed) {
+  return {{view_of(x), view_of(expert_ids), view_of(routing_weights), factors_of(adapters), scales, dropout, seed},
+          py::make_tuple(x, expert_ids, routing_weights, adapters)};
+}
+
+std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediate, std::string_view activation,
+                                  float limit, float alpha, bool has_bias, int threads, int pools,
+                                  std::vector<int> numa_nodes) {
+  constexpr std::array kKinds{"silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2"};
+  const LayerConfig config{.experts = experts,
+                           .hidden = hidden,
+                           .intermediate = intermediate,
+                           .activation = {parse<Activation::Kind>("activation", activation, kKinds), limit, alpha},
+                           .has_bias = has_bias,
+                           .placement = {threads, pools, std::move(numa_nodes)}};
+  std::unique_ptr<Layer> layer;
+  without_gil([&] { layer = std::make_unique<Layer>(config); });
+  return layer;
+}
+
+// Binds a member of ExpertWeights that takes one tensor of one expert.
+template <auto Member>
+void with_part(Layer& layer, Index expert, std::string_view projection, const py::object& tensor) {
+  const View view = view_of(tensor);
+  without_gil([&] { (layer.weights().*Member)(expert, parse_projection(projection), view); });
+}
+
+std::vector<float> unpack_bias(const Layer& layer, Index expert, std::string_view projection) {
+  std::vector<float> bias;
+  without_gil([&] { bias = layer.weights().unpack_bias(expert, parse_projection(projection)); });
+  return bias;
+}
+
+void forward(const Layer& layer, const HeldInputs& held, const py::object& output, const py::object& preactivations,
+             const py::object& lora_products) {
+  const View output_view = view_of(output);
+  const Saved saved{view_of(preactivations), view_of(lora_products)};
+  without_gil([&] { layer.forward(held.inputs, output_view, saved); });
+}
+
+void backward(const Layer& layer, const HeldInputs& held, const py::object& preactivations,
+              const py::object& lora_products, const py::object& grad_output, std::string_view rule_name,
+              const py::object& grad_x, const py::object& grad_routing_weights, const SixTensors& adapter_grads) {
+  const auto rule = parse<Rule>("backward rule", rule_name, std::array{"exact", "skip", "contract"});
+  const Saved saved{view_of(preactivations), view_of(lora_products)};
+  const View grad_output_view = view_of(grad_output);
+  const Gradients gradients{view_of(grad_x), view_of(grad_routing_weights), factors_of(adapter_grads)};
+  without_gil([&] { layer.backward(held.inputs, saved, grad_output_view, rule, gradients); });
+}
+
+}  // namespace
+
+void bind_layer(py::module_& module) {
+  module.attr("RANK_MULTIPLE") = kWidthMultiple;
+  module.attr("MAX_RANK") = kMaxRank;
+  module.attr("MAX_SLOTS") = kMaxSlots;
+  module.def("empty", empty_tensor);
+  py::class_<HeldInputs>(module, "Inputs").def(py::init(&hold_inputs));
+  py::class_<Layer>(module, "Layer")
+      .def(py::init(&make_layer), py::kw_only(), arg("experts"), arg("hidden"), arg("intermediate"), arg("activation"),
+           arg("limit"), arg("alpha"), arg("has_bias"), arg("threads"), arg("pools"), arg("numa_nodes"))
+      .def_property_readonly("preactivation_width", &Layer::preactivation_width)
+      .def_property_readonly("bytes", [](const Layer& layer) { return layer.weights().bytes(); })
+      .def("store", with_part<&ExpertWeights::store>)
+      .def("store_bias", with_part<&ExpertWeights::store_bias>)
+      .def("unpack", with_part<&ExpertWeights::unpack>)
+      .def("bias", unpack_bias)
+      .def("forward", forward)
+      .def("backward", backward);
+}
+
+}  // namespace kt::python

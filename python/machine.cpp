@@ -1,0 +1,75 @@
+// Tiers, topology, memory and the profile.
+#include "base/buffer.h"
+#include "base/process.h"
+#include "bindings.h"
+#include "kernels/tiers.h"
+#include "moe/ceilings.h"
+
+namespace kt::python {
+namespace {
+
+namespace py = pybind11;
+using py::literals::operator""_a;
+
+std::string isa() {
+  std::string name;
+  without_gil([&] { name = active_tier().name; });
+  return name;
+}
+
+std::vector<std::string> available_isas() {
+  std::vector<std::string> names;
+  without_gil([&] {
+    for (const Kernels* tier : available_tiers()) names.emplace_back(tier->name);
+  });
+  return names;
+}
+
+py::dict describe_machine(int threads, int pools, std::vector<int> numa_nodes) {
+  Machine machine;
+  without_gil([&] { machine = discover_machine(); });
+  const PoolPlan plan = plan_pools(machine, {threads, pools, std::move(numa_nodes)});
+  const py::dict nodes;
+  for (const Node& node : machine.nodes) {
+    nodes[py::int_(node.id)] = std::vector(node.cpus.begin(), node.cpus.begin() + node.cores);
+  }
+  py::list planned;
+  for (const Pool& pool : plan.pools) planned.append(py::dict("nodes"_a = pool.nodes, "threads"_a = pool.threads));
+  return py::dict("hwloc"_a = machine.has_hwloc, "nodes"_a = nodes, "cpu_quota"_a = machine.cpu_quota,
+                  "pools"_a = planned);
+}
+
+py::dict ceilings(int threads, int pools) {
+  Ceilings rates{};
+  without_gil([&] { rates = measure_ceilings(*Runtime::get({threads, pools, {}}), active_tier()); });
+  return py::dict("flops"_a = rates.flops, "bytes"_a = rates.bytes);
+}
+
+py::tuple finish_profile() {
+  const Profile profile = stop_profile();
+  const py::dict stages;
+  for (const auto& [name, stage] : profile.stages) {
+    stages[py::str(name)] = py::make_tuple(stage.calls, stage.seconds, stage.work.flops, stage.work.weight_bytes);
+  }
+  return py::make_tuple(stages, profile.scratch_bytes);
+}
+
+}  // namespace
+
+void bind_machine(py::module_& module) {
+  module.def("isa", isa, "The instruction-set tier that new layers use.");
+  module.def("available_isas", available_isas);
+  module.def("force_isa", [](std::string_view name) { without_gil([name] { force_tier(name); }); });
+  module.def("describe_machine", describe_machine, "threads"_a = 0, "pools"_a = 0, "numa_nodes"_a = std::vector<int>());
+  module.def("measure_ceilings", ceilings, "threads"_a = 0, "pools"_a = 0);
+  module.def("available_memory", available_memory);
+  module.def("recycled_memory", [] {
+    const auto [live, peak, cached] = recycled_memory();
+    return py::dict("live"_a = live, "peak"_a = peak, "cached"_a = cached);
+  });
+  module.def("release_recycled_memory", release_recycled_memory);
+  module.def("start_profile", start_profile);
+  module.def("stop_profile", finish_profile);
+}
+
+}  // namespace kt::python

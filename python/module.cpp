@@ -1,0 +1,27 @@
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "bindings.h"
+
+namespace kt::python {
+namespace {
+
+thread_local std::vector<std::string> pending_warnings;
+
+}  // namespace
+
+void flush_warnings() {
+  for (const std::string& message : std::exchange(pending_warnings, {})) {
+    if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) != 0) throw pybind11::error_already_set();
+  }
+}
+
+}  // namespace kt::python
+
+PYBIND11_MODULE(_core, module) {
+  kt::set_warning_handler([](const std::string& message) { kt::python::pending_warnings.push_back(message); });
+  kt::python::bind_layer(module);
+  kt::python::bind_machine(module);
+}
