@@ -262,9 +262,8 @@ class KTMoEWrapper:
         if self._bound is None and self._rank:
             raise RuntimeError(f"lora_rank={self._rank}, but there are no adapters: call init_lora_weights first")
         if isinstance(expert_ids, Tensor) and expert_ids.shape[-1:] != (self.num_experts_per_tok,):
-            raise ValueError(
-                f"expert_ids must be [tokens, num_experts_per_tok={self.num_experts_per_tok}], not {list(expert_ids.shape)}"
-            )
+            wanted = f"[tokens, num_experts_per_tok={self.num_experts_per_tok}]"
+            raise ValueError(f"expert_ids must be {wanted}, not {list(expert_ids.shape)}")
         return self._experts, self._bound.adapters if self._bound else Adapters()
 
     def _require_idle(self) -> None:
@@ -319,7 +318,7 @@ class KTMoEWrapper:
             self._warned = True
             warnings.warn(
                 "this form of backward leaves the down adapter out of the intermediate's gradient. Pass "
-                "exact_backward=True for the true gradient, or exact_backward=False to keep this rule without a warning",
+                "exact_backward=True for the true gradient, or exact_backward=False to keep this rule quietly",
                 stacklevel=4,
             )
         return "contract"
