@@ -14,7 +14,7 @@ struct Avx512Bf16 {
 
   // In assembly, because GCC 12 surrounds the intrinsic with register moves.
   KT_INLINE static vector::Floats<16> dot(vector::Floats<16> sum, vector::Words<16> a, vector::Words<16> b) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 };

@@ -12,11 +12,34 @@
 namespace kt::vector {
 namespace {
 
-// Adds two steps of the depth to the sums.
+// Hides a value's origin from the optimiser, which then keeps it in one register instead of deriving several from it.
+template <class T>
+KT_INLINE void opaque(T& value) {
+  asm volatile("" : "+r"(value));
+}
+
+// In assembly on x86, which keeps each sum in its register and the products in order. Left alone, GCC spills.
+template <class V>
+KT_INLINE void multiply_add(V& sum, V a, V b) {
+#ifdef __FMA__
+#ifdef __AVX512F__
+  constexpr bool kNative = true;
+#else
+  constexpr bool kNative = sizeof(V) <= 32;
+#endif
+  if constexpr (kNative) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return;
+  }
+#endif
+  sum += a * b;
+}
+
+// Adds steps `k` and `k + 1` of the depth to the sums.
 template <class Tier, int R, int V>
-KT_INLINE void multiply_pair(Floats<Tier::kLanes> (&sums)[R][V], const typename Tier::Operand* a, Index a_stride,
-                             const Bf16* b) {
-  constexpr int kLanes = Tier::kLanes;
+KT_INLINE void multiply_pair(Floats<Tier::kLanes> (&sums)[R][V], const typename Tier::Operand* const (&a)[R], Index k,
+                             const Bf16*& b) {
+  constexpr Index kLanes = Tier::kLanes;
   using Pairs = Words<kLanes>;
   if constexpr (std::is_same_v<typename Tier::Operand, Bf16>) {
     Pairs weights[V];
@@ -24,15 +47,14 @@ KT_INLINE void multiply_pair(Floats<Tier::kLanes> (&sums)[R][V], const typename 
     for (int v = 0; v < V; ++v) weights[v] = read<Pairs>(b + 2 * kLanes * v);
     KT_UNROLL
     for (int r = 0; r < R; ++r) {
-      const auto pair = splat<Pairs>(read<std::uint32_t>(a + r * a_stride));
+      const auto pair = splat<Pairs>(read<std::uint32_t>(a[r] + k));
       KT_UNROLL
       for (int v = 0; v < V; ++v) sums[r][v] = Tier::dot(sums[r][v], pair, weights[v]);
     }
   } else {
     KT_UNROLL
     for (int half = 0; half < 2; ++half) {
-      // Loading the pairs again is free; keeping them would spill a sum.
-      if constexpr (R > 1) asm("" : "+r"(b));
+      opaque(b);  // loading the pairs again is free; keeping them would spill a sum
       Floats<kLanes> weights[V];
       KT_UNROLL
       for (int v = 0; v < V; ++v) {
@@ -41,50 +63,59 @@ KT_INLINE void multiply_pair(Floats<Tier::kLanes> (&sums)[R][V], const typename 
       }
       KT_UNROLL
       for (int r = 0; r < R; ++r) {
-        const auto value = splat<Floats<kLanes>>(a[r * a_stride + half]);
+        const auto value = splat<Floats<kLanes>>((a[r] + k)[half]);
         KT_UNROLL
-        for (int v = 0; v < V; ++v) sums[r][v] += value * weights[v];
+        for (int v = 0; v < V; ++v) multiply_add(sums[r][v], value, weights[v]);
       }
     }
   }
 }
 
-// R rows by V vectors, prefetching `Lines` cache lines for each pair.
+// R rows by V vectors, prefetching `Lines` cache lines for each pair. A narrow panel, with none, is an adapter's.
 template <class Tier, int R, int V, int Lines>
 [[gnu::noinline]] void multiply_tile(const Gemm& gemm, Index row, Index column, Prefetcher& prefetcher) {
-  constexpr int kLanes = Tier::kLanes;
-  const Index a_stride = gemm.a.stride;
-  const Index b_stride = 2 * gemm.width;
-  const Index c_stride = gemm.c.stride;
-  const auto* a = static_cast<const typename Tier::Operand*>(gemm.a.data) + row * a_stride;
+  using Operand = typename Tier::Operand;
+  constexpr Index kLanes = Tier::kLanes;
+  const Index b_stride = 2 * (Lines > 0 ? kPanel : gemm.width);
   const Bf16* b = gemm.panel + 2 * column;
-  float* const c = static_cast<float*>(gemm.c.data) + row * c_stride + column;
-
-  Floats<kLanes> sums[R][V];
+  const Operand* a[R];
   KT_UNROLL
   for (int r = 0; r < R; ++r) {
-    KT_UNROLL
-    for (int v = 0; v < V; ++v) {
-      sums[r][v] = gemm.accumulate ? load<kLanes>(c + r * c_stride + v * kLanes) : Floats<kLanes>{};
-    }
+    a[r] = static_cast<const Operand*>(gemm.a.data) + (row + r) * gemm.a.stride;
+    opaque(a[r]);
   }
-  for (Index left = gemm.depth; left > 0; left -= kPanel) {
-    auto [ahead, step] = prefetcher.next_run();
-    const auto* const end = a + lesser(left, kPanel);
+  Floats<kLanes> sums[R][V];
+  const auto for_each_sum = [&](const auto& body) KT_LAMBDA {
+    float* c = static_cast<float*>(gemm.c.data) + row * gemm.c.stride + column;
+    const Index c_stride = gemm.c.stride;
+    KT_UNROLL
+    for (int r = 0; r < R; ++r, c += c_stride) {
+      opaque(c);
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) body(sums[r][v], c + v * kLanes);
+    }
+  };
+
+  if (gemm.accumulate) {
+    for_each_sum([](auto& sum, const float* c) KT_LAMBDA { sum = load<kLanes>(c); });
+  } else {
+    for_each_sum([](auto& sum, const float* /*c*/) KT_LAMBDA { sum = Floats<kLanes>{}; });
+  }
+  Index k = 0;
+  do {
+    auto [ahead, step] = Lines > 0 ? prefetcher.next_run() : Prefetcher::Run{};
+    const Index end = Lines > 0 ? lesser(k + kPanel, gemm.depth) : gemm.depth;
     do {
       KT_UNROLL
       for (int line = 0; line < Lines; ++line) prefetch_to_l2(ahead + line * kCacheLine);
       ahead += step;
-      multiply_pair<Tier>(sums, a, a_stride, b);
-      a += 2;
+      multiply_pair<Tier>(sums, a, k, b);
       b += b_stride;
-    } while (a != end);
-  }
-  KT_UNROLL
-  for (int r = 0; r < R; ++r) {
-    KT_UNROLL
-    for (int v = 0; v < V; ++v) store(c + r * c_stride + v * kLanes, sums[r][v]);
-  }
+      k += 2;
+      opaque(k);
+    } while (k != end);
+  } while (k != gemm.depth);
+  for_each_sum([](const auto& sum, float* c) KT_LAMBDA { store(c, sum); });
 }
 
 // Vectors in a tile of a full-width panel. One or two rows take more, or the sums would wait on each other.
@@ -105,9 +136,11 @@ KT_INLINE void multiply_rows(const Gemm& gemm, Range rows, Prefetcher& prefetche
   if (rows.size() == R) {
     constexpr int kVectors = Wide ? wide_vectors<Tier>(R) : kNarrowVectors<Tier>;
     for (Index column = 0; column < gemm.width; column += Index{kVectors} * Tier::kLanes) {
-      if (prefetcher.step() <= kCacheLine || !Wide) {
+      if constexpr (!Wide) {
+        multiply_tile<Tier, R, kVectors, 0>(gemm, rows.begin, column, prefetcher);
+      } else if (prefetcher.step() <= kCacheLine) {
         multiply_tile<Tier, R, kVectors, 1>(gemm, rows.begin, column, prefetcher);
-      } else if constexpr (Wide) {
+      } else {
         multiply_tile<Tier, R, kVectors, 4>(gemm, rows.begin, column, prefetcher);
       }
     }
