@@ -23,6 +23,8 @@ struct LayerConfig {
   Activation activation{};
   bool has_bias = false;
   Placement placement{};
+  // What one call may use of one pool's scratch. Only a shape whose kRowBlock rows alone need more gets more.
+  Index scratch_budget = Index{96} << 20;
 };
 
 // A is [experts, rank, in] and B is [experts, out, rank]: BF16 or FP32, with any strides.
@@ -74,6 +76,7 @@ class Layer {
   ExpertWeights& weights() { return weights_; }
   const ExpertWeights& weights() const { return weights_; }
   const Activation& activation() const { return activation_; }
+  Index scratch_budget() const { return scratch_budget_; }
   Index preactivation_width() const { return weights_.shape().intermediate_panels() * activation_.saved_width(); }
 
   // `output` is BF16 or FP32, dense, shaped like x. With an empty `saved`, nothing is kept.
@@ -85,6 +88,7 @@ class Layer {
 
  private:
   Activation activation_;
+  Index scratch_budget_;
   ExpertWeights weights_;
 };
 

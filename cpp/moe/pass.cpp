@@ -36,7 +36,8 @@ void Pass::for_each_wave(std::vector<WaveScratch::Request> buffers, const std::f
   buffers.push_back({&activated, kernels.operand, shape.intermediate_panels() * kPanel});
   buffers.push_back({&lora_operands, kernels.operand, adapters.operand_width()});
   for (int pool = 0; pool < std::ssize(results); ++pool) buffers.push_back({&results[pool], DType::kF32, hidden, pool});
-  const auto waves = cut_waves(routing.first_row_of_expert(), scratch_.divide(lease, buffers, routing.slots()));
+  const Index capacity = scratch_.divide(lease, buffers, routing.slots(), layer.scratch_budget());
+  const auto waves = cut_waves(routing.first_row_of_expert(), capacity);
   if (waves.size() > 1) sums_ = Buffer(inputs.x.shape[0] * shape.hidden * size_of(DType::kF32));
   for (const Wave& wave : waves) {
     wave_ = &wave;

@@ -15,10 +15,10 @@ Index row_bytes(const WaveScratch::Request& request) {
 
 }  // namespace
 
-Index WaveScratch::divide(Runtime::Lease& lease, const std::vector<Request>& requests, Index slots) {
+Index WaveScratch::divide(Runtime::Lease& lease, const std::vector<Request>& requests, Index slots, Index budget) {
   std::vector<Index> bytes_per_row(lease.plan().pools.size());
   for (const Request& request : requests) bytes_per_row[request.pool] += row_bytes(request);
-  const Index fitting = kWaveScratchBytes / std::ranges::max(bytes_per_row) - kRowMultiple;
+  const Index fitting = budget / std::ranges::max(bytes_per_row) - kRowMultiple;
   const Index capacity = lesser(slots, std::max(fitting, kRowBlock));
   const Index readable = capacity + kRowMultiple;
 

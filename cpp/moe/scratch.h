@@ -7,9 +7,6 @@
 
 namespace kt {
 
-// What one call may use of one pool's scratch. Only a shape whose kRowBlock rows alone need more gets more.
-inline constexpr Index kWaveScratchBytes = Index{96} << 20;
-
 // One row for each row of a wave, addressed by the row's number in the whole batch.
 class WaveRows {
  public:
@@ -40,7 +37,7 @@ class WaveScratch {
   ~WaveScratch() = default;
 
   // Fills in the requests' buffers, and returns the rows that a wave may have.
-  Index divide(Runtime::Lease& lease, const std::vector<Request>& requests, Index slots);
+  Index divide(Runtime::Lease& lease, const std::vector<Request>& requests, Index slots, Index budget);
 
   // Makes the buffers hold the wave that starts at `row`.
   void move_to(Index row) { first_row_ = row; }

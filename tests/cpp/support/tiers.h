@@ -1,0 +1,24 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <string>
+#include <vector>
+
+#include "kernels/table.h"
+
+namespace kt::test {
+
+// The tiers of this CPU, and stand-ins for those that it lacks.
+std::vector<const Kernels*> tiers_under_test();
+
+class TierTest : public testing::TestWithParam<const Kernels*> {
+ protected:
+  static const Kernels& tier() { return *GetParam(); }
+};
+
+}  // namespace kt::test
+
+#define KT_FOR_EVERY_TIER(Suite)                                                       \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(::kt::test::tiers_under_test()), \
+                           [](const auto& tier) { return std::string(tier.param->name); })

@@ -1,0 +1,32 @@
+#include "wide/tables.h"
+
+#include "kernels/vector/table.h"
+
+namespace kt::test {
+namespace {
+
+struct Wide {
+  using Operand = float;
+  static constexpr int kLanes = 16;
+  static constexpr int kRows = 6;
+  static constexpr int kVectors = 4;
+};
+
+struct WideBf16 : Wide {
+  using Operand = Bf16;
+  using Floats = vector::Floats<kLanes>;
+  using Words = vector::Words<kLanes>;
+
+  // In the order of vdpbf16ps: the upper halves first.
+  [[gnu::noinline]] static Floats dot(Floats sum, Words a, Words b) {
+    sum += vector::bits<Floats>(a & 0xffff0000) * vector::bits<Floats>(b & 0xffff0000);
+    return sum + vector::bits<Floats>(a << 16) * vector::bits<Floats>(b << 16);
+  }
+};
+
+}  // namespace
+
+constinit const Kernels kWideKernels = vector::make_table<Wide>("wide");
+constinit const Kernels kWideBf16Kernels = vector::make_table<WideBf16>("wide_bf16");
+
+}  // namespace kt::test

@@ -1,0 +1,12 @@
+// The shapes and operand types of the AVX-512 tiers, on vectors that the compiler splits into the host's own.
+// On x86 they need AVX2.
+#pragma once
+
+#include "kernels/table.h"
+
+namespace kt::test {
+
+extern const Kernels kWideKernels;
+extern const Kernels kWideBf16Kernels;
+
+}  // namespace kt::test
