@@ -1,7 +1,44 @@
 """LoRA fine-tuning of Mixture-of-Experts models on CPUs."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from kt_kernel._core import isa
 from kt_kernel._profile import profile
 from kt_kernel.experts import KTMoEWrapper
 
-__all__ = ["KTMoEWrapper", "isa", "profile"]
+if TYPE_CHECKING:
+    from kt_kernel.hf._export import export_adapter
+    from kt_kernel.hf._loading import from_pretrained
+    from kt_kernel.hf._offload import offload_experts
+    from kt_kernel.hf._peft_model import get_peft_model, load_adapter
+
+__all__ = [
+    "KTMoEWrapper",
+    "export_adapter",
+    "from_pretrained",
+    "get_peft_model",
+    "isa",
+    "load_adapter",
+    "offload_experts",
+    "profile",
+]
+
+# Imported on first use: they need transformers and PEFT, and the layer does not.
+_HUGGING_FACE = {
+    "export_adapter": "_export",
+    "from_pretrained": "_loading",
+    "get_peft_model": "_peft_model",
+    "load_adapter": "_peft_model",
+    "offload_experts": "_offload",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HUGGING_FACE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"kt_kernel.hf.{_HUGGING_FACE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HUGGING_FACE})

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, LAYERS, VOCABULARY = 48, 20, 6, 2, 2, 272
 
+_AUTO_CLASSES = (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText, transformers.AutoModel)
 _SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' }}"
@@ -25,27 +26,48 @@ _SIZES = [
     (INTERMEDIATE, "intermediate_size moe_intermediate_size expert_ffn_hidden_size"),
     (28, "shared_expert_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size"),
     (28, "intermediate_size_mlp dense_intermediate_size ffn_hidden_size shared_experts_intermediate_size"),
+    (28, "first_dense_intermediate_size mlp_only_intermediate_size projection_intermediate_size mlp_dim"),
     (EXPERTS, "num_experts num_local_experts n_routed_experts moe_num_experts"),
     (TOP_K, "num_experts_per_tok num_experts_per_token top_k_experts moe_k moe_topk"),
     (LAYERS, "num_hidden_layers num_layers"),
     (VOCABULARY, "vocab_size vocab_size_per_layer_input unpadded_vocab_size"),
     (2, "num_attention_heads num_key_value_heads linear_num_key_heads linear_num_value_heads linear_num_heads"),
-    (2, "index_n_heads o_groups num_heads"),
-    (24, "head_dim global_head_dim index_head_dim"),
+    (2, "index_n_heads o_groups num_heads swa_num_attention_heads swa_num_key_value_heads"),
+    (24, "head_dim swa_head_dim global_head_dim index_head_dim"),
     (16, "q_lora_rank kv_lora_rank o_lora_rank v_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim"),
     (8, "qk_rope_head_dim qk_nope_head_dim hidden_size_per_layer_input"),
-    (1, "n_group topk_group num_expert_group depth"),
+    (1, "n_group topk_group num_expert_group depth encoder_layers"),
     (0, "first_k_dense_replace num_dense_layers moe_layer_start_index pad_token_id bos_token_id"),
     (2, "eos_token_id"),
+    (40, "d_model encoder_ffn_dim downsample_hidden_size"),
+    ([8, HIDDEN], "downsample_channels"),
     (1024, "max_position_embeddings"),
 ]
-_LATENT_ATTENTION = {"head_dim": 8}
+_SPARSE = {"mlp_layer_types": ["sparse", "sparse"]}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _SPECIAL_CASES = {
-    "deepseek_v2": _LATENT_ATTENTION,
+    "bailing_hybrid": _HYBRID,
+    "beam": _SPARSE,
+    "deepseek_ocr2_text": _SPARSE,
+    "deepseek_v2": {"head_dim": 8},
+    "dots1": {"n_shared_experts": 1},
+    "ernie4_5_vl_moe_text": {"moe_intermediate_size": [INTERMEDIATE, 12], "hidden_size": 256},
+    "flint": {"mlp_only_layers": []},
     "gemma4_text": {"enable_moe_block": True},
+    "glm5_next_text": _SPARSE | {"qk_rope_head_dim": 0},
+    "granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_state": 8},
+    "hy_v4_vl_text": {"qk_rope_head_dim": 64},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": _HYBRID,
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1, "mlp_only_layers": []},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"head_dim": 8},
+    "muse_spark_text": _SPARSE | {"moe_hidden_size": 36},
     "nemotron_h": {"layers_block_type": ["full_attention", "moe", "moe"], "num_hidden_layers": None},
-    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]},
-    "qwen3_5_moe_text": {"layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_next": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID,
+    "step3p5": _SPARSE | {"swiglu_limits": [0, 7]},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -75,11 +97,12 @@ def randomise(module, seed=0):
 
 
 def tiny_model(model_type="qwen3_moe", *, dtype=torch.float32, seed=0, **overrides):
-    """A stock causal language model, in eval mode. The same arguments give the same weights."""
+    """A stock model in eval mode, with the family's language head if it has one. The same seed gives the same one."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         config = tiny_config(model_type, **overrides)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="eager")
+        auto_class = next(auto for auto in _AUTO_CLASSES if type(config) in auto._model_mapping)
+        model = auto_class.from_config(config, dtype=dtype, experts_implementation="eager")
     return randomise(model, seed).eval()
 
 

@@ -1,0 +1,95 @@
+"""A whole LoRA training step (forward, loss, backward, AdamW): kt-moe against stock transformers + PEFT.
+
+The model has Qwen3-30B-A3B's layer sizes. Both sides load the same checkpoint, start from the same adapters on
+attention and all experts, and run in a fresh process each. Prints JSON; the losses show that they do the same work.
+With the default sizes the stock side needs about 8 GB in BF16 and 15 GB in FP32.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from random_checkpoint import SIZES, write_checkpoint
+
+import kt_kernel
+from kt_kernel import _core
+
+
+def load(side: str, folder: str, arguments: argparse.Namespace) -> Any:
+    config = peft.LoraConfig(
+        r=arguments.rank,
+        lora_alpha=2 * arguments.rank,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
+    if side == "stock":
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=arguments.dtype)
+    else:
+        model = kt_kernel.from_pretrained(folder, threads=arguments.threads, dtype=arguments.dtype)
+    torch.manual_seed(0)
+    return (peft if side == "stock" else kt_kernel).get_peft_model(model, config).train()
+
+
+def measure(side: str, folder: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    torch.set_num_threads(arguments.threads)
+    model = load(side, folder, arguments)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=1e-4, fused=True)  # Trainer's default
+    tokens = torch.randint(SIZES["vocab_size"], (1, arguments.tokens), generator=torch.Generator().manual_seed(1))
+    seconds, losses = [], []
+    for _ in range(1 + arguments.steps):
+        start = time.perf_counter()
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - start)
+        losses.append(round(loss.item(), 4))
+    step = statistics.median(seconds[1:])
+    return {
+        "seconds_per_step": round(step, 4),
+        "tokens_per_second": round(arguments.tokens / step, 1),
+        "peak_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2),
+        "trainable_parameters": sum(parameter.numel() for parameter in trainable),
+        "losses": losses,
+    }
+
+
+def main() -> None:
+    has_bf16 = bool({"avx512_bf16", "amx"} & set(_core.available_isas()))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--rank", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
+    parser.add_argument("--threads", type=int, default=sum(p["threads"] for p in _core.describe_machine()["pools"]))
+    parser.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float32"],
+        default="bfloat16" if has_bf16 else "float32",
+        help="of what PyTorch computes (default: bfloat16 if the CPU multiplies it natively, as that is stock's best)",
+    )
+    arguments = parser.parse_args()
+
+    result = vars(arguments) | {"isa": kt_kernel.isa()}
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(Path(folder), num_hidden_layers=arguments.layers)
+        for side in ("kt_moe", "stock"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                result[side] = process.submit(measure, side, folder, arguments).result()
+    result["speedup"] = round(result["stock"]["seconds_per_step"] / result["kt_moe"]["seconds_per_step"], 2)
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,211 @@
+"""Reads a saved adapter in any known layout as PEFT's fused one, and makes our saves loadable by stock PEFT."""
+
+import json
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
+from torch import Tensor
+
+from kt_kernel._packed import Projection
+from kt_kernel.hf._checkpoint import PER_EXPERT_NAMES
+from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.hf._layout import Layout
+from kt_kernel.hf._names import ModelNames, fetch
+from kt_kernel.hf._peft_hooks import Extras, extras_of, peft_tensors, without_conversions
+from kt_kernel.hf._shards import Shards
+from kt_kernel.hf._targets import Patterns, Size, Targets, as_config, resolve, stock_modules
+
+PREFIX = "base_model.model."
+_KT_KERNEL_FILE = "fused_expert_lora.safetensors"
+_EXTRAS_FILE, _EXTRAS_VERSION = "kt_moe.json", 1
+
+_PER_EXPERT = re.compile(rf"(.*\.experts)\.(\d+)\.({'|'.join(PER_EXPERT_NAMES)})\.lora_([AB])\.weight")
+_KT_KERNEL = re.compile(r"layers\.(\d+)\.experts\.(gate|up|down)_lora_([ab])")
+
+
+def finish_save(folder: Path, config: Any) -> None:
+    """Stock PEFT refuses `lora_dropout` beside `target_parameters`, so it moves to a file of our own."""
+    file = folder / CONFIG_NAME
+    if not file.is_file():  # not among the selected adapters
+        return
+    extras = {"version": _EXTRAS_VERSION, "lora_dropout": config.lora_dropout, **asdict(extras_of(config))}
+    (folder / _EXTRAS_FILE).write_text(json.dumps(extras, indent=2) + "\n")
+    saved = json.loads(file.read_text(encoding="utf-8"))
+    saved["target_modules"] = sorted(saved["target_modules"])
+    if config.target_parameters:
+        saved["lora_dropout"] = 0.0
+    file.write_text(json.dumps(saved, indent=2) + "\n")
+
+
+def _read_config(file: Path, extras_file: Path | None) -> tuple[LoraConfig, Extras]:
+    try:
+        config = LoraConfig.from_pretrained(str(file.parent))
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"{file} is not an adapter's config: {error}") from None
+    if not isinstance(config, LoraConfig):
+        raise ValueError(f"{file} describes a {type(config).__name__}, and only LoRA adapters can be loaded")
+    if extras_file is None:
+        return config, Extras()
+    try:
+        saved = json.loads(extras_file.read_text(encoding="utf-8"))
+        if saved["version"] != _EXTRAS_VERSION:
+            raise ValueError(f"it has version {saved['version']}, and this kt-moe reads version {_EXTRAS_VERSION}")
+        config.lora_dropout = config.lora_dropout or saved["lora_dropout"]
+        return config, Extras(saved["skip_lora"], saved["halves"])
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"{extras_file} cannot be read: {error}") from None
+
+
+def _read_tensors(file: Path) -> dict[str, Tensor]:
+    if file.suffix == ".bin":
+        return torch.load(file, map_location="cpu", weights_only=True)
+    return {name: tensor.read() for name, tensor in Shards([file]).tensors.items()}
+
+
+class _Separate:
+    """One module's adapters from a file that keeps gate and up apart: an A and a B for each expert."""
+
+    def __init__(self, file: Path, module: str, layout: Layout) -> None:
+        self.file, self.module, self.layout = file, module, layout
+        self.factors: dict[tuple[Projection, str], dict[int, tuple[str, Tensor]]] = {}
+        self.aliases: dict[Projection, str] = {}  # what the config's patterns call each projection
+
+    def add(self, key: str, projection: Projection, factor: str, expert: int, tensor: Tensor) -> None:
+        if expert >= self.layout.num_experts or (projection == "gate" and not self.layout.epilogue.has_gate):
+            raise ValueError(f"{key} in {self.file} has no place in {self.module}: is it for another model?")
+        self.factors.setdefault((projection, factor), {})[expert] = key, tensor
+
+    def _stack(self, projection: Projection, factor: str, rank: int | None) -> Tensor:
+        found = self.factors.get((projection, factor), {})
+        hidden, intermediate = self.layout.hidden_size, self.layout.intermediate_size
+        outputs, inputs = (hidden, intermediate) if projection == "down" else (intermediate, hidden)
+        for expert in range(self.layout.num_experts):
+            if expert not in found:
+                raise ValueError(f"{self.file} lacks {self.module}.{expert}.{projection}_proj.lora_{factor}.weight")
+            key, tensor = found[expert]
+            rank = rank or len(tensor)
+            shape = [rank, inputs] if factor == "A" else [outputs, rank]
+            if list(tensor.shape) != shape:
+                raise ValueError(f"{key} in {self.file} has matrices of shape {list(tensor.shape)}, not {shape}")
+        return torch.stack([found[expert][1] for expert in range(self.layout.num_experts)]).float()
+
+    def fuse(self, parameter: str, config: LoraConfig, targets: Targets) -> tuple[Tensor, Tensor] | None:
+        """A's stacked by rank and a block-diagonal B; or, where gate and up have the same A, that one."""
+        name, parts = f"{self.module}.{parameter}", self.layout.parts(parameter)
+        present = [part for part in parts if part in self.aliases]
+        if not present:
+            return None
+        a = {part: self._stack(part, "A", None) for part in present}
+        patterns = Patterns(config)
+        sizes = {part: Size(a[part].shape[1], patterns.size([self.aliases[part]]).alpha) for part in present}
+        first = present[0]
+        shared = all(torch.equal(a[part], a[first]) for part in present)
+        fused_a = a[first] if shared else torch.cat(list(a.values()), dim=1)
+        fused_b = fused_a.new_zeros(len(fused_a), self.layout.matrix_shape(parameter)[0], fused_a.shape[1])
+        start = 0
+        for part, size in sizes.items():
+            ratio = size.scale(config.use_rslora) / sizes[first].scale(config.use_rslora)
+            fused_b[:, parts[part], start : start + size.rank] = self._stack(part, "B", size.rank) * ratio
+            start += 0 if shared else size.rank
+        targets.parameters[name] = sizes[first].at_rank(fused_a.shape[1], config.use_rslora)
+        targets.unequal_scales.discard(name)
+        targets.halves.pop(name, None)
+        if len(present) < len(parts):
+            targets.halves[name] = first
+        return peft_tensors(self.layout, fused_a, fused_b)
+
+
+class SavedAdapter:
+    """`config` and `tensors` are for `model`, whatever layout and names the files have."""
+
+    def __init__(self, model: Any, folder: str | os.PathLike[str], is_trainable: bool, hub: dict[str, Any]) -> None:
+        folder = os.fspath(folder)
+        if (os.path.isabs(folder) or folder.startswith(".")) and not os.path.isdir(folder):
+            raise FileNotFoundError(f"there is no folder {folder}")
+        if (config_file := fetch(folder, CONFIG_NAME, hub)) is None:
+            raise FileNotFoundError(f"{folder} has no {CONFIG_NAME}")
+        extras_file = fetch(folder, _EXTRAS_FILE, hub)
+        config, extras = _read_config(config_file, extras_file)
+        config.inference_mode = not is_trainable
+        main = fetch(folder, SAFETENSORS_WEIGHTS_NAME, hub) or fetch(folder, WEIGHTS_NAME, hub)
+        # A save of ours into kt-kernel's folder replaces its file.
+        kt_kernel = None if extras_file else fetch(folder, _KT_KERNEL_FILE, hub)
+        if (file := main or kt_kernel) is None:
+            raise FileNotFoundError(f"{folder} has no {SAFETENSORS_WEIGHTS_NAME}")
+        self.file = file
+        self._modules, self._experts, self._names = stock_modules(model), offloaded_modules(model), ModelNames(model)
+        self._separate: dict[str, _Separate] = {}
+        self.tensors: dict[str, Tensor] = {}
+        for key, tensor in _read_tensors(main).items() if main else ():
+            self._add(key, tensor)
+        if kt_kernel:
+            self._add_kt_kernel(kt_kernel)
+        targets = resolve(model, config, modules_reach_experts=bool(self._separate))
+        self._fuse(config, targets)
+        self.config = as_config(model, config, targets, extras)
+
+    def _separate_of(self, module: str, file: Path) -> _Separate:
+        return self._separate.setdefault(module, _Separate(file, module, self._experts[module].layout))
+
+    def _add(self, key: str, tensor: Tensor) -> None:
+        name = key.removeprefix(PREFIX)
+        if match := _PER_EXPERT.fullmatch(name):
+            module, expert, leaf, factor = match.groups()
+            alias = f"{module}.{expert}.{leaf}"
+            if module not in self._experts and len(homes := self._names(f"{alias}.weight")) == 1:
+                module = homes[0].rpartition(".")[0]
+            if module in self._experts:
+                separate = self._separate_of(module, self.file)
+                separate.add(key, PER_EXPERT_NAMES[leaf], factor, int(expert), tensor)
+                separate.aliases[PER_EXPERT_NAMES[leaf]] = alias
+                return
+        module, lora, rest = name.partition(".lora_")
+        if lora and module not in self._modules and len(homes := self._names(f"{module}.weight")) == 1:
+            name = f"{homes[0].removesuffix('.weight')}{lora}{rest}"
+        self.tensors[PREFIX + name] = tensor
+
+    def _add_kt_kernel(self, file: Path) -> None:
+        for key, stack in _read_tensors(file).items():
+            match = _KT_KERNEL.fullmatch(key)
+            modules = [name for name in self._experts if match and f".layers.{match[1]}." in f".{name}"]
+            if not match or len(modules) != 1 or stack.dim() != 3:
+                raise ValueError(f"{key} in {file} has no place in this model: is it for another one?")
+            separate, projection = self._separate_of(modules[0], file), PER_EXPERT_NAMES[f"{match[2]}_proj"]
+            separate.aliases[projection] = f"{modules[0]}.0.{projection}_proj"
+            for expert, tensor in enumerate(stack):
+                separate.add(key, projection, match[3].upper(), expert, tensor)
+
+    def _fuse(self, config: LoraConfig, targets: Targets) -> None:
+        for module, separate in self._separate.items():
+            # PEFT nests one wrapper for each parameter, the last outermost.
+            wrapper = PREFIX + module
+            for parameter in reversed(separate.layout.parameters):
+                if (fused := separate.fuse(parameter, config, targets)) is not None:
+                    self.tensors[f"{wrapper}.lora_A.weight"], self.tensors[f"{wrapper}.lora_B.weight"] = fused
+                    wrapper += ".base_layer"
+                elif f"{module}.{parameter}" in targets.parameters:
+                    raise ValueError(f"{separate.file} lacks the adapters of {module}.{parameter}")
+
+    def load_into(self, model: Any, adapter_name: str) -> Any:
+        """All or nothing. PEFT would leave a tensor that the file lacks at its random start."""
+        needed = get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=False)
+        places = model.state_dict() | needed  # a file may also hold whole embeddings
+        for key, tensor in self.tensors.items():
+            if key not in places:
+                raise ValueError(f"{key} in {self.file} has no place in this model: is it for another one?")
+            if tensor.shape != places[key].shape:
+                raise ValueError(
+                    f"{key} in {self.file} has the shape {list(tensor.shape)}, not {list(places[key].shape)}: "
+                    "is it for another model?"
+                )
+        for key in needed:
+            if key not in self.tensors:
+                raise ValueError(f"{self.file} lacks {key}")
+        with without_conversions():
+            return set_peft_model_state_dict(model, self.tensors, adapter_name)

@@ -1,0 +1,51 @@
+"""Recognises an experts module's activation by what it computes, not by its name."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kt_kernel._packed import Epilogue
+
+Activation = Callable[[Tensor, Tensor], Tensor]
+
+_FAR = 1e6  # beyond any clamp
+_BF16_ROUNDING = 2.0**-9
+
+
+def _apply(epilogue: Epilogue, gate: Tensor, up: Tensor) -> Tensor:
+    gate, up = gate.clamp(max=epilogue.limit), up.clamp(-epilogue.limit, epilogue.limit)
+    if epilogue.kind == "relu2":
+        return up.relu().square()
+    if epilogue.kind == "gelu_tanh":
+        return functional.gelu(gate, approximate="tanh") * up
+    if epilogue.kind == "clamped_swish":
+        return (up + 1) * gate * torch.sigmoid(epilogue.alpha * gate)
+    return functional.silu(gate) * up
+
+
+def _gated_candidates(activation: Activation) -> list[Epilogue]:
+    """Each gated epilogue is linear in `up` as far as its limit, so three points give the constants."""
+    small = 0.125
+    up = torch.tensor([0.0, small, _FAR], dtype=torch.float64, device="cpu")
+    at_zero, near, far = activation(torch.full_like(up, small), up)
+    limit = float(f"{small * (far - at_zero) / (near - at_zero):.6g}")
+    limit = limit if 0 < limit < _FAR / 2 else math.inf
+    alpha = float(f"{torch.logit(at_zero / small) / small:.5g}")
+    candidates = [Epilogue("silu"), Epilogue("gelu_tanh"), Epilogue("clamped_silu", limit)]
+    return [*candidates, Epilogue("clamped_swish", limit, alpha)] if math.isfinite(alpha) else candidates
+
+
+def recognise(activation: Activation, has_gate: bool) -> Epilogue | None:
+    """The epilogue that equals `activation(gate, up)` to within BF16's rounding, from tiny to huge inputs."""
+    magnitudes = torch.logspace(-2, 4, 40, dtype=torch.float64, device="cpu")
+    values = torch.cat([-magnitudes, magnitudes])
+    gate, up = torch.cartesian_prod(values, values).unbind(1)
+    actual = activation(gate, up)
+    for candidate in _gated_candidates(activation) if has_gate else [Epilogue("relu2")]:
+        expected = _apply(candidate, gate, up)
+        if ((actual - expected).abs() <= _BF16_ROUNDING * expected.abs() + 1e-6 * (1 + up.abs())).all():
+            return candidate
+    return None

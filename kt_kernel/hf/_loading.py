@@ -1,0 +1,189 @@
+"""`from_pretrained`: transformers loads everything but the routed experts, which stream into packed memory."""
+
+import contextlib
+import copy
+import os
+import re
+from typing import Any
+
+import torch
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.logging import tqdm
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from kt_kernel.hf._checkpoint import Block, Plan, find_blocks, plan, stream
+from kt_kernel.hf._experts import OffloadedExperts
+from kt_kernel.hf._layout import Layout
+from kt_kernel.hf._names import HUB_OPTIONS, ModelNames, fetch
+from kt_kernel.hf._offload import install
+from kt_kernel.hf._options import Options, require_memory
+from kt_kernel.hf._shards import Shards, StoredTensor
+from kt_kernel.hf._survey import meta_model, takeable
+
+_REFUSED_OPTIONS = ("quantization_config", "gguf_file", "state_dict", "variant", "ignore_mismatched_sizes")
+
+
+@register_quantization_config("kt_moe")
+class _SwapConfig(QuantizationConfigMixin):
+    def __init__(self, layouts: dict[str, Layout], options: Options) -> None:
+        vars(self).update(quant_method="kt_moe", layouts=layouts, options=options)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}
+
+
+@register_quantizer("kt_moe")
+class _Swap(HfQuantizer):
+    """Quantises nothing: this is transformers' hook between building a model on `meta` and filling it."""
+
+    quantization_config: Any
+
+    def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
+        placeholders = set(model._keys_to_ignore_on_load_missing or ())
+        for name, layout in self.quantization_config.layouts.items():
+            install(model, name, OffloadedExperts(model.get_submodule(name), layout, self.quantization_config.options))
+            for parameter in layout.shapes:
+                placeholders.add(f"^{re.escape(name)}.{parameter}$")
+        model._keys_to_ignore_on_load_missing = placeholders
+
+    def postprocess_model(self, model: Any, **kwargs: Any) -> None:
+        self.remove_quantization_config(model)
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+
+def _plan_experts(
+    shards: Shards, names: ModelNames, layouts: dict[str, Layout], owners: dict[str, str]
+) -> tuple[dict[str, Plan], dict[str, StoredTensor]]:
+    """What to read for each module that owns its weights, and the checkpoint's other tensors."""
+    plans: dict[str, Plan] = {}
+    others = dict(shards.tensors)
+    for block in find_blocks(shards):
+        modules = [module for module in _modules_of(block, names) if module in layouts]
+        # ERNIE-VL keeps the experts of two modules in one list.
+        first = 0
+        for module in modules:
+            count = layouts[module].num_experts
+            plans[owners[module]] = plan(block, layouts[module], range(first, first + count))
+            first += count
+        if modules:
+            if block.num_experts != first:
+                raise ValueError(f"{block.name} in {shards.origin} has {block.num_experts} experts, not {first}")
+            for name in block.tensor_names:
+                del others[name]
+    for module in layouts:
+        if owners[module] not in plans:
+            raise ValueError(f"{shards.origin} lacks the tensors of {module}")
+    return plans, others
+
+
+def _modules_of(block: Block, names: ModelNames) -> list[str]:
+    return [name.rpartition(".")[0] for name in names(next(iter(block.stored.values())).name)]
+
+
+def _dtype(asked: Any, config: Any, tensors: dict[str, StoredTensor]) -> torch.dtype:
+    if asked in (None, "auto"):
+        stored = (tensor.dtype for tensor in tensors.values() if tensor.dtype_code in ("BF16", "F16", "F32"))
+        asked = config.dtype or next(stored, torch.bfloat16)
+    dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"dtype must be 'auto', a torch dtype or the name of one, not {asked!r}")
+    return dtype
+
+
+def _require_complete(report: dict[str, Any], origin: str, names: ModelNames, tensors: dict[str, StoredTensor]) -> None:
+    """transformers would carry on with random weights."""
+    for name, found, expected in sorted(report["mismatched_keys"]):
+        source = next((tensor for tensor in tensors.values() if name in names(tensor.name)), f"{name} in {origin}")
+        raise ValueError(f"{source} has the shape {list(found)}, not {list(expected)}")
+    if missing := sorted(report["missing_keys"]):
+        more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
+        raise ValueError(f"{origin} lacks {missing[0]}{more}")
+
+
+def _restore_origin(model: Any, name: str, hub: dict[str, Any], has_generation_config: bool) -> None:
+    """What transformers does by itself when it is given a name and not tensors."""
+    model.name_or_path = model.config.name_or_path = name
+    if model.can_generate() and not has_generation_config:
+        with contextlib.suppress(OSError):  # the file is optional
+            model.generation_config = GenerationConfig.from_pretrained(name, **hub)
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    weights: str = "auto",
+    threads: int | None = None,
+    pools: int | None = None,
+    gpu_experts: int = 0,
+    **hf_kwargs: Any,
+) -> Any:
+    """Loads a transformers MoE model whose routed experts go straight from the files into packed host memory.
+
+    `weights` is the experts' format in memory. `threads` and `pools` default to every core and NUMA node that the
+    process may use. Other keywords, such as `dtype` and `revision`, mean what they mean to transformers.
+    """
+    options = Options(weights, threads, pools, gpu_experts)
+    name = os.fspath(name_or_folder)
+    for option in _REFUSED_OPTIONS:
+        if hf_kwargs.pop(option, None):
+            raise ValueError(f"kt_kernel.from_pretrained does not take {option}")
+    hub = {option: hf_kwargs.pop(option) for option in HUB_OPTIONS if option in hf_kwargs}
+    asked_dtype = hf_kwargs.pop("dtype", hf_kwargs.pop("torch_dtype", None))
+    wants_report = hf_kwargs.pop("output_loading_info", False)
+    trust = hf_kwargs.pop("trust_remote_code", None)
+    config = hf_kwargs.pop("config", None)
+    if not isinstance(config, PreTrainedConfig):
+        config, hf_kwargs = AutoConfig.from_pretrained(
+            config or name, return_unused_kwargs=True, trust_remote_code=trust, **hub, **hf_kwargs
+        )
+        hf_kwargs.pop("name_or_path", None)
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True))):
+        raise NotImplementedError(f"{name} is a quantised checkpoint, which cannot be read yet")
+
+    skeleton = meta_model(copy.deepcopy(config), trust)
+    layers = takeable(skeleton)
+    layouts = {finding.name: layout for finding, layout in layers}
+    owners = {finding.name: finding.tied_to or finding.name for finding, _ in layers}
+    shards = Shards.open(name, lambda file: fetch(name, file, hub))
+    names = ModelNames(skeleton, hf_kwargs.get("key_mapping"))
+    plans, others = _plan_experts(shards, names, layouts, owners)
+    dtype = _dtype(asked_dtype, config, others)
+
+    needed = sum(options.packed_bytes(layouts[module]) for module in plans)
+    if hf_kwargs.get("device_map") in (None, "cpu"):
+        num_others = skeleton.num_parameters() - sum(layouts[module].num_weights for module in plans)
+        needed += num_others * dtype.itemsize
+    require_memory(needed, name)
+
+    # A kernel from the Hub would replace a whole MoE block, and read the placeholders.
+    hf_kwargs.setdefault("use_kernels", False)
+    model, report = type(skeleton).from_pretrained(
+        None,
+        config=skeleton.config,
+        state_dict=others,
+        dtype=dtype,
+        quantization_config=_SwapConfig(layouts, options),
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        **hf_kwargs,
+    )
+    _require_complete(report, name, names, others)
+    _restore_origin(model, name, hub, "generation_config" in hf_kwargs)
+
+    with tqdm(total=sum(map(len, plans.values())), desc="Packing experts", unit="matrix") as progress:
+        for module, owner in owners.items():
+            experts = model.get_submodule(module)
+            if owner == module:
+                experts.packed = options.allocate(experts.layout)
+                stream(plans[module], experts.packed, progress.update)
+            else:
+                experts.packed = model.get_submodule(owner).packed
+            for parameter in experts.parameters(recurse=False):
+                parameter.requires_grad_(False)
+    return (model, report) if wants_report else model

@@ -1,0 +1,58 @@
+"""Swaps a model's experts modules for ours."""
+
+from typing import Any, TypeVar
+
+from torch import nn
+
+from kt_kernel.hf._experts import OffloadedExperts
+from kt_kernel.hf._layout import Layout
+from kt_kernel.hf._llama4 import SparseLlama4Moe
+from kt_kernel.hf._options import Options, require_memory
+from kt_kernel.hf._saving import save_experts_too
+from kt_kernel.hf._survey import takeable
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def install(model: nn.Module, name: str, experts: OffloadedExperts) -> None:
+    path = name.split(".")
+    block = model.get_submodule(".".join(path[:-1]))
+    setattr(block, path[-1], experts)
+    if experts.layout.scales_input:
+        block.__class__ = SparseLlama4Moe
+    for depth in range(len(path)):
+        save_experts_too(model.get_submodule(".".join(path[:depth])))
+
+
+def _offload(model: Any, name: str, tied_to: str | None, layout: Layout, options: Options) -> None:
+    stock = model.get_submodule(name)
+    experts = OffloadedExperts(stock, layout, options)
+    if tied_to is None:
+        require_memory(options.packed_bytes(layout), f"packing {name}")
+        experts.pack(stock)
+    else:
+        experts.packed = model.get_submodule(tied_to).packed
+    install(model, name, experts)
+
+
+def offload_experts(
+    model: Model,
+    weights: str = "auto",
+    threads: int | None = None,
+    pools: int | None = None,
+    gpu_experts: int = 0,
+) -> Model:
+    """Moves the routed experts of a transformers model into packed host memory, in place, and returns the model.
+
+    Each layer's original weights are dropped as soon as it is packed. The options are those of `from_pretrained`.
+    """
+    options = Options(weights, threads, pools, gpu_experts)
+    layers = takeable(model)
+    for finding, _ in layers:
+        if not finding.name:
+            raise ValueError("offload_experts takes the model or block that holds the experts, not the experts module")
+        if model.get_parameter(f"{finding.name}.down_proj").is_meta:
+            raise ValueError(f"the weights of {finding.name} are not in memory; use kt_kernel.from_pretrained")
+    for finding, layout in layers:
+        _offload(model, finding.name, finding.tied_to, layout, options)
+    return model

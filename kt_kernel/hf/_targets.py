@@ -1,0 +1,247 @@
+"""What a `LoraConfig` means for a model whose experts are stacked parameters.
+
+Recipes name the experts as if each matrix were a module (`gate_proj`, `w1`, "all-linear"). `resolve` finds what is
+meant, and `as_config` says it again in terms that stock PEFT reads the same way for every family.
+"""
+
+import copy
+import math
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from peft import LoraConfig
+from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+from torch import nn
+
+from kt_kernel import _core
+from kt_kernel._packed import Projection
+from kt_kernel.hf._experts import OffloadedExperts, offloaded_modules
+from kt_kernel.hf._peft_hooks import Extras, all_linear_names, attach, extras_of
+
+Value = TypeVar("Value")
+
+_LEAVES: dict[Projection, tuple[str, str]] = {
+    "gate": ("gate_proj", "w1"),
+    "up": ("up_proj", "w3"),
+    "down": ("down_proj", "w2"),
+}
+_GRANITE_NAMES = {"gate_up_proj": "input_linear", "up_proj": "input_linear", "down_proj": "output_linear"}
+_LINEAR_ONLY_OPTIONS = ("use_dora", "lora_bias", "fan_in_fan_out", "layer_replication", "alora_invocation_tokens")
+
+
+class Size(NamedTuple):
+    rank: int
+    alpha: float
+
+    def scale(self, rslora: bool) -> float:
+        return self.alpha / (math.sqrt(self.rank) if rslora else self.rank)
+
+    def at_rank(self, rank: int, rslora: bool) -> "Size":
+        """The same scale at another rank."""
+        alpha = self.alpha * (math.sqrt(rank / self.rank) if rslora else rank / self.rank)
+        return Size(rank, int(alpha) if alpha == int(alpha) else alpha)
+
+
+@dataclass
+class Targets:
+    """By full name. `halves` has the fused parameters of which only the gate or only the up projection is adapted."""
+
+    modules: dict[str, Size] = field(default_factory=dict)
+    parameters: dict[str, Size] = field(default_factory=dict)
+    halves: dict[str, Projection] = field(default_factory=dict)
+    unequal_scales: set[str] = field(default_factory=set)  # of gate and up; a loaded B can absorb that, a new one not
+
+
+def stock_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The model as it is without adapters."""
+    modules: dict[str, nn.Module] = {}
+    wrapper = None
+    for name, module in model.named_modules():
+        if name and not (wrapper and name.startswith(wrapper)):
+            wrapper = f"{name}." if isinstance(module, BaseTunerLayer) else None
+            modules[name] = module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
+    return modules
+
+
+def _parameter_names(modules: dict[str, nn.Module]) -> list[str]:
+    return [f"{name}.{key}" for name, module in modules.items() for key, _ in module.named_parameters(recurse=False)]
+
+
+def _is_router(name: str, modules: dict[str, nn.Module]) -> bool:
+    """A router that does more than `nn.Linear` can be adapted only through its weight."""
+    module, experts = modules[name], modules.get(f"{name.rpartition('.')[0]}.experts")
+    is_matrix = getattr(getattr(module, "weight", None), "ndim", 0) == 2
+    return isinstance(experts, OffloadedExperts) and is_matrix and type(module).forward is not nn.Linear.forward
+
+
+def _aliases(module: str, expert: int, projection: Projection) -> list[str]:
+    """What one matrix has been called as a module."""
+    usual, numbered = _LEAVES[projection]
+    mixtral = module.replace(".mlp.", ".block_sparse_moe.")
+    return [f"{module}.{expert}.{usual}", f"{module}.{usual}", f"{mixtral}.{expert}.{numbered}"]
+
+
+class Patterns:
+    """A config's rank and alpha for something that may go by several names."""
+
+    def __init__(self, config: LoraConfig) -> None:
+        self.config = config
+        self.unused = {*(config.rank_pattern or ()), *(config.alpha_pattern or ())}
+
+    def _find(self, patterns: Mapping[str, Any] | None, names: list[str], default: Any) -> Any:
+        patterns = patterns or {}
+        keys = [key for name in names for key in patterns if re.match(rf"(.*\.)?({key})$", name)]
+        self.unused.difference_update(keys)
+        return patterns[keys[0]] if keys else default
+
+    def mention(self, names: list[str]) -> bool:
+        return any(self._find(p, names, None) for p in (self.config.rank_pattern, self.config.alpha_pattern))
+
+    def size(self, names: list[str]) -> Size:
+        config = self.config
+        return Size(
+            self._find(config.rank_pattern, names, config.r), self._find(config.alpha_pattern, names, config.lora_alpha)
+        )
+
+
+def _excluded(config: LoraConfig, name: str) -> bool:
+    """PEFT answers False or None for a name that it does not want, and a falsy marker for an excluded one."""
+    result = check_target_module_exists(config, name)
+    return not result and result not in (False, None)
+
+
+def _selects(config: LoraConfig, names: list[str]) -> bool:
+    wanted = any(check_target_module_exists(config, name) for name in names)
+    return wanted and not any(_excluded(config, name) for name in names)
+
+
+def _matrix_size(
+    config: LoraConfig, patterns: Patterns, module: str, count: int, projection: Projection
+) -> Size | None:
+    """None if that projection is not targeted. One tensor holds all experts' adapters, so they must agree."""
+    aliases = (_aliases(module, expert, projection) for expert in range(count))
+    sizes = {patterns.size(names) if _selects(config, names) else None for names in aliases}
+    if len(sizes) > 1:
+        raise ValueError(f"the LoraConfig treats the experts of {module} differently; they share one adapter tensor")
+    return sizes.pop()
+
+
+def _reach_experts(
+    config: LoraConfig, patterns: Patterns, module: str, experts: OffloadedExperts, targets: Targets
+) -> None:
+    for parameter, projections in experts.layout.parameters.items():
+        name = f"{module}.{parameter}"
+        if name in targets.parameters or _excluded(config, module) or _excluded(config, name):
+            continue
+        found = {part: _matrix_size(config, patterns, module, experts.num_experts, part) for part in projections}
+        sizes = {part: size for part, size in found.items() if size is not None}
+        if not sizes:
+            fused_names = [name, f"{module.rpartition('.')[0]}.{_GRANITE_NAMES[parameter]}"]
+            if _selects(config, [module, *fused_names]):
+                targets.parameters[name] = patterns.size(fused_names)
+            continue
+        if len(sizes) < len(projections):
+            (targets.halves[name],) = sizes
+        if patterns.mention([name]) and not any(patterns.mention(_aliases(module, 0, part)) for part in sizes):
+            targets.parameters[name] = patterns.size([name])
+            continue
+        # Separate gate and up adapters are one of the summed rank.
+        first, *others = sizes.values()
+        if any(not math.isclose(size.scale(config.use_rslora), first.scale(config.use_rslora)) for size in others):
+            targets.unequal_scales.add(name)
+        targets.parameters[name] = first.at_rank(sum(size.rank for size in sizes.values()), config.use_rslora)
+
+
+def resolve(model: Any, config: Any, *, modules_reach_experts: bool = True) -> Targets:
+    modules, patterns, targets = stock_modules(model), Patterns(config), Targets()
+    for entry in config.target_parameters or ():
+        names = [name for name in _parameter_names(modules) if f".{name}".endswith(f".{entry}")]
+        if not names:
+            raise ValueError(f"target_parameters has {entry!r}, and the model has no such parameter to adapt")
+        targets.parameters.update({name: patterns.size([name]) for name in names})
+
+    config = copy.copy(config)
+    candidates: Iterable[str] = modules
+    if config.target_modules is None:
+        model_type = getattr(getattr(model, "config", None), "model_type", "")
+        default = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type, ())
+        config.target_modules = set(() if config.target_parameters else default)
+    elif isinstance(config.target_modules, str) and config.target_modules.lower() == "all-linear":
+        linear = all_linear_names(config, model)
+        candidates = [name for name in modules if name in linear and not _is_router(name, modules)]
+        config.target_modules = {name.rpartition(".")[2] for name in candidates} | {n for n, _ in _LEAVES.values()}
+    for name in candidates:
+        if not isinstance(modules[name], OffloadedExperts) and _selects(config, [name]):
+            if _is_router(name, modules):
+                targets.parameters.setdefault(f"{name}.weight", patterns.size([name, f"{name}.weight"]))
+            else:
+                targets.modules[name] = patterns.size([name])
+    if modules_reach_experts:
+        for name, experts in offloaded_modules(model).items():
+            _reach_experts(config, patterns, name, experts, targets)
+        if patterns.unused:
+            warnings.warn(f"these rank or alpha patterns match no target: {sorted(patterns.unused)}", stacklevel=3)
+    return targets
+
+
+def shortest_suffixes(values: Mapping[str, Value], wanted: Iterable[str], parts: int = 1) -> dict[str, Value]:
+    """For each wanted name, its shortest dotted suffix that no name with another value has."""
+    seen: dict[str, set[Value]] = {}
+
+    def suffixes(name: str) -> list[str]:
+        path = name.split(".")
+        return [".".join(path[-length:]) for length in range(parts, len(path))] + [name]
+
+    for name, value in values.items():
+        for suffix in suffixes(name):
+            seen.setdefault(suffix, set()).add(value)
+    return {next((s for s in suffixes(name) if len(seen[s]) == 1), name): values[name] for name in wanted}
+
+
+def _check(config: LoraConfig, targets: Targets, experts: dict[str, OffloadedExperts]) -> None:
+    """Before PEFT changes the model."""
+    if not targets.modules and not targets.parameters:
+        raise ValueError(f"the LoraConfig targets nothing in this model: target_modules={config.target_modules}")
+    for name in sorted(targets.unequal_scales):
+        raise ValueError(f"gate and up share one adapter in {name}, so their alpha / rank must be equal")
+    for name, size in targets.parameters.items():
+        if name.rpartition(".")[0] not in experts:
+            if config.lora_dropout:
+                raise ValueError(f"PEFT cannot apply lora_dropout to {name}: set it to 0, or leave that target out")
+            continue
+        if not 1 <= size.rank <= _core.MAX_RANK:
+            raise ValueError(f"the rank of {name} must be from 1 to {_core.MAX_RANK}, not {size.rank}")
+        if not 0 <= config.lora_dropout < 1:
+            raise ValueError(f"lora_dropout must be at least 0 and below 1, not {config.lora_dropout}")
+        if config.init_lora_weights not in (True, False, "gaussian"):
+            raise ValueError(f"init_lora_weights={config.init_lora_weights!r} is not supported on routed experts")
+        for option in _LINEAR_ONLY_OPTIONS:
+            if getattr(config, option, None):
+                raise ValueError(f"{option} is not supported on routed experts")
+
+
+def as_config(model: nn.Module, config: LoraConfig, targets: Targets, extras: Extras | None = None) -> LoraConfig:
+    """A copy of `config` that names exactly `targets`, with our wrapper registered."""
+    modules, experts = stock_modules(model), offloaded_modules(model)
+    _check(config, targets, experts)
+    # Stock PEFT takes a bare "gate_proj" to mean the experts too, in some families, and then changes their rank.
+    aliases = [alias for name in experts for projection in _LEAVES for alias in _aliases(name, 0, projection)]
+    is_module_target = {name: name in targets.modules for name in [*modules, *aliases]}
+    is_parameter_target = {name: name in targets.parameters for name in _parameter_names(modules)}
+    sizes = targets.modules | targets.parameters
+    ranks = {name: size.rank for name, size in sizes.items()}
+    alphas = {name: size.alpha for name, size in sizes.items()}
+
+    result: Any = copy.deepcopy(config)
+    result.target_modules = set(shortest_suffixes(is_module_target, targets.modules))
+    result.target_parameters = sorted(shortest_suffixes(is_parameter_target, targets.parameters, parts=2)) or None
+    result.rank_pattern = shortest_suffixes(ranks, [name for name in sizes if ranks[name] != config.r])
+    result.alpha_pattern = shortest_suffixes(alphas, [name for name in sizes if alphas[name] != config.lora_alpha])
+    result.exclude_modules = result.layers_to_transform = result.layers_pattern = None
+    extras = extras or extras_of(config)
+    attach(result, Extras(extras.skip_lora, extras.halves | targets.halves))
+    return result

@@ -1,0 +1,92 @@
+"""Shared by the tests of the Hugging Face layer. Stock transformers and PEFT in FP32 are the reference."""
+
+import json
+import subprocess
+import sys
+
+import peft
+import torch
+from safetensors.torch import load_file, save_file
+from tiny_models import tiny_model
+
+import kt_kernel
+
+BF16_ERROR = 0.012
+EXPERT_PARAMETERS = ["experts.gate_up_proj", "experts.down_proj"]
+PROJECTIONS = ["gate_proj", "up_proj", "down_proj"]
+TOKENS = torch.randint(3, 259, (2, 24), generator=torch.Generator().manual_seed(1))
+
+
+def relative_error(actual, expected):
+    return float((actual.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(input_ids=TOKENS, use_cache=False).logits.float()
+
+
+def token_errors(actual, expected):
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten()
+
+
+def assert_same_logits(actual, expected):
+    """Rounding can tip a later router's near tie, so a tenth of the tokens may differ by more."""
+    assert token_errors(actual, expected).quantile(0.9) < BF16_ERROR
+
+
+def assert_other_logits(actual, expected):
+    assert token_errors(actual, expected).median() > 3 * BF16_ERROR
+
+
+def randomise_adapters(model, seed=0, only=""):
+    """Large enough that a lost or misplaced term fails."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in sorted(model.named_parameters()):
+            if ".lora_" in name and only in name:
+                parameter.copy_(0.15 * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+def offloaded(family="qwen3_moe", **options):
+    return kt_kernel.offload_experts(tiny_model(family, **options), threads=1)
+
+
+def lora_config(**settings):
+    if "target_modules" not in settings:
+        settings = {"target_modules": ["q_proj"], "target_parameters": EXPERT_PARAMETERS} | settings
+    return peft.LoraConfig(**{"r": 3, "lora_alpha": 6, "task_type": "CAUSAL_LM"} | settings)
+
+
+def adapted(family="qwen3_moe", *, model_options=None, skip_lora=False, **settings):
+    model = kt_kernel.get_peft_model(offloaded(family, **model_options or {}), lora_config(**settings), skip_lora)
+    return randomise_adapters(model)
+
+
+def in_stock_peft(model, folder, family="qwen3_moe", **options):
+    """`model`'s adapter, saved and then loaded with no code of ours."""
+    model.save_pretrained(folder)
+    stock = tiny_model(family, **options)
+    return peft.PeftModel.from_pretrained(stock, folder, is_trainable=True, strict_adapter_check="error")
+
+
+def gradients(model):
+    model.zero_grad()
+    model.train()(input_ids=TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+def edit_tensors(file, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    edit(tensors)
+    save_file(tensors, file, metadata={"format": "pt"})
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def run_python(code, *arguments):
+    command = [sys.executable, "-c", f"import sys; sys.path[:0] = {sys.path!r}\n{code}", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)

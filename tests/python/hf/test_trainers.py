@@ -1,0 +1,124 @@
+"""Stock `Trainer`, `SFTTrainer` and `DPOTrainer` on offloaded experts."""
+
+import math
+
+import peft
+import pytest
+import torch
+import transformers
+import trl
+from datasets import Dataset
+from hf_support import EXPERT_PARAMETERS, TOKENS, adapted, lora_config, offloaded, randomise_adapters, relative_error
+from safetensors.torch import load_file
+from tiny_models import EXPERTS, tiny_model, tiny_tokenizer
+
+import kt_kernel
+
+TEXTS = [f"{number} times seven is {7 * number}." for number in range(10, 26)]
+STEPS = 4
+
+
+def make_trainer(kind, model, folder, reentrant=None, **settings):
+    tokenizer = tiny_tokenizer()
+    settings = {
+        "output_dir": str(folder),
+        "use_cpu": True,
+        "bf16": False,
+        "max_steps": STEPS,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "max_grad_norm": 0.1,
+        "learning_rate": 0.01,
+        "gradient_checkpointing": reentrant is not None,
+        "gradient_checkpointing_kwargs": None if reentrant is None else {"use_reentrant": reentrant},
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    } | settings
+    if kind == "plain":
+        data = [{"input_ids": ids, "labels": ids} for ids in tokenizer(TEXTS)["input_ids"]]
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+        return transformers.Trainer(model, transformers.TrainingArguments(**settings), collator, data)
+    if kind == "sft":
+        data = Dataset.from_dict({"text": TEXTS})
+        return trl.SFTTrainer(model, trl.SFTConfig(**settings), train_dataset=data, processing_class=tokenizer)
+    data = Dataset.from_list([{"prompt": text[:14], "chosen": text[14:], "rejected": " who knows"} for text in TEXTS])
+    return trl.DPOTrainer(model, args=trl.DPOConfig(**settings), train_dataset=data, processing_class=tokenizer)
+
+
+def train(*arguments, resume=None, **settings):
+    trainer = make_trainer(*arguments, **settings)
+    trainer.train(resume_from_checkpoint=resume)
+    steps = [entry for entry in trainer.state.log_history if "loss" in entry]
+    return [entry["loss"] for entry in steps], [entry["grad_norm"] for entry in steps]
+
+
+def adapters(model):
+    return {name: parameter.detach().clone() for name, parameter in model.named_parameters() if ".default." in name}
+
+
+@pytest.mark.parametrize("kind", ["plain", "sft", "dpo"])
+def test_the_curve_follows_stock_peft_with_accumulation_clipping_and_either_checkpointing(kind, tmp_path):
+    options = {"router_aux_loss_coef": 0.0}  # reentrant checkpointing drops that loss's gradient, in stock too
+    stock = randomise_adapters(peft.get_peft_model(tiny_model(**options), lora_config()))
+    start = adapters(stock)
+    expected_losses, expected_norms = train(kind, stock, tmp_path)
+    assert min(expected_norms) > 0.1  # so the clipping acts
+    results = []
+    for reentrant in (None, True, False):
+        model = adapted(model_options=options)
+        losses, norms = train(kind, model, tmp_path, reentrant)
+        assert losses == pytest.approx(expected_losses, rel=0.03)
+        assert norms == pytest.approx(expected_norms, rel=0.1)
+        results.append(adapters(model))
+    if kind == "dpo":
+        assert losses[0] == pytest.approx(math.log(2), abs=1e-3)  # the reference is the policy at its start
+    ours, theirs = (torch.cat([(end[n] - start[n]).flatten() for n in start]) for end in (results[0], adapters(stock)))
+    assert relative_error(ours, theirs) < 0.3
+    for checkpointed in results[1:]:
+        torch.testing.assert_close(checkpointed, results[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["plain", "sft", "dpo"])
+@pytest.mark.parametrize(("dtype", "reentrant"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_a_resumed_run_under_autocast_with_dropout_is_bit_identical(kind, dtype, reentrant, tmp_path):
+    def start():
+        return adapted("deepseek_v3", model_options={"dtype": dtype}, target_modules="all-linear", lora_dropout=0.1)
+
+    settings = {"bf16": True, "save_strategy": "steps", "save_steps": 2}
+    whole, resumed = start(), randomise_adapters(start(), seed=9)
+    losses, _ = train(kind, whole, tmp_path / "whole", reentrant, **settings)
+    checkpoint = str(tmp_path / "whole" / "checkpoint-2")
+    resumed_losses, _ = train(kind, resumed, tmp_path / "resumed", reentrant, resume=checkpoint, **settings)
+    assert resumed_losses == losses
+    assert {tensor.dtype for tensor in adapters(whole).values()} == {torch.float32}
+    assert not any(torch.equal(tensor, adapters(whole)[name]) for name, tensor in adapters(start()).items())
+    torch.testing.assert_close(adapters(resumed), adapters(whole), rtol=0, atol=0)
+
+
+def test_the_report_the_optimizer_and_the_file_count_alike_and_exactly_the_routed_experts_learn(tmp_path, capsys):
+    config = lora_config(target_modules=[], target_parameters=EXPERT_PARAMETERS)
+    model = kt_kernel.get_peft_model(offloaded("deepseek_v3"), config)
+    blocks = [layer.mlp for layer in model.get_base_model().model.layers]
+    for block in blocks:
+        block.gate.e_score_correction_bias[[1, 4]] = -100
+    trainer = make_trainer("plain", model, tmp_path)
+    trainer.train()
+    trainer.save_model()
+
+    saved = load_file(tmp_path / "adapter_model.safetensors")
+    count = sum(tensor.numel() for tensor in saved.values())
+    assert count == 2 * EXPERTS * 3 * (48 + 40 + 20 + 48)
+    assert count == sum(p.numel() for group in trainer.optimizer.param_groups for p in group["params"])
+    model.print_trainable_parameters()
+    assert f"trainable params: {count:,d} " in capsys.readouterr().out
+    for name, b in saved.items():
+        if "lora_B" in name:
+            assert b.unflatten(1, (-1, EXPERTS)).any(0).any(0).tolist() == [True, False, True, True, False, True]
+
+
+def test_the_load_balancing_loss_is_stocks():
+    models = offloaded(num_hidden_layers=1), tiny_model(num_hidden_layers=1)
+    actual, expected = (model(input_ids=TOKENS, output_router_logits=True).aux_loss for model in models)
+    assert actual == expected > 0
