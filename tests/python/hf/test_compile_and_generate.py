@@ -26,13 +26,15 @@ def output_and_gradients(block, tokens):
 )
 def test_the_block_compiles_whole_and_once_for_every_token_count_and_layer(family, name):
     model = adapted(family, lora_dropout=0.1).train()
-    counter = CompileCounterWithBackend("aot_eager")
+    stance = "default"
     for layer in model.get_base_model().model.layers:
         block = getattr(layer, name)
-        compiled = torch.compile(block, backend=counter, fullgraph=True, dynamic=True)
+        compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=True)
         for tokens in (7, 2, 33, 300):
-            torch.testing.assert_close(output_and_gradients(compiled, tokens), output_and_gradients(block, tokens))
-    assert counter.frame_count == 1
+            with torch.compiler.set_stance(stance):
+                actual = output_and_gradients(compiled, tokens)
+            torch.testing.assert_close(actual, output_and_gradients(block, tokens))
+            stance = "fail_on_recompile"
 
 
 def greedy(model, **options):
