@@ -2,7 +2,7 @@
 
 The model has Qwen3-30B-A3B's layer sizes. Both sides load the same checkpoint, start from the same adapters on
 attention and all experts, and run in a fresh process each. Prints JSON; the losses show that they do the same work.
-With the default sizes the stock side needs about 8 GB in BF16 and 15 GB in FP32.
+With the default sizes the stock side needs about 13 GB in FP32, and half of that in BF16.
 """
 
 import argparse
@@ -70,6 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--experts", type=int, default=SIZES["num_experts"])
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
     parser.add_argument("--threads", type=int, default=sum(p["threads"] for p in _core.describe_machine()["pools"]))
@@ -83,7 +84,7 @@ def main() -> None:
 
     result = vars(arguments) | {"isa": kt_kernel.isa()}
     with tempfile.TemporaryDirectory() as folder:
-        write_checkpoint(Path(folder), num_hidden_layers=arguments.layers)
+        write_checkpoint(Path(folder), num_hidden_layers=arguments.layers, num_experts=arguments.experts)
         for side in ("kt_moe", "stock"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 result[side] = process.submit(measure, side, folder, arguments).result()
