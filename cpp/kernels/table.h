@@ -14,7 +14,7 @@ namespace kt {
 inline constexpr Index kPanel = 64;
 inline constexpr Index kBlockElements = kPanel * kPanel;
 inline constexpr Index kWidthMultiple = 16;
-inline constexpr Index kMaxDepthStep = 512;
+inline constexpr Index kMaxDepthStep = 1024;
 // A kernel may read, and ignore, the rows of `Gemm::a` up to the next multiple of this.
 inline constexpr Index kRowMultiple = 16;
 

@@ -20,8 +20,8 @@ Rows Engine::masked_copy(Rows source, Index rows, Index columns, Index padded_co
 
 void Engine::multiply(const DenseProduct& product) {
   const Dense& b = product.b;
-  for (Index first = 0; first < b.depth; first += kMaxDepthStep) {
-    const Index depth = lesser(kMaxDepthStep, b.depth - first);
+  for (Index first = 0; first < b.depth; first += Workspace::kDenseStep) {
+    const Index depth = lesser(Workspace::kDenseStep, b.depth - first);
     const Index padded_depth = round_up(depth, kernels_.depth_multiple);
     const Rows a = masked_copy(product.a.from(0, first), product.rows, depth, padded_depth, product.a_mask, first);
     const Dense step{b.transposed ? b.rows.from(0, first) : b.rows.from(first), depth, b.width, b.transposed};

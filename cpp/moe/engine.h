@@ -7,7 +7,8 @@ namespace kt {
 
 // One thread's scratch. A row's length is never a multiple of 4 KiB, which would put every row in one cache set.
 struct Workspace {
-  static constexpr Index kMaskedStride = kMaxDepthStep + 32;
+  static constexpr Index kDenseStep = 512;  // the depth of a Dense that is packed at a time
+  static constexpr Index kMaskedStride = kDenseStep + 32;
   static constexpr Index kTransposedStride = kRowBlock + 32;
   static constexpr Index kSums = kMaxRank * 2 * kPanel;
 

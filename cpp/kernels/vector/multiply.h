@@ -99,7 +99,10 @@ template <class Tier, int R, int V, int Lines>
   if (gemm.accumulate) {
     for_each_sum([](auto& sum, const float* c) KT_LAMBDA { sum = load<kLanes>(c); });
   } else {
-    for_each_sum([](auto& sum, const float* /*c*/) KT_LAMBDA { sum = Floats<kLanes>{}; });
+    for_each_sum([](auto& sum, const float* c) KT_LAMBDA {
+      sum = Floats<kLanes>{};
+      __builtin_prefetch(c);  // often cold, and stored to at the end
+    });
   }
   Index k = 0;
   do {

@@ -9,12 +9,12 @@
 namespace kt::vector {
 namespace {
 
-// A panel in scratch is kept small: with few rows it then stays in L1 between its writing and its use, and with many
-// its source blocks, which lie a power of two apart, do not overflow their L2 sets.
+// Deep steps start and end a tile less often. With few rows, writing a panel to scratch is much of the work, and it
+// matters more that the panel stays in L1.
 template <class Tier>
 Index depth_step(Index rows, bool in_scratch) {
-  if (!in_scratch) return kMaxDepthStep;
-  return rows <= 8 * Tier::kRows ? 2 * kPanel : 4 * kPanel;
+  if (!in_scratch || rows > 8 * Tier::kRows) return kMaxDepthStep;
+  return rows > 4 * Tier::kRows ? 8 * kPanel : 2 * kPanel;
 }
 
 // The table of a tier that has only vectors. See multiply.h for what `Tier` holds.
