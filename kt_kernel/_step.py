@@ -43,6 +43,8 @@ def normalise(
         raise TypeError(f"expert_ids must hold integers, not {expert_ids.dtype}")
     if x.dim() < 2 or x.shape[-1] != hidden_size:
         raise ValueError(f"x must be [..., tokens, {hidden_size}], not {list(x.shape)}")
+    if expert_ids.numel() > _core.MAX_SLOTS:
+        raise ValueError(f"one call takes at most {_core.MAX_SLOTS} tokens x top_k, not {list(expert_ids.shape)}")
     rows = x.flatten(0, -2)
     if expert_ids.dim() < 2 or expert_ids.shape[:-1] not in (x.shape[:-1], rows.shape[:1]):
         raise ValueError(f"expert_ids must have a row for each token of x {list(x.shape)}: {list(expert_ids.shape)}")
