@@ -1,0 +1,42 @@
+"""The `kt-moe` command."""
+
+import importlib
+import io
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from kt_kernel.cli._options import build_parser
+
+_EXPECTED = (ValueError, OSError, MemoryError, RuntimeError, ImportError)
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f"this command needs the package {error.name}, which is not installed"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    cause = " ".join(str(error).split())
+    cause = cause if len(cause) < 600 else f"{cause[:600]}..."
+    return cause if cause and isinstance(error, _EXPECTED) else f"{type(error).__name__}: {cause} (see --traceback)"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 1 for a failed check, 2 for an error, 130 after an interruption."""
+    options = build_parser().parse_args(argv)
+    command, show_traceback = vars(options).pop("command"), vars(options).pop("traceback")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL would report every run.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Paths and tokens, on a terminal that only has ASCII.
+    try:
+        # Imported late: transformers and TRL take seconds, and not every command needs them.
+        return importlib.import_module(f"kt_kernel.cli._{command}").run(options)
+    except KeyboardInterrupt:
+        print(f"kt-moe {command}: interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if show_traceback:
+            traceback.print_exc()
+        print(f"kt-moe {command}: {_one_line(error)}", file=sys.stderr)
+        return 2

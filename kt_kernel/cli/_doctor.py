@@ -1,0 +1,107 @@
+"""`kt-moe doctor`: the machine as the runtime sees it, and what would make it faster."""
+
+import os
+import platform
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from itertools import groupby
+from typing import Any
+
+from kt_kernel import _core
+from kt_kernel.cli._machine import choose_dtype, cpu_flags, cpu_name, read_system_file
+from kt_kernel.cli._report import say, size
+
+_PACKAGES = ("kt-moe", "torch", "transformers", "peft", "trl", "accelerate", "datasets")
+_FEATURES = ("avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve", "bf16")
+_HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
+
+
+@dataclass(frozen=True)
+class Facts:
+    flags: set[str]
+    tier: str
+    tiers: list[str]
+    topology: dict[str, Any]
+    huge_pages: str
+    numa_balancing: bool
+    versions: dict[str, str | None]
+    environment: dict[str, str]
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def gather(threads: int = 0, pools: int = 0) -> Facts:
+    mode = re.search(r"\[(\w+)\]", read_system_file(_HUGE_PAGES))
+    return Facts(
+        flags=cpu_flags(),
+        tier=_core.isa(),
+        tiers=_core.available_isas(),
+        topology=_core.describe_machine(threads, pools),
+        huge_pages=mode[1] if mode else "unavailable",
+        numa_balancing=read_system_file("/proc/sys/kernel/numa_balancing") not in ("", "0"),
+        versions={package: _version(package) for package in (*_PACKAGES, "kt-kernel")},
+        environment={name: value for name, value in os.environ.items() if name.startswith(("KT_", "OMP_", "HWLOC_"))},
+    )
+
+
+def advise(facts: Facts) -> Iterator[str]:
+    nodes, pools, quota = (facts.topology[key] for key in ("nodes", "pools", "cpu_quota"))
+    threads, cores = sum(pool["threads"] for pool in pools), sum(map(len, nodes.values()))
+    if facts.environment.get("KT_ISA"):
+        yield f"KT_ISA forces the {facts.tier} tier. Unset it to get the fastest that this CPU has."
+    elif facts.tier == "portable":
+        yield "No tuned tier fits this CPU. The portable one gives the same answers, more slowly."
+    if "amx_bf16" in facts.flags and "amx" not in facts.tiers:
+        yield "The CPU has AMX, but it cannot be used. It needs Linux 5.16 or later, and a sandbox that permits it."
+    if not facts.topology["hwloc"]:
+        yield "This build lacks hwloc and sees one NUMA node. Install hwloc's development package and build again."
+    if facts.huge_pages == "never":
+        yield f"Huge pages are off, which slows every pass over the weights. As root: echo madvise > {_HUGE_PAGES}"
+    if facts.numa_balancing and len(nodes) > 1:
+        yield "NUMA balancing scans memory that is already in place. As root: sysctl kernel.numa_balancing=0"
+    if len(pools) < sum(bool(cpus) for cpus in nodes.values()):
+        yield "There are fewer pools than NUMA nodes. One pool for each node keeps every read local."
+    if threads > cores:
+        yield f"{threads} threads share {cores} cores. One thread for each core is fastest."
+    if quota and quota < cores:
+        yield f"A CPU quota allows {quota:g} of the {cores} cores. Raise the container's limit to use them all."
+    if facts.environment.get("OMP_NUM_THREADS") == "1" and threads > 1:
+        yield "OMP_NUM_THREADS=1 holds attention and the other dense layers to one thread. Unset it."
+    if facts.versions["kt-kernel"]:
+        yield "kt-kernel is installed, and it has the same import name, kt_kernel. Give each its own environment."
+    if missing := [package for package in _PACKAGES[2:] if not facts.versions[package]]:
+        yield f"kt-moe train needs {', '.join(missing)}: pip install {' '.join(missing)}"
+
+
+def _spans(numbers: list[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs) or "none"
+
+
+def run(options: Namespace) -> int:
+    facts = gather(options.threads or 0, options.pools or 0)
+    say("CPU", f"{cpu_name()} ({' '.join(name for name in _FEATURES if name in facts.flags) or 'baseline'})")
+    say("tier", f"{facts.tier} (available: {', '.join(facts.tiers)})")
+    say("dense layers", choose_dtype("auto")[1])
+    for node, cpus in facts.topology["nodes"].items():
+        say(f"node {node}", f"usable cores: {len(cpus)}, CPUs {_spans(cpus)}")
+    for number, pool in enumerate(facts.topology["pools"]):
+        say(f"pool {number}", f"threads: {pool['threads']}, nodes {_spans(pool['nodes'])}")
+    say("CPU quota", f"{quota:g} cores" if (quota := facts.topology["cpu_quota"]) else "none")
+    say("free memory", size(_core.available_memory()))
+    say("huge pages", facts.huge_pages)
+    say("system", f"{platform.system()} {platform.release()}, Python {platform.python_version()}")
+    say("versions", ", ".join(f"{name} {facts.versions[name] or '(not installed)'}" for name in _PACKAGES))
+    if facts.environment:
+        say("environment", " ".join(f"{name}={value}" for name, value in facts.environment.items()))
+    for line in list(advise(facts)) or ["Nothing to change."]:
+        say("advice", line)
+    return 0

@@ -1,0 +1,25 @@
+"""A model's small files, with errors that name the model."""
+
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+
+def load_config(name: str) -> Any:
+    """Code that comes with a checkpoint is never run."""
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # Configs check themselves, with exceptions of many kinds.
+        raise ValueError(f"cannot read the config of {name}: {error}") from error
+
+
+def load_tokenizer(name: str) -> Any:
+    config = load_config(name)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+    except Exception as error:
+        raise ValueError(f"cannot read the tokenizer of {name}: {error}") from error
+    # Without its files, transformers returns a tokenizer that knows only special tokens.
+    if not set(tokenizer("a b", add_special_tokens=False)["input_ids"]) - set(tokenizer.all_special_ids):
+        raise ValueError(f"{name} has no tokenizer files")
+    return tokenizer

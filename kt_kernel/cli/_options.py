@@ -1,0 +1,197 @@
+"""The command line. It imports nothing heavy, so help and mistakes are answered at once."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kt_kernel import _core
+from kt_kernel.cli._settings import Settings
+from kt_kernel.cli._shapes import NAMED
+
+FORMATS = ("bf16", "fp8", "int8", "int4", "mxfp4")
+ENGINES = ("kt-moe", "pytorch", "peft")
+_DTYPES = ("auto", "float32", "bfloat16")
+_MODEL_HELP = "a checkpoint folder, or a name on the Hugging Face Hub"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def _number(kind: type, wanted: str, allowed: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value) or not allowed(value):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+        return value
+
+    return parse
+
+
+_count = _number(int, "a whole number above 0", lambda value: value > 0)
+_seed = _number(int, "a whole number from 0 to 2^32 - 1", lambda value: 0 <= value < 2**32)
+_length = _number(int, "a whole number above 1", lambda value: value > 1)
+_rank = _number(int, f"a rank from 1 to {_core.MAX_RANK}", lambda value: 0 < value <= _core.MAX_RANK)
+_positive = _number(float, "a number above 0", lambda value: value > 0)
+_not_negative = _number(float, "a number from 0 up", lambda value: value >= 0)
+_fraction = _number(float, "a fraction from 0 to below 1", lambda value: 0 <= value < 1)
+
+
+def _one_of(names: Sequence[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in names:
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
+        return text
+
+    return parse
+
+
+def _filled(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the value is empty")
+    return text
+
+
+def _list_of(item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: list(dict.fromkeys(item(part.strip()) for part in text.split(",")))
+
+
+def _path(text: str) -> str:
+    """Absolute, so that a run can be resumed from any folder."""
+    return os.path.abspath(os.path.expanduser(_filled(text)))
+
+
+def _model(text: str) -> str:
+    path = _path(text)
+    if os.path.isfile(os.path.join(path, "config.json")):
+        return path
+    if os.path.exists(path):
+        raise argparse.ArgumentTypeError(f"{text} is not a checkpoint folder: it has no config.json")
+    if text.startswith(("/", ".", "~")) or text.count("/") > 1:
+        raise argparse.ArgumentTypeError(f"there is no folder {text}")
+    return text
+
+
+def _encoding(text: str) -> str:
+    try:
+        "a".encode(text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a text encoding") from None
+    return text
+
+
+def _add_placement(add: Callable[..., Any]) -> None:
+    add("--threads", type=_count, metavar="N", help="threads in all (default: one for each usable core)")
+    add("--pools", type=_count, metavar="N", help="tensor-parallel pools (default: one for each NUMA node)")
+
+
+def _adder(group: Any) -> Callable[..., None]:
+    """For `train`. An option that is not typed stays out of the result: `Settings` or the resumed run supplies it."""
+
+    def add(name: str, **keywords: Any) -> None:
+        if default := getattr(Settings, name[2:].replace("-", "_"), None):
+            keywords["help"] += f" (default: {default})"
+        group.add_argument(name, default=argparse.SUPPRESS, **keywords)
+
+    return add
+
+
+def _train_options(parser: argparse.ArgumentParser) -> None:
+    files = {"type": _path, "nargs": "+", "action": "extend", "metavar": "FILE"}
+    add = _adder(group := parser.add_argument_group("model and data"))
+    add("--model", type=_model, help=f"{_MODEL_HELP} (default: a small demo model with random weights)")
+    add("--data", **files, help="JSON, JSON Lines or plain text (default: made-up demo text)")
+    either = _adder(group.add_mutually_exclusive_group())
+    either("--eval-data", **files, help="held-out records")
+    either("--eval-fraction", type=_fraction, metavar="X", help="or this share of --data, up to 256 examples")
+    add("--encoding", type=_encoding, help="of the data files (default: UTF-8, -16 or -32, as found)")
+    add("--skip-bad-records", action="store_true", help="count them and go on, where the default is to stop")
+    add("--chat-template", type=_path, metavar="FILE", help="a Jinja template, in place of the tokenizer's")
+    add("--max-length", type=_length, metavar="N", help="tokens in an example")
+
+    add = _adder(group := parser.add_argument_group("results"))
+    either = _adder(group.add_mutually_exclusive_group())
+    either("--output", type=_filled, metavar="FOLDER", help="for a new run (default: output/run-N)")
+    either("--resume", type=_filled, metavar="FOLDER", help="continue that run, with its settings")
+    add("--save-steps", type=_count, metavar="N", help="steps between checkpoints")
+
+    add = _adder(parser.add_argument_group("LoRA"))
+    add("--rank", type=_rank, metavar="N", help="of every adapter")
+    add("--alpha", type=_positive, metavar="X", help="scales the adapters by alpha / rank (default: twice the rank)")
+    add("--dropout", type=_fraction, metavar="X", help="on the adapters' inputs (default: 0)")
+    add("--target-modules", type=_list_of(_filled), metavar="A,B", help="names, as PEFT's (default: all-linear)")
+    add("--rslora", action="store_true", help="scale by alpha / sqrt(rank)")
+    add("--skip-lora", action="store_true", help="freeze the experts' adapters and train the others")
+
+    add = _adder(group := parser.add_argument_group("optimiser"))
+    either = _adder(group.add_mutually_exclusive_group())
+    either("--epochs", type=_positive, metavar="X", help="passes over the data")
+    either("--steps", type=_count, metavar="N", help="or a number of optimiser steps")
+    add("--batch-size", type=_count, metavar="N", help="examples in a forward pass")
+    add("--accumulation", type=_count, metavar="N", help="batches in a step")
+    add("--learning-rate", type=_positive, metavar="X", help="AdamW's peak rate")
+    add("--schedule", choices=("cosine", "linear", "constant"), help="of the rate, after the warm-up")
+    add("--warmup", type=_fraction, metavar="X", help="share of the steps")
+    add("--weight-decay", type=_not_negative, metavar="X", help="(default: 0)")
+    add("--max-grad-norm", type=_not_negative, metavar="X", help="0 turns clipping off")
+    add("--gradient-checkpointing", action="store_true", help="recompute activations, to save memory")
+    add("--seed", type=_seed, metavar="N", help="(default: 0)")
+
+    add = _adder(parser.add_argument_group("machine"))
+    add("--weights", choices=("auto", *FORMATS), help="the experts' format; auto keeps the checkpoint's")
+    add("--dtype", choices=_DTYPES, help="of the dense layers; auto takes the faster on this CPU")
+    _add_placement(add)
+
+
+def _inspect_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=_model, metavar="MODEL", help=_MODEL_HELP)
+    parser.add_argument("--rank", type=_rank, default=Settings.rank, metavar="N", help="for the adapters' memory")
+
+
+def _verify_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=_model, metavar="MODEL", help=_MODEL_HELP)
+    add("--prompt", type=_filled, default="The three largest planets of the solar system are Jupiter, Saturn and")
+    add("--layers", type=_count, metavar="N", help="keep the first N layers, for a model too large to hold in FP32")
+    add("--weights", choices=("auto", *FORMATS), default="auto", help="the experts' format")
+    add("--tolerance", type=_positive, metavar="X", help="relative error (default: twice stock BF16's, at least 0.02)")
+    _add_placement(add)
+
+
+def _bench_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    shapes = f"EXPERTS,TOP_K,HIDDEN,INTERMEDIATE or one of {', '.join(NAMED)} (default: granite-1b)"
+    add("shapes", nargs="*", default=["granite-1b"], metavar="SHAPE", help=shapes)
+    add("--tokens", type=_list_of(_count), default=[512], metavar="N,N", help="in a batch (default: 512)")
+    add("--rank", type=_rank, default=Settings.rank, metavar="N", help="of the adapters (default: %(default)s)")
+    add("--engines", type=_list_of(_one_of(ENGINES)), default=ENGINES, metavar="A,B", help=f"of {', '.join(ENGINES)}")
+    add("--threads", type=_list_of(_count), metavar="N,N", help="(default: half of the cores, and all)")
+    add("--pools", type=_list_of(_count), metavar="N,N", help="(default: 1, and one for each NUMA node)")
+    add("--weights", choices=FORMATS, default="bf16", help="the format of kt-moe's experts (default: bf16)")
+    add("--dtype", choices=_DTYPES, default="auto", help="of PyTorch and PEFT; auto takes the faster on this CPU")
+    add("--rounds", type=_count, default=5, metavar="N", help="timings behind each median (default: 5)")
+    add("--json", type=Path, metavar="FILE", help="also write the figures here")
+    add("--plot", type=Path, metavar="FILE", help="also draw them here: .png, .svg or .pdf")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="kt-moe", description="LoRA fine-tuning of Mixture-of-Experts models on CPUs.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, add_options, summary in (
+        ("train", _train_options, "fine-tune a model; with no options, a one-minute demo that downloads nothing"),
+        ("inspect", _inspect_options, "from a model's config: which modules kt-moe takes, and the RAM needed"),
+        ("verify", _verify_options, "compare a model's logits on each tier with stock transformers"),
+        ("doctor", lambda parser: _add_placement(parser.add_argument), "describe this machine, with advice"),
+        ("bench", _bench_options, "time one layer's training step beside PyTorch, PEFT and this machine's limit"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("--traceback", action="store_true", help="show where an error arose")
+        add_options(command)
+    return parser

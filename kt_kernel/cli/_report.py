@@ -1,0 +1,49 @@
+"""How the commands print and write their results."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def say(label: str, text: str) -> None:
+    print(f"{label:<14}{text}", flush=True)
+
+
+def size(count: float) -> str:
+    unit, scale = next(((u, s) for u, s in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= s), ("kB", 1e3))
+    return f"{count / scale:.1f} {unit}"
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int = 1) -> None:
+    """The first `text_columns` are aligned left, and the figures after them right."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    print()
+    for row in cells:
+        padded = (cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        print("  ".join(padded).rstrip())
+    print(flush=True)
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yields a path to write a file or a flat folder at. Nothing appears at `target` until all is written."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
+        draft = Path(folder, target.name)
+        yield draft
+        if draft.is_dir() and target.is_dir():
+            for file in draft.iterdir():
+                os.replace(file, target / file.name)
+        else:
+            os.replace(draft, target)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with staged(path) as draft:
+        draft.write_text(json.dumps(value, indent=2) + "\n")

@@ -1,0 +1,171 @@
+"""`kt-moe train`: TRL's SFTTrainer on a model whose experts we run."""
+
+import hashlib
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset, disable_progress_bars
+from peft import LoraConfig
+from tqdm.auto import tqdm
+from transformers import PrinterCallback, set_seed
+from trl import SFTConfig, SFTTrainer
+
+import kt_kernel
+from kt_kernel.cli import _demo
+from kt_kernel.cli._examples import IGNORED, Example, hold_out, read_examples
+from kt_kernel.cli._files import read_text
+from kt_kernel.cli._machine import choose_dtype, count_threads_and_pools
+from kt_kernel.cli._models import load_tokenizer
+from kt_kernel.cli._progress import Progress
+from kt_kernel.cli._report import say, staged
+from kt_kernel.cli._settings import Run, Settings, open_run
+
+
+def _model_name(job: Run) -> str:
+    if job.settings.model:
+        return job.settings.model
+    folder = job.folder.absolute() / "demo-model"
+    if not folder.exists():
+        _demo.write_model(folder)
+    return str(folder)
+
+
+def _data_files(job: Run) -> list[Path]:
+    if job.settings.data:
+        return [Path(name) for name in job.settings.data]
+    path = job.folder / "demo-text.jsonl"
+    _demo.write_text(path)
+    return [path]
+
+
+def _prepare_examples(job: Run, tokenizer: Any) -> tuple[list[Example], list[Example]]:
+    settings = job.settings
+    training = read_examples(_data_files(job), tokenizer, settings)
+    if settings.eval_data:
+        held_out = read_examples([Path(name) for name in settings.eval_data], tokenizer, settings)
+    else:
+        training, held_out = hold_out(training, settings.eval_fraction, settings.seed)
+    digest = hashlib.sha256()
+    for example in (*training, None, *held_out):
+        digest.update(json.dumps(example).encode())
+    if job.digest not in (None, digest.hexdigest()):
+        raise ValueError(f"the data or the tokenizer has changed since {job.folder} began, so it cannot be resumed")
+    job.digest = digest.hexdigest()
+    tokens = sum(len(example["input_ids"]) for example in training)
+    say("examples", f"{len(training):,} to train on ({tokens:,} tokens), {len(held_out):,} held out")
+    return training, held_out
+
+
+def _load_model(name: str, settings: Settings) -> Any:
+    threads, pools = count_threads_and_pools(settings.threads, settings.pools)
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    dtype, reason = choose_dtype(settings.dtype)
+    say("tier", f"{kt_kernel.isa()} (threads: {threads}, pools: {pools})")
+    say("dense layers", reason)
+    model = kt_kernel.from_pretrained(name, weights=settings.weights, threads=threads, pools=pools, dtype=dtype)
+    set_seed(settings.seed)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=settings.alpha or 2 * settings.rank,  # type: ignore[arg-type]
+        lora_dropout=settings.dropout,
+        use_rslora=settings.rslora,
+        target_modules="all-linear" if settings.target_modules == ["all-linear"] else settings.target_modules,
+    )
+    model = kt_kernel.get_peft_model(model, config, skip_lora=settings.skip_lora)
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    if not trained:
+        raise ValueError("nothing is left to train: --skip-lora freezes every adapter that --target-modules selects")
+    say("adapters", f"rank {settings.rank}, {trained:,} trainable parameters")
+    return model
+
+
+def _trainer(job: Run, model: Any, tokenizer: Any, examples: list[Example]) -> Any:
+    settings = job.settings
+    config = SFTConfig(
+        output_dir=str(job.checkpoints),
+        num_train_epochs=settings.epochs,
+        max_steps=settings.steps or -1,
+        per_device_train_batch_size=settings.batch_size,
+        gradient_accumulation_steps=settings.accumulation,
+        learning_rate=settings.learning_rate,
+        lr_scheduler_type="constant_with_warmup" if settings.schedule == "constant" else settings.schedule,
+        warmup_steps=settings.warmup,
+        weight_decay=settings.weight_decay,
+        max_grad_norm=settings.max_grad_norm,
+        activation_checkpointing=settings.gradient_checkpointing,
+        seed=settings.seed,
+        save_steps=settings.save_steps,
+        save_total_limit=2,
+        max_length=None,
+        pad_to_multiple_of=None,
+        use_cpu=True,
+        bf16=choose_dtype(settings.dtype)[0] == torch.bfloat16,
+        logging_steps=1,
+        logging_nan_inf_filter=False,
+        include_num_input_tokens_seen="non_padding",
+        disable_tqdm=True,
+        report_to="none",
+    )
+    disable_progress_bars()
+    trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(examples), processing_class=tokenizer)
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+@torch.no_grad()
+def _held_out_loss(trainer: Any, examples: list[Example]) -> float:
+    """The mean over tokens. `Trainer.evaluate` would average over batches and add the routers' balancing loss."""
+    total, count, step = 0.0, 0, trainer.args.per_device_train_batch_size
+    trainer.model.eval()
+    for start in tqdm(range(0, len(examples), step), desc="evaluating", leave=False, delay=2):
+        batch = trainer.data_collator(examples[start : start + step])
+        targets = batch.pop("labels")[:, 1:]
+        logits = trainer.model(**batch, use_cache=False).logits[:, :-1]
+        for row, target in zip(logits, targets, strict=True):
+            total += float(torch.nn.functional.cross_entropy(row.float(), target, reduction="sum"))
+        count += int((targets != IGNORED).sum())
+    return total / count
+
+
+def run(options: Namespace) -> int:
+    job = open_run(vars(options))
+    settings = job.settings
+    name = _model_name(job)
+    say("model", name if settings.model else f"{name} (a small Qwen3-MoE with random weights)")
+    tokenizer = load_tokenizer(name)
+    if settings.chat_template:
+        tokenizer.chat_template = read_text(Path(settings.chat_template))
+    training, held_out = _prepare_examples(job, tokenizer)
+    job.folder.mkdir(parents=True, exist_ok=True)
+    trainer = _trainer(job, _load_model(name, settings), tokenizer, training)
+
+    step, checkpoint = job.last_checkpoint() or (0, None)
+    if checkpoint:
+        say("resuming", f"after step {step}, from {checkpoint}")
+    elif held_out:
+        job.loss_before = _held_out_loss(trainer, held_out)
+    if held_out:
+        say("held-out loss", f"{job.loss_before:.4f} before training")
+    job.save()
+
+    progress = Progress()
+    trainer.add_callback(progress)
+    with progress.watching():
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    if trainer.state.global_step < trainer.state.max_steps:
+        say("stopped", f"after step {trainer.state.global_step}; continue with: kt-moe train --resume {job.folder}")
+        return 130
+    with staged(job.folder / "adapter") as draft:
+        trainer.model.save_pretrained(str(draft))
+        tokenizer.save_pretrained(draft)
+    if progress.tokens:
+        say("speed", f"{progress.speed} on the {kt_kernel.isa()} tier, over {progress.seconds:,.1f} s")
+    if held_out:
+        say("held-out loss", f"{job.loss_before:.4f} before, {_held_out_loss(trainer, held_out):.4f} after")
+    say("adapter", str(job.folder / "adapter"))
+    return 0
