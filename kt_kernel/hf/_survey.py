@@ -1,5 +1,6 @@
 """Which modules of a model are routed experts, and whether we can run them. Needs no weights."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,4 +123,6 @@ def takeable(model: nn.Module) -> list[tuple[Finding, Layout]]:
             raise ValueError(f"cannot offload {finding.name} ({finding.class_name}): {finding.reason}")
     if not taken:
         raise ValueError(f"{type(model).__name__} has no routed experts on transformers' experts interface")
+    if left := [finding for finding in findings if finding.layout is None]:
+        warnings.warn(f"{', '.join(f.name for f in left)} will stay in PyTorch: {left[0].reason}", stacklevel=3)
     return taken

@@ -210,3 +210,10 @@ def test_a_model_outside_the_interface_is_refused_with_the_reason(family, messag
         model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family))
     with pytest.raises(ValueError, match=message):
         kt_kernel.offload_experts(model)
+
+
+def test_experts_outside_the_interface_beside_others_stay_in_pytorch_with_a_warning():
+    model = tiny_model()
+    model.tower = nn.ModuleDict({"experts": nn.ModuleList([nn.Linear(2, 2)])})
+    with pytest.warns(UserWarning, match=r"tower\.experts will stay in PyTorch"):
+        assert len(offloaded_modules(kt_kernel.offload_experts(model))) == 2

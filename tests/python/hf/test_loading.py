@@ -26,6 +26,11 @@ EXPERT = "model.layers.1.mlp.experts.4.up_proj.weight"
 ATTENTION = "model.layers.1.self_attn.k_proj.weight"
 
 
+@pytest.fixture
+def sharded_checkpoint(tmp_path):
+    return write_tiny_checkpoint(tmp_path / "model", max_shard_size="100KB")
+
+
 def shard_of(checkpoint, name):
     return checkpoint / json.loads((checkpoint / "model.safetensors.index.json").read_text())["weight_map"][name]
 
