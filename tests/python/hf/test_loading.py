@@ -35,9 +35,15 @@ def shard_of(checkpoint, name):
     return checkpoint / json.loads((checkpoint / "model.safetensors.index.json").read_text())["weight_map"][name]
 
 
-def test_the_layer_and_its_checkpoint_reader_do_not_import_transformers():
-    code = "import kt_kernel.hf._checkpoint; kt_kernel.KTMoEWrapper; print({'transformers', 'peft'} & {*sys.modules})"
-    assert run_python(code).stdout.strip() == "set()"
+def test_the_wrapper_reads_its_weight_path_without_importing_transformers(sharded_checkpoint):
+    code = (
+        "import kt_kernel, torch\n"
+        f"layer = kt_kernel.KTMoEWrapper(1, {EXPERTS}, 2, {HIDDEN}, {INTERMEDIATE}, weight_path=sys.argv[1])\n"
+        f"layer.load_weights(torch.arange({EXPERTS}))\n"
+        "print({'transformers', 'peft'} & {*sys.modules})"
+    )
+    result = run_python(code, sharded_checkpoint)
+    assert result.stdout.strip() == "set()", result.stderr
 
 
 def test_a_loaded_model_looks_like_a_stock_one(sharded_checkpoint):
