@@ -11,6 +11,7 @@ if(KT_X86)
   kt_add_tier(kt_core kernels/avx2 ${avx2} -mtune=haswell)
   kt_add_tier(kt_core kernels/avx512 ${avx512})
   kt_add_tier(kt_core kernels/avx512_bf16 ${avx512} -mavx512bf16)
+  kt_add_tier(kt_core kernels/amx)
 endif()
 
 find_package(Threads REQUIRED)

@@ -85,6 +85,11 @@ struct DropMask {
   std::uint32_t threshold = 0;
 };
 
+// What a tier changes in a thread, as it was before.
+struct alignas(64) ThreadState {
+  std::byte bytes[64];
+};
+
 struct Kernels {
   const char* name;
   DType operand;  // of Gemm::a
@@ -116,6 +121,12 @@ struct Kernels {
 
   // Multiplies in registers as fast as the tier can, for a few milliseconds, and returns the FLOPs done.
   Index (*peak)();
+
+  // Asks the system to let this process run the tier. Returns the reason for a refusal, or null.
+  const char* (*unlock)() = nullptr;
+  // These go around a thread's calls of `multiply`: see KernelScope.
+  void (*enter)(ThreadState& found) = nullptr;
+  void (*leave)(const ThreadState& found) = nullptr;
 };
 
 }  // namespace kt

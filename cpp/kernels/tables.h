@@ -10,6 +10,9 @@ extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
 extern const Kernels kAvx512Bf16Kernels;
+
+// `vectors`, whose operands must be BF16, with its products moved to tiles.
+Kernels with_amx(const Kernels& vectors);
 #endif
 
 }  // namespace kt

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -10,13 +11,18 @@ namespace kt {
 // The tiers that this machine can run, the fastest first.
 std::vector<const Kernels*> available_tiers();
 
-// Throws if the name is unknown or the machine lacks the tier.
-const Kernels& tier_named(std::string_view name);
-
-// The tier that new layers get: the forced one, else KT_ISA's, else the fastest.
+// The tier that new layers get: the forced one, else KT_ISA's, else the fastest that works.
 const Kernels& active_tier();
+
+// Throws as `choose_tier` does.
+const Kernels& tier_named(std::string_view name);
 
 // An empty name returns to the default.
 void force_tier(std::string_view name);
+
+// A tier works if the system unlocks it and it agrees with the portable tier, which is checked once in a process.
+// Without a name this takes the first of `offered` that works, and warns of each that it passes over. A named tier
+// that is missing or does not work is an error.
+const Kernels& choose_tier(std::span<const Kernels* const> offered, std::string_view name = {});
 
 }  // namespace kt

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/scope.h"
 #include "moe/adapters.h"
 #include "moe/schedule.h"
 
@@ -37,7 +38,7 @@ struct DenseProduct {
 class Engine {
  public:
   Engine(const Kernels& kernels, Worker& worker)
-      : kernels_(kernels), worker_(worker), space_(*reinterpret_cast<Workspace*>(worker.scratch)) {}
+      : scope_(kernels), kernels_(kernels), worker_(worker), space_(*reinterpret_cast<Workspace*>(worker.scratch)) {}
 
   TaskStream& tasks() { return worker_.tasks; }
   Workspace& space() { return space_; }
@@ -55,6 +56,7 @@ class Engine {
  private:
   Rows masked_copy(Rows source, Index rows, Index columns, Index padded_columns, DropMask mask, Index first_column);
 
+  KernelScope scope_;
   const Kernels& kernels_;
   Worker& worker_;
   Workspace& space_;

@@ -13,8 +13,9 @@ set_source_files_properties(${support} PROPERTIES COMPILE_OPTIONS -O1)
 
 if(KT_X86)
   kt_add_tier(kt_tests wide -O1 -mavx2 -mfma)
-else()
-  kt_add_tier(kt_tests wide -O1)
+  target_sources(kt_tests PRIVATE amx/decoder.cpp amx/emulator.cpp amx/emulator_test.cpp amx/tier_test.cpp)
+  set_source_files_properties(amx/emulator_test.cpp amx/tier_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
+  include(amx/mutants.cmake)
 endif()
 
 find_package(Threads REQUIRED)

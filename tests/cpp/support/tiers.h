@@ -12,6 +12,9 @@ namespace kt::test {
 // The tiers of this CPU, and stand-ins for those that it lacks.
 std::vector<const Kernels*> tiers_under_test();
 
+// The AMX tier under the emulator, on x86. Null on a CPU that has AMX, or lacks AVX2.
+const Kernels* emulated_amx();
+
 class TierTest : public testing::TestWithParam<const Kernels*> {
  protected:
   static const Kernels& tier() { return *GetParam(); }

@@ -1,5 +1,4 @@
-// The shapes and operand types of the AVX-512 tiers, on vectors that the compiler splits into the host's own.
-// On x86 they need AVX2.
+// The shapes and operand types of the AVX-512 tiers, on vectors that the compiler splits into AVX2's.
 #pragma once
 
 #include "kernels/table.h"

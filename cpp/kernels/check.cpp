@@ -1,0 +1,189 @@
+#include "kernels/check.h"
+
+#include <cmath>
+#include <vector>
+
+#include "kernels/scope.h"
+#include "kernels/tables.h"
+
+namespace kt {
+namespace {
+
+constexpr DType kFloatTypes[] = {DType::kBf16, DType::kF32};
+// Each takes every width of vector and a single lane.
+constexpr Index kOddRows = 29;
+constexpr Index kOddColumns = 61;
+
+// Gives one tier its inputs, and keeps all of them, since some are written. Every tier gets the same values.
+class Bench {
+ public:
+  explicit Bench(const Kernels& kernels) : kernels(kernels) {}
+
+  // Multiples of 1/32 from -4 to 4: BF16 holds them, and FP32 sums their products exactly, in any order.
+  Rows matrix(DType type, Index rows, Index columns) {
+    const Index count = rows * columns;
+    Matrix& matrix = matrices_.emplace_back(Matrix{type, count, std::vector<float>(count)});
+    const Rows result{matrix.memory.data(), type, columns};
+    for (Index i = 0; i < count; ++i) {
+      state_ = state_ * 1664525 + 1013904223;
+      const float value = static_cast<float>(static_cast<std::int32_t>(state_) >> 24) / 32;
+      if (type == DType::kBf16) {
+        result.row<Bf16>(0)[i] = to_bf16(value);
+      } else {
+        result.row<float>(0)[i] = value;
+      }
+    }
+    return result;
+  }
+
+  float* floats(Index count) { return matrix(DType::kF32, 1, count).row<float>(0); }
+  Bf16* halves(Index count) { return matrix(DType::kBf16, 1, count).row<Bf16>(0); }
+
+  bool agrees_with(const Bench& other, float tolerance) const {
+    for (std::size_t m = 0; m < matrices_.size(); ++m) {
+      for (Index i = 0; i < matrices_[m].count; ++i) {
+        const float wanted = other.matrices_[m].at(i);
+        if (!(std::abs(matrices_[m].at(i) - wanted) <= tolerance * (1 + std::abs(wanted)))) return false;
+      }
+    }
+    return true;
+  }
+
+  const Kernels& kernels;
+
+ private:
+  struct Matrix {
+    DType type;
+    Index count;
+    std::vector<float> memory;
+
+    float at(Index i) const {
+      return type == DType::kBf16 ? to_float(reinterpret_cast<const Bf16*>(memory.data())[i]) : memory[i];
+    }
+  };
+
+  std::vector<Matrix> matrices_;
+  std::uint32_t state_ = 1;
+};
+
+Blocks blocks_at(const Bf16* first, Index count) {
+  constexpr Index kBytes = kBlockElements * sizeof(Bf16);
+  return {reinterpret_cast<const std::byte*>(first), kBytes, kBytes, count};
+}
+
+void try_multiply(Bench& bench) {
+  constexpr Index kDepth = 96;
+  const Rows a = bench.matrix(bench.kernels.operand, 3 * kRowMultiple, kDepth);
+  const Bf16* panel = bench.halves(2 * kBlockElements);
+  for (const Index rows : {1, 2, 3, 4, 11, 23, 40}) {
+    for (const Index width : {kWidthMultiple * (1 + rows % 3), kPanel}) {
+      Prefetcher prefetcher(blocks_at(panel, 2), 2 * bench.kernels.passes(rows));
+      const Rows c = bench.matrix(DType::kF32, rows + 1, width);
+      bench.kernels.multiply({a, panel, c, rows, kDepth, width, rows % 2 == 0}, prefetcher);
+    }
+  }
+}
+
+void try_turn(Bench& bench) {
+  const Blocks blocks = blocks_at(bench.halves(2 * kBlockElements), 2);
+  Prefetcher prefetcher(blocks, 2);
+  bench.kernels.turn(blocks, bench.halves(2 * kBlockElements), prefetcher);
+}
+
+template <auto Pack>
+void try_pack(Bench& bench) {
+  for (const DType type : kFloatTypes) {
+    (bench.kernels.*Pack)({bench.matrix(type, kOddColumns, kOddColumns), kOddColumns, kOddRows,
+                           bench.halves(kBlockElements / 2), kPanel, kPanel / 2});
+  }
+}
+
+void try_copy(Bench& bench) {
+  for (const DType from : kFloatTypes) {
+    const Rows source = bench.matrix(from, 2, kPanel);
+    for (const DType to : kFloatTypes) {
+      bench.kernels.copy(source, bench.matrix(to, 2, kPanel), 2, kOddColumns, kPanel, 0.3F);
+    }
+  }
+}
+
+void try_transpose(Bench& bench) {
+  for (const DType from : kFloatTypes) {
+    const Rows source = bench.matrix(from, kOddRows, kOddRows);
+    for (const DType to : kFloatTypes) {
+      bench.kernels.transpose(source, bench.matrix(to, kOddRows, kOddRows), kOddRows, kOddRows);
+    }
+  }
+}
+
+void try_drop(Bench& bench) {
+  const std::uint32_t keys[] = {0x12345678, 0xfedcba98};
+  for (const DType type : kFloatTypes) {
+    bench.kernels.drop(bench.matrix(type, 2, kPanel), 2, kOddColumns, {keys, 5, 0x90000000});
+  }
+}
+
+void try_sum_rows(Bench& bench) {
+  constexpr Index kColumns = kPanel + kOddColumns;
+  const float* const rows[] = {bench.floats(kColumns), bench.floats(kColumns), bench.floats(kColumns)};
+  const float* weights = bench.floats(3);
+  for (const DType type : kFloatTypes)
+    bench.kernels.sum_rows(rows, weights, 3, kColumns, bench.matrix(type, 1, kColumns));
+}
+
+template <bool Backward>
+void try_activations(Bench& bench) {
+  using enum Activation::Kind;
+  constexpr Index kRows = 2;
+  const auto operand = [&] { return bench.matrix(bench.kernels.operand, kRows, kPanel); };
+  const auto tile = [&] { return bench.floats(kRows * kPanel); };
+  for (const Activation::Kind kind : {kSilu, kGeluTanh, kClampedSilu, kClampedSwish, kRelu2}) {
+    const Activation activation{kind, 2, 1.702F};
+    Bf16* saved = bench.halves(kRows * activation.saved_width());
+    if constexpr (Backward) {
+      bench.kernels.activate_backward(activation, {saved, tile(), tile(), bench.floats(kRows), kRows, operand(),
+                                                   operand(), operand(), bench.floats(kRows)});
+    } else {
+      bench.kernels.activate(activation, {tile(), tile(), kRows, saved, operand()});
+    }
+  }
+}
+
+// A call takes at most one argument from the bench outside braces, since only braces fix the order of evaluation.
+struct Trial {
+  const char* kernel;
+  void (*run)(Bench&);
+  float tolerance = 0;
+};
+
+// An activation's results may be rounded to BF16 on one side only.
+constexpr float kBf16Step = 1.0F / 128;
+
+constexpr Trial kTrials[] = {
+    {"multiply", try_multiply},
+    {"turn", try_turn},
+    {"pack_rows", try_pack<&Kernels::pack_rows>},
+    {"pack_columns", try_pack<&Kernels::pack_columns>},
+    {"copy", try_copy},
+    {"transpose", try_transpose},
+    {"drop", try_drop},
+    {"sum_rows", try_sum_rows},
+    {"activate", try_activations<false>, kBf16Step},
+    {"activate_backward", try_activations<true>, kBf16Step},
+};
+
+}  // namespace
+
+const char* first_faulty_kernel(const Kernels& kernels) {
+  const KernelScope scope(kernels);
+  for (const Trial& trial : kTrials) {
+    Bench tier(kernels);
+    Bench portable(kPortableKernels);
+    trial.run(tier);
+    trial.run(portable);
+    if (!tier.agrees_with(portable, trial.tolerance)) return trial.kernel;
+  }
+  return nullptr;
+}
+
+}  // namespace kt

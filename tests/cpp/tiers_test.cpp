@@ -1,0 +1,148 @@
+// Choosing a tier, and the check at first use.
+#include "kernels/tiers.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <list>
+
+#include "base/error.h"
+#include "kernels/check.h"
+#include "kernels/tables.h"
+#include "support/tiers.h"
+
+namespace kt::test {
+namespace {
+
+using FirstUseCheck = TierTest;
+
+TEST_P(FirstUseCheck, Passes) { EXPECT_STREQ(first_faulty_kernel(tier()), nullptr); }
+
+KT_FOR_EVERY_TIER(FirstUseCheck);
+
+void do_nothing() {}
+
+// It walks the table's bytes, so a kernel that is added without a trial fails here.
+TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelThatDoesNothing) {
+  const std::vector<std::size_t> without_a_result{offsetof(Kernels, passes), offsetof(Kernels, depth_step)};
+  for (std::size_t at = offsetof(Kernels, multiply); at < offsetof(Kernels, peak); at += sizeof(void (*)())) {
+    if (std::count(without_a_result.begin(), without_a_result.end(), at) != 0) continue;
+    Kernels broken = kPortableKernels;
+    const auto idle = do_nothing;
+    std::memcpy(reinterpret_cast<char*>(&broken) + at, static_cast<const void*>(&idle), sizeof(idle));
+    EXPECT_STRNE(first_faulty_kernel(broken), nullptr) << "the entry at byte " << at;
+  }
+}
+
+TEST(FirstUseCheckOfABrokenTier, NoticesOneWrongElement) {
+  Kernels broken = kPortableKernels;
+  broken.multiply = [](const Gemm& gemm, Prefetcher& prefetcher) {
+    kPortableKernels.multiply(gemm, prefetcher);
+    if (gemm.rows > 32) gemm.c.row<float>(gemm.rows - 1)[gemm.width - 1] += 0.001F;
+  };
+  EXPECT_STREQ(first_faulty_kernel(broken), "multiply");
+
+  broken = kPortableKernels;
+  broken.activate = [](const Activation& activation, const ActivationForward& io) {
+    kPortableKernels.activate(activation, io);
+    if (!activation.has_gate()) io.hidden.row<float>(0)[7] = NAN;
+  };
+  EXPECT_STREQ(first_faulty_kernel(broken), "activate");
+}
+
+class ChoosingATier : public testing::Test {
+ protected:
+  void SetUp() override {
+    warnings.clear();
+    set_warning_handler([](const std::string& message) { warnings += message + "\n"; });
+  }
+  void TearDown() override { set_warning_handler(nullptr); }
+
+  // Verdicts and warnings last as long as the process, so each table gets an address and a name of its own.
+  static Kernels& new_tier() {
+    static std::list<std::pair<std::string, Kernels>> tiers;
+    auto& [name, kernels] = tiers.emplace_back(concat("tier", tiers.size()), kPortableKernels);
+    kernels.name = name.c_str();
+    return kernels;
+  }
+
+  static Kernels& new_faulty_tier() {
+    Kernels& kernels = new_tier();
+    kernels.pack_rows = kernels.pack_columns;
+    return kernels;
+  }
+
+  static std::string error_of(const std::vector<const Kernels*>& offered, const char* name) {
+    try {
+      return concat("none: got ", choose_tier(offered, name).name);
+    } catch (const std::invalid_argument& error) {
+      return error.what();
+    }
+  }
+
+  static inline std::string warnings;
+};
+
+bool has(const std::string& text, const std::string& part) { return text.find(part) != std::string::npos; }
+
+TEST_F(ChoosingATier, TakesTheFirstThatWorksAndChecksItOnce) {
+  static int checks;
+  checks = 0;
+  Kernels& first = new_tier();
+  first.enter = [](ThreadState&) { ++checks; };
+  const std::vector<const Kernels*> offered{&first, &new_faulty_tier(), &kPortableKernels};
+  EXPECT_EQ(&choose_tier(offered), &first);
+  EXPECT_EQ(&choose_tier(offered), &first);
+  EXPECT_EQ(checks, 1);
+  EXPECT_EQ(warnings, "");
+}
+
+TEST_F(ChoosingATier, PassesOverAFaultyTierWithOneWarning) {
+  const std::vector<const Kernels*> offered{&new_faulty_tier(), &new_tier(), &kPortableKernels};
+  EXPECT_EQ(&choose_tier(offered), offered[1]);
+  EXPECT_EQ(&choose_tier(offered), offered[1]);
+  EXPECT_TRUE(has(warnings, offered[0]->name) && has(warnings, "pack_rows")) << warnings;
+  EXPECT_EQ(std::count(warnings.begin(), warnings.end(), '\n'), 1);
+}
+
+TEST_F(ChoosingATier, NeverCallsIntoATierThatTheSystemRefuses) {
+  Kernels& locked = new_tier();
+  locked.unlock = [] { return "not today"; };
+  locked.enter = [](ThreadState&) { ADD_FAILURE() << "an illegal instruction"; };
+  const std::vector<const Kernels*> offered{&locked, &kPortableKernels};
+  EXPECT_EQ(&choose_tier(offered), &kPortableKernels);
+  EXPECT_PRED2(has, warnings, "not today");
+  EXPECT_PRED2(has, error_of(offered, locked.name), "not today");
+}
+
+TEST_F(ChoosingATier, AsksTheSystemOnlyForTheTierThatIsWanted) {
+  Kernels& unwanted = new_tier();
+  unwanted.unlock = [] { return (ADD_FAILURE(), "asked"); };
+  EXPECT_EQ(&choose_tier(std::vector<const Kernels*>{&unwanted, &kPortableKernels}, "portable"), &kPortableKernels);
+}
+
+TEST_F(ChoosingATier, AForcedTierThatIsFaultyOrMissingIsAnError) {
+  const std::vector<const Kernels*> offered{&new_faulty_tier(), &kPortableKernels};
+  EXPECT_PRED2(has, error_of(offered, offered[0]->name), "pack_rows");
+  EXPECT_PRED2(has, error_of(offered, "avx9"), "no tier \"avx9\"");
+  EXPECT_EQ(warnings, "");
+}
+
+TEST_F(ChoosingATier, EveryAvailableTierCanBeForced) {
+  const Kernels* before = &active_tier();
+  for (const Kernels* tier : available_tiers()) {
+    force_tier(tier->name);
+    EXPECT_EQ(&active_tier(), tier);
+  }
+  force_tier("");
+  EXPECT_EQ(&active_tier(), before);
+}
+
+// For runs on an emulated CPU, which would pass just as well if the tier in question were never reached.
+TEST_F(ChoosingATier, TheDefaultIsTheExpectedTier) {
+  const char* expected = std::getenv("KT_EXPECT_ISA");  // NOLINT(concurrency-mt-unsafe)
+  EXPECT_STREQ(tier_named("").name, expected != nullptr ? expected : available_tiers().front()->name);
+}
+
+}  // namespace
+}  // namespace kt::test
