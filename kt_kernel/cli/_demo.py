@@ -68,7 +68,8 @@ def write_model(folder: Path) -> None:
         num_experts=16,
         num_experts_per_tok=4,
         norm_topk_prob=True,
-        num_hidden_layers=4,
+        num_hidden_layers=2,
+        initializer_range=256**-0.5,
         num_attention_heads=4,
         num_key_value_heads=2,
         eos_token_id=tokenizer.eos_token_id,
@@ -78,7 +79,7 @@ def write_model(folder: Path) -> None:
     model = Qwen3MoeForCausalLM(config)
     # LoRA trains neither: the embeddings must stand out from the layers' noise, and the head must allow sure answers.
     torch.nn.init.normal_(model.model.embed_tokens.weight, std=1.0)
-    torch.nn.init.normal_(model.lm_head.weight, std=0.05)
+    torch.nn.init.normal_(model.lm_head.weight, std=0.1)
     with staged(folder) as draft:
         model.bfloat16().save_pretrained(draft)
         tokenizer.save_pretrained(draft)

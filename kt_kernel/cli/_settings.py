@@ -11,7 +11,7 @@ from kt_kernel.cli._report import write_json
 _VERSION = 1
 _RUNS = Path("output")
 # A model with random weights needs far larger steps than a pretrained one.
-_DEMO_DEFAULTS: dict[str, Any] = {"learning_rate": 3e-3, "batch_size": 8}
+_DEMO_DEFAULTS: dict[str, Any] = {"learning_rate": 3e-3, "batch_size": 8, "epochs": 3.0}
 _FREE_ON_RESUME = {"steps", "epochs", "save_steps", "threads", "pools", "gradient_checkpointing"}
 
 
