@@ -1,19 +1,41 @@
 """kt-kernel's method names. One picks the weight format and whether to skip, never the instruction set."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from kt_kernel._formats import FORMATS, WeightFormat
 
 _SKIP_SUFFIX = "_SkipLoRA"
-_NAMES = ("AMXBF16_SFT",)
+_DEFAULT_GROUP_SIZE = 128
+_FORMATS = {
+    "AMXBF16_SFT": FORMATS["bf16"],
+    "AMXFP8_SFT": FORMATS["fp8"],
+    "INT8_SFT": FORMATS["int8"],
+    "AMXINT8_SFT": FORMATS["int8"],
+    "AMXINT4_SFT": WeightFormat("int4"),
+    "AMXINT4_1_SFT": WeightFormat("int4", zero_points=True),
+    "AMXINT4_KGroup_SFT": WeightFormat("int4", group_columns=_DEFAULT_GROUP_SIZE),
+    "AMXINT4_1KGroup_SFT": WeightFormat("int4", group_columns=_DEFAULT_GROUP_SIZE, zero_points=True),
+}
 
 
 @dataclass(frozen=True)
 class Method:
+    weight_format: WeightFormat
     skips_lora: bool
 
 
 def parse_method(name: str, group_size: int | None, zero_point: bool | None) -> Method:
-    if not isinstance(name, str) or name.removesuffix(_SKIP_SUFFIX) not in _NAMES:
-        raise ValueError(f"unknown method {name!r}; choose from {', '.join(_NAMES)}, with or without {_SKIP_SUFFIX}")
-    if group_size or zero_point:
-        raise ValueError(f"group_size and zero_point do not apply to method {name}")
-    return Method(name.endswith(_SKIP_SUFFIX))
+    if not isinstance(name, str) or (weight_format := _FORMATS.get(name.removesuffix(_SKIP_SUFFIX))) is None:
+        raise ValueError(f"unknown method {name!r}; choose from {', '.join(_FORMATS)}, with or without {_SKIP_SUFFIX}")
+    if group_size:
+        if "KGroup" not in name:
+            raise ValueError(f"group_size applies to the KGroup methods, not to {name}")
+        if type(group_size) is not int:
+            raise TypeError(f"group_size must be an integer, not {group_size!r}")
+        try:
+            weight_format = replace(weight_format, group_columns=group_size)
+        except (ValueError, TypeError):
+            raise ValueError(f"group_size must be a positive multiple of 8, up to 131072, not {group_size}") from None
+    if zero_point is not None and bool(zero_point) != weight_format.zero_points:
+        raise ValueError(f"zero_point={zero_point} contradicts {name}: only the methods with _1 have zero points")
+    return Method(weight_format, name.endswith(_SKIP_SUFFIX))

@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn
 import torch
 
 from kt_kernel import _core
+from kt_kernel._formats import SCALE_DTYPES, WeightFormat
 from kt_kernel._tensors import as_core_float, share
 
 Projection = Literal["gate", "up", "down"]
@@ -46,6 +47,12 @@ class Placement:
     numa_nodes: Sequence[int] = ()
 
 
+def _as_bytes(matrix: torch.Tensor) -> torch.Tensor:
+    if matrix.stride(-1) != 1:
+        matrix = matrix.clone(memory_format=torch.contiguous_format)
+    return matrix.view(torch.uint8)
+
+
 class PackedExperts:
     """Construction reserves the memory; every matrix must then be stored before the first forward."""
 
@@ -58,6 +65,7 @@ class PackedExperts:
         epilogue: Epilogue | None = None,
         has_bias: bool = False,
         placement: Placement | None = None,
+        weight_format: WeightFormat | None = None,
     ) -> None:
         self.num_experts = num_experts
         self.hidden_size = hidden_size
@@ -65,6 +73,7 @@ class PackedExperts:
         self.epilogue = epilogue or Epilogue()
         self.has_bias = has_bias
         self.placement = placement or Placement()
+        self.weight_format = weight_format or WeightFormat()
         self._layer = _core.Layer(
             experts=num_experts,
             hidden=hidden_size,
@@ -76,6 +85,7 @@ class PackedExperts:
             threads=self.placement.threads,
             pools=self.placement.pools,
             numa_nodes=self.placement.numa_nodes,
+            format=self.weight_format.for_core(),
         )
         self.preactivation_width: int = self._layer.preactivation_width
         # Ops take the layer as a tensor: compiled code then serves every layer, and a graph that
@@ -100,9 +110,27 @@ class PackedExperts:
         return (hidden, intermediate) if projection == "down" else (intermediate, hidden)
 
     def store(self, expert: int, projection: Projection, weight: torch.Tensor) -> None:
-        """Pack one `[out, in]` matrix of any float dtype and strides. No reference to it is kept."""
+        """Pack one `[out, in]` matrix of any float dtype and strides, quantised to the format. No reference is kept."""
         weight = as_core_float(f"the {projection} weight", weight)
         self._layer.store(expert, projection, share(weight if 1 in weight.stride() else weight.contiguous()))
+
+    def store_codes(
+        self,
+        expert: int,
+        projection: Projection,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        zero_points: torch.Tensor | None = None,
+    ) -> None:
+        """Pack a quantised matrix as it is.
+
+        `codes` are the bytes of each row, the low nibble first; an INT4 code is its value plus the zero point, or plus
+        8. `scales` and the uint8 `zero_points` have one element for each group.
+        """
+        if scales.dtype != (dtype := SCALE_DTYPES[self.weight_format.scale_type]):
+            raise TypeError(f"the scales of the {projection} weight must be {dtype}, not {scales.dtype}")
+        parts = (None if part is None else _as_bytes(part) for part in (codes, scales, zero_points))
+        self._layer.store_codes(expert, projection, *map(share, parts))
 
     def store_bias(self, expert: int, projection: Projection, bias: torch.Tensor) -> None:
         self._layer.store_bias(expert, projection, share(as_core_float(f"the {projection} bias", bias)))

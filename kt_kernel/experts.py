@@ -155,7 +155,13 @@ class KTMoEWrapper:
         self.gate_proj = self.up_proj = self.down_proj = None
 
     def _reserve(self) -> PackedExperts:
-        return PackedExperts(self.num_experts, self.hidden_size, self.moe_intermediate_size, placement=self._placement)
+        return PackedExperts(
+            self.num_experts,
+            self.hidden_size,
+            self.moe_intermediate_size,
+            placement=self._placement,
+            weight_format=self._method.weight_format,
+        )
 
     def _source_of_slot(self, mapping: Tensor | Sequence[int] | None) -> list[int]:
         if mapping is None:

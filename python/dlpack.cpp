@@ -39,7 +39,7 @@ struct TypeCode {
 };
 
 constexpr std::array kTypeCodes{TypeCode{DType::kBf16, 4, "bfloat16"}, TypeCode{DType::kF32, 2, "float32"},
-                                TypeCode{DType::kI64, 0, "int64"}};
+                                TypeCode{DType::kI64, 0, "int64"}, TypeCode{DType::kU8, 1, "uint8"}};
 
 struct Owned {
   Exchanged tensor{};
@@ -59,7 +59,7 @@ View view_of(const py::handle& capsule) {
   const auto* type = std::ranges::find_if(kTypeCodes, [tensor](const TypeCode& known) {
     return known.code == tensor->type_code && 8 * size_of(known.type) == tensor->type_bits && tensor->type_lanes == 1;
   });
-  if (type == kTypeCodes.end()) throw py::type_error("tensors must be bfloat16, float32 or int64");
+  if (type == kTypeCodes.end()) throw py::type_error("tensors must be bfloat16, float32, int64 or uint8");
 
   View view{static_cast<std::byte*>(tensor->data) + tensor->byte_offset, type->type, tensor->dims};
   Index dense = 1;

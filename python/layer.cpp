@@ -44,16 +44,27 @@ HeldInputs hold_inputs(const py::object& x, const py::object& expert_ids, const 
           py::make_tuple(x, expert_ids, routing_weights, adapters)};
 }
 
+Format make_format(std::string_view code, std::string_view scale_type, Index group_rows, Index group_columns,
+                   bool zero_points) {
+  const Format format{
+      parse<Code>("code", code, std::array{"bf16", "fp8", "int8", "int4", "mxfp4"}),
+      parse<ScaleType>("type of scale", scale_type, std::array{"float32", "bfloat16", "float16", "e8m0"}), group_rows,
+      group_columns, zero_points};
+  require_supported(format);
+  return format;
+}
+
 std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediate, std::string_view activation,
                                   float limit, float alpha, bool has_bias, int threads, int pools,
-                                  std::vector<int> numa_nodes) {
+                                  std::vector<int> numa_nodes, const Format& format) {
   constexpr std::array kKinds{"silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2"};
   const LayerConfig config{.experts = experts,
                            .hidden = hidden,
                            .intermediate = intermediate,
                            .activation = {parse<Activation::Kind>("activation", activation, kKinds), limit, alpha},
                            .has_bias = has_bias,
-                           .placement = {threads, pools, std::move(numa_nodes)}};
+                           .placement = {threads, pools, std::move(numa_nodes)},
+                           .format = format};
   std::unique_ptr<Layer> layer;
   without_gil([&] { layer = std::make_unique<Layer>(config); });
   return layer;
@@ -64,6 +75,12 @@ template <auto Member>
 void with_part(Layer& layer, Index expert, std::string_view projection, const py::object& tensor) {
   const View view = view_of(tensor);
   without_gil([&] { (layer.weights().*Member)(expert, parse_projection(projection), view); });
+}
+
+void store_codes(Layer& layer, Index expert, std::string_view projection, const py::object& codes,
+                 const py::object& scales, const py::object& zero_points) {
+  const CodedMatrix matrix{view_of(codes), view_of(scales), view_of(zero_points)};
+  without_gil([&] { layer.weights().store_codes(expert, parse_projection(projection), matrix); });
 }
 
 std::vector<float> unpack_bias(const Layer& layer, Index expert, std::string_view projection) {
@@ -97,12 +114,15 @@ void bind_layer(py::module_& module) {
   module.attr("MAX_SLOTS") = kMaxSlots;
   module.def("empty", empty_tensor);
   py::class_<HeldInputs>(module, "Inputs").def(py::init(&hold_inputs));
+  py::class_<Format>(module, "Format").def(py::init(&make_format));
   py::class_<Layer>(module, "Layer")
       .def(py::init(&make_layer), py::kw_only(), arg("experts"), arg("hidden"), arg("intermediate"), arg("activation"),
-           arg("limit"), arg("alpha"), arg("has_bias"), arg("threads"), arg("pools"), arg("numa_nodes"))
+           arg("limit"), arg("alpha"), arg("has_bias"), arg("threads"), arg("pools"), arg("numa_nodes"),
+           arg("format") = Format{})
       .def_property_readonly("preactivation_width", &Layer::preactivation_width)
       .def_property_readonly("bytes", [](const Layer& layer) { return layer.weights().bytes(); })
       .def("store", with_part<&ExpertWeights::store>)
+      .def("store_codes", store_codes)
       .def("store_bias", with_part<&ExpertWeights::store_bias>)
       .def("unpack", with_part<&ExpertWeights::unpack>)
       .def("bias", unpack_bias)

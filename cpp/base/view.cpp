@@ -9,6 +9,7 @@ namespace {
 
 const char* name_of(DType type) {
   if (type == DType::kBf16) return "bfloat16";
+  if (type == DType::kU8) return "uint8";
   return type == DType::kF32 ? "float32" : "int64";
 }
 

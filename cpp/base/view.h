@@ -12,10 +12,11 @@
 
 namespace kt {
 
-enum class DType : std::uint8_t { kBf16, kF32, kI64 };
+enum class DType : std::uint8_t { kBf16, kF32, kI64, kU8 };
 
 KT_INLINE constexpr Index size_of(DType type) {
   if (type == DType::kBf16) return 2;
+  if (type == DType::kU8) return 1;
   return type == DType::kF32 ? 4 : 8;
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "base/view.h"
+#include "kernels/format.h"
 #include "kernels/prefetcher.h"
 
 namespace kt {
@@ -27,6 +28,16 @@ struct Gemm {
   Index depth;  // a positive multiple of the tier's depth_multiple
   Index width;  // a multiple of kWidthMultiple, at most kPanel
   bool accumulate;
+};
+
+// Up to this many rows, codes are better decoded in registers than into a panel.
+inline constexpr Index kFewRows = 2;
+
+// c[rows, kPanel] += a[rows, depth] x codes. Sums are scaled, not weights, so these skip the rounding to BF16.
+struct CodedProduct {
+  Rows a;  // FP32, without an index
+  Rows c;  // the same
+  Index rows;
 };
 
 // The source's depth x width elements go into a panel of padded_depth x padded_width; the rest becomes zero.
@@ -103,6 +114,13 @@ struct Kernels {
   Index (*depth_step)(Index rows, bool in_scratch);
   // Transposes each BF16 block into `panel`, one after the other, in one pass.
   void (*turn)(const Blocks& blocks, Bf16* panel, Prefetcher& prefetcher);
+
+  // Decodes each block into `panel`, one after the other, in one pass.
+  void (*decode)(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher);
+  // For a row of blocks and at most kFewRows rows, in one pass.
+  void (*multiply_codes)(const CodedBlocks& coded, const CodedProduct& product, Prefetcher& prefetcher);
+  // False if a weight is not finite, or reaches kScaleLimit.
+  bool (*quantise)(const Quantising& quantising);
 
   // The source has a row for each step of the depth.
   void (*pack_rows)(const Packing& packing);

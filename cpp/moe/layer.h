@@ -23,6 +23,7 @@ struct LayerConfig {
   Activation activation{};
   bool has_bias = false;
   Placement placement{};
+  Format format{};
   // What one call may use of one pool's scratch. Only a shape whose kRowBlock rows alone need more gets more.
   Index scratch_budget = Index{96} << 20;
 };

@@ -15,8 +15,8 @@ Strip PanelStep::strip_after(Projection projection) const {
 }
 
 void PanelStep::multiply(Projection projection, Rows a, Rows c, bool accumulate) const {
-  engine_.multiply(weights_.strip(pool(), expert(), projection, direction_, panel_), {a, c, rows(), accumulate},
-                   [this, projection] { return strip_after(projection); });
+  engine_.multiply(weights_.strip(pool(), expert(), projection, direction_, panel_),
+                   {a, c, rows(), accumulate, expert_rows_}, [this, projection] { return strip_after(projection); });
 }
 
 Pass::Pass(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, bool needs_inward_adapters)
@@ -75,7 +75,7 @@ void Pass::for_each_panel(const char* stage, std::span<const Projection> project
   }
   for_each_task(stage, queues, [&](Engine& engine, const Task& task) {
     for (Index panel = task.panels.begin; panel < task.panels.end; ++panel) {
-      body(PanelStep(weights, engine, task, panel, projections, direction));
+      body(PanelStep(weights, engine, task, panel, projections, direction, routing.rows_of_expert(task.item).size()));
     }
   });
 }

@@ -12,13 +12,14 @@ namespace kt {
 class PanelStep {
  public:
   PanelStep(const ExpertWeights& weights, Engine& engine, const Task& task, Index panel,
-            std::span<const Projection> projections, Direction direction)
+            std::span<const Projection> projections, Direction direction, Index expert_rows)
       : weights_(weights),
         engine_(engine),
         task_(task),
         panel_(panel),
         projections_(projections),
-        direction_(direction) {}
+        direction_(direction),
+        expert_rows_(expert_rows) {}
 
   Engine& engine() const { return engine_; }
   int pool() const { return task_.pool; }
@@ -43,6 +44,7 @@ class PanelStep {
   Index panel_;
   std::span<const Projection> projections_;
   Direction direction_;
+  Index expert_rows_;
 };
 
 // What forward and backward share: the routing, the adapters, and the ways to run a stage on the current wave.

@@ -4,22 +4,24 @@
 #include <vector>
 
 #include "runtime/runtime.h"
+#include "weights/grid.h"
 #include "weights/shape.h"
-#include "weights/strip.h"
 
 namespace kt {
 
 // The one copy of a layer's frozen weights.
 //
 // Each pool holds, on its own node, a slice of whole panels of every expert's intermediate dimension: rows of gate and
-// up, columns of down. A slice of a matrix is a grid of blocks, [out block][in block], each [in / 2][out][2].
+// up, columns of down. A slice is one allocation, with a Grid for each matrix. A BF16 block is [in / 2][out][2].
 class ExpertWeights {
  public:
   // Reserves the memory. Every matrix and bias must be stored before the weights are used.
   ExpertWeights(const ExpertShape& shape, std::shared_ptr<Runtime> runtime, const Kernels& kernels);
 
-  // `matrix` is [out, in], BF16 or FP32, with a unit stride in either dimension.
+  // `matrix` is [out, in], BF16 or FP32, with a unit stride in either dimension. It is quantised to the format.
   void store(Index expert, Projection projection, const View& matrix);
+  // Keeps the codes and scales as they are.
+  void store_codes(Index expert, Projection projection, const CodedMatrix& matrix);
   void store_bias(Index expert, Projection projection, const View& bias);
   // Into a dense BF16 [out, in].
   void unpack(Index expert, Projection projection, const View& matrix) const;
@@ -49,21 +51,16 @@ class ExpertWeights {
     Pages memory;
   };
 
-  // One pool's part of one matrix, with its place in the whole matrix, in blocks.
-  struct Grid {
-    std::byte* data;
-    Range out;
-    Range in;
-
-    std::byte* block(Index out_block, Index in_block) const;
-  };
-
+  Grid layout(Range panels, Projection projection) const;
+  Index expert_bytes(Range panels) const;
   Grid grid(int pool, Index expert, Projection projection) const;
   Queues block_rows(Index expert, Projection projection) const;
+  bool pack(Runtime::Lease& lease, Index expert, Projection projection, const View& matrix);
+  void pack_codes(Runtime::Lease& lease, Index expert, Projection projection, const CodedMatrix& matrix);
   Index bias_offset(Index expert, Projection projection) const;
   void require_part(Index expert, Projection projection, bool is_bias) const;
   void require_stored(Index expert, Projection projection, bool is_bias) const;
-  void mark_stored(Index expert, Projection projection, bool is_bias);
+  void mark_stored(Index expert, Projection projection, bool is_bias, bool is_stored = true);
 
   ExpertShape shape_;
   std::shared_ptr<Runtime> runtime_;

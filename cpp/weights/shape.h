@@ -23,6 +23,7 @@ struct ExpertShape {
   Index intermediate = 0;
   bool has_gate = true;
   bool has_bias = false;
+  Format format{};
 
   Index in(Projection projection) const { return projection == kDown ? intermediate : hidden; }
   Index out(Projection projection) const { return projection == kDown ? hidden : intermediate; }

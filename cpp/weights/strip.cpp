@@ -1,10 +1,65 @@
 #include "weights/strip.h"
 
+#include <algorithm>
+
+#include "base/pages.h"
+
 namespace kt {
 namespace {
 
-Blocks some_of(const Blocks& blocks, Range range) {
-  return {blocks.first + range.begin * blocks.stride, blocks.stride, blocks.bytes, range.size()};
+CodedBlocks some_of(const CodedBlocks& all, Range range) {
+  const Blocks& blocks = all.blocks;
+  return {{blocks.first + range.begin * blocks.stride, blocks.stride, blocks.bytes, range.size()},
+          all.code,
+          all.records.from(range.begin)};
+}
+
+void prefetch_bytes(const std::byte* first, const std::byte* end) {
+  for (; first < end; first += kCacheLine) prefetch_to_l2(first);
+  prefetch_to_l2(end - 1);
+}
+
+// Scales are at most an eighth of the codes, so they are fetched at once.
+void prefetch_scales(const CodedBlocks& coded) {
+  const Records& records = coded.records;
+  const Index count = coded.blocks.count;
+  if (coded.code == Code::kBf16 || count == 0) return;
+  const bool along_row = records.column_step > 0;
+  const std::byte* const first = records.at(0);
+  const std::byte* const end = records.at((along_row ? count : 1) * kPanel - 1) + records.bytes;
+  for (Index row = 0; row < (along_row ? 1 : count); ++row) {
+    prefetch_bytes(first + row * records.byte_step, end + row * records.byte_step);
+  }
+}
+
+// The blocks as a BF16 panel: where they lie, or in `scratch`.
+const Bf16* panel_of(const Kernels& kernels, const CodedBlocks& weights, bool turned, Bf16* scratch,
+                     Prefetcher& prefetcher) {
+  if (weights.code == Code::kBf16) {
+    if (!turned) return reinterpret_cast<const Bf16*>(weights.blocks.first);
+    kernels.turn(weights.blocks, scratch, prefetcher);
+  } else if (!turned) {
+    kernels.decode(weights, scratch, prefetcher);
+  } else {
+    alignas(kCacheLine) Bf16 decoded[kBlockElements];
+    for (Index block = 0; block < weights.blocks.count; ++block) {
+      kernels.decode(some_of(weights, {block, block + 1}), decoded, prefetcher);
+      kernels.turn({reinterpret_cast<std::byte*>(decoded), 0, sizeof(decoded), 1}, scratch + block * kBlockElements,
+                   prefetcher);
+    }
+  }
+  return scratch;
+}
+
+void multiply_in_registers(const Kernels& kernels, const CodedBlocks& weights, const Gemm& gemm, Bf16* scratch,
+                           Prefetcher& prefetcher) {
+  Rows a = gemm.a;
+  if (a.type != DType::kF32) {
+    a = {scratch, DType::kF32, gemm.depth};
+    kernels.copy(gemm.a, a, gemm.rows, gemm.depth, gemm.depth, 1);
+  }
+  for (Index row = 0; !gemm.accumulate && row < gemm.rows; ++row) std::fill_n(gemm.c.row<float>(row), kPanel, 0.0F);
+  kernels.multiply_codes(weights, {a, gemm.c, gemm.rows}, prefetcher);
 }
 
 }  // namespace
@@ -12,26 +67,33 @@ Blocks some_of(const Blocks& blocks, Range range) {
 Work multiply_strip(const Kernels& kernels, const Strip& strip, const StripProduct& product, Bf16* scratch,
                     const std::function<Strip()>& following) {
   const bool turned = strip.direction == Direction::kBackward;
-  const Index passes = kernels.passes(product.rows) + (turned ? 1 : 0);
-  const Range all{0, strip.blocks.count};
-  const Index steps = ceil_div(all.size() * kPanel, kernels.depth_step(product.rows, turned));
+  const bool coded = strip.weights.code != Code::kBf16;
+  const bool in_registers = coded && !turned && product.expert_rows <= kFewRows;
+  const Index passes = in_registers ? 1 : kernels.passes(product.rows) + (turned ? 1 : 0) + (coded ? 1 : 0);
+  const Range all{0, strip.weights.blocks.count};
+  const Index depth_step = in_registers ? kMaxDepthStep : kernels.depth_step(product.rows, turned || coded);
+  const Index steps = ceil_div(all.size() * kPanel, depth_step);
   for (Index step = 0; step < steps; ++step) {
     const Range range = all.part(step, steps);
-    const Blocks blocks = some_of(strip.blocks, range);
-    Blocks next = step + 1 < steps ? some_of(strip.blocks, all.part(step + 1, steps)) : following().blocks;
-    next.count = lesser(next.count, blocks.count);
-    Prefetcher prefetcher(next, passes * blocks.count);
-    if (turned) kernels.turn(blocks, scratch, prefetcher);
-    kernels.multiply({.a = product.a.from(0, strip.first_depth + range.begin * kPanel),
-                      .panel = turned ? scratch : reinterpret_cast<const Bf16*>(blocks.first),
-                      .c = product.c,
-                      .rows = product.rows,
-                      .depth = blocks.count * kPanel,
-                      .width = kPanel,
-                      .accumulate = product.accumulate || step > 0},
-                     prefetcher);
+    const CodedBlocks weights = some_of(strip.weights, range);
+    CodedBlocks next = step + 1 < steps ? some_of(strip.weights, all.part(step + 1, steps)) : following().weights;
+    next.blocks.count = lesser(next.blocks.count, range.size());
+    prefetch_scales(next);
+    Prefetcher prefetcher(next.blocks, passes * range.size());
+    const Gemm gemm{.a = product.a.from(0, strip.first_depth + range.begin * kPanel),
+                    .panel = in_registers ? nullptr : panel_of(kernels, weights, turned, scratch, prefetcher),
+                    .c = product.c,
+                    .rows = product.rows,
+                    .depth = range.size() * kPanel,
+                    .width = kPanel,
+                    .accumulate = product.accumulate || step > 0};
+    if (in_registers) {
+      multiply_in_registers(kernels, weights, gemm, scratch, prefetcher);
+    } else {
+      kernels.multiply(gemm, prefetcher);
+    }
   }
-  return {2 * product.rows * all.size() * kBlockElements, all.size() * strip.blocks.bytes};
+  return {2 * product.rows * all.size() * kBlockElements, all.size() * strip.weights.blocks.bytes};
 }
 
 }  // namespace kt

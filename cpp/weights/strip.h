@@ -12,7 +12,7 @@ enum class Direction : std::uint8_t { kForward, kBackward };
 
 // The blocks of one pool's slice that make one panel of a product's columns.
 struct Strip {
-  Blocks blocks;
+  CodedBlocks weights;
   Direction direction = Direction::kForward;
   Index first_depth = 0;  // where the first block lies along the whole matrix's reduced dimension
 };
@@ -22,6 +22,8 @@ struct StripProduct {
   Rows c;
   Index rows;
   bool accumulate;
+  // All of the expert's. It alone picks the arithmetic, so the bits do not depend on how rows are shared out.
+  Index expert_rows;
 };
 
 // Multiplies a few blocks at a time while it prefetches the next few. `following` is asked, as late as possible, for

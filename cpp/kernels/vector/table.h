@@ -2,8 +2,10 @@
 
 #include "kernels/table.h"
 #include "kernels/vector/activation.h"
+#include "kernels/vector/decode.h"
 #include "kernels/vector/multiply.h"
 #include "kernels/vector/pack.h"
+#include "kernels/vector/quantise.h"
 #include "kernels/vector/rows.h"
 
 namespace kt::vector {
@@ -30,6 +32,9 @@ constexpr Kernels make_table(const char* name) {
       .passes = passes<Tier>,
       .depth_step = depth_step<Tier>,
       .turn = turn<kLanes>,
+      .decode = decode<kLanes>,
+      .multiply_codes = multiply_codes<kLanes>,
+      .quantise = quantise<kLanes>,
       .pack_rows = pack_rows<kLanes>,
       .pack_columns = pack_columns<kLanes>,
       .copy = copy<kLanes>,

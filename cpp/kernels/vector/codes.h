@@ -1,0 +1,234 @@
+// One decoder for each code. It takes a vector of words, a lane for each row of a block, and gives the codes' values
+// two steps of the depth at a time:
+//
+//   kPairs   pairs of codes in a word
+//   kUnit    what a value must be multiplied by, besides its scale
+//   kExact   whether a value times its scale is a BF16 number already
+#pragma once
+
+#include "kernels/format.h"
+#include "kernels/vector/pack.h"
+
+namespace kt::vector {
+namespace {
+
+// These two are as long as Words<N>.
+template <int N>
+using Bytes = typename VectorOf<std::uint8_t, 4 * N>::Type;
+template <int N>
+using Ints = typename VectorOf<std::int32_t, N>::Type;
+
+template <int N>
+struct Pair {
+  Floats<N> even;
+  Floats<N> odd;
+};
+
+#ifdef __AVX2__
+template <int N>
+constexpr bool kHasLookup = N >= 8;
+
+// Within each 16 bytes, byte i becomes table[index[i]], or zero if the index is above 127.
+template <int N>
+KT_INLINE Bytes<N> lookup(Bytes<N> table, Bytes<N> index) {
+  if constexpr (N == 8) {
+    return bits<Bytes<N>>(_mm256_shuffle_epi8(bits<__m256i>(table), bits<__m256i>(index)));
+  } else {
+#ifdef __AVX512BW__
+    return bits<Bytes<N>>(_mm512_shuffle_epi8(bits<__m512i>(table), bits<__m512i>(index)));
+#else
+    struct Both {
+      Bytes<N / 2> lower, upper;
+    };
+    const auto tables = bits<Both>(table);
+    const auto indices = bits<Both>(index);
+    return bits<Bytes<N>>(Both{lookup<N / 2>(tables.lower, indices.lower), lookup<N / 2>(tables.upper, indices.upper)});
+#endif
+  }
+}
+#else
+template <int N>
+constexpr bool kHasLookup = false;
+
+template <int N>
+Bytes<N> lookup(Bytes<N> table, Bytes<N> index);
+#endif
+
+// The same 16 bytes throughout.
+template <int N, int... I>
+KT_INLINE Bytes<N> repeat(Words<4> words, std::integer_sequence<int, I...> /*lanes*/) {
+  return bits<Bytes<N>>(__builtin_shufflevector(words, words, (I % 4)...));
+}
+
+template <int N, class V>
+KT_INLINE Bytes<N> repeat(V sixteen) {
+  return repeat<N>(bits<Words<4>>(sixteen), std::make_integer_sequence<int, N>());
+}
+
+template <int N>
+KT_INLINE Floats<N> to_floats(Words<N> words) {
+  return __builtin_convertvector(bits<Ints<N>>(words), Floats<N>);
+}
+
+// Signed byte `byte` of each word, times 2^24.
+template <int N>
+KT_INLINE Floats<N> signed_byte(Words<N> words, int byte) {
+  if (byte == 0) return to_floats<N>(words << 24);
+  if (byte == 3) return to_floats<N>(words & 0xff000000);
+  if constexpr (kHasLookup<N>) {
+    const Words<4> index = (Words<4>{0, 4, 8, 12} + byte) << 24 | 0x808080;
+    return to_floats<N>(bits<Words<N>>(lookup<N>(bits<Bytes<N>>(words), repeat<N>(index))));
+  } else {
+    return to_floats<N>(words >> 8 * byte << 24);
+  }
+}
+
+template <int N>
+struct Int8Decoder {
+  static constexpr int kPairs = 2;
+  static constexpr float kUnit = 0x1p-24F;
+  static constexpr bool kExact = false;
+
+  Words<N> words;
+
+  KT_INLINE static Int8Decoder of(Words<N> words, const std::uint32_t* /*zero_points*/) { return {words}; }
+  KT_INLINE Pair<N> pair(int i) const { return {signed_byte<N>(words, 2 * i), signed_byte<N>(words, 2 * i + 1)}; }
+};
+
+// A word of 4-bit codes becomes two words of signed bytes.
+template <int N>
+struct Nibbles {
+  static constexpr int kPairs = 4;
+
+  Bytes<N> even;
+  Bytes<N> odd;
+
+  template <class ToSigned>
+  KT_INLINE static Nibbles of(Words<N> words, const ToSigned& to_signed) {
+    return {to_signed(bits<Bytes<N>>(words & 0x0f0f0f0f)), to_signed(bits<Bytes<N>>(words >> 4 & 0x0f0f0f0f))};
+  }
+  KT_INLINE Pair<N> pair(int i) const {
+    return {signed_byte<N>(bits<Words<N>>(even), i), signed_byte<N>(bits<Words<N>>(odd), i)};
+  }
+};
+
+template <int N>
+struct Int4Decoder : Nibbles<N> {
+  static constexpr float kUnit = 0x1p-24F;
+  static constexpr bool kExact = false;
+
+  // A row's zero point fills the four bytes of its word.
+  KT_INLINE static Int4Decoder of(Words<N> words, const std::uint32_t* zero_points) {
+    const auto zero = read<Bytes<N>>(zero_points);
+    return {Nibbles<N>::of(words, [=](Bytes<N> codes) KT_LAMBDA { return codes - zero; })};
+  }
+};
+
+// Doubled, the values are integers.
+template <int N>
+struct Fp4Decoder : Nibbles<N> {
+  static constexpr float kUnit = 0x1p-25F;
+  static constexpr bool kExact = true;
+
+  KT_INLINE static Fp4Decoder of(Words<N> words, const std::uint32_t* /*zero_points*/) {
+    return {Nibbles<N>::of(words, [](Bytes<N> codes) KT_LAMBDA {
+      if constexpr (kHasLookup<N>) {
+        using Table = VectorOf<std::int8_t, 16>::Type;
+        return lookup<N>(repeat<N>(Table{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}), codes);
+      } else {
+        Bytes<N> value = codes & 7;
+        value = value > 4 ? value + value - 4 : value;
+        value = value == 10 ? value + 2 : value;
+        return codes > 7 ? -value : value;
+      }
+    })};
+  }
+};
+
+// Interleaves the lower or the upper halves of each 16 bytes of two vectors.
+template <int N, bool Upper>
+struct InterleaveBytes {
+  static constexpr int of(int lane) { return (lane & ~15) + (lane & 15) / 2 + (Upper ? 8 : 0) + (lane & 1) * 4 * N; }
+};
+
+template <int N>
+KT_INLINE Words<N> interleave(Bytes<N> low, Bytes<N> high, int half) {
+  return bits<Words<N>>(half == 0 ? shuffle<InterleaveBytes<N, false>>(low, high)
+                                  : shuffle<InterleaveBytes<N, true>>(low, high));
+}
+
+// FP8 times one scale, straight to BF16. How a product rounds depends on the code's mantissa alone, so there are only
+// sixteen cases: eight subnormal codes, and eight mantissas to which the exponent and the sign are added as integers.
+template <int N>
+struct Fp8Table {
+  Bytes<N> low;
+  Bytes<N> high;
+
+  // `scale` is at least kLeastScale.
+  KT_INLINE static Fp8Table of(float scale) {
+    const Floats<8> subnormal = Floats<8>{0, 1, 2, 3, 4, 5, 6, 7} * 0x1p-9F * scale;
+    const Floats<8> mantissas = Floats<8>{8, 9, 10, 11, 12, 13, 14, 15} * 0x1p-10F * scale;
+    const auto first = bits<Bytes<4>>(narrow<8>(round_to_bf16<8>(subnormal)));
+    const auto second = bits<Bytes<4>>(narrow<8>(round_to_bf16<8>(mantissas)));
+    return {repeat<N>(shuffle<EveryOther<0>>(first, second)), repeat<N>(shuffle<EveryOther<1>>(first, second))};
+  }
+
+  KT_INLINE static Fp8Table unscaled() {
+    return {repeat<N>(Bytes<4>{0, 0, 0x80, 0xc0, 0, 0x20, 0x40, 0x60, 0, 0x10, 0x20, 0x30, 0x40, 0x50, 0x60, 0x70}),
+            repeat<N>(Words<4>{0x3b3b3b00, 0x3c3c3c3c, 0x3c3c3c3c, 0x3c3c3c3c})};
+  }
+
+  // Pair `i` of each word, as two BF16 values.
+  KT_INLINE Words<N> pairs(Bytes<N> codes, int i) const {
+    using Signed = typename VectorOf<std::int16_t, 2 * N>::Type;
+    const Bytes<N> magnitude = codes & 0x7f;
+    const Bytes<N> normal = (codes & 7) | 8;
+    const Bytes<N> index = magnitude < normal ? magnitude : normal;
+    const auto looked_up = bits<Halves<2 * N>>(interleave<N>(lookup<N>(low, index), lookup<N>(high, index), i));
+    const auto shifted = bits<Halves<2 * N>>(bits<Signed>(interleave<N>(codes, codes, i)) >> 4);
+    return bits<Words<N>>(looked_up + (shifted & 0x8780));
+  }
+};
+
+// Subnormal codes never become subnormal floats, which some CPUs multiply a hundred times more slowly.
+template <int N>
+struct Fp8Decoder {
+  static constexpr int kPairs = 2;
+  static constexpr float kUnit = 1;
+  static constexpr bool kExact = false;
+
+  Bytes<N> codes;
+
+  KT_INLINE static Fp8Decoder of(Words<N> words, const std::uint32_t* /*zero_points*/) {
+    return {bits<Bytes<N>>(words)};
+  }
+
+  KT_INLINE Pair<N> pair(int i) const {
+    if constexpr (kHasLookup<N>) {
+      const Words<N> both = Fp8Table<N>::unscaled().pairs(codes, i);
+      return {bits<Floats<N>>(both << 16), bits<Floats<N>>(both & 0xffff0000)};
+    } else {
+      const Words<N> both = interleave<N>(codes, codes, i);
+      return {top_byte(both << 16), top_byte(both)};
+    }
+  }
+
+  KT_INLINE static Floats<N> top_byte(Words<N> words) {
+    const Words<N> magnitude = words >> 24 & 0x7f;
+    const auto subnormal = bits<Words<N>>(to_floats<N>(magnitude) * 0x1p-9F);
+    const Words<N> value = bits<Ints<N>>(magnitude) < 8 ? subnormal : (magnitude << 20) + (120 << 23);
+    return bits<Floats<N>>(value | (words & 0x80000000));
+  }
+};
+
+// Calls `body` with a null pointer to the code's decoder.
+template <int N, class Body>
+KT_INLINE void with_decoder(Code code, const Body& body) {
+  if (code == Code::kFp8) body(static_cast<Fp8Decoder<N>*>(nullptr));
+  if (code == Code::kInt8) body(static_cast<Int8Decoder<N>*>(nullptr));
+  if (code == Code::kInt4) body(static_cast<Int4Decoder<N>*>(nullptr));
+  if (code == Code::kFp4) body(static_cast<Fp4Decoder<N>*>(nullptr));
+}
+
+}  // namespace
+}  // namespace kt::vector

@@ -1,0 +1,66 @@
+"""How frozen weights are stored. A quantised weight is (code - zero point) x scale, rounded to BF16."""
+
+from dataclasses import astuple, dataclass
+
+import torch
+
+from kt_kernel import _core
+
+_BITS = {"bf16": 16, "fp8": 8, "int8": 8, "int4": 4, "mxfp4": 4}
+# E8M0 is a bare exponent, which checkpoints hold as a byte.
+SCALE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "e8m0": torch.uint8}
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """One scale serves `group_rows` x `group_columns` weights of an `[out, in]` matrix; 0 columns are a whole row."""
+
+    name: str = "bf16"
+    scale_type: str = "bfloat16"
+    group_rows: int = 1
+    group_columns: int = 0
+    zero_points: bool = False
+
+    def __post_init__(self) -> None:
+        self.for_core()
+
+    def for_core(self) -> _core.Format:
+        return _core.Format(*astuple(self))
+
+    @property
+    def quantised(self) -> bool:
+        return self.name != "bf16"
+
+    @property
+    def bits(self) -> int:
+        return _BITS[self.name]
+
+    def groups(self, outputs: int, inputs: int) -> tuple[int, int]:
+        """The shape of a matrix's scales."""
+        return -(-outputs // self.group_rows), -(-inputs // (self.group_columns or inputs))
+
+    def matrix_bytes(self, outputs: int, inputs: int) -> int:
+        """Of the codes, scales and zero points, without padding."""
+        rows, columns = self.groups(outputs, inputs)
+        per_group = SCALE_DTYPES[self.scale_type].itemsize + self.zero_points if self.quantised else 0
+        return outputs * inputs * self.bits // 8 + rows * columns * per_group
+
+    def expert_bytes(self, hidden_size: int, intermediate_size: int, has_gate: bool = True) -> int:
+        inward = self.matrix_bytes(intermediate_size, hidden_size)
+        return (1 + has_gate) * inward + self.matrix_bytes(hidden_size, intermediate_size)
+
+    def __str__(self) -> str:
+        if not self.quantised:
+            return self.name
+        group = f"{self.group_rows} x {self.group_columns or 'all'}"
+        return f"{self.name} ({self.scale_type} scales{' and zero points' * self.zero_points} per {group})"
+
+
+# What each name means when float weights are quantised to it.
+FORMATS = {
+    "bf16": WeightFormat(),
+    "fp8": WeightFormat("fp8", "float32", group_rows=128, group_columns=128),
+    "int8": WeightFormat("int8"),
+    "int4": WeightFormat("int4", group_columns=32),
+    "mxfp4": WeightFormat("mxfp4", "e8m0", group_columns=32),
+}
