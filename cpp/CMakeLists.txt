@@ -2,7 +2,8 @@ file(GLOB sources CONFIGURE_DEPENDS base/*.cpp runtime/*.cpp kernels/*.cpp weigh
 add_library(kt_core STATIC ${sources})
 add_library(kt_moe::core ALIAS kt_core)
 target_compile_features(kt_core PUBLIC cxx_std_20)
-target_include_directories(kt_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
+target_include_directories(kt_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>
+                                          $<INSTALL_INTERFACE:include/kt_moe>)
 
 kt_add_tier(kt_core kernels/portable)
 if(KT_X86)
