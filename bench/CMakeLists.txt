@@ -1,0 +1,11 @@
+find_package(benchmark REQUIRED)
+find_package(OpenMP REQUIRED)
+find_path(DNNL_INCLUDE_DIR dnnl.hpp REQUIRED)
+find_library(DNNL_LIBRARY dnnl REQUIRED)
+
+foreach(name gemm layer machine)
+  add_executable(bench_${name} ${name}.cpp)
+  target_include_directories(bench_${name} SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+  target_link_libraries(bench_${name} PRIVATE kt_core benchmark::benchmark OpenMP::OpenMP_CXX)
+endforeach()
+target_link_libraries(bench_gemm PRIVATE ${DNNL_LIBRARY})
