@@ -56,23 +56,21 @@ void Pass::for_each_task(const char* stage, const Queues& queues,
 }
 
 void Pass::for_each_rows(const char* stage, Index depth, const std::function<void(Engine&, Index, Range)>& body) {
-  const Queues queues{cut_wave(wave(), 0, {0, 1}, {std::ssize(lease.plan().seats), depth})};
+  const Queues queues = cut_stage(wave(), {{{0, 1}, depth}}, std::ssize(lease.plan().seats));
   for_each_task(stage, queues, [&body](Engine& engine, const Task& task) { body(engine, task.item, task.rows); });
 }
 
 void Pass::for_each_panel(const char* stage, std::span<const Projection> projections, Direction direction,
                           const std::function<void(const PanelStep&)>& body) {
   const bool makes_hidden = (projections.front() == kDown) == (direction == Direction::kForward);
-  // A pool's threads finish its queue and then help the others, so each queue is cut for its share of them all.
-  const Index threads = std::ssize(lease.plan().seats);
-  const Index workers = std::max(ceil_div(threads, weights.slice_count()), lesser(threads, 2));
-  Queues queues;
+  std::vector<Share> shares;
   for (int pool = 0; pool < weights.slice_count(); ++pool) {
     const Range hidden{0, shape.hidden_panels()};
     const Range slice = weights.slice_panels(pool);
     const Index depth = (makes_hidden ? slice : hidden).size() * kPanel * std::ssize(projections);
-    queues.push_back(cut_wave(wave(), pool, makes_hidden ? hidden : slice, {workers, depth}));
+    shares.push_back({makes_hidden ? hidden : slice, depth});
   }
+  const Queues queues = cut_stage(wave(), shares, std::ssize(lease.plan().seats));
   for_each_task(stage, queues, [&](Engine& engine, const Task& task) {
     for (Index panel = task.panels.begin; panel < task.panels.end; ++panel) {
       body(PanelStep(weights, engine, task, panel, projections, direction, routing.rows_of_expert(task.item).size()));

@@ -10,10 +10,16 @@ namespace {
 // Below this a task is not worth handing to another thread.
 constexpr Index kLeastMultiplyAdds = Index{1} << 19;
 
-// One of `parts` nearly equal pieces, cut at multiples of kRowMultiple.
+// Rows are never cut finer, so kernels for very few rows see an expert whole.
+constexpr Index kLeastRows = 8;
+
+// One of `parts` nearly equal pieces, cut at multiples of kRowMultiple if they are that long. The last piece has the
+// ragged end, so the larger ones come last.
 Range part_of_rows(Range rows, Index index, Index parts) {
-  const Range units = Range{0, ceil_div(rows.size(), kRowMultiple)}.part(index, parts);
-  return {rows.begin + units.begin * kRowMultiple, lesser(rows.begin + units.end * kRowMultiple, rows.end)};
+  const Index unit = rows.size() >= parts * kRowMultiple ? kRowMultiple : kLeastRows;
+  const Index units = ceil_div(rows.size(), unit);
+  const Range from_end = Range{0, units}.part(parts - 1 - index, parts);
+  return {rows.begin + (units - from_end.end) * unit, lesser(rows.begin + (units - from_end.begin) * unit, rows.end)};
 }
 
 }  // namespace
@@ -44,7 +50,7 @@ std::vector<Task> cut_tasks(std::span<const Task> items, const Cutting& cutting)
     for (Index panel = item.panels.begin; panel < item.panels.end;) {
       const Index target = std::max(least, cutting.workers > 1 ? remaining / (3 * cutting.workers) : remaining);
       const Range panels{panel, panel + std::clamp<Index>(target / panel_cost, 1, item.panels.end - panel)};
-      const Index most_parts = cutting.split_rows ? std::max<Index>(item.rows.size() / kRowMultiple, 1) : 1;
+      const Index most_parts = cutting.split_rows ? std::max<Index>(item.rows.size() / kLeastRows, 1) : 1;
       const Index parts = lesser(ceil_div(panel_cost, target), most_parts);
       for (Index part = 0; part < parts; ++part) {
         tasks.push_back({item.pool, item.item, part_of_rows(item.rows, part, parts), panels});
@@ -56,14 +62,21 @@ std::vector<Task> cut_tasks(std::span<const Task> items, const Cutting& cutting)
   return tasks;
 }
 
-std::vector<Task> cut_wave(const Wave& wave, int pool, Range panels, const Cutting& cutting) {
-  std::vector<Task> items;
-  for (const auto& [expert, rows] : wave.segments) {
-    const Index blocks = ceil_div(rows.size(), kRowBlock);
-    for (Index block = 0; block < blocks; ++block)
-      items.push_back({pool, expert, part_of_rows(rows, block, blocks), panels});
+Queues cut_stage(const Wave& wave, const std::vector<Share>& shares, Index threads) {
+  // A pool's threads help the others once their own queue is empty, so even a lone thread's tasks must shrink.
+  const Index workers = std::max(ceil_div(threads, std::ssize(shares)), lesser(threads, 2));
+  Queues queues;
+  for (int pool = 0; pool < std::ssize(shares); ++pool) {
+    std::vector<Task> items;
+    for (const auto& [expert, rows] : wave.segments) {
+      const Index blocks = ceil_div(rows.size(), kRowBlock);
+      for (Index block = 0; block < blocks; ++block) {
+        items.push_back({pool, expert, part_of_rows(rows, block, blocks), shares[pool].panels});
+      }
+    }
+    queues.push_back(cut_tasks(items, {workers, shares[pool].depth}));
   }
-  return cut_tasks(items, cutting);
+  return queues;
 }
 
 }  // namespace kt

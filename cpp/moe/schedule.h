@@ -40,7 +40,13 @@ inline Index cost_of(const Task& task) { return (task.rows.size() + 4) * task.pa
 // finish together. Rows are split last, since each part reads the weights again.
 std::vector<Task> cut_tasks(std::span<const Task> items, const Cutting& cutting);
 
-// The same for `panels` of every expert of a wave. A task's `item` is the expert.
-std::vector<Task> cut_wave(const Wave& wave, int pool, Range panels, const Cutting& cutting);
+// What one pool does for every row of a stage.
+struct Share {
+  Range panels;
+  Index depth;
+};
+
+// A queue for each share, covering every expert of the wave. A task's `item` is the expert.
+Queues cut_stage(const Wave& wave, const std::vector<Share>& shares, Index threads);
 
 }  // namespace kt
