@@ -58,6 +58,7 @@ class Layer:
         intermediate: int,
         activation: str,
         limit: float,
+        up_limit: float,
         alpha: float,
         has_bias: bool,
         threads: int,

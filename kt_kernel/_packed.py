@@ -24,14 +24,20 @@ class Epilogue:
 
     silu           silu(g) * u
     gelu_tanh      gelu_tanh(g) * u
-    clamped_silu   silu(g) * u, after g = min(g, limit) and u = clamp(u, -limit, limit)
+    clamped_silu   silu(g) * u, after g = min(g, limit) and u = clamp(u, -up_limit, up_limit)
     clamped_swish  (u + 1) * g * sigmoid(alpha * g), after the same clamps
     relu2          relu(u) ** 2; such experts have no gate
+    softcapped     cap(g, limit) * sigmoid(g) * cap(u, up_limit), with cap(v, c) = c * tanh(v / c)
     """
 
-    kind: Literal["silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2"] = "silu"
+    kind: Literal["silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2", "softcapped"] = "silu"
     limit: float = float("inf")
     alpha: float = 1.0
+    own_up_limit: float | None = None
+
+    @property
+    def up_limit(self) -> float:
+        return self.limit if self.own_up_limit is None else self.own_up_limit
 
     @property
     def has_gate(self) -> bool:
@@ -80,6 +86,7 @@ class PackedExperts:
             intermediate=intermediate_size,
             activation=self.epilogue.kind,
             limit=self.epilogue.limit,
+            up_limit=self.epilogue.up_limit,
             alpha=self.epilogue.alpha,
             has_bias=has_bias,
             threads=self.placement.threads,

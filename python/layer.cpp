@@ -55,16 +55,17 @@ Format make_format(std::string_view code, std::string_view scale_type, Index gro
 }
 
 std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediate, std::string_view activation,
-                                  float limit, float alpha, bool has_bias, int threads, int pools,
+                                  float limit, float up_limit, float alpha, bool has_bias, int threads, int pools,
                                   std::vector<int> numa_nodes, const Format& format) {
-  constexpr std::array kKinds{"silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2"};
-  const LayerConfig config{.experts = experts,
-                           .hidden = hidden,
-                           .intermediate = intermediate,
-                           .activation = {parse<Activation::Kind>("activation", activation, kKinds), limit, alpha},
-                           .has_bias = has_bias,
-                           .placement = {threads, pools, std::move(numa_nodes)},
-                           .format = format};
+  constexpr std::array kKinds{"silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2", "softcapped"};
+  const LayerConfig config{
+      .experts = experts,
+      .hidden = hidden,
+      .intermediate = intermediate,
+      .activation = {parse<Activation::Kind>("activation", activation, kKinds), limit, alpha, up_limit},
+      .has_bias = has_bias,
+      .placement = {threads, pools, std::move(numa_nodes)},
+      .format = format};
   std::unique_ptr<Layer> layer;
   without_gil([&] { layer = std::make_unique<Layer>(config); });
   return layer;
@@ -117,8 +118,8 @@ void bind_layer(py::module_& module) {
   py::class_<Format>(module, "Format").def(py::init(&make_format));
   py::class_<Layer>(module, "Layer")
       .def(py::init(&make_layer), py::kw_only(), arg("experts"), arg("hidden"), arg("intermediate"), arg("activation"),
-           arg("limit"), arg("alpha"), arg("has_bias"), arg("threads"), arg("pools"), arg("numa_nodes"),
-           arg("format") = Format{})
+           arg("limit"), arg("up_limit"), arg("alpha"), arg("has_bias"), arg("threads"), arg("pools"),
+           arg("numa_nodes"), arg("format") = Format{})
       .def_property_readonly("preactivation_width", &Layer::preactivation_width)
       .def_property_readonly("bytes", [](const Layer& layer) { return layer.weights().bytes(); })
       .def("store", with_part<&ExpertWeights::store>)

@@ -137,7 +137,7 @@ void try_activations(Bench& bench) {
   constexpr Index kRows = 2;
   const auto operand = [&] { return bench.matrix(bench.kernels.operand, kRows, kPanel); };
   const auto tile = [&] { return bench.floats(kRows * kPanel); };
-  for (const Activation::Kind kind : {kSilu, kGeluTanh, kClampedSilu, kClampedSwish, kRelu2}) {
+  for (const Activation::Kind kind : {kSilu, kGeluTanh, kClampedSilu, kClampedSwish, kRelu2, kSoftcapped}) {
     const Activation activation{kind, 2, 1.702F};
     Bf16* saved = bench.halves(kRows * activation.saved_width());
     if constexpr (Backward) {

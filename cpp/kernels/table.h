@@ -54,14 +54,16 @@ struct Activation {
   enum class Kind : std::uint8_t {
     kSilu,          // silu(g) * u
     kGeluTanh,      // gelu_tanh(g) * u
-    kClampedSilu,   // silu(g) * u, after g = min(g, limit) and u = clamp(u, -limit, limit)
+    kClampedSilu,   // silu(g) * u, after g = min(g, limit) and u = clamp(u, -up_limit, up_limit)
     kClampedSwish,  // (u + 1) * g * sigmoid(alpha * g), after the same clamps
     kRelu2,         // relu(u)^2, without a gate
+    kSoftcapped,    // cap(g, limit) * sigmoid(g) * cap(u, up_limit), with cap(v, c) = c * tanh(v / c)
   };
 
   Kind kind = Kind::kSilu;
   float limit = __builtin_inff();
   float alpha = 1;
+  float up_limit = limit;
 
   KT_INLINE bool has_gate() const { return kind != Kind::kRelu2; }
   // Of one row of one panel: the gate's pre-activations, if any, then the up projection's.

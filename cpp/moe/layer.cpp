@@ -11,7 +11,9 @@ namespace kt {
 namespace {
 
 const Activation& checked(const Activation& activation) {
-  require(activation.limit > 0, "the activation's limit must be positive, not ", activation.limit);
+  require(activation.limit > 0 && activation.up_limit > 0, "the activation's limits must be positive");
+  require(activation.kind != Activation::Kind::kSoftcapped || std::isfinite(activation.limit + activation.up_limit),
+          "a soft-capped activation's limits must be finite");
   require(std::isfinite(activation.alpha), "the activation's alpha must be finite");
   return activation;
 }

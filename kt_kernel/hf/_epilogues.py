@@ -16,7 +16,10 @@ _BF16_ROUNDING = 2.0**-9
 
 
 def _apply(epilogue: Epilogue, gate: Tensor, up: Tensor) -> Tensor:
-    gate, up = gate.clamp(max=epilogue.limit), up.clamp(-epilogue.limit, epilogue.limit)
+    limit, up_limit = epilogue.limit, epilogue.up_limit
+    if epilogue.kind == "softcapped":
+        return limit * (gate / limit).tanh() * gate.sigmoid() * up_limit * (up / up_limit).tanh()
+    gate, up = gate.clamp(max=limit), up.clamp(-up_limit, up_limit)
     if epilogue.kind == "relu2":
         return up.relu().square()
     if epilogue.kind == "gelu_tanh":
@@ -27,7 +30,7 @@ def _apply(epilogue: Epilogue, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _gated_candidates(activation: Activation) -> list[Epilogue]:
-    """Each gated epilogue is linear in `up` as far as its limit, so three points give the constants."""
+    """A clamped epilogue is linear in `up` as far as its limit, so three points give the constants."""
     small = 0.125
     up = torch.tensor([0.0, small, _FAR], dtype=torch.float64, device="cpu")
     at_zero, near, far = activation(torch.full_like(up, small), up)
@@ -35,7 +38,26 @@ def _gated_candidates(activation: Activation) -> list[Epilogue]:
     limit = limit if 0 < limit < _FAR / 2 else math.inf
     alpha = float(f"{torch.logit(at_zero / small) / small:.5g}")
     candidates = [Epilogue("silu"), Epilogue("gelu_tanh"), Epilogue("clamped_silu", limit)]
-    return [*candidates, Epilogue("clamped_swish", limit, alpha)] if math.isfinite(alpha) else candidates
+    if math.isfinite(alpha):
+        candidates.append(Epilogue("clamped_swish", limit, alpha))
+    return candidates + _saturating_candidates(activation)
+
+
+def _saturating_candidates(activation: Activation) -> list[Epilogue]:
+    """Those whose factors level off at different heights. A clamp after the SiLU is one before it, set higher."""
+    tiny = 2.0**-10
+    up = torch.tensor([tiny, _FAR], dtype=torch.float64, device="cpu")
+    near, far = activation(torch.full_like(up, _FAR), up)
+    height, up_limit = float(f"{near / tiny:.5g}"), float(f"{tiny * far / near:.5g}")
+    if not (0 < height < _FAR / 2 and 0 < up_limit < _FAR / 2):
+        return []
+    gate_limit = height
+    for _ in range(200):  # towards silu(gate_limit) = height
+        gate_limit = height * (1 + math.exp(-gate_limit))
+    return [
+        Epilogue("clamped_silu", gate_limit, own_up_limit=up_limit),
+        Epilogue("softcapped", height, own_up_limit=up_limit),
+    ]
 
 
 def recognise(activation: Activation, has_gate: bool) -> Epilogue | None:

@@ -123,7 +123,8 @@ TEST_P(WholeLayer, AdapterStridesDoNotChangeTheBits) {
 }
 
 TEST_P(WholeLayer, EveryEpilogueWorksWithAndWithoutBiases) {
-  for (const Kind kind : {Kind::kSilu, Kind::kGeluTanh, Kind::kClampedSilu, Kind::kClampedSwish, Kind::kRelu2}) {
+  for (const Kind kind :
+       {Kind::kSilu, Kind::kGeluTanh, Kind::kClampedSilu, Kind::kClampedSwish, Kind::kRelu2, Kind::kSoftcapped}) {
     for (const bool has_bias : {false, true}) {
       Problem problem({.tokens = 40, .activation = {kind, 1.7F, 1.702F}, .has_bias = has_bias});
       remove_slots_at_the_clamp(problem);

@@ -34,7 +34,8 @@ TEST(Schedule, WavesAndTasksCoverEveryRowAndPanelOnce) {
       ASSERT_LE(wave.rows.size(), capacity);
       for (const auto& queue : cut_stage(wave, {{{0, 1}, 512}, {{1, panels}, 512}}, 1 + below(100))) {
         for (const Task& task : queue) {
-          ASSERT_TRUE(task.rows.size() >= std::min<Index>(8, rows[task.item] % kRowBlock) && task.rows.size() <= kRowBlock);
+          ASSERT_TRUE(task.rows.size() >= std::min<Index>(8, rows[task.item] % kRowBlock) &&
+                      task.rows.size() <= kRowBlock);
           ASSERT_TRUE(task.rows.begin >= offsets[task.item] && task.rows.end <= offsets[task.item + 1]);
           ASSERT_TRUE(task.rows.begin >= wave.rows.begin && task.rows.end <= wave.rows.end);
           for (Index row = task.rows.begin; row < task.rows.end; ++row) {

@@ -130,7 +130,10 @@ def activate(epilogue, gate, up):
         return up.relu().square()
     if epilogue.kind == "gelu_tanh":
         return F.gelu(gate, approximate="tanh") * up
-    gate, up = gate.clamp(max=epilogue.limit), up.clamp(-epilogue.limit, epilogue.limit)
+    limit, up_limit = epilogue.limit, epilogue.up_limit
+    if epilogue.kind == "softcapped":
+        return limit * torch.tanh(gate / limit) * torch.sigmoid(gate) * up_limit * torch.tanh(up / up_limit)
+    gate, up = gate.clamp(max=limit), up.clamp(-up_limit, up_limit)
     if epilogue.kind == "clamped_swish":
         return (up + 1) * gate * torch.sigmoid(epilogue.alpha * gate)
     return F.silu(gate) * up

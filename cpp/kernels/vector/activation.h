@@ -25,6 +25,13 @@ KT_INLINE V sigmoid(V x) {
   return 1 / (1 + fraction * bits<V>((bits<W>(shifted) + 127) << 23));
 }
 
+// Near zero the sigmoid's form cancels, and the series takes over.
+template <class V>
+KT_INLINE V hyperbolic_tangent(V x) {
+  const V square = x * x;
+  return square < 0.01F ? x * (1 - square * (1.0F / 3)) : 2 * sigmoid(2 * x) - 1;
+}
+
 template <class V>
 struct Activated {
   V value;
@@ -32,12 +39,19 @@ struct Activated {
   V by_up;
 };
 
-// Inputs are already clamped. Every gated epilogue is (u + c) * g * sigmoid(z(g)).
+// Inputs are already clamped. Most gated epilogues are (u + c) * g * sigmoid(z(g)).
 template <Kind K, class V>
-KT_INLINE Activated<V> evaluate(V g, V u, float alpha) {
+KT_INLINE Activated<V> evaluate(V g, V u, const Activation& activation) {
   if constexpr (K == Kind::kRelu2) {
     const V positive = u < 0 ? V{} : u;
     return {positive * positive, V{}, 2 * positive};
+  } else if constexpr (K == Kind::kSoftcapped) {
+    const V tanh_g = hyperbolic_tangent(g * (1 / activation.limit));
+    const V tanh_u = hyperbolic_tangent(u * (1 / activation.up_limit));
+    const V s = sigmoid(g);
+    const V gate = activation.limit * tanh_g * s;
+    const V up = activation.up_limit * tanh_u;
+    return {gate * up, up * ((1 - tanh_g * tanh_g) * s + gate * (1 - s)), gate * (1 - tanh_u * tanh_u)};
   } else {
     V z = g;
     V g_dz = g;  // g times the derivative of z
@@ -47,7 +61,7 @@ KT_INLINE Activated<V> evaluate(V g, V u, float alpha) {
       z = g * (kLinear + kCubic * g * g);
       g_dz = g * (kLinear + 3 * kCubic * g * g);
     } else if constexpr (K == Kind::kClampedSwish) {
-      z = g_dz = alpha * g;
+      z = g_dz = activation.alpha * g;
       u += 1;
     }
     const V s = sigmoid(z);
@@ -58,12 +72,12 @@ KT_INLINE Activated<V> evaluate(V g, V u, float alpha) {
 template <Kind K>
 constexpr bool kClamps = K == Kind::kClampedSilu || K == Kind::kClampedSwish;
 
-// Sets what lies beyond `threshold` to `value`: above it for the gate, on both sides for the up projection.
+// Sets what lies beyond `threshold` limits to `value` limits: above for the gate, on both sides for the up projection.
 template <class V>
-KT_INLINE void saturate(V& g, V& u, float threshold, float value) {
-  g = g > threshold ? splat<V>(value) : g;
-  u = u > threshold ? splat<V>(value) : u;
-  u = u < -threshold ? splat<V>(-value) : u;
+KT_INLINE void saturate(V& g, V& u, const Activation& activation, float threshold, float value) {
+  g = g > threshold * activation.limit ? splat<V>(value * activation.limit) : g;
+  u = u > threshold * activation.up_limit ? splat<V>(value * activation.up_limit) : u;
+  u = u < -threshold * activation.up_limit ? splat<V>(-value * activation.up_limit) : u;
 }
 
 // A clamped element is saved as twice the limit. Rounded as it is, it could cross the limit and regain its gradient.
@@ -79,14 +93,14 @@ KT_INLINE void activate_as(const Activation activation, const ActivationForward 
       Floats<N> g{};
       if constexpr (kGated) g = load<N>(io.gate + row * kPanel + column);
       Floats<N> u = load<N>(io.up + row * kPanel + column);
-      if constexpr (kClamps<K>) saturate(g, u, activation.limit, kSavedWhenClamped * activation.limit);
+      if constexpr (kClamps<K>) saturate(g, u, activation, 1, kSavedWhenClamped);
       if (io.saved != nullptr) {
         Bf16* saved = io.saved + row * activation.saved_width() + column;
         if constexpr (kGated) store(saved, g);
         store(saved + (kGated ? kPanel : 0), u);
       }
-      if constexpr (kClamps<K>) saturate(g, u, activation.limit, activation.limit);
-      store(hidden + column, evaluate<K>(g, u, activation.alpha).value);
+      if constexpr (kClamps<K>) saturate(g, u, activation, 1, 1);
+      store(hidden + column, evaluate<K>(g, u, activation).value);
     }
   }
 }
@@ -95,7 +109,6 @@ template <Kind K, int N, class Operand>
 KT_INLINE void activate_backward_as(const Activation activation, const ActivationBackward io) {
   using V = Floats<N>;
   constexpr bool kGated = K != Kind::kRelu2;
-  const float clamped = kClampedAbove * activation.limit;
   for (Index row = 0; row < io.rows; ++row) {
     const Bf16* saved = io.saved + row * activation.saved_width();
     V dot{};
@@ -104,12 +117,12 @@ KT_INLINE void activate_backward_as(const Activation activation, const Activatio
       const V saved_u = load<N>(saved + (kGated ? kPanel : 0) + column);
       V g = saved_g;
       V u = saved_u;
-      if constexpr (kClamps<K>) saturate(g, u, clamped, activation.limit);
-      auto [hidden, by_gate, by_up] = evaluate<K>(g, u, activation.alpha);
+      if constexpr (kClamps<K>) saturate(g, u, activation, kClampedAbove, 1);
+      auto [hidden, by_gate, by_up] = evaluate<K>(g, u, activation);
       if constexpr (kClamps<K>) {
-        by_gate = saved_g > clamped ? V{} : by_gate;
-        by_up = saved_u > clamped ? V{} : by_up;
-        by_up = saved_u < -clamped ? V{} : by_up;
+        by_gate = saved_g > kClampedAbove * activation.limit ? V{} : by_gate;
+        by_up = saved_u > kClampedAbove * activation.up_limit ? V{} : by_up;
+        by_up = saved_u < -kClampedAbove * activation.up_limit ? V{} : by_up;
       }
       V grad = load<N>(io.grad_base + row * kPanel + column);
       dot += hidden * grad;
@@ -139,6 +152,8 @@ KT_INLINE void with_kind(Kind kind, const Body& body) {
       return body(KindConstant<Kind::kClampedSwish>());
     case Kind::kRelu2:
       return body(KindConstant<Kind::kRelu2>());
+    case Kind::kSoftcapped:
+      return body(KindConstant<Kind::kSoftcapped>());
   }
 }
 

@@ -169,8 +169,9 @@ Results reference(const Problem& problem) {
 
 double activated(const Activation& activation, double gate, double up) {
   const double limit = activation.limit;
+  const double up_limit = activation.up_limit;
   const double low_gate = std::min(gate, limit);
-  const double low_up = std::clamp(up, -limit, limit);
+  const double low_up = std::clamp(up, -up_limit, up_limit);
   switch (activation.kind) {
     case Activation::Kind::kSilu:
       return gate / (1 + std::exp(-gate)) * up;
@@ -182,6 +183,8 @@ double activated(const Activation& activation, double gate, double up) {
       return low_gate / (1 + std::exp(-activation.alpha * low_gate)) * (low_up + 1);
     case Activation::Kind::kRelu2:
       return up > 0 ? up * up : 0;
+    case Activation::Kind::kSoftcapped:
+      return limit * std::tanh(gate / limit) / (1 + std::exp(-gate)) * up_limit * std::tanh(up / up_limit);
   }
   return NAN;
 }

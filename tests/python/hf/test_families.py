@@ -34,10 +34,10 @@ FAMILIES = sorted(
     {path.parent.name for path in MODELS.glob("*/modeling_*.py") if b"\n@use_experts_impl" in path.read_bytes()}
     | {"llama4"}
 )
-REFUSED = {"inkling2", "inkling2_loop"}
 END_TO_END = [
-    "aria", "deepseek_v3", "deepseek_v4", "ergo", "gemma4", "glm4_moe", "gpt_oss", "granitemoe", "llama4",
-    "minimax_m3_vl", "mixtral", "nemotron_h", "olmoe", "qwen2_moe", "qwen3_5_moe", "qwen3_moe", "qwen3_vl_moe",
+    "aria", "deepseek_v3", "deepseek_v4", "ergo", "gemma4", "glm4_moe", "gpt_oss", "granitemoe", "inkling2",
+    "llama4", "minimax_m3_vl", "mixtral", "nemotron_h", "olmoe", "qwen2_moe", "qwen3_5_moe", "qwen3_moe",
+    "qwen3_vl_moe",
 ]  # fmt: skip
 
 
@@ -81,7 +81,7 @@ def tokens_away_from_the_clamps(stock, layout):
     return smooth[:, None]
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in REFUSED])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_experts_loaded_from_disk_match_stock_in_output_and_all_gradients(family, tmp_path):
     stock = tiny_model(model_type(family))
     stock.save_pretrained(tmp_path)
@@ -149,7 +149,7 @@ def test_a_checkpoint_trains_and_its_adapter_gives_the_same_logits_in_stock_peft
 
 def test_the_families_that_go_the_whole_way_have_every_layout_and_epilogue():
     layouts = [survey(meta_model(tiny_config(model_type(family))))[-1].layout for family in END_TO_END]
-    kinds = {"silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2"}
+    kinds = {"silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2", "softcapped"}
     assert {layout.epilogue.kind for layout in layouts} == kinds
     for flag in ("has_bias", "transposed", "interleaved", "scales_input"):
         assert {getattr(layout, flag) for layout in layouts} == {False, True}
@@ -162,13 +162,11 @@ def test_the_manual_lists_the_families_of_these_tests():
         return set(re.findall(r"`(\w+)`", re.search(rf"^\| {row} \|.*$", manual, re.MULTILINE)[0]))
 
     assert listed("the whole way") == set(END_TO_END)
-    assert listed("refused") == REFUSED
-    assert listed("output and gradients") <= set(FAMILIES) - REFUSED - set(END_TO_END)
+    assert listed("output and gradients") <= set(FAMILIES) - set(END_TO_END)
 
 
-@pytest.mark.parametrize("family", sorted(REFUSED & set(FAMILIES)))
-def test_a_family_with_another_activation_is_refused_from_its_config(family, tmp_path):
-    tiny_config(model_type(family)).save_pretrained(tmp_path)
+def test_a_model_with_another_activation_is_refused_from_its_config(tmp_path):
+    tiny_config("qwen3_moe", hidden_act="relu").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"layers\.\d\.mlp\.experts.*activation is none of those"):
         kt_kernel.from_pretrained(tmp_path)
 
@@ -182,9 +180,13 @@ def test_a_family_with_another_activation_is_refused_from_its_config(family, tmp
         ("nemotron_h", {"mlp_hidden_act": "silu"}, None),
         ("deepseek_v4", {"swiglu_limit": 300.5}, Epilogue("clamped_silu", 300.5)),
         ("gpt_oss", {"swiglu_limit": 0.5, "swiglu_alpha": 1.25}, Epilogue("clamped_swish", 0.5, 1.25)),
-        # This family clamps after the SiLU, which is the same to BF16's rounding only at a high limit.
+        # This family clamps after the SiLU, which at a low limit is a clamp before it at a higher one.
         ("bailing_hybrid", {"expert_swiglu_limit_list": [7, 7]}, Epilogue("clamped_silu", 7)),
-        ("bailing_hybrid", {"expert_swiglu_limit_list": [4, 4]}, None),
+        (
+            "bailing_hybrid",
+            {"expert_swiglu_limit_list": [4, 4]},
+            Epilogue("clamped_silu", pytest.approx(4.06842), own_up_limit=4),
+        ),
     ],
 )
 def test_the_epilogue_and_its_constants_are_found_by_probing(family, settings, epilogue):

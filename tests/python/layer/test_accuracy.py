@@ -55,7 +55,14 @@ def test_slots_that_are_not_here_contribute_zero():
 
 @pytest.mark.parametrize(
     "epilogue",
-    [Epilogue("gelu_tanh"), Epilogue("relu2"), Epilogue("clamped_silu", 0.9), Epilogue("clamped_swish", 0.9, 1.702)],
+    [
+        Epilogue("gelu_tanh"),
+        Epilogue("relu2"),
+        Epilogue("clamped_silu", 0.9, own_up_limit=1.3),
+        Epilogue("clamped_swish", 0.9, 1.702),
+        Epilogue("softcapped", 2, own_up_limit=3),
+        Epilogue("softcapped", 1e5),
+    ],
     ids=lambda epilogue: epilogue.kind,
 )
 def test_every_epilogue_with_biases(epilogue):
