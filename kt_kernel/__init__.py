@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from kt_kernel.hf._loading import from_pretrained
     from kt_kernel.hf._offload import offload_experts
     from kt_kernel.hf._peft_model import get_peft_model, load_adapter
+    from kt_kernel.hf._placement import choose_gpu_experts
 
 __all__ = [
     "KTMoEWrapper",
+    "choose_gpu_experts",
     "export_adapter",
     "from_pretrained",
     "get_peft_model",
@@ -26,6 +28,7 @@ __all__ = [
 
 # Imported on first use: they need transformers and PEFT, and the layer does not.
 _HUGGING_FACE = {
+    "choose_gpu_experts": "_placement",
     "export_adapter": "_export",
     "from_pretrained": "_loading",
     "get_peft_model": "_peft_model",

@@ -8,6 +8,7 @@ Capsule: TypeAlias = Any
 RANK_MULTIPLE: int
 MAX_RANK: int
 MAX_SLOTS: int
+PACKED_LAYOUT_VERSION: int
 
 def isa() -> str: ...
 def available_isas() -> list[str]: ...
@@ -16,7 +17,7 @@ def force_isa(name: str) -> None:
 
 def describe_machine(threads: int = 0, pools: int = 0, numa_nodes: Sequence[int] = ()) -> dict[str, Any]:
     """Keys: hwloc (bool), nodes ({node: one usable CPU of each core}), cpu_quota (cores, or None),
-    pools (a list of {nodes, threads})."""
+    pools (a list of {nodes, threads}), seats (the CPUs of each thread), pins (false on a simulated machine)."""
 
 def measure_ceilings(threads: int = 0, pools: int = 0) -> dict[str, float]:
     """Keys: flops (the active tier's peak) and bytes (reads from memory), each for one second."""
@@ -71,6 +72,10 @@ class Layer:
     def store_bias(self, expert: int, projection: str, bias: Capsule) -> None: ...
     def unpack(self, expert: int, projection: str, weight: Capsule) -> None: ...
     def bias(self, expert: int, projection: str) -> list[float]: ...
+    def segments(self) -> list[memoryview]:
+        """Each pool's bytes, then the biases. The views do not keep the layer alive."""
+    def map(self, file: int, offsets: Sequence[int]) -> None: ...
+    def require_complete(self) -> None: ...
     def forward(self, inputs: Inputs, output: Capsule, preactivations: Capsule, lora_products: Capsule) -> None: ...
     def backward(
         self,

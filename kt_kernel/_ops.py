@@ -90,12 +90,12 @@ def _differentiate(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tenso
     return tuple(result)
 
 
-def _refuse_second_derivative(*_: Any) -> None:
+def refuse_second_derivative(*_: Any) -> None:
     raise RuntimeError("the expert layer has no second derivative")
 
 
 torch.library.register_autograd("kt_moe::forward", _differentiate, setup_context=_save)
-torch.library.register_autograd("kt_moe::backward", _refuse_second_derivative)
+torch.library.register_autograd("kt_moe::backward", refuse_second_derivative)
 
 
 def moe(

@@ -43,6 +43,21 @@ class Epilogue:
     def has_gate(self) -> bool:
         return self.kind != "relu2"
 
+    def __call__(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        """The same function in PyTorch."""
+        limit, up_limit = self.limit, self.up_limit
+        if self.kind == "softcapped":
+            return limit * (gate / limit).tanh() * gate.sigmoid() * up_limit * (up / up_limit).tanh()
+        if self.kind == "relu2":
+            return up.relu().square()
+        if self.kind.startswith("clamped"):
+            gate, up = gate.clamp(max=limit), up.clamp(-up_limit, up_limit)
+        if self.kind == "gelu_tanh":
+            return torch.nn.functional.gelu(gate, approximate="tanh") * up
+        if self.kind == "clamped_swish":
+            return (up + 1) * gate * torch.sigmoid(self.alpha * gate)
+        return torch.nn.functional.silu(gate) * up
+
 
 @dataclass(frozen=True)
 class Placement:

@@ -7,7 +7,7 @@ import torch
 
 from kt_kernel import _core
 from kt_kernel._adapters import SEPARATE, by_projection
-from kt_kernel._tensors import as_core_float, empty, require_host_tensor, share
+from kt_kernel._tensors import as_core_float, empty, require_tensor, share
 
 Rule = Literal["exact", "skip", "contract"]
 
@@ -36,9 +36,9 @@ def normalise(
     hidden_size: int, x: torch.Tensor, expert_ids: torch.Tensor, routing_weights: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """[tokens, H] BF16 or FP32, [tokens, k] int64 and [tokens, k] FP32, from any leading dimensions."""
-    x = as_core_float("x", x)
-    routing_weights = as_core_float("routing_weights", routing_weights)
-    require_host_tensor("expert_ids", expert_ids)
+    x = as_core_float("x", x, any_device=True)
+    routing_weights = as_core_float("routing_weights", routing_weights, any_device=True)
+    require_tensor("expert_ids", expert_ids)
     if expert_ids.is_floating_point() or expert_ids.is_complex() or expert_ids.dtype == torch.bool:
         raise TypeError(f"expert_ids must hold integers, not {expert_ids.dtype}")
     if x.dim() < 2 or x.shape[-1] != hidden_size:
@@ -93,9 +93,9 @@ def _inputs(call: Call) -> Any:
     )
 
 
-def forward(layer: Any, call: Call, saved: Saved | None) -> torch.Tensor:
-    """The output, in x's dtype. Fills `saved`, if given."""
-    output = empty(call.x.shape, call.x.dtype)
+def forward(layer: Any, call: Call, saved: Saved | None, output: torch.Tensor | None = None) -> torch.Tensor:
+    """The output, by default in x's dtype. Fills `saved`, if given."""
+    output = empty(call.x.shape, call.x.dtype) if output is None else output
     layer.forward(_inputs(call), share(output), *map(share, saved or (None, None)))
     return output
 
@@ -107,9 +107,10 @@ def backward(
     grad_output: torch.Tensor,
     rule: str,
     adapter_grads: Sequence[torch.Tensor | None],
+    grad_x: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradients of x and the routing weights. Overwrites the `adapter_grads` that are given."""
-    grad_x = empty(call.x.shape, call.x.dtype)
+    grad_x = empty(call.x.shape, call.x.dtype) if grad_x is None else grad_x
     grad_routing = empty(call.routing_weights.shape, torch.float32)
     layer.backward(
         _inputs(call),

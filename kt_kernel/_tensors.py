@@ -36,16 +36,22 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-def require_host_tensor(name: str, value: object) -> None:
+def require_tensor(name: str, value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    if value.device.type != "cpu":
-        raise ValueError(f"{name} must be on the CPU, not on {value.device}")
+    if value.is_meta:
+        raise ValueError(f"{name} must be on the CPU or another device that holds data, not on meta")
+    return value
 
 
-def as_core_float(name: str, tensor: torch.Tensor) -> torch.Tensor:
+def require_host_tensor(name: str, value: object) -> None:
+    if (device := require_tensor(name, value).device).type != "cpu":
+        raise ValueError(f"{name} must be on the CPU, not on {device}")
+
+
+def as_core_float(name: str, tensor: torch.Tensor, any_device: bool = False) -> torch.Tensor:
     """`tensor` in a dtype that the core reads; FP16 and FP64 pass through FP32."""
-    require_host_tensor(name, tensor)
+    (require_tensor if any_device else require_host_tensor)(name, tensor)
     if tensor.dtype in CORE_DTYPES:
         return tensor
     if tensor.dtype not in (torch.float16, torch.float64):

@@ -4,7 +4,7 @@ import math
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from kt_kernel import _core, _step
 from kt_kernel._adapters import Adapters
-from kt_kernel._background import Background
 from kt_kernel._bound_adapters import LORA_NAMES, BoundAdapters, bind_adapters
 from kt_kernel._methods import parse_method
-from kt_kernel._ops import moe
-from kt_kernel._packed import PackedExperts, Placement, layer_of
-from kt_kernel._tensors import CORE_DTYPES, as_core_float, empty_like, require_host_tensor, snapshot
+from kt_kernel._packed import PackedExperts, Placement
+from kt_kernel._tensors import CORE_DTYPES, as_core_float, empty_like, require_host_tensor
+from kt_kernel.hybrid._halves import Halves
+from kt_kernel.hybrid._layer import HybridLayer, State
+from kt_kernel.hybrid._pools import Pools
 
 __all__ = ["KTMoEWrapper"]
 
@@ -27,9 +28,8 @@ _Gradients = tuple[Tensor, Tensor | dict[str, Tensor]]
 class _Record(NamedTuple):
     """A forward that awaits its backward."""
 
-    experts: PackedExperts
-    call: _step.Call
-    saved: _step.Saved
+    layer: HybridLayer
+    state: State
     bound: BoundAdapters | None
     x_shape: torch.Size
     x_dtype: torch.dtype
@@ -44,6 +44,20 @@ def _count(name: str, value: Any, least: int = 0) -> int:
     if number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
     return number
+
+
+def _resident_slots(num_experts: int, mask: Any, count: int | None) -> list[int]:
+    if (count := _count("num_gpu_experts", count or 0)) > num_experts:
+        raise ValueError(f"num_gpu_experts must be at most num_experts={num_experts}, not {count}")
+    if mask is None:
+        return list(range(count))
+    flags = torch.as_tensor(mask).cpu()
+    if flags.shape != (num_experts,) or not set(flags.tolist()) <= {0, 1}:
+        raise ValueError(f"gpu_experts_mask must hold True or False for each of the {num_experts} experts")
+    slots = flags.nonzero().flatten().tolist()
+    if count not in (0, len(slots)):
+        raise ValueError(f"num_gpu_experts is {count}, but gpu_experts_mask marks {len(slots)} experts")
+    return slots
 
 
 class KTMoEWrapper:
@@ -76,14 +90,13 @@ class KTMoEWrapper:
     ) -> None:
         if mode != "sft":
             raise NotImplementedError(f"mode={mode!r} is not built: this library trains, with mode='sft'")
-        if num_gpu_experts or (gpu_experts_mask is not None and bool(torch.as_tensor(gpu_experts_mask).any())):
-            raise NotImplementedError("num_gpu_experts and gpu_experts_mask are not built")
         self.layer_idx = _count("layer_idx", layer_idx)
         self.num_experts = _count("num_experts", num_experts, 1)
         self.num_experts_per_tok = _count("num_experts_per_tok", num_experts_per_tok, 1)
         self.hidden_size = _count("hidden_size", hidden_size, 1)
         self.moe_intermediate_size = _count("moe_intermediate_size", moe_intermediate_size, 1)
         _count("chunked_prefill_size", chunked_prefill_size or 0)  # a hint: scratch grows with the batch
+        self._resident_slots = _resident_slots(self.num_experts, gpu_experts_mask, num_gpu_experts)
         self._method = parse_method(method, group_size, zero_point)
         self._weight_path = weight_path
         self._placement = Placement(
@@ -106,10 +119,10 @@ class KTMoEWrapper:
         self.up_proj: Tensor | None = None
         self.down_proj: Tensor | None = None
         self.training = True
-        self._experts: PackedExperts | None = None
+        self._layer: HybridLayer | None = None
         self._bound: BoundAdapters | None = None
         self._records: list[_Record] = []
-        self._in_flight: tuple[str, Background[Any]] | None = None
+        self._in_flight: tuple[str, Halves[Any]] | None = None
         self._warned = False
         self._lock = threading.Lock()
 
@@ -128,7 +141,7 @@ class KTMoEWrapper:
         sources = self._source_of_slot(physical_to_logical_map_cpu)
         experts = self._reserve()
         load_layer(experts, self._weight_path, self.layer_idx, sources)
-        self._experts = experts
+        self._layer = HybridLayer(Pools(experts), self._resident_slots)
 
     def load_weights_from_tensors(
         self,
@@ -151,7 +164,7 @@ class KTMoEWrapper:
         for slot, source in enumerate(sources):
             for projection, stack in stacks.items():
                 experts.store(slot, projection, stack[source])
-        self._experts = experts
+        self._layer = HybridLayer(Pools(experts), self._resident_slots)
         self.gate_proj = self.up_proj = self.down_proj = None
 
     def _reserve(self) -> PackedExperts:
@@ -219,18 +232,16 @@ class KTMoEWrapper:
 
     def __call__(self, hidden_states: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         """The autograd form: gradients reach `hidden_states`, `weights` and the adapters."""
-        experts, adapters = self._require_ready(expert_ids)
+        layer, adapters = self._require_ready(expert_ids)
         rule: _step.Rule = "skip" if self._method.skips_lora else "exact"
-        return moe(
-            experts, hidden_states, expert_ids, weights, adapters, rule=rule, dropout=self._dropout * self.training
-        )
+        return layer(hidden_states, expert_ids, weights, adapters, rule, self._dropout * self.training)
 
     def forward(
         self, hidden_states: Tensor, expert_ids: Tensor, weights: Tensor, save_for_backward: bool = True
     ) -> Tensor:
         """The output, outside autograd. The saved state goes on a stack that `backward` pops."""
         self._require_idle()
-        return self._prepare_forward(hidden_states, expert_ids, weights, save_for_backward, copies=save_for_backward)()
+        return self._start_forward(hidden_states, expert_ids, weights, save_for_backward, detached=False).result()
 
     def backward(self, grad_output: Tensor) -> _Gradients:
         """For the latest saved forward: `(grad_input, {"grad_gate_lora_a": ..., ...})`.
@@ -238,21 +249,21 @@ class KTMoEWrapper:
         With gradient buffers, or no adapters, it overwrites the buffers and gives `(grad_input, grad_routing_weights)`.
         """
         self._require_idle()
-        return self._prepare_backward(grad_output, copies=False)()
+        return self._start_backward(grad_output, detached=False).result()
 
     def submit_forward(
         self, hidden_states: Tensor, expert_ids: Tensor, weights: Tensor, save_for_backward: bool = True
     ) -> None:
         self._require_idle()
-        run = self._prepare_forward(hidden_states, expert_ids, weights, save_for_backward, copies=True)
-        self._in_flight = "forward", Background(run)
+        step = self._start_forward(hidden_states, expert_ids, weights, save_for_backward, detached=True)
+        self._in_flight = "forward", step
 
     def sync_forward(self) -> Tensor:
         return self._sync("forward", "submit_forward")
 
     def submit_backward_async(self, grad_output: Tensor) -> None:
         self._require_idle()
-        self._in_flight = "backward", Background(self._prepare_backward(grad_output, copies=True))
+        self._in_flight = "backward", self._start_backward(grad_output, detached=True)
 
     def sync_backward(self) -> _Gradients:
         return self._sync("backward", "submit_backward_async")
@@ -262,15 +273,15 @@ class KTMoEWrapper:
         self._require_idle()
         self._records.clear()
 
-    def _require_ready(self, expert_ids: Tensor) -> tuple[PackedExperts, Adapters]:
-        if self._experts is None:
+    def _require_ready(self, expert_ids: Tensor) -> tuple[HybridLayer, Adapters]:
+        if self._layer is None:
             raise RuntimeError("the weights are not loaded: call load_weights or load_weights_from_tensors first")
         if self._bound is None and self._rank:
             raise RuntimeError(f"lora_rank={self._rank}, but there are no adapters: call init_lora_weights first")
         if isinstance(expert_ids, Tensor) and expert_ids.shape[-1:] != (self.num_experts_per_tok,):
             wanted = f"[tokens, num_experts_per_tok={self.num_experts_per_tok}]"
             raise ValueError(f"expert_ids must be {wanted}, not {list(expert_ids.shape)}")
-        return self._experts, self._bound.adapters if self._bound else Adapters()
+        return self._layer, self._bound.adapters if self._bound else Adapters()
 
     def _require_idle(self) -> None:
         if self._in_flight is not None:
@@ -291,29 +302,24 @@ class KTMoEWrapper:
                 f"{self._max_cache_depth}: call backward or clear_saved, or pass save_for_backward=False"
             )
 
-    def _prepare_forward(
-        self, x: Tensor, ids: Tensor, weights: Tensor, saves: bool, copies: bool
-    ) -> Callable[[], Tensor]:
-        """With `copies`, the caller may reuse its tensors as soon as this returns."""
-        experts, adapters = self._require_ready(ids)
+    def _start_forward(self, x: Tensor, ids: Tensor, weights: Tensor, saves: bool, detached: bool) -> Halves[Tensor]:
+        """The caller may reuse its tensors once it has the result or, if `detached`, at once."""
+        layer, adapters = self._require_ready(ids)
         if saves:
             self._require_room()
         inputs = _step.normalise(self.hidden_size, x, ids, weights)
-        rows, row_ids, row_weights = map(snapshot, inputs) if copies else inputs
         dropout = self._dropout if self.training and saves else 0.0
-        call = _step.Call(rows, row_ids, row_weights, *adapters.flatten(), dropout, _step.draw_seed(dropout))
+        call = _step.Call(*inputs, *adapters.flatten(), dropout, _step.draw_seed(dropout))
         bound = self._bound
 
-        def run() -> Tensor:
-            saved = _step.empty_saved(call, experts.preactivation_width) if saves else None
-            output = _step.forward(layer_of(experts.handle), call, saved)
-            if saved is not None:
+        def finish(output: Tensor, state: State) -> Tensor:
+            if saves:
                 with self._lock:
                     self._require_room()
-                    self._records.append(_Record(experts, call, saved, bound, x.shape, x.dtype, weights.shape))
+                    self._records.append(_Record(layer, state, bound, x.shape, x.dtype, weights.shape))
             return output.view(x.shape).to(x.dtype)
 
-        return run
+        return layer.start_forward(call, saves, copies=saves or detached, detached=detached).then(finish)
 
     def _rule(self, returns_dict: bool) -> _step.Rule:
         if self._method.skips_lora:
@@ -329,26 +335,22 @@ class KTMoEWrapper:
             )
         return "contract"
 
-    def _prepare_backward(self, grad_output: Tensor, copies: bool) -> Callable[[], _Gradients]:
+    def _start_backward(self, grad_output: Tensor, detached: bool) -> Halves[_Gradients]:
         if not self._records:
             raise RuntimeError("backward has no saved forward: call forward with save_for_backward=True first")
         record = self._records[-1]
-        call, buffers = record.call, record.bound.gradient_buffers if record.bound else None
-        grad = as_core_float("grad_output", grad_output)
+        call, buffers = record.state.call, record.bound.gradient_buffers if record.bound else None
+        grad = as_core_float("grad_output", grad_output, any_device=True)
         if grad.shape not in (record.x_shape, call.x.shape):
             raise ValueError(f"grad_output must have the output's shape {list(record.x_shape)}, not {list(grad.shape)}")
-        grad = (snapshot(grad) if copies else grad).reshape(call.x.shape)
         returns_dict = record.bound is not None and buffers is None
         rule = self._rule(returns_dict)
+        grads = [
+            buffer if buffer is not None and buffer.dtype in CORE_DTYPES else None if t is None else empty_like(t)
+            for t, buffer in zip(call.adapters, buffers or [None] * len(LORA_NAMES), strict=True)
+        ]
 
-        def run() -> _Gradients:
-            grads = [
-                buffer if buffer is not None and buffer.dtype in CORE_DTYPES else None if t is None else empty_like(t)
-                for t, buffer in zip(call.adapters, buffers or [None] * len(LORA_NAMES), strict=True)
-            ]
-            grad_x, grad_weights = _step.backward(
-                layer_of(record.experts.handle), call, record.saved, grad, rule, grads
-            )
+        def finish(grad_x: Tensor, grad_weights: Tensor) -> _Gradients:
             with self._lock:
                 self._records = [other for other in self._records if other is not record]
             grad_x = grad_x.view(record.x_shape).to(record.x_dtype)
@@ -359,4 +361,4 @@ class KTMoEWrapper:
                     buffer.detach().copy_(computed)
             return grad_x, grad_weights.view(record.routing_shape)
 
-        return run
+        return record.layer.start_backward(record.state, grad.reshape(call.x.shape), rule, grads, detached).then(finish)

@@ -90,6 +90,19 @@ std::vector<float> unpack_bias(const Layer& layer, Index expert, std::string_vie
   return bias;
 }
 
+py::list segments(const Layer& layer) {
+  py::list views;
+  for (const auto segment : layer.weights().segments()) {
+    const void* data = segment.empty() ? "" : static_cast<const void*>(segment.data());
+    views.append(py::memoryview::from_memory(data, std::ssize(segment)));
+  }
+  return views;
+}
+
+void map_file(Layer& layer, int file, const std::vector<Index>& offsets) {
+  without_gil([&] { layer.weights().map(file, offsets); });
+}
+
 void forward(const Layer& layer, const HeldInputs& held, const py::object& output, const py::object& preactivations,
              const py::object& lora_products) {
   const View output_view = view_of(output);
@@ -113,6 +126,7 @@ void bind_layer(py::module_& module) {
   module.attr("RANK_MULTIPLE") = kWidthMultiple;
   module.attr("MAX_RANK") = kMaxRank;
   module.attr("MAX_SLOTS") = kMaxSlots;
+  module.attr("PACKED_LAYOUT_VERSION") = kPackedLayoutVersion;
   module.def("empty", empty_tensor);
   py::class_<HeldInputs>(module, "Inputs").def(py::init(&hold_inputs));
   py::class_<Format>(module, "Format").def(py::init(&make_format));
@@ -127,6 +141,9 @@ void bind_layer(py::module_& module) {
       .def("store_bias", with_part<&ExpertWeights::store_bias>)
       .def("unpack", with_part<&ExpertWeights::unpack>)
       .def("bias", unpack_bias)
+      .def("segments", segments)
+      .def("map", map_file)
+      .def("require_complete", [](const Layer& layer) { layer.weights().require_complete(); })
       .def("forward", forward)
       .def("backward", backward);
 }

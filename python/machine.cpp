@@ -35,8 +35,10 @@ py::dict describe_machine(int threads, int pools, std::vector<int> numa_nodes) {
   }
   py::list planned;
   for (const Pool& pool : plan.pools) planned.append(py::dict("nodes"_a = pool.nodes, "threads"_a = pool.threads));
+  py::list seats;
+  for (const Seat& seat : plan.seats) seats.append(seat.cpus);
   return py::dict("hwloc"_a = machine.has_hwloc, "nodes"_a = nodes, "cpu_quota"_a = machine.cpu_quota,
-                  "pools"_a = planned);
+                  "pools"_a = planned, "seats"_a = seats, "pins"_a = plan.pin);
 }
 
 py::dict ceilings(int threads, int pools) {

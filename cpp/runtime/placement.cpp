@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "runtime/local_ranks.h"
 
 namespace kt {
 namespace {
@@ -43,7 +44,9 @@ struct NodeUse {
 
 }  // namespace
 
-PoolPlan plan_pools(const Machine& machine, const Placement& placement) {
+PoolPlan plan_pools(const Machine& whole, const Placement& placement) {
+  // A rank that names its nodes gets them whole.
+  const Machine machine = placement.numa_nodes.empty() ? share_of_rank(whole) : whole;
   require(placement.threads >= 0 && placement.threads <= kMaxThreads, "the thread count must be from 0 (all cores) to ",
           kMaxThreads, ", not ", placement.threads);
   require(placement.pools >= 0 && placement.pools <= kMaxPools, "the pool count must be from 0 (one a node) to ",

@@ -43,6 +43,6 @@ struct PoolPlan {
   bool operator==(const PoolPlan&) const = default;
 };
 
-PoolPlan plan_pools(const Machine& machine, const Placement& placement);
+PoolPlan plan_pools(const Machine& whole, const Placement& placement);
 
 }  // namespace kt

@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/process.h"
 #include "runtime/cpu_set.h"
+#include "runtime/local_ranks.h"
 
 #ifdef KT_HAVE_HWLOC
 #include <hwloc.h>
@@ -110,6 +111,7 @@ Machine discover_machine() {
     warn_once("hwloc", "hwloc is missing or cannot read this machine, so it counts as one NUMA node without SMT");
     machine.nodes.push_back({0, static_cast<int>(usable.size()), {usable.begin(), usable.end()}});
   }
+  machine.local_rank = discover_local_rank(machine);
   return machine;
 }
 

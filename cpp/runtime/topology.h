@@ -15,11 +15,18 @@ struct Node {
   std::vector<int> cpus;
 };
 
+// One of `count` processes of a job that have the same CPUs.
+struct LocalRank {
+  int index = 0;
+  int count = 1;
+};
+
 struct Machine {
   std::vector<Node> nodes;  // only those with a usable CPU
   std::optional<double> cpu_quota;
   bool has_hwloc = false;
   bool is_real = true;  // false under HWLOC_SYNTHETIC or HWLOC_XMLFILE: there is nothing to bind to
+  LocalRank local_rank{};
 };
 
 Machine discover_machine();

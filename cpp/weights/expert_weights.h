@@ -9,6 +9,9 @@
 
 namespace kt {
 
+// Raise it whenever the same weights would be packed into other bytes: files of packed weights are keyed by it.
+inline constexpr int kPackedLayoutVersion = 1;
+
 // The one copy of a layer's frozen weights.
 //
 // Each pool holds, on its own node, a slice of whole panels of every expert's intermediate dimension: rows of gate and
@@ -29,6 +32,12 @@ class ExpertWeights {
 
   // Throws, naming the first matrix or bias that was never stored.
   void require_complete() const;
+
+  // Every byte that the stores write: one segment for each slice, then one for the biases.
+  std::vector<std::span<const std::byte>> segments() const;
+  // Takes each segment from its page-aligned offset in a file, whose pages all processes share. A later store copies
+  // the pages that it writes, and leaves the file alone.
+  void map(int file, std::span<const Index> offsets);
 
   const ExpertShape& shape() const { return shape_; }
   Runtime& runtime() const { return *runtime_; }

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from kt_kernel._packed import Epilogue
 
@@ -13,20 +12,6 @@ Activation = Callable[[Tensor, Tensor], Tensor]
 
 _FAR = 1e6  # beyond any clamp
 _BF16_ROUNDING = 2.0**-9
-
-
-def _apply(epilogue: Epilogue, gate: Tensor, up: Tensor) -> Tensor:
-    limit, up_limit = epilogue.limit, epilogue.up_limit
-    if epilogue.kind == "softcapped":
-        return limit * (gate / limit).tanh() * gate.sigmoid() * up_limit * (up / up_limit).tanh()
-    gate, up = gate.clamp(max=limit), up.clamp(-up_limit, up_limit)
-    if epilogue.kind == "relu2":
-        return up.relu().square()
-    if epilogue.kind == "gelu_tanh":
-        return functional.gelu(gate, approximate="tanh") * up
-    if epilogue.kind == "clamped_swish":
-        return (up + 1) * gate * torch.sigmoid(epilogue.alpha * gate)
-    return functional.silu(gate) * up
 
 
 def _gated_candidates(activation: Activation) -> list[Epilogue]:
@@ -67,7 +52,7 @@ def recognise(activation: Activation, has_gate: bool) -> Epilogue | None:
     gate, up = torch.cartesian_prod(values, values).unbind(1)
     actual = activation(gate, up)
     for candidate in _gated_candidates(activation) if has_gate else [Epilogue("relu2")]:
-        expected = _apply(candidate, gate, up)
+        expected = candidate(gate, up)
         if ((actual - expected).abs() <= _BF16_ROUNDING * expected.abs() + 1e-6 * (1 + up.abs())).all():
             return candidate
     return None

@@ -1,18 +1,23 @@
 """The module that takes the place of a transformers experts module."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kt_kernel._adapters import Adapters, Lora
-from kt_kernel._ops import moe
 from kt_kernel._packed import PackedExperts, Projection
 from kt_kernel._step import Rule
+from kt_kernel.distributed._exchange import ExchangingPools
+from kt_kernel.distributed._packed_file import map_or_pack
 from kt_kernel.hf._layout import Layout
 from kt_kernel.hf._options import Options
+from kt_kernel.hf._origins import Origin, origin_of_module
+from kt_kernel.hybrid._layer import HybridLayer
+from kt_kernel.hybrid._pools import Pools
 
 
 @dataclass(frozen=True)
@@ -27,13 +32,14 @@ class Tuning:
 class OffloadedExperts(nn.Module):
     """The weights are in `packed`, outside parameters and buffers. Empty parameters stand in for PEFT to target."""
 
-    packed: PackedExperts
+    layer: HybridLayer
 
     def __init__(self, stock: Any, layout: Layout, options: Options) -> None:
         super().__init__()
         self.layout = layout
         self.options = options
         self.num_experts = layout.num_experts
+        self.own = options.own_experts(layout)
         self.has_our_wrapper = False
         self.training = stock.training
         for name in layout.parameters:
@@ -43,6 +49,11 @@ class OffloadedExperts(nn.Module):
             self.normalise_outputs = type(stock)._apply_post_expert_norm
             for name, child in stock.named_children():
                 self.add_module(name, child)
+
+    @property
+    def packed(self) -> PackedExperts:
+        """Slot 0 holds the first of `own`."""
+        return self.layer.pools.packed
 
     @property
     def is_transposed(self) -> bool:
@@ -75,28 +86,42 @@ class OffloadedExperts(nn.Module):
 
     def _compute(self, x: Tensor, expert_ids: Tensor, routing_weights: Tensor, tuning: Tuning) -> Tensor:
         """Every expert computation passes through here."""
-        return moe(
-            self.packed, x, expert_ids, routing_weights, tuning.adapters, rule=tuning.rule, dropout=tuning.dropout
-        )
+        return self.layer(x, expert_ids, routing_weights, tuning.adapters, tuning.rule, tuning.dropout)
 
     def _matrices(self, parameter: str) -> Iterator[tuple[int, Projection, slice]]:
-        for expert in range(self.num_experts):
+        for expert in range(len(self.own)):
             for projection, rows in self.layout.parts(parameter).items():
                 yield expert, projection, rows
 
+    def load(self, fill: Callable[[PackedExperts], object], origin: Callable[[], Origin]) -> None:
+        """`fill` stores this process's experts. It is not called if the packed cache has them."""
+        options, allocate = self.options, partial(self.options.allocate, self.layout)
+        if (folder := options.cache_folder) is None:
+            fill(packed := allocate())
+        else:
+            name, source = origin()
+            packed = map_or_pack(folder, [name, options.weights, self.own.start], source, allocate, fill)
+        pools = ExchangingPools(packed, self.num_experts) if options.spreads_experts else Pools(packed)
+        self.layer = HybridLayer(pools, self.own[: options.gpu_experts or 0])
+
     def pack(self, stock: Any) -> None:
         """Takes the weights of the module that this one replaces."""
-        self.packed = self.options.allocate(self.layout)
+        self.load(partial(self._store, stock), partial(origin_of_module, stock, self.layout))
+
+    def _store(self, stock: Any, packed: PackedExperts) -> None:
         for parameter in self.layout.parameters:
-            weights = getattr(stock, parameter).detach()
+            weights = getattr(stock, parameter).detach()[self.own.start :]
             weights = weights.mT if self.layout.transposed else weights
             for expert, projection, rows in self._matrices(parameter):
-                self.packed.store(expert, projection, weights[expert, rows].cpu())
+                packed.store(expert, projection, weights[expert, rows].cpu())
                 if self.layout.has_bias:
-                    self.packed.store_bias(expert, projection, getattr(stock, f"{parameter}_bias")[expert, rows].cpu())
+                    bias = getattr(stock, f"{parameter}_bias")[self.own[expert], rows]
+                    packed.store_bias(expert, projection, bias.cpu())
 
     def unpack(self) -> dict[str, Tensor]:
         """The stock module's parameters, in the model's dtype."""
+        if len(self.own) < self.num_experts:
+            raise ValueError("an expert_parallel rank lacks the others' experts: save the adapter, not the whole model")
         dtype = self.get_parameter("down_proj").dtype
         tensors = {name: torch.empty(shape, dtype=dtype, device="cpu") for name, shape in self.layout.shapes.items()}
         for parameter in self.layout.parameters:
@@ -109,7 +134,7 @@ class OffloadedExperts(nn.Module):
 
     def merged(self, parameter: str, lora: Lora) -> Iterator[tuple[int, Projection, Tensor]]:
         """Each matrix of `parameter` plus the adapter's product, rounded once."""
-        a, b = (factor.detach().to("cpu", torch.float32).contiguous() for factor in (lora.a, lora.b))
+        a, b = (factor.detach()[self.own.start :].to("cpu", torch.float32).contiguous() for factor in (lora.a, lora.b))
         for expert, projection, rows in self._matrices(parameter):
             weight = self.packed.unpack(expert, projection).float()
             yield expert, projection, weight.addmm_(b[expert, rows], a[expert], alpha=lora.scale).bfloat16()
@@ -117,6 +142,7 @@ class OffloadedExperts(nn.Module):
     def merge(self, parameter: str, lora: Lora) -> None:
         for expert, projection, weight in self.merged(parameter, lora):
             self.packed.store(expert, projection, weight)
+        self.layer.keep_resident(self.layer.resident_ids)
 
     def extra_repr(self) -> str:
         layout = self.layout

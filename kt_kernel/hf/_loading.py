@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import re
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from kt_kernel.hf._layout import Layout
 from kt_kernel.hf._names import HUB_OPTIONS, ModelNames, fetch
 from kt_kernel.hf._offload import install
 from kt_kernel.hf._options import Options, require_memory
+from kt_kernel.hf._origins import origin_of_plan
 from kt_kernel.hf._shards import Shards, StoredTensor
 from kt_kernel.hf._survey import meta_model, takeable
 
@@ -59,7 +61,7 @@ class _Swap(HfQuantizer):
 
 
 def _plan_experts(
-    shards: Shards, names: ModelNames, layouts: dict[str, Layout], owners: dict[str, str]
+    shards: Shards, names: ModelNames, layouts: dict[str, Layout], owners: dict[str, str], options: Options
 ) -> tuple[dict[str, Plan], dict[str, StoredTensor]]:
     """What to read for each module that owns its weights, and the checkpoint's other tensors."""
     plans: dict[str, Plan] = {}
@@ -70,7 +72,8 @@ def _plan_experts(
         first = 0
         for module in modules:
             count = layouts[module].num_experts
-            plans[owners[module]] = plan(block, layouts[module], range(first, first + count))
+            own = [first + expert for expert in options.own_experts(layouts[module])]
+            plans[owners[module]] = plan(block, layouts[module], own)
             first += count
         if modules:
             if block.num_experts != first:
@@ -121,14 +124,18 @@ def from_pretrained(
     threads: int | None = None,
     pools: int | None = None,
     gpu_experts: int = 0,
+    *,
+    expert_parallel: bool = False,
+    packed_cache: str | os.PathLike[str] | bool | None = None,
     **hf_kwargs: Any,
 ) -> Any:
     """Loads a transformers MoE model whose routed experts go straight from the files into packed host memory.
 
     `weights` is the experts' format in memory. `threads` and `pools` default to every core and NUMA node that the
-    process may use. Other keywords, such as `dtype` and `revision`, mean what they mean to transformers.
+    process may use. docs/distributed.md describes `gpu_experts`, `expert_parallel` and `packed_cache`. Other keywords,
+    such as `dtype` and `revision`, mean what they mean to transformers.
     """
-    options = Options(weights, threads, pools, gpu_experts)
+    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache)
     name = os.fspath(name_or_folder)
     for option in _REFUSED_OPTIONS:
         if hf_kwargs.pop(option, None):
@@ -152,7 +159,7 @@ def from_pretrained(
     owners = {finding.name: finding.tied_to or finding.name for finding, _ in layers}
     shards = Shards.open(name, lambda file: fetch(name, file, hub))
     names = ModelNames(skeleton, hf_kwargs.get("key_mapping"))
-    plans, others = _plan_experts(shards, names, layouts, owners)
+    plans, others = _plan_experts(shards, names, layouts, owners, options)
     dtype = _dtype(asked_dtype, config, others)
 
     needed = sum(options.packed_bytes(layouts[module]) for module in plans)
@@ -180,10 +187,10 @@ def from_pretrained(
         for module, owner in owners.items():
             experts = model.get_submodule(module)
             if owner == module:
-                experts.packed = options.allocate(experts.layout)
-                stream(plans[module], experts.packed, progress.update)
+                steps = plans[module]
+                experts.load(partial(stream, steps, advance=progress.update), partial(origin_of_plan, steps))
             else:
-                experts.packed = model.get_submodule(owner).packed
+                experts.layer = model.get_submodule(owner).layer
             for parameter in experts.parameters(recurse=False):
                 parameter.requires_grad_(False)
     return (model, report) if wants_report else model

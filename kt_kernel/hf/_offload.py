@@ -1,5 +1,6 @@
 """Swaps a model's experts modules for ours."""
 
+import os
 from typing import Any, TypeVar
 
 from torch import nn
@@ -31,7 +32,7 @@ def _offload(model: Any, name: str, tied_to: str | None, layout: Layout, options
         require_memory(options.packed_bytes(layout), f"packing {name}")
         experts.pack(stock)
     else:
-        experts.packed = model.get_submodule(tied_to).packed
+        experts.layer = model.get_submodule(tied_to).layer
     install(model, name, experts)
 
 
@@ -41,12 +42,15 @@ def offload_experts(
     threads: int | None = None,
     pools: int | None = None,
     gpu_experts: int = 0,
+    *,
+    expert_parallel: bool = False,
+    packed_cache: str | os.PathLike[str] | bool | None = None,
 ) -> Model:
     """Moves the routed experts of a transformers model into packed host memory, in place, and returns the model.
 
     Each layer's original weights are dropped as soon as it is packed. The options are those of `from_pretrained`.
     """
-    options = Options(weights, threads, pools, gpu_experts)
+    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache)
     layers = takeable(model)
     for finding, _ in layers:
         if not finding.name:

@@ -1,9 +1,14 @@
 """The options of `from_pretrained` and `offload_experts`, and the one place that builds packed experts from them."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from kt_kernel import _core
 from kt_kernel._packed import PackedExperts, Placement
+from kt_kernel.distributed._exchange import own_experts
+from kt_kernel.distributed._packed_file import default_folder
+from kt_kernel.distributed._ranks import rank_and_world_size, ranks_on_this_host
 from kt_kernel.hf._layout import Layout
 
 _WEIGHTS = ("auto", "bf16", "fp8", "int8", "int4", "mxfp4")
@@ -15,6 +20,8 @@ class Options:
     threads: int | None = None
     pools: int | None = None
     gpu_experts: int = 0
+    expert_parallel: bool = False
+    packed_cache: str | os.PathLike[str] | bool | None = None
 
     def __post_init__(self) -> None:
         if self.weights not in _WEIGHTS:
@@ -25,16 +32,36 @@ class Options:
                 raise ValueError(f"{name} must be a whole number that is not negative, not {count!r}")
         if self.weights not in ("auto", "bf16"):
             raise NotImplementedError(f"weights={self.weights!r} is not supported yet")
-        if self.gpu_experts:
-            raise NotImplementedError("gpu_experts is not supported yet")
+        if type(self.expert_parallel) is not bool:
+            raise ValueError(f"expert_parallel must be True or False, not {self.expert_parallel!r}")
+        if not isinstance(self.packed_cache, str | os.PathLike | bool | None):
+            raise ValueError(f"packed_cache must be a folder, True, False or None, not {self.packed_cache!r}")
+
+    @property
+    def spreads_experts(self) -> bool:
+        return self.expert_parallel and rank_and_world_size()[1] > 1
+
+    @property
+    def cache_folder(self) -> Path | None:
+        wanted = self.packed_cache
+        if wanted is None:
+            wanted = ranks_on_this_host() > 1 and not self.expert_parallel
+        return default_folder() if wanted is True else Path(wanted).expanduser() if wanted else None
+
+    def own_experts(self, layout: Layout) -> range:
+        """Those that this process packs."""
+        own = own_experts(layout.num_experts) if self.expert_parallel else range(layout.num_experts)
+        if (self.gpu_experts or 0) > len(own):
+            raise ValueError(f"gpu_experts is {self.gpu_experts}, but this process has {len(own)} experts in a layer")
+        return own
 
     def packed_bytes(self, layout: Layout) -> int:
         """Host memory for one layer, without padding."""
-        return 2 * layout.num_weights
+        return 2 * layout.num_weights * len(self.own_experts(layout)) // layout.num_experts
 
     def allocate(self, layout: Layout) -> PackedExperts:
         return PackedExperts(
-            layout.num_experts,
+            len(self.own_experts(layout)),
             layout.hidden_size,
             layout.intermediate_size,
             epilogue=layout.epilogue,

@@ -19,6 +19,7 @@ from kt_kernel._adapters import Adapters, Lora
 from kt_kernel._packed import Projection
 from kt_kernel.hf._experts import OffloadedExperts, Tuning
 from kt_kernel.hf._layout import Layout
+from kt_kernel.hf._placement import HostLinear
 
 
 @dataclass(frozen=True)
@@ -89,9 +90,9 @@ class ParamWrapper(layer.ParamWrapper):
         return self.get_base_layer()
 
     def get_param(self) -> Tensor:
-        """PEFT wants the shape, dtype and device."""
-        experts = self.experts
-        return getattr(experts, self.parameter_name).new_empty(()).expand(experts.layout.shapes[self.parameter_name])
+        """PEFT wants the shape, the dtype and the device for the adapter."""
+        experts, name = self.experts, self.parameter_name
+        return getattr(experts, name).new_empty((), device="cpu").expand(experts.layout.shapes[name])
 
     def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: LoraConfig, **kwargs: Any) -> None:
         extras = extras_of(config)
@@ -100,6 +101,7 @@ class ParamWrapper(layer.ParamWrapper):
             super().update_layer(adapter_name, r, lora_alpha, _without_dropout(config), **kwargs)
         finally:
             self.experts.has_our_wrapper = False
+        self.lora_A[adapter_name].__class__ = self.lora_B[adapter_name].__class__ = HostLinear
         self._set_dropout(adapter_name, config)
         frozen = ("lora_A", "lora_B") if extras.skip_lora else ()
         self.frozen_peft_weight_names: dict[str, Any] = self.frozen_peft_weight_names | {adapter_name: frozen}

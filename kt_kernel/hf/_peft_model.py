@@ -14,10 +14,19 @@ from kt_kernel.hf._adapter_files import SavedAdapter, finish_save
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.hf._files import staged
 from kt_kernel.hf._peft_hooks import Extras, without_conversions
+from kt_kernel.hf._placement import hide_from_ddp, sync_gradients
 from kt_kernel.hf._targets import as_config, resolve
 
 
 class _Overrides(PeftModel):
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        return hide_from_ddp(self, also=vars(self).get("_ignored_by_ddp", ()))
+
+    @_ddp_params_and_buffers_to_ignore.setter
+    def _ddp_params_and_buffers_to_ignore(self, names: list[str]) -> None:
+        vars(self)["_ignored_by_ddp"] = names
+
     def add_adapter(self, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> None:
         config = _translate(self.get_base_model(), peft_config)
         target_modules = config.target_modules
@@ -88,6 +97,7 @@ def _wrap(model: Any, config: LoraConfig) -> PeftModel:
         wrapped: Any = peft.get_peft_model(model, config)
     config.target_modules = target_modules
     wrapped.__class__ = _with_overrides(wrapped.__class__)
+    sync_gradients(wrapped)
     return wrapped
 
 

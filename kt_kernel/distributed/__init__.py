@@ -1,0 +1,1 @@
+"""Several processes on `torch.distributed`: data parallel and expert parallel. Nothing here is public."""

@@ -1,0 +1,184 @@
+"""One layer's packed experts in a file, whose pages every process on a host shares.
+
+    magic | format version (u32) | header length (u32) | header (JSON) | segment | segment | ...
+
+There is a segment for each pool and one for the biases. Each starts on a huge page. The header holds the key, which
+says what was packed and how, and a checksum of the segments.
+"""
+
+import errno
+import fcntl
+import json
+import logging
+import os
+import shutil
+import struct
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from kt_kernel import _core
+from kt_kernel._packed import PackedExperts, layer_of
+
+_MAGIC, _VERSION = b"kt-moe packed\n\0\0", 1
+_PREFIX = struct.Struct("<16sII")
+_ALIGNMENT = 2 << 20
+_CHUNK = 16 << 20  # a thread's unit of work, and of the checksum
+
+_log = logging.getLogger("kt_kernel")
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kt-moe", "packed")
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+class _Image:
+    """A layer's segments, and their places in a file."""
+
+    def __init__(self, packed: PackedExperts) -> None:
+        self.packed, self.layer = packed, layer_of(packed.handle)
+        self.segments = self.layer.segments()
+        self.offsets, self.size = [], _ALIGNMENT
+        for segment in self.segments:
+            self.offsets.append(-(-self.size // _ALIGNMENT) * _ALIGNMENT)
+            self.size = self.offsets[-1] + len(segment)
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        packed = self.packed
+        return {
+            "version": _core.PACKED_LAYOUT_VERSION,
+            "format": repr(packed.weight_format),
+            "shape": [packed.num_experts, packed.hidden_size, packed.intermediate_size],
+            "projections": list(packed.projections),
+            "has_bias": packed.has_bias,
+            "segments": [len(segment) for segment in self.segments],
+        }
+
+    def checksum(self, visit: Callable[[memoryview, int], object] = lambda chunk, offset: None) -> str:
+        """Reads each chunk, and visits it, on the node of its pool.
+
+        The page cache ignores `mbind`: a page lands on the node of the thread that first reads or writes it.
+        """
+        placement = self.packed.placement
+        machine = _core.describe_machine(placement.threads, placement.pools, placement.numa_nodes)
+
+        def read(segment: int, start: int) -> str:
+            if machine["pins"] and len(machine["nodes"]) > 1 and segment < len(self.segments) - 1:
+                nodes = machine["pools"][segment]["nodes"]
+                _move_thread(machine["nodes"][nodes[start // _CHUNK % len(nodes)]])
+            chunk = self.segments[segment][start : start + _CHUNK]
+            visit(chunk, self.offsets[segment] + start)
+            return xxhash.xxh3_128_hexdigest(chunk)
+
+        chunks = sorted((start, i) for i, part in enumerate(self.segments) for start in range(0, len(part), _CHUNK))
+        with ThreadPoolExecutor(len(machine["seats"]), thread_name_prefix="kt-moe-file") as threads:
+            return digest(list(threads.map(lambda chunk: read(chunk[1], chunk[0]), chunks)))
+
+
+def _move_thread(cpus: list[int]) -> None:
+    try:
+        os.sched_setaffinity(threading.get_native_id(), cpus)
+    except OSError as error:
+        message = f"the system refused to bind threads ({error.strerror}), so packed files may land on any NUMA node"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _map(path: Path, image: _Image, key: dict[str, Any]) -> str | None:
+    """What is wrong with the file, or None if `image` now holds its weights. After a fault, `image` is of no use."""
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        return "is missing"
+    with file:
+        try:
+            magic, version, length = _PREFIX.unpack(file.read(_PREFIX.size))
+            if (magic, version) != (_MAGIC, _VERSION):
+                return "has another format"
+            header = json.loads(file.read(min(length, _ALIGNMENT)))
+            found, checksum = header["key"], header["checksum"]
+        except (struct.error, ValueError, KeyError, TypeError):
+            return "has no readable header"
+        if found != key:
+            return "was made from other weights or for another layout"
+        if os.fstat(file.fileno()).st_size != image.size:
+            return "has the wrong size"
+        image.layer.map(file.fileno(), image.offsets)
+    return None if image.checksum() == checksum else "is damaged"
+
+
+def _write(path: Path, image: _Image, key: dict[str, Any]) -> None:
+    """The caller holds the lock, so a draft that is in the way is a killed writer's."""
+    image.layer.require_complete()
+    draft = path.with_suffix(".draft")
+    try:
+        with draft.open("wb", buffering=0) as file:
+
+            def put(data: memoryview, offset: int) -> None:
+                while data:
+                    written = os.pwrite(file.fileno(), data, offset)
+                    data, offset = data[written:], offset + written
+
+            file.truncate(image.size)
+            header = json.dumps({"key": key, "checksum": image.checksum(put)}).encode()
+            put(memoryview(_PREFIX.pack(_MAGIC, _VERSION, len(header)) + header), 0)
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The system releases the lock of a process that dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _inode(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_ino, path.stat().st_ctime_ns) if path.exists() else None
+
+
+def map_or_pack(
+    folder: Path, name: Any, source: Any, allocate: Callable[[], PackedExperts], fill: Callable[[PackedExperts], object]
+) -> PackedExperts:
+    """`fill(allocate())`, mapped from a file in `folder`. If no sound file is there, one process writes it.
+
+    `name` says which weights these are and in what format; `source` changes whenever their values may have. Both are
+    JSON values. A new `source` replaces the file of the same name.
+    """
+    image = _Image(allocate())
+    key = {"name": name, "source": digest(source), "layout": image.layout}
+    key = json.loads(json.dumps(key))
+    path = folder / f"{digest([name, image.layout])}.packed"
+    seen = _inode(path)
+    if (fault := _map(path, image, key)) is None:
+        return image.packed
+    try:
+        with _locked(path):
+            if _inode(path) != seen and (fault := _map(path, image := _Image(allocate()), key)) is None:
+                return image.packed
+            if path.exists():
+                _log.warning("%s %s, so the experts are packed again", path, fault)
+            if (free := shutil.disk_usage(folder).free) < image.size:
+                raise OSError(errno.ENOSPC, f"a layer needs {image.size / 1e9:.3g} GB, and {free / 1e9:.3g} GB is free")
+            fill((image := _Image(allocate())).packed)
+            _write(path, image, key)
+            if (fault := _map(path, image, key)) is not None:
+                raise OSError(errno.EIO, f"{path.name} {fault}, though it was just written")
+    except OSError as error:
+        error.strerror = f"{error.strerror} (while packing experts into {folder}; packed_cache names another folder)"
+        raise
+    return image.packed

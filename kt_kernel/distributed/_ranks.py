@@ -1,0 +1,46 @@
+"""Who this process is among the ranks, and the Gloo groups that carry their host tensors."""
+
+import os
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+
+_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def is_initialised() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    """A model is often loaded before Trainer or Accelerate starts the group. The launcher's variables tell then."""
+    if is_initialised():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def ranks_on_this_host() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def host_group(group: Any = None) -> Any:
+    """A Gloo group with the ranks and the time limit of `group`, by default all. They make it together, at first use.
+
+    It is never `group` itself: that may be NCCL's, and DDP sends on it at moments of its own choosing.
+    """
+    if not is_initialised():
+        raise RuntimeError(
+            "torch.distributed has not been started: create the Trainer or the Accelerator, or call "
+            "torch.distributed.init_process_group, before the model's first forward"
+        )
+    group = group or dist.group.WORLD
+    if group not in _host_groups:
+        options = getattr(group._get_backend(group._device_types[0]), "options", None)
+        _host_groups[group] = dist.new_group(
+            dist.get_process_group_ranks(group),
+            timeout=getattr(options, "_timeout", None),
+            backend="gloo",
+            use_local_synchronization=group.size() < dist.get_world_size(),
+        )
+    return _host_groups[group]

@@ -1,0 +1,36 @@
+"""The host's half of a step."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from kt_kernel import _step
+from kt_kernel._packed import PackedExperts, layer_of
+
+
+class Pools:
+    """Every expert is in this process's pools. All tensors are on the host, and results go into those given."""
+
+    def __init__(self, packed: PackedExperts) -> None:
+        self.packed = packed
+        self.num_experts = packed.num_experts
+        self.own = range(packed.num_experts)  # the ids of the packed experts
+
+    def forward(self, call: _step.Call, output: Tensor, saves: bool) -> Sequence[Tensor]:
+        """Returns what backward needs."""
+        saved = _step.empty_saved(call, self.packed.preactivation_width) if saves else None
+        _step.forward(layer_of(self.packed.handle), call, saved, output)
+        return saved or ()
+
+    def backward(
+        self,
+        call: _step.Call,
+        saved: Sequence[Tensor],
+        grad_output: Tensor,
+        rule: str,
+        adapter_grads: Sequence[Tensor | None],
+        grad_x: Tensor,
+    ) -> Tensor:
+        """Returns the gradient of the routing weights."""
+        layer = layer_of(self.packed.handle)
+        return _step.backward(layer, call, _step.Saved(*saved), grad_output, rule, adapter_grads, grad_x)[1]
