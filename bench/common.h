@@ -70,7 +70,6 @@ inline benchmark::Counter rate(Index amount) {
 
 template <class Body>
 void add(const std::string& name, Body body) {
-  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the library owns what it registers
   benchmark::RegisterBenchmark(name.c_str(), body)->UseRealTime()->Unit(benchmark::kMillisecond);
 }
 
