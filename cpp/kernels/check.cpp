@@ -1,5 +1,6 @@
 #include "kernels/check.h"
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -25,8 +26,7 @@ class Bench {
     Matrix& matrix = matrices_.emplace_back(Matrix{type, count, std::vector<float>(count)});
     const Rows result{matrix.memory.data(), type, columns};
     for (Index i = 0; i < count; ++i) {
-      state_ = state_ * 1664525 + 1013904223;
-      const float value = static_cast<float>(static_cast<std::int32_t>(state_) >> 24) / 32;
+      const float value = static_cast<float>(next_byte() - 128) / 32;
       if (type == DType::kBf16) {
         result.row<Bf16>(0)[i] = to_bf16(value);
       } else {
@@ -38,6 +38,14 @@ class Bench {
 
   float* floats(Index count) { return matrix(DType::kF32, 1, count).row<float>(0); }
   Bf16* halves(Index count) { return matrix(DType::kBf16, 1, count).row<Bf16>(0); }
+
+  // Each from `least` to `least + mask`.
+  std::byte* bytes(Index count, int mask = 0xff, int least = 0) {
+    Matrix& matrix = matrices_.emplace_back(Matrix{DType::kU8, count, std::vector<float>(ceil_div(count, 4))});
+    auto* result = reinterpret_cast<std::byte*>(matrix.memory.data());
+    for (Index i = 0; i < count; ++i) result[i] = static_cast<std::byte>(least + (next_byte() & mask));
+    return result;
+  }
 
   bool agrees_with(const Bench& other, float tolerance) const {
     for (std::size_t m = 0; m < matrices_.size(); ++m) {
@@ -58,9 +66,15 @@ class Bench {
     std::vector<float> memory;
 
     float at(Index i) const {
+      if (type == DType::kU8) return reinterpret_cast<const std::uint8_t*>(memory.data())[i];
       return type == DType::kBf16 ? to_float(reinterpret_cast<const Bf16*>(memory.data())[i]) : memory[i];
     }
   };
+
+  int next_byte() {
+    state_ = state_ * 1664525 + 1013904223;
+    return static_cast<int>(state_ >> 24);
+  }
 
   std::vector<Matrix> matrices_;
   std::uint32_t state_ = 1;
@@ -88,6 +102,65 @@ void try_turn(Bench& bench) {
   const Blocks blocks = blocks_at(bench.halves(2 * kBlockElements), 2);
   Prefetcher prefetcher(blocks, 2);
   bench.kernels.turn(blocks, bench.halves(2 * kBlockElements), prefetcher);
+}
+
+constexpr Index kGroupColumns = 32;
+constexpr Format kFormats[] = {
+    {Code::kFp8, ScaleType::kF32, kPanel, kGroupColumns}, {Code::kFp8, ScaleType::kBf16, 1, kGroupColumns},
+    {Code::kInt8, ScaleType::kF16, 1, kGroupColumns},     {Code::kInt4, ScaleType::kBf16, 1, kGroupColumns, true},
+    {Code::kFp4, ScaleType::kE8M0, 1, kGroupColumns},
+};
+
+CodedBlocks coded_block(Bench& bench, const Format& format) {
+  const Index bytes = kBlockElements * bits_of(format.code) / 8;
+  const Index record = kPanel * (size_of(format.scale_type) + 1);
+  // Such bytes make moderate scales.
+  const int least = format.scale_type == ScaleType::kE8M0 ? 124 : 0x38;
+  return {{bench.bytes(bytes), bytes, bytes, 1},
+          format.code,
+          {.first = bench.bytes(record * kPanel / kGroupColumns, 7, least),
+           .bytes = record,
+           .type = format.scale_type,
+           .per_row = format.group_rows == 1,
+           .zero_points = format.zero_points,
+           .group_columns = kGroupColumns,
+           .column_step = kPanel}};
+}
+
+void try_decode(Bench& bench) {
+  for (const Format& format : kFormats) {
+    const CodedBlocks coded = coded_block(bench, format);
+    Prefetcher nothing;
+    bench.kernels.decode(coded, bench.halves(kBlockElements), nothing);
+  }
+}
+
+void try_multiply_codes(Bench& bench) {
+  const Rows a = bench.matrix(DType::kF32, kFewRows, kPanel);
+  for (const Format& format : kFormats) {
+    const CodedBlocks coded = coded_block(bench, format);
+    for (Index rows = 1; rows <= kFewRows; ++rows) {
+      Prefetcher nothing;
+      bench.kernels.multiply_codes(coded, {a, bench.matrix(DType::kF32, kFewRows, kPanel), rows}, nothing);
+    }
+  }
+}
+
+void try_quantise(Bench& bench) {
+  constexpr Index kColumns = 56;
+  for (const Format& coded : kFormats) {
+    const Format format{coded.code, ScaleType::kBf16, 1, kColumns, coded.zero_points};
+    // These extremes make INT4's scale one, so that a fused multiply-add cannot move a tie.
+    const Rows source = bench.matrix(DType::kF32, 1, kColumns);
+    source.row<float>(0)[0] = -8;
+    source.row<float>(0)[1] = 7;
+    std::byte codes[kColumns + kQuantisingSlack] = {};
+    std::byte* kept = bench.bytes(kColumns + 4);
+    const bool in_range = bench.kernels.quantise(
+        {source, 1, kColumns, format, {codes, DType::kU8}, kept, reinterpret_cast<std::uint8_t*>(kept + 2)});
+    kept[3] = static_cast<std::byte>(in_range);
+    std::copy_n(codes, kColumns * bits_of(format.code) / 8, kept + 4);
+  }
 }
 
 template <auto Pack>
@@ -156,12 +229,15 @@ struct Trial {
   float tolerance = 0;
 };
 
-// An activation's results may be rounded to BF16 on one side only.
+// For results that are inexact, and may be rounded to BF16 on one side only.
 constexpr float kBf16Step = 1.0F / 128;
 
 constexpr Trial kTrials[] = {
     {"multiply", try_multiply},
     {"turn", try_turn},
+    {"decode", try_decode},
+    {"multiply_codes", try_multiply_codes, kBf16Step},
+    {"quantise", try_quantise},
     {"pack_rows", try_pack<&Kernels::pack_rows>},
     {"pack_columns", try_pack<&Kernels::pack_columns>},
     {"copy", try_copy},

@@ -96,11 +96,11 @@ KT_INLINE void activate_as(const Activation activation, const ActivationForward 
       if constexpr (kClamps<K>) saturate(g, u, activation, 1, kSavedWhenClamped);
       if (io.saved != nullptr) {
         Bf16* saved = io.saved + row * activation.saved_width() + column;
-        if constexpr (kGated) store(saved, g);
-        store(saved + (kGated ? kPanel : 0), u);
+        if constexpr (kGated) store_flushing(saved, g);
+        store_flushing(saved + (kGated ? kPanel : 0), u);
       }
       if constexpr (kClamps<K>) saturate(g, u, activation, 1, 1);
-      store(hidden + column, evaluate<K>(g, u, activation).value);
+      store_flushing(hidden + column, evaluate<K>(g, u, activation).value);
     }
   }
 }
@@ -128,9 +128,9 @@ KT_INLINE void activate_backward_as(const Activation activation, const Activatio
       dot += hidden * grad;
       if (io.grad_lora != nullptr) grad += load<N>(io.grad_lora + row * kPanel + column);
       grad *= io.row_weights[row];
-      store(io.hidden.row<Operand>(row) + column, hidden);
-      if constexpr (kGated) store(io.grad_gate.row<Operand>(row) + column, grad * by_gate);
-      store(io.grad_up.row<Operand>(row) + column, grad * by_up);
+      store_flushing(io.hidden.row<Operand>(row) + column, hidden);
+      if constexpr (kGated) store_flushing(io.grad_gate.row<Operand>(row) + column, grad * by_gate);
+      store_flushing(io.grad_up.row<Operand>(row) + column, grad * by_up);
     }
     io.dots[row] = sum_lanes<N>(dot);
   }

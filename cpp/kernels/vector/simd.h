@@ -124,6 +124,15 @@ KT_INLINE void store(Bf16* to, V values) {
   write(to, narrow<kLanesOf<V>>(round_to_bf16<kLanesOf<V>>(values)));
 }
 
+// The same, but a denormal may become zero, as it does in the arithmetic that made the values.
+template <class T, class V>
+KT_INLINE void store_flushing(T* to, V values) {
+#ifdef __AVX512BF16__
+  if constexpr (std::is_same_v<T, Bf16> && kLanesOf<V> == 16) return write(to, _mm512_cvtneps_pbh(values));
+#endif
+  store(to, values);
+}
+
 template <int N, int Block, bool Upper>
 struct Butterfly {
   static constexpr int of(int lane) { return (lane & ~Block) + ((lane & Block) != 0 ? N : 0) + (Upper ? Block : 0); }
