@@ -166,6 +166,18 @@ class PackedExperts:
     def unpack_bias(self, expert: int, projection: Projection) -> torch.Tensor:
         return torch.tensor(self._layer.bias(expert, projection), dtype=torch.float32, device="cpu")
 
+    def dequantise(self) -> None:
+        """From now on, hold the same values in BF16. Graphs that were built before keep the old copy."""
+        if not self.weight_format.quantised:
+            return
+        sizes = self.num_experts, self.hidden_size, self.intermediate_size
+        plain = PackedExperts(*sizes, epilogue=self.epilogue, has_bias=self.has_bias, placement=self.placement)
+        for expert, projection in itertools.product(range(self.num_experts), self.projections):
+            plain.store(expert, projection, self.unpack(expert, projection))
+            if self.has_bias:
+                plain.store_bias(expert, projection, self.unpack_bias(expert, projection))
+        vars(self).update(vars(plain))
+
     def __reduce__(self) -> NoReturn:
         raise TypeError("packed experts cannot be pickled or deep-copied: load the model again instead")
 

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from kt_kernel import _core
+from kt_kernel._formats import FORMATS
 from kt_kernel.cli._machine import choose_dtype
 from kt_kernel.cli._models import load_config
 from kt_kernel.cli._report import print_table, say, size
@@ -59,7 +60,7 @@ def run(options: Namespace) -> int:
     say("free memory", size(free))
 
     rows = []
-    for name in ("bf16",):
+    for name in FORMATS:
         experts = sum(map(Options(name).packed_bytes, stored))
         to_train = experts + dense + adapters
         rows.append((name, size(experts), size(experts + dense), size(to_train), "yes" if to_train <= free else "no"))

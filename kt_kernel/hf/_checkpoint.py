@@ -3,12 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from kt_kernel._formats import WeightFormat
 from kt_kernel._packed import PackedExperts, Projection
 from kt_kernel.hf._layout import Layout, rows_of
+from kt_kernel.hf._quantised import Quantised, companion_name, is_quantised, recognise
+from kt_kernel.hf._schemes import Scheme, scheme_of
 from kt_kernel.hf._shards import Shards, StoredTensor
 
 # What families call one expert's matrices.
@@ -32,6 +37,14 @@ _ALWAYS_INTERLEAVED = "experts.w13_weight"
 # A matrix is `<block>.<key>`. Its companions (bias, scales, packed codes) add a suffix that begins with "_".
 _PER_EXPERT = re.compile(rf"(.*)\.(experts\.(\d+)\.({'|'.join(PER_EXPERT_NAMES)})\.weight)(_\w+)?")
 _STACKED = re.compile(rf"(.*)\.({'|'.join(map(re.escape, _STACKED_NAMES))})(_\w+)?")
+
+
+@contextmanager
+def _naming(source: object) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot load {source}: {error}") from None
 
 
 @dataclass
@@ -84,28 +97,42 @@ class Source:
     index: int | None
     transposed: bool
     rows: slice
-    shape: tuple[int, ...]  # that the weights' tensor must have
+    shape: tuple[int, ...]  # that the weights' tensor must have, if it is not quantised
+    quantised: Quantised | None = None
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        return WeightFormat() if self.quantised is None else self.quantised.format_of(self.rows)
 
     def check(self, has_bias: bool) -> None:
         tensors = self.stored.tensors
-        expected = {"": self.shape}
+        shape = (*self.shape[:-2], *self.shape[:-3:-1]) if self.transposed else self.shape
+        expected = {} if self.quantised else {"": self.shape}
         if has_bias:
-            expected["_bias"] = (*self.shape[:-2], self.shape[-1 if self.transposed else -2])
+            expected["_bias"] = shape[:-1]
+        for suffix in expected.keys() - tensors.keys():
+            raise ValueError(f"{next(iter(tensors.values())).file.parent} lacks {self.stored.name}{suffix}")
+        if self.quantised and self.quantised.shape != shape:
+            raise ValueError(f"{self.quantised.codes} holds {list(self.quantised.shape)} weights, not {list(shape)}")
         for suffix, tensor in tensors.items():
             if suffix == "_bias" and not has_bias:
                 raise ValueError(f"{tensor} is a bias, and this layer has none")
-            if suffix not in expected or not tensor.dtype.is_floating_point or tensor.dtype.itemsize < 2:
-                raise ValueError(f"{tensor} belongs to quantised weights, which cannot be read yet")
-            if tensor.shape != expected[suffix]:
+            if suffix in expected and tensor.shape != expected[suffix]:
                 raise ValueError(f"{tensor} has the shape {list(tensor.shape)}, not {list(expected[suffix])}")
-        for suffix in expected.keys() - tensors.keys():
-            raise ValueError(f"{next(iter(tensors.values())).file.parent} lacks {self.stored.name}{suffix}")
+            if suffix not in expected and not self.quantised:
+                raise ValueError(f"{tensor} belongs to quantised weights, but {self.stored.name} is not quantised")
 
     def store(self, experts: PackedExperts, slot: int, projection: Projection) -> None:
-        weight = self.stored.tensors[""].read(self.index)
-        experts.store(slot, projection, (weight.T if self.transposed else weight)[self.rows])
+        tensors = self.stored.tensors
+        with _naming(self.quantised or tensors[""]):
+            if self.quantised:
+                self.quantised.store(self.index, self.rows, experts, slot, projection)
+            else:
+                weight = tensors[""].read(self.index)
+                experts.store(slot, projection, (weight.T if self.transposed else weight)[self.rows])
         if experts.has_bias:
-            experts.store_bias(slot, projection, self.stored.tensors["_bias"].read(self.index)[self.rows])
+            with _naming(tensors["_bias"]):
+                experts.store_bias(slot, projection, tensors["_bias"].read(self.index)[self.rows])
 
 
 Plan = list[tuple[int, Projection, Source]]
@@ -116,7 +143,7 @@ def find_blocks(shards: Shards) -> list[Block]:
     for name, tensor in shards.tensors.items():
         key: tuple[int | None, str]
         # A bias per expert is filed with its matrix, so that it cannot be dropped unseen.
-        if match := _PER_EXPERT.fullmatch(re.sub(r"\.bias$", ".weight_bias", name)):
+        if match := _PER_EXPERT.fullmatch(re.sub(r"\.bias$", ".weight_bias", companion_name(name))):
             block, matrix, expert, leaf, suffix = match.groups()
             key = int(expert), PER_EXPERT_NAMES[leaf]
         elif match := _STACKED.fullmatch(name):
@@ -140,7 +167,7 @@ def _is_transposed(block: Block, layout: Layout) -> bool:
     return block.stacked and layout.transposed
 
 
-def plan(block: Block, layout: Layout, source_of_slot: Iterable[int]) -> Plan:
+def plan(block: Block, layout: Layout, source_of_slot: Iterable[int], scheme: Scheme = ()) -> Plan:
     """What to read for each slot. Everything that the headers can show to be wrong is an error here."""
     transposed = _is_transposed(block, layout)
     count = block.num_experts
@@ -159,9 +186,22 @@ def plan(block: Block, layout: Layout, source_of_slot: Iterable[int]) -> Plan:
                 if transposed != (projection == "down"):
                     shape = shape[::-1]
                 source = Source(stored, expert if block.stacked else None, transposed, rows, (*stack, *shape))
+                if is_quantised(stored.tensors):
+                    source = replace(source, quantised=recognise(stored.name, stored.tensors, scheme, transposed))
                 source.check(layout.has_bias)
                 steps.append((slot, projection, source))
     return steps
+
+
+def stored_format(steps: Plan, must_agree: bool) -> WeightFormat:
+    """The format that holds all of a layer's matrices as published; if there is none, BF16 or an error."""
+    sources = {source.weight_format: source for *_, source in steps}
+    if len(sources) > 1:  # a fused matrix may be cut within a block, which then needs a scale for each row
+        sources = {replace(weight_format, group_rows=1): source for weight_format, source in sources.items()}
+    if len(sources) > 1 and must_agree:
+        found = " and ".join(f"{source.stored.name} is {source.weight_format}" for source in sources.values())
+        raise ValueError(f"the experts of a layer must share a format, but {found}; choose one with `weights`")
+    return next(iter(sources)) if len(sources) == 1 else WeightFormat()
 
 
 def stream(steps: Plan, experts: PackedExperts, advance: Callable[[int], object] = lambda _: None) -> None:
@@ -171,16 +211,19 @@ def stream(steps: Plan, experts: PackedExperts, advance: Callable[[int], object]
         advance(1)
 
 
-def _interleaves(path: Path) -> bool:
-    config = (path if path.is_dir() else path.parent) / "config.json"
-    return config.is_file() and json.loads(config.read_text(encoding="utf-8")).get("model_type") == "gpt_oss"
+def _config_beside(path: Path) -> dict[str, Any]:
+    file = (path if path.is_dir() else path.parent) / "config.json"
+    return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
 
 
 def load_layer(
     experts: PackedExperts, path: str | os.PathLike[str], layer_idx: int, source_of_slot: Sequence[int]
 ) -> None:
     """Fills slot `p` of `experts` with expert `source_of_slot[p]` of one layer of the checkpoint at `path`."""
-    blocks = find_blocks(Shards.open_local(path))
+    shards, config = Shards.open_local(path), _config_beside(Path(path))
+    quantisation = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
+    scheme = scheme_of(quantisation, shards)
+    blocks = find_blocks(shards)
     found = [block for block in blocks if re.search(rf"(^|\.)layers\.{layer_idx}(\.|$)", block.name)]
     # Beside the decoder there may be a vision tower or a multi-token predictor, with layers of its own.
     found = [block for block in found if not re.search("mtp|vis(ion|ual)|talker", block.name)] or found
@@ -194,6 +237,6 @@ def load_layer(
         experts.intermediate_size,
         experts.epilogue,
         experts.has_bias,
-        interleaved=_interleaves(Path(path)),
+        interleaved=config.get("model_type") == "gpt_oss",
     )
-    stream(plan(found[0], layout, source_of_slot), experts)
+    stream(plan(found[0], layout, source_of_slot, scheme), experts)

@@ -140,6 +140,8 @@ class OffloadedExperts(nn.Module):
             yield expert, projection, weight.addmm_(b[expert, rows], a[expert], alpha=lora.scale).bfloat16()
 
     def merge(self, parameter: str, lora: Lora) -> None:
+        """Quantised experts become BF16 for good: quantising the sum would lose most of the adapter."""
+        self.packed.dequantise()
         for expert, projection, weight in self.merged(parameter, lora):
             self.packed.store(expert, projection, weight)
         self.layer.keep_resident(self.layer.resident_ids)

@@ -1,7 +1,8 @@
 """The sizes of a transformers experts module, and where each projection lies in its stacked parameters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from kt_kernel._formats import WeightFormat
 from kt_kernel._packed import Epilogue, Projection
 
 
@@ -23,6 +24,7 @@ class Layout:
     transposed: bool = False  # parameters are [E, in, out]
     interleaved: bool = False  # gate and up rows alternate
     scales_input: bool = False  # Llama-4: the routing weight multiplies an expert's input
+    stored_format: WeightFormat = field(default_factory=WeightFormat)  # the checkpoint's
 
     @property
     def parameters(self) -> dict[str, tuple[Projection, ...]]:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +14,15 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.logging import tqdm
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from kt_kernel.hf._checkpoint import Block, Plan, find_blocks, plan, stream
+from kt_kernel.hf._checkpoint import Block, Plan, find_blocks, plan, stored_format, stream
 from kt_kernel.hf._experts import OffloadedExperts
 from kt_kernel.hf._layout import Layout
 from kt_kernel.hf._names import HUB_OPTIONS, ModelNames, fetch
 from kt_kernel.hf._offload import install
 from kt_kernel.hf._options import Options, require_memory
 from kt_kernel.hf._origins import origin_of_plan
+from kt_kernel.hf._quantised import decoded
+from kt_kernel.hf._schemes import Scheme, scheme_of
 from kt_kernel.hf._shards import Shards, StoredTensor
 from kt_kernel.hf._survey import meta_model, takeable
 
@@ -61,7 +64,12 @@ class _Swap(HfQuantizer):
 
 
 def _plan_experts(
-    shards: Shards, names: ModelNames, layouts: dict[str, Layout], owners: dict[str, str], options: Options
+    shards: Shards,
+    names: ModelNames,
+    layouts: dict[str, Layout],
+    owners: dict[str, str],
+    options: Options,
+    scheme: Scheme,
 ) -> tuple[dict[str, Plan], dict[str, StoredTensor]]:
     """What to read for each module that owns its weights, and the checkpoint's other tensors."""
     plans: dict[str, Plan] = {}
@@ -73,7 +81,7 @@ def _plan_experts(
         for module in modules:
             count = layouts[module].num_experts
             own = [first + expert for expert in options.own_experts(layouts[module])]
-            plans[owners[module]] = plan(block, layouts[module], own)
+            plans[owners[module]] = plan(block, layouts[module], own, scheme)
             first += count
         if modules:
             if block.num_experts != first:
@@ -92,7 +100,11 @@ def _modules_of(block: Block, names: ModelNames) -> list[str]:
 
 def _dtype(asked: Any, config: Any, tensors: dict[str, StoredTensor]) -> torch.dtype:
     if asked in (None, "auto"):
-        stored = (tensor.dtype for tensor in tensors.values() if tensor.dtype_code in ("BF16", "F16", "F32"))
+        stored = (
+            tensor.dtype
+            for tensor in tensors.values()
+            if tensor.dtype_code in ("BF16", "F16", "F32") and "scale" not in tensor.name
+        )
         asked = config.dtype or next(stored, torch.bfloat16)
     dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
     if not isinstance(dtype, torch.dtype):
@@ -150,17 +162,22 @@ def from_pretrained(
             config or name, return_unused_kwargs=True, trust_remote_code=trust, **hub, **hf_kwargs
         )
         hf_kwargs.pop("name_or_path", None)
-    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True))):
-        raise NotImplementedError(f"{name} is a quantised checkpoint, which cannot be read yet")
+    config = copy.deepcopy(config)
+    # transformers must not see this: the model that it builds is not quantised.
+    found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config(decoder=True))]
 
-    skeleton = meta_model(copy.deepcopy(config), trust)
+    skeleton = meta_model(config, trust)
     layers = takeable(skeleton)
     layouts = {finding.name: layout for finding, layout in layers}
     owners = {finding.name: finding.tied_to or finding.name for finding, _ in layers}
     shards = Shards.open(name, lambda file: fetch(name, file, hub))
     names = ModelNames(skeleton, hf_kwargs.get("key_mapping"))
-    plans, others = _plan_experts(shards, names, layouts, owners, options)
+    scheme = scheme_of(found[0] or found[1], shards)
+    plans, others = _plan_experts(shards, names, layouts, owners, options, scheme)
+    formats = {module: stored_format(steps, must_agree=weights == "auto") for module, steps in plans.items()}
+    layouts = {module: replace(layout, stored_format=formats[owners[module]]) for module, layout in layouts.items()}
     dtype = _dtype(asked_dtype, config, others)
+    others = decoded(others, scheme, dtype, is_used=names)
 
     needed = sum(options.packed_bytes(layouts[module]) for module in plans)
     if hf_kwargs.get("device_map") in (None, "cpu"):

@@ -30,7 +30,10 @@ def _offload(model: Any, name: str, tied_to: str | None, layout: Layout, options
     experts = OffloadedExperts(stock, layout, options)
     if tied_to is None:
         require_memory(options.packed_bytes(layout), f"packing {name}")
-        experts.pack(stock)
+        try:
+            experts.pack(stock)
+        except ValueError as error:
+            raise ValueError(f"cannot offload {name}: {error}") from None
     else:
         experts.layer = model.get_submodule(tied_to).layer
     install(model, name, experts)

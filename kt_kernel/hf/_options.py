@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kt_kernel import _core
+from kt_kernel._formats import FORMATS, WeightFormat
 from kt_kernel._packed import PackedExperts, Placement
 from kt_kernel.distributed._exchange import own_experts
 from kt_kernel.distributed._packed_file import default_folder
 from kt_kernel.distributed._ranks import rank_and_world_size, ranks_on_this_host
 from kt_kernel.hf._layout import Layout
 
-_WEIGHTS = ("auto", "bf16", "fp8", "int8", "int4", "mxfp4")
+_WEIGHTS = ("auto", *FORMATS)
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,6 @@ class Options:
             count = getattr(self, name)
             if count is not None and (type(count) is not int or count < 0):
                 raise ValueError(f"{name} must be a whole number that is not negative, not {count!r}")
-        if self.weights not in ("auto", "bf16"):
-            raise NotImplementedError(f"weights={self.weights!r} is not supported yet")
         if type(self.expert_parallel) is not bool:
             raise ValueError(f"expert_parallel must be True or False, not {self.expert_parallel!r}")
         if not isinstance(self.packed_cache, str | os.PathLike | bool | None):
@@ -55,9 +54,14 @@ class Options:
             raise ValueError(f"gpu_experts is {self.gpu_experts}, but this process has {len(own)} experts in a layer")
         return own
 
+    def weight_format(self, layout: Layout) -> WeightFormat:
+        """A checkpoint that has the code asked for keeps its own groups and scales."""
+        return layout.stored_format if self.weights in ("auto", layout.stored_format.name) else FORMATS[self.weights]
+
     def packed_bytes(self, layout: Layout) -> int:
         """Host memory for one layer, without padding."""
-        return 2 * layout.num_weights * len(self.own_experts(layout)) // layout.num_experts
+        sizes = layout.hidden_size, layout.intermediate_size, layout.epilogue.has_gate
+        return len(self.own_experts(layout)) * self.weight_format(layout).expert_bytes(*sizes)
 
     def allocate(self, layout: Layout) -> PackedExperts:
         return PackedExperts(
@@ -66,6 +70,7 @@ class Options:
             layout.intermediate_size,
             epilogue=layout.epilogue,
             has_bias=layout.has_bias,
+            weight_format=self.weight_format(layout),
             placement=Placement(self.threads or 0, self.pools or 0),
         )
 

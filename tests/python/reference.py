@@ -53,9 +53,15 @@ class Case:
     def batch(self):
         return self.x, self.ids, self.routing
 
-    def pack(self, **placement):
+    def pack(self, weight_format=None, **placement):
         sizes = self.experts, self.hidden, self.intermediate
-        packed = PackedExperts(*sizes, epilogue=self.epilogue, has_bias=self.has_bias, placement=Placement(**placement))
+        packed = PackedExperts(
+            *sizes,
+            epilogue=self.epilogue,
+            has_bias=self.has_bias,
+            placement=Placement(**placement),
+            weight_format=weight_format,
+        )
         for expert in range(self.experts):
             for name, weight in self.weights.items():
                 packed.store(expert, name, weight[expert])
