@@ -32,6 +32,13 @@ void prefetch_scales(const CodedBlocks& coded) {
   }
 }
 
+// A single walk does best with one stream of addresses, fetched a little ahead of itself.
+Blocks just_ahead_of(Blocks blocks) {
+  constexpr Index kDistance = 4096;
+  blocks.first += kDistance;
+  return blocks;
+}
+
 // The blocks as a BF16 panel: where they lie, or in `scratch`.
 const Bf16* panel_of(const Kernels& kernels, const CodedBlocks& weights, bool turned, Bf16* scratch,
                      Prefetcher& prefetcher) {
@@ -79,6 +86,7 @@ Work multiply_strip(const Kernels& kernels, const Strip& strip, const StripProdu
     CodedBlocks next = step + 1 < steps ? some_of(strip.weights, all.part(step + 1, steps)) : following().weights;
     next.blocks.count = lesser(next.blocks.count, range.size());
     prefetch_scales(next);
+    if (passes == 1 && !coded) next.blocks = just_ahead_of(weights.blocks);
     Prefetcher prefetcher(next.blocks, passes * range.size());
     const Gemm gemm{.a = product.a.from(0, strip.first_depth + range.begin * kPanel),
                     .panel = in_registers ? nullptr : panel_of(kernels, weights, turned, scratch, prefetcher),

@@ -12,9 +12,10 @@ namespace kt::vector {
 namespace {
 
 // Deep steps start and end a tile less often. With few rows, writing a panel to scratch is much of the work, and it
-// matters more that the panel stays in L1.
+// matters more that the panel stays in L1. So it does for a single tile, which may walk the panel several times.
 template <class Tier>
 Index depth_step(Index rows, bool in_scratch) {
+  if (!in_scratch && rows > 1 && rows <= Tier::kRows) return 4 * kPanel;
   if (!in_scratch || rows > 8 * Tier::kRows) return kMaxDepthStep;
   return rows > 4 * Tier::kRows ? 8 * kPanel : 2 * kPanel;
 }
