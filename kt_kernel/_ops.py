@@ -9,7 +9,7 @@ from kt_kernel import _step
 from kt_kernel._adapters import Adapters
 from kt_kernel._packed import PackedExperts, layer_of
 from kt_kernel._step import Call, Rule, Saved
-from kt_kernel._tensors import empty_like
+from kt_kernel._tensors import empty_like, restored
 
 _CALL = (
     "Tensor handle, Tensor x, Tensor expert_ids, Tensor routing_weights, "
@@ -131,4 +131,4 @@ def moe(
         rule,
         experts.preactivation_width if trains else 0,
     )
-    return output.view(x.shape).to(x.dtype)
+    return restored(output, x.shape, x.dtype)

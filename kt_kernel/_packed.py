@@ -95,7 +95,7 @@ class PackedExperts:
         self.has_bias = has_bias
         self.placement = placement or Placement()
         self.weight_format = weight_format or WeightFormat()
-        self._layer = _core.Layer(
+        self.core = _core.Layer(
             experts=num_experts,
             hidden=hidden_size,
             intermediate=intermediate_size,
@@ -109,14 +109,14 @@ class PackedExperts:
             numa_nodes=self.placement.numa_nodes,
             format=self.weight_format.for_core(),
         )
-        self.preactivation_width: int = self._layer.preactivation_width
+        self.preactivation_width: int = self.core.preactivation_width
         # Ops take the layer as a tensor: compiled code then serves every layer, and a graph that
         # saved the handle keeps the weights alive.
         layer_id = next(_layer_ids)
-        _layers[layer_id] = self._layer
+        _layers[layer_id] = self.core
         with torch.inference_mode(False):
             self.handle = torch.tensor(layer_id, device="cpu")
-        vars(self.handle)["layer"] = self._layer
+        vars(self.handle)["layer"] = self.core
 
     @property
     def projections(self) -> tuple[Projection, ...]:
@@ -124,7 +124,7 @@ class PackedExperts:
 
     @property
     def nbytes(self) -> int:
-        return self._layer.bytes
+        return self.core.bytes
 
     def shape_of(self, projection: Projection) -> tuple[int, int]:
         """(out, in), as in `torch.nn.Linear`."""
@@ -134,7 +134,7 @@ class PackedExperts:
     def store(self, expert: int, projection: Projection, weight: torch.Tensor) -> None:
         """Pack one `[out, in]` matrix of any float dtype and strides, quantised to the format. No reference is kept."""
         weight = as_core_float(f"the {projection} weight", weight)
-        self._layer.store(expert, projection, share(weight if 1 in weight.stride() else weight.contiguous()))
+        self.core.store(expert, projection, share(weight if 1 in weight.stride() else weight.contiguous()))
 
     def store_codes(
         self,
@@ -152,19 +152,19 @@ class PackedExperts:
         if scales.dtype != (dtype := SCALE_DTYPES[self.weight_format.scale_type]):
             raise TypeError(f"the scales of the {projection} weight must be {dtype}, not {scales.dtype}")
         parts = (None if part is None else _as_bytes(part) for part in (codes, scales, zero_points))
-        self._layer.store_codes(expert, projection, *map(share, parts))
+        self.core.store_codes(expert, projection, *map(share, parts))
 
     def store_bias(self, expert: int, projection: Projection, bias: torch.Tensor) -> None:
-        self._layer.store_bias(expert, projection, share(as_core_float(f"the {projection} bias", bias)))
+        self.core.store_bias(expert, projection, share(as_core_float(f"the {projection} bias", bias)))
 
     def unpack(self, expert: int, projection: Projection) -> torch.Tensor:
         """The BF16 `[out, in]` matrix that the kernels multiply by."""
         weight = torch.empty(self.shape_of(projection), dtype=torch.bfloat16, device="cpu")
-        self._layer.unpack(expert, projection, share(weight))
+        self.core.unpack(expert, projection, share(weight))
         return weight
 
     def unpack_bias(self, expert: int, projection: Projection) -> torch.Tensor:
-        return torch.tensor(self._layer.bias(expert, projection), dtype=torch.float32, device="cpu")
+        return torch.tensor(self.core.bias(expert, projection), dtype=torch.float32, device="cpu")
 
     def dequantise(self) -> None:
         """From now on, hold the same values in BF16. Graphs that were built before keep the old copy."""

@@ -32,6 +32,11 @@ class Saved(NamedTuple):
     lora_products: torch.Tensor
 
 
+def _as_rows(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    tensor = tensor if tensor.dim() == 2 else tensor.flatten(0, -2)
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def normalise(
     hidden_size: int, x: torch.Tensor, expert_ids: torch.Tensor, routing_weights: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -45,7 +50,7 @@ def normalise(
         raise ValueError(f"x must be [..., tokens, {hidden_size}], not {list(x.shape)}")
     if expert_ids.numel() > _core.MAX_SLOTS:
         raise ValueError(f"one call takes at most {_core.MAX_SLOTS} tokens x top_k, not {list(expert_ids.shape)}")
-    rows = x.flatten(0, -2)
+    rows = _as_rows(x, x.dtype)
     if expert_ids.dim() < 2 or expert_ids.shape[:-1] not in (x.shape[:-1], rows.shape[:1]):
         raise ValueError(f"expert_ids must have a row for each token of x {list(x.shape)}: {list(expert_ids.shape)}")
     if routing_weights.shape != expert_ids.shape:
@@ -53,7 +58,7 @@ def normalise(
             f"routing_weights must have the shape of expert_ids {list(expert_ids.shape)}, "
             f"not {list(routing_weights.shape)}"
         )
-    return rows, expert_ids.flatten(0, -2).long(), routing_weights.flatten(0, -2).float()
+    return rows, _as_rows(expert_ids, torch.int64), _as_rows(routing_weights, torch.float32)
 
 
 def draw_seed(dropout: float) -> torch.Tensor | None:

@@ -14,7 +14,7 @@ CORE_DTYPES = {torch.bfloat16: "bfloat16", torch.float32: "float32"}
 
 def share(tensor: torch.Tensor | None) -> Any:
     """A DLPack capsule: the extension sees dtype, shape and strides without linking torch."""
-    return None if tensor is None else to_dlpack(tensor.detach())
+    return None if tensor is None else to_dlpack(tensor)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> torch.Tensor:
@@ -30,10 +30,16 @@ def empty_like(tensor: torch.Tensor) -> torch.Tensor:
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """A private copy. It avoids torch's threads, which would then spin on the cores that the pools need."""
-    tensor = tensor.detach().contiguous()
+    tensor = tensor.contiguous()
     copy = empty(tensor.shape, tensor.dtype) if tensor.dtype in CORE_DTYPES else torch.empty_like(tensor)
     ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
     return copy
+
+
+def restored(rows: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    """A result in the caller's shape and dtype. With cold caches even a call that changes nothing costs 20 us."""
+    rows = rows if rows.shape == shape else rows.view(shape)
+    return rows if rows.dtype == dtype else rows.to(dtype)
 
 
 def require_tensor(name: str, value: object) -> torch.Tensor:
@@ -45,8 +51,8 @@ def require_tensor(name: str, value: object) -> torch.Tensor:
 
 
 def require_host_tensor(name: str, value: object) -> None:
-    if (device := require_tensor(name, value).device).type != "cpu":
-        raise ValueError(f"{name} must be on the CPU, not on {device}")
+    if not (tensor := require_tensor(name, value)).is_cpu:
+        raise ValueError(f"{name} must be on the CPU, not on {tensor.device}")
 
 
 def as_core_float(name: str, tensor: torch.Tensor, any_device: bool = False) -> torch.Tensor:

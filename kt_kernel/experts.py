@@ -15,7 +15,7 @@ from kt_kernel._adapters import Adapters
 from kt_kernel._bound_adapters import LORA_NAMES, BoundAdapters, bind_adapters
 from kt_kernel._methods import parse_method
 from kt_kernel._packed import PackedExperts, Placement
-from kt_kernel._tensors import CORE_DTYPES, as_core_float, empty_like, require_host_tensor
+from kt_kernel._tensors import CORE_DTYPES, as_core_float, empty_like, require_host_tensor, restored
 from kt_kernel.hybrid._halves import Halves
 from kt_kernel.hybrid._layer import HybridLayer, State
 from kt_kernel.hybrid._pools import Pools
@@ -317,7 +317,7 @@ class KTMoEWrapper:
                 with self._lock:
                     self._require_room()
                     self._records.append(_Record(layer, state, bound, x.shape, x.dtype, weights.shape))
-            return output.view(x.shape).to(x.dtype)
+            return restored(output, x.shape, x.dtype)
 
         return layer.start_forward(call, saves, copies=saves or detached, detached=detached).then(finish)
 
@@ -343,6 +343,7 @@ class KTMoEWrapper:
         grad = as_core_float("grad_output", grad_output, any_device=True)
         if grad.shape not in (record.x_shape, call.x.shape):
             raise ValueError(f"grad_output must have the output's shape {list(record.x_shape)}, not {list(grad.shape)}")
+        rows = grad if grad.dim() == 2 else grad.reshape(call.x.shape)
         returns_dict = record.bound is not None and buffers is None
         rule = self._rule(returns_dict)
         grads = [
@@ -353,12 +354,12 @@ class KTMoEWrapper:
         def finish(grad_x: Tensor, grad_weights: Tensor) -> _Gradients:
             with self._lock:
                 self._records = [other for other in self._records if other is not record]
-            grad_x = grad_x.view(record.x_shape).to(record.x_dtype)
+            grad_x = restored(grad_x, record.x_shape, record.x_dtype)
             if returns_dict:
                 return grad_x, {f"grad_{name}": g for name, g in zip(LORA_NAMES, grads, strict=True) if g is not None}
             for buffer, computed in zip(buffers or (), grads, strict=False):
                 if buffer is not None and computed is not None and computed is not buffer:
                     buffer.detach().copy_(computed)
-            return grad_x, grad_weights.view(record.routing_shape)
+            return grad_x, restored(grad_weights, record.routing_shape, torch.float32)
 
-        return record.layer.start_backward(record.state, grad.reshape(call.x.shape), rule, grads, detached).then(finish)
+        return record.layer.start_backward(record.state, rows, rule, grads, detached).then(finish)

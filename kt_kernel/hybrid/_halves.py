@@ -1,6 +1,5 @@
 """Runs a step's two halves at once: the host's on a background thread, the device's on the caller's."""
 
-import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar, cast
@@ -32,14 +31,17 @@ class Halves(Generic[T]):
         detached: bool,
     ) -> None:
         self._join, self._from_resident = join, None
+        self._background: Background[Any] | None = None
+        self._host = host
+        if resident is None and not detached:
+            return
         in_inference = torch.is_inference_mode_enabled()
 
         def run_host() -> Any:
             with torch.inference_mode(in_inference), torch.no_grad(), record_function(f"kt_moe::{name}.host"):
                 return host()
 
-        self._background = Background(run_host) if resident or detached else None
-        self._from_host = self._background.result if self._background else run_host
+        self._background = Background(run_host)
         if resident is None:
             return
         try:
@@ -55,9 +57,9 @@ class Halves(Generic[T]):
             raise
 
     def then(self, finish: Callable[..., U]) -> "Halves[U]":
-        """The same step, with `finish(*result)` as its result."""
+        """Makes `finish(*result)` this step's result."""
         join = self._join
-        following: Any = copy.copy(self)
+        following: Any = self
         following._join = lambda *halves: finish(*cast(Any, join(*halves)))
         return following
 
@@ -68,6 +70,8 @@ class Halves(Generic[T]):
 
     def result(self) -> T:
         """Once, and on the thread that owns the device."""
-        from_host = self._from_host()
+        if self._background is None:
+            return self._join(self._host(), None)
+        from_host = self._background.result()
         with torch.no_grad():
             return self._join(from_host, self._from_resident)

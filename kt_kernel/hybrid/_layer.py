@@ -11,7 +11,7 @@ from kt_kernel import _step
 from kt_kernel._adapters import Adapters
 from kt_kernel._ops import moe, refuse_second_derivative
 from kt_kernel._step import Call, Rule
-from kt_kernel._tensors import empty_like, snapshot
+from kt_kernel._tensors import empty_like, restored, snapshot
 from kt_kernel.hybrid._halves import Halves
 from kt_kernel.hybrid._pools import Pools
 from kt_kernel.hybrid._resident import ResidentPass, Residents
@@ -73,7 +73,7 @@ class HybridLayer:
         # What follows branches on the routing and starts a thread, so a compiled model leaves its graph for it.
         run = torch.compiler.disable(self._differentiable) if torch.compiler.is_compiling() else self._differentiable
         output = run(_step.normalise(packed.hidden_size, *inputs), adapters or Adapters(), rule, dropout)
-        return output.view(x.shape).to(x.dtype)
+        return restored(output, x.shape, x.dtype)
 
     def _differentiable(self, inputs: Sequence[Tensor], adapters: Adapters, rule: Rule, dropout: float) -> Tensor:
         tensors, scales, layout = adapters.flatten()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from kt_kernel import _step
-from kt_kernel._packed import PackedExperts, layer_of
+from kt_kernel._packed import PackedExperts
 
 
 class Pools:
@@ -19,7 +19,7 @@ class Pools:
     def forward(self, call: _step.Call, output: Tensor, saves: bool) -> Sequence[Tensor]:
         """Returns what backward needs."""
         saved = _step.empty_saved(call, self.packed.preactivation_width) if saves else None
-        _step.forward(layer_of(self.packed.handle), call, saved, output)
+        _step.forward(self.packed.core, call, saved, output)
         return saved or ()
 
     def backward(
@@ -32,5 +32,5 @@ class Pools:
         grad_x: Tensor,
     ) -> Tensor:
         """Returns the gradient of the routing weights."""
-        layer = layer_of(self.packed.handle)
+        layer = self.packed.core
         return _step.backward(layer, call, _step.Saved(*saved), grad_output, rule, adapter_grads, grad_x)[1]

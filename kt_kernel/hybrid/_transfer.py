@@ -32,6 +32,8 @@ def to_host(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Need not wait, so `tensor` must not be written afterwards."""
+    if device == tensor.device:
+        return tensor
     if device.type not in _PINNING_DEVICES:
         return tensor.to(device)
     if not tensor.is_pinned():

@@ -96,7 +96,7 @@ def test_dropout_follows_the_manual_seed():
 def test_a_graph_keeps_its_weights_alive_and_then_lets_them_go():
     case = Case()
     packed = case.pack()
-    layer = weakref.ref(packed._layer)
+    layer = weakref.ref(packed.core)
     x = case.x.clone().requires_grad_()
     output = moe(packed, x, case.ids, case.routing, case.adapters(case.lora))
     del packed
