@@ -1,0 +1,82 @@
+"""What an option costs: a training step of one layer in each variant, as a ratio to the plain one.
+
+The variants take turns, so that noise hits all alike. The plain one has six BF16 adapters, one pool and every core.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from kt_kernel import _core
+from kt_kernel._adapters import Adapters, Lora
+from kt_kernel._ops import moe
+from kt_kernel._packed import PackedExperts, Placement
+from kt_kernel._step import Rule
+from kt_kernel.cli._engines import Batch, Layer
+from kt_kernel.cli._shapes import parse_shape
+
+Step = Callable[[], tuple[float, float]]
+
+
+def pack(layer: Layer, placement: Placement) -> PackedExperts:
+    packed = PackedExperts(layer.shape.experts, layer.shape.hidden, layer.shape.intermediate, placement=placement)
+    for expert in range(layer.shape.experts):
+        for projection in packed.projections:
+            packed.store(expert, projection, layer.matrix(expert, projection))
+    return packed
+
+
+def make_step(experts: PackedExperts, batch: Batch, tensors: list[torch.Tensor], rule: Rule = "exact") -> Step:
+    """Six tensors are separate adapters, and four are PEFT's. It returns the seconds of a step and its backward."""
+    leaves = [tensor.detach().requires_grad_() for tensor in (batch.x, batch.weights, *tensors)]
+    loras = [Lora(a, b, 2.0) for a, b in zip(leaves[2::2], leaves[3::2], strict=True)]
+    adapters = Adapters(*loras) if len(loras) == 3 else Adapters(gate_up=loras[0], down=loras[1])
+
+    def step() -> tuple[float, float]:
+        start = time.perf_counter()
+        output = moe(experts, leaves[0], batch.ids, leaves[1], adapters, rule=rule)
+        middle = time.perf_counter()
+        torch.autograd.grad(output, leaves, batch.grad_output)
+        end = time.perf_counter()
+        return end - start, end - middle
+
+    return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", nargs="?", default="qwen3-30b", help="as for kt-moe bench")
+    parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=11)
+    arguments = parser.parse_args()
+
+    layer = Layer(parse_shape(arguments.shape), arguments.rank)
+    batch = Batch.draw(layer.shape, arguments.tokens, torch.bfloat16)
+    a, b, down_a, down_b = layer.adapters
+    gate_b, up_b = (half.contiguous() for half in b.chunk(2, dim=1))
+    separate = [a, gate_b, a.clone(), up_b, down_a, down_b]
+    peft_b, peft_down_b = (t.float().permute(1, 2, 0).contiguous().permute(2, 0, 1) for t in (b, down_b))
+    plain = pack(layer, Placement(pools=1))
+    steps = {
+        "plain": make_step(plain, batch, separate),
+        "two pools": make_step(pack(layer, Placement(pools=2)), batch, separate),
+        "FP32 adapters in PEFT's layout": make_step(plain, batch, [a.float(), peft_b, down_a.float(), peft_down_b]),
+        "SkipLoRA": make_step(plain, batch, separate, "skip"),
+        "one thread": make_step(pack(layer, Placement(threads=1, pools=1)), batch, separate),
+    }
+
+    times = [{name: step() for name, step in steps.items()} for _ in range(arguments.rounds + 1)][1:]
+    print(f"{'variant':<32}{'ms':>9}{'step':>8}{'backward':>10}")
+    for name in steps:
+        step, backward = (statistics.median(t[name][i] / t["plain"][i] for t in times) for i in range(2))
+        print(f"{name:<32}{statistics.median(1e3 * t[name][0] for t in times):>9.1f}{step:>8.3f}{backward:>10.3f}")
+    one, every = _core.measure_ceilings(1, 1), _core.measure_ceilings(0, 1)
+    print("all threads over one, ceilings: " + ", ".join(f"{key} {every[key] / one[key]:.2f}" for key in one))
+
+
+if __name__ == "__main__":
+    main()
