@@ -15,6 +15,7 @@ import torch
 from tqdm.auto import tqdm
 
 from kt_kernel import _core
+from kt_kernel._formats import FORMATS
 from kt_kernel._packed import Placement
 from kt_kernel.cli import _engines
 from kt_kernel.cli._engines import Batch, Engine, Layer
@@ -86,7 +87,7 @@ class _Bench:
         self.ceilings: dict[tuple[int, int], dict[str, float]] = {}
 
     def expert_bytes(self, shape: Shape) -> float:
-        return 2 * shape.expert_weights
+        return FORMATS[self.options.weights].expert_bytes(shape.hidden, shape.intermediate)
 
     def check_memory(self, shape: Shape) -> None:
         for name in self.options.engines:

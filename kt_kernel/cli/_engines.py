@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from kt_kernel._adapters import Adapters, Lora
+from kt_kernel._formats import FORMATS
 from kt_kernel._ops import moe
 from kt_kernel._packed import PackedExperts, Placement, Projection
 from kt_kernel.cli._shapes import Shape
@@ -40,7 +41,6 @@ class Engine:
     forward: Callable[[Tensor, Tensor, Tensor], Tensor]
     trained: Sequence[Tensor]
     dtype: torch.dtype
-    weight_bytes: int = 0
 
     def step(self, batch: Batch) -> tuple[Tensor, ...]:
         """The output, then the gradients of x, of the routing weights and of the adapters."""
@@ -81,13 +81,15 @@ class Layer:
 
 def kt_moe(layer: Layer, placement: Placement, weights: str) -> Engine:
     shape = layer.shape
-    packed = PackedExperts(shape.experts, shape.hidden, shape.intermediate, placement=placement)
+    packed = PackedExperts(
+        shape.experts, shape.hidden, shape.intermediate, placement=placement, weight_format=FORMATS[weights]
+    )
     for expert in range(shape.experts):
         for projection in _PROJECTIONS:
             packed.store(expert, projection, layer.matrix(expert, projection))
     trained = [tensor.clone().requires_grad_() for tensor in layer.adapters]
     adapters = Adapters(gate_up=Lora(trained[0], trained[1], _SCALE), down=Lora(trained[2], trained[3], _SCALE))
-    return Engine(partial(moe, packed, adapters=adapters), trained, torch.bfloat16, packed.nbytes)
+    return Engine(partial(moe, packed, adapters=adapters), trained, torch.bfloat16)
 
 
 def pytorch(layer: Layer, dtype: torch.dtype, only: Sequence[int] | None = None) -> Engine:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kt_kernel import _core
+from kt_kernel._formats import FORMATS
 from kt_kernel.cli._settings import Settings
 from kt_kernel.cli._shapes import NAMED
 
-FORMATS = ("bf16", "fp8", "int8", "int4", "mxfp4")
 ENGINES = ("kt-moe", "pytorch", "peft")
 _DTYPES = ("auto", "float32", "bfloat16")
 _MODEL_HELP = "a checkpoint folder, or a name on the Hugging Face Hub"

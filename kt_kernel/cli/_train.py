@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -133,6 +134,8 @@ def _held_out_loss(trainer: Any, examples: list[Example]) -> float:
 
 
 def run(options: Namespace) -> int:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValueError("train is one process, which uses every core: start it without torchrun or accelerate launch")
     job = open_run(vars(options))
     settings = job.settings
     name = _model_name(job)
@@ -145,6 +148,9 @@ def run(options: Namespace) -> int:
     trainer = _trainer(job, _load_model(name, settings), tokenizer, training)
 
     step, checkpoint = job.last_checkpoint() or (0, None)
+    total = trainer.set_initial_training_values(trainer.args, trainer.get_train_dataloader())[-1]
+    if step > total:
+        raise ValueError(f"{job.folder} is at step {step}, beyond the {total} steps asked for")
     if checkpoint:
         say("resuming", f"after step {step}, from {checkpoint}")
     elif held_out:
@@ -155,10 +161,13 @@ def run(options: Namespace) -> int:
 
     progress = Progress()
     trainer.add_callback(progress)
-    with progress.watching():
-        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-    if trainer.state.global_step < trainer.state.max_steps:
-        say("stopped", f"after step {trainer.state.global_step}; continue with: kt-moe train --resume {job.folder}")
+    if step == total:  # The trainer would take one step more.
+        trainer.model.load_adapter(str(checkpoint), trainer.model.active_adapter)
+    else:
+        with progress.watching():
+            step = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint)).global_step
+    if step < total:
+        say("stopped", f"after step {step}; continue with: kt-moe train --resume {job.folder}")
         return 130
     with staged(job.folder / "adapter") as draft:
         trainer.model.save_pretrained(str(draft))

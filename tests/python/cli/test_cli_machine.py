@@ -106,6 +106,13 @@ def test_bench_measures_this_machine_for_the_chosen_engine_alone(kt_moe):
     assert result["limit_seconds"] > 0
 
 
+@pytest.mark.parametrize("weights", ["fp8", "int8", "int4", "mxfp4"])
+def test_bench_runs_the_format_asked_for(kt_moe, fixed_ceilings, weights):
+    options = ("--engines", "kt-moe", "--threads", 1, "--pools", 1, "--tokens", 4, "--rounds", 1, "--json", "a.json")
+    assert kt_moe("bench", "4,2,128,64", "--weights", weights, *options).status == 0
+    assert json.loads(Path("a.json").read_text())["results"][0]["error"] > 0.006  # More than BF16's rounding.
+
+
 def test_bench_publishes_no_time_for_a_wrong_answer(kt_moe, fixed_ceilings, monkeypatch):
     store = PackedExperts.store
     monkeypatch.setattr(PackedExperts, "store", lambda self, expert, *rest: store(self, expert ^ 1, *rest))

@@ -95,9 +95,11 @@ def test_a_run_is_never_overwritten_or_resumed_on_other_terms(train, kt_moe, sum
     assert train("--steps", 1, "--eval-fraction", 0).line("adapter") == "output/run-2/adapter"
     assert "--resume output/run-1" in train("--output", "output/run-1").cause
     assert "--rank cannot change" in kt_moe("train", "--resume", "output/run-1", "--rank", 4).cause
-    assert kt_moe("train", "--resume", "output/run-1").status == 0
+    finished = kt_moe("train", "--resume", "output/run-1")
+    assert (finished.status, "tokens/s" in finished.out) == (0, False)
     torch.testing.assert_close(adapter("output/run-1"), first, rtol=0, atol=0)
     assert "4/4" in kt_moe("train", "--resume", "output/run-1", "--steps", 4).err
+    assert "beyond the 3 steps" in kt_moe("train", "--resume", "output/run-1", "--steps", 3).cause
     sums.write_text(sums.read_text().replace("it is", "it was"))
     assert "has changed" in kt_moe("train", "--resume", "output/run-1").cause
 
@@ -114,6 +116,11 @@ def test_bfloat16_dense_layers_train_too(train):
     before, after = losses(outcome)
     assert outcome.line("dense layers").startswith("bfloat16")
     assert after < before
+
+
+def test_several_ranks_are_refused_before_they_write_over_each_other(train, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "torchrun" in train().cause
 
 
 def test_a_diverged_run_stops_and_saves_nothing_broken(train):
