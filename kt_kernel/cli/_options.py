@@ -161,7 +161,7 @@ def _verify_options(parser: argparse.ArgumentParser) -> None:
     add("--prompt", type=_filled, default="The three largest planets of the solar system are Jupiter, Saturn and")
     add("--layers", type=_count, metavar="N", help="keep the first N layers, for a model too large to hold in FP32")
     add("--weights", choices=("auto", *FORMATS), default="auto", help="the experts' format")
-    add("--tolerance", type=_positive, metavar="X", help="relative error (default: twice stock BF16's, at least 0.02)")
+    add("--tolerance", type=_positive, metavar="X", help="relative error (default: twice stock BF16's, 0.02 to 0.1)")
     _add_placement(add)
 
 

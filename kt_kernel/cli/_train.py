@@ -68,6 +68,8 @@ def _load_model(name: str, settings: Settings) -> Any:
     say("tier", f"{kt_kernel.isa()} (threads: {threads}, pools: {pools})")
     say("dense layers", reason)
     model = kt_kernel.from_pretrained(name, weights=settings.weights, threads=threads, pools=pools, dtype=dtype)
+    if model.base_model is model and hasattr(model, "model"):
+        model.base_model_prefix = "model"  # Llama-4's text model misnames its backbone, which TRL calls directly.
     set_seed(settings.seed)
     config = LoraConfig(
         task_type="CAUSAL_LM",

@@ -4,9 +4,11 @@ import copy
 import gc
 from argparse import Namespace
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from transformers.utils import logging
 
 import kt_kernel
 from kt_kernel import _core
@@ -17,7 +19,7 @@ from kt_kernel.hf._survey import meta_model, takeable
 
 _STEPS = ("prefill", "decode")
 _REFERENCE, _STOCK_BF16 = "stock FP32", "stock BF16"
-_LEAST_TOLERANCE = 0.02
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 0.02, 0.1
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ def compare(logits: torch.Tensor, reference: torch.Tensor) -> Difference:
     )
 
 
+def default_tolerance(stock_errors: list[float]) -> float:
+    """Capped: one flipped route can take stock BF16 so far off that any answer would pass."""
+    return min(max(_LEAST_TOLERANCE, *(2 * error for error in stock_errors)), _MOST_TOLERANCE)
+
+
 @torch.no_grad()
 def _logits(model: Any, prompt: torch.Tensor, token: torch.Tensor | None = None) -> list[torch.Tensor]:
     """Of the prompt, then of `token` (by default the predicted one) through the cache."""
@@ -70,22 +77,32 @@ def _keep_layers(config: Any, count: int) -> None:
     text.num_hidden_layers = count
 
 
+def _load_stock(model_class: Any, name: str, config: Any, dtype: torch.dtype) -> Any:
+    """With plain weights: a quantised checkpoint is decoded by transformers, independently of our decoders."""
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config(decoder=True)):
+        if isinstance(getattr(part, "quantization_config", None), dict):
+            part.quantization_config["dequantize"] = True
+    # transformers' default, a grouped GEMM, refuses sizes that are not multiples of 16 bytes.
+    model, report = model_class.from_pretrained(
+        name, config=config, dtype=dtype, experts_implementation="eager", output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"there is no reference: stock transformers finds no {missing[0]} in {name}")
+    return torch.nn.Module.float(model) if dtype == torch.float32 else model
+
+
 def _run_engines(options: Namespace, config: Any, prompt: torch.Tensor) -> dict[str, list[torch.Tensor]]:
     """One model is in memory at a time. Ours keep FP32 dense layers, so any difference comes from the experts."""
     skeleton = meta_model(copy.deepcopy(config), trust_remote_code=False)
     takeable(skeleton)
     require_memory(4 * skeleton.num_parameters(), "the stock model in FP32", "check its first layers, with --layers")
-    stock_class = type(skeleton)
+    stock = partial(_load_stock, type(skeleton), options.model, config)
 
     def ours(tier: str) -> Any:
         _core.force_isa(tier)
         placement = {"weights": options.weights, "threads": options.threads, "pools": options.pools}
         return kt_kernel.from_pretrained(options.model, config=copy.deepcopy(config), dtype=torch.float32, **placement)
-
-    def stock(dtype: torch.dtype) -> Any:
-        # transformers' default, a grouped GEMM, refuses sizes that are not multiples of 16 bytes.
-        settings = {"config": copy.deepcopy(config), "dtype": dtype, "experts_implementation": "eager"}
-        return stock_class.from_pretrained(options.model, **settings)
 
     results = {_REFERENCE: _logits(stock(torch.float32), prompt)}
     token = results[_REFERENCE][0][-1].argmax()
@@ -108,14 +125,18 @@ def run(options: Namespace) -> int:
     say("model", options.model + (f", first {options.layers} layers" if options.layers else ""))
     say("prompt", f"{options.prompt!r} ({prompt.numel()} tokens)")
 
-    results = _run_engines(options, config, prompt)
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # Or every load would list the tensors that --layers leaves out.
+    try:
+        results = _run_engines(options, config, prompt)
+    finally:
+        logging.set_verbosity(verbosity)
     differences = {
         (engine, step): compare(got, want)
         for engine, logits in results.items()
         for step, got, want in zip(_STEPS, logits, results[_REFERENCE], strict=True)
     }
-    stock_errors = [differences[_STOCK_BF16, step].relative for step in _STEPS]
-    tolerance = options.tolerance or max([_LEAST_TOLERANCE, *(2 * error for error in stock_errors if error < 1)])
+    tolerance = options.tolerance or default_tolerance([differences[_STOCK_BF16, step].relative for step in _STEPS])
     rows, failed = [], []
     for (engine, step), found in differences.items():
         verdict = "" if engine in (_REFERENCE, _STOCK_BF16) else found.verdict(tolerance)

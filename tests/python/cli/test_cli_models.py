@@ -10,7 +10,7 @@ from tiny_models import EXPERTS, HIDDEN, INTERMEDIATE, LAYERS, tiny_config
 
 from kt_kernel import _core
 from kt_kernel._packed import PackedExperts
-from kt_kernel.cli._verify import compare
+from kt_kernel.cli._verify import compare, default_tolerance
 
 
 def row(outcome, start):
@@ -32,6 +32,7 @@ def test_inspect_gives_the_memory_of_a_large_model(kt_moe, tmp_path):
     transformers.Qwen3MoeConfig(**sizes).save_pretrained(tmp_path)
     outcome = kt_moe("inspect", tmp_path, "--rank", 8)
     assert row(outcome, "bf16")[1] == "58.0 GB"  # 48 x 128 x 3 x 2048 x 768 weights
+    assert [row(outcome, name)[1] for name in ("fp8", "int4", "mxfp4")] == ["29.0 GB", "16.3 GB", "15.4 GB"]
     assert outcome.line("adapters").startswith("5.0 GB")  # 48 x 128 x 8 x (2 x 2048 + 3 x 768) x 16 bytes
 
 
@@ -58,6 +59,12 @@ def test_verify_names_missing_files(kt_moe, tmp_path, cli_checkpoint, lost, caus
     assert cause in kt_moe("verify", folder).cause
 
 
+def test_verify_never_takes_random_weights_for_its_reference(kt_moe, tmp_path, cli_checkpoint):
+    folder = shutil.copytree(cli_checkpoint, tmp_path / "model")
+    tiny_config(attention_bias=True).save_pretrained(folder)
+    assert "no reference" in kt_moe("verify", folder).cause
+
+
 @pytest.mark.parametrize("options", [(), ("--layers", 1, "--pools", 2)])
 def test_verify_passes_a_sound_model_on_every_tier(kt_moe, cli_checkpoint, options):
     tier = _core.isa()
@@ -75,6 +82,11 @@ def test_verify_fails_when_weights_are_mixed_up(kt_moe, cli_checkpoint, monkeypa
     outcome = kt_moe("verify", cli_checkpoint)
     assert outcome.status == 1
     assert outcome.line("result").startswith("mismatch on kt-moe")
+
+
+def test_a_poor_stock_run_cannot_widen_the_tolerance_without_bound():
+    errors = [0.001, 0.03, 0.7, torch.nan]
+    assert [default_tolerance([0.0, error]) for error in errors] == [0.02, 0.06, 0.1, 0.02]
 
 
 def test_a_nan_or_another_token_is_a_mismatch_and_a_tie_is_not():

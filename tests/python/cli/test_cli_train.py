@@ -7,6 +7,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from tiny_models import write_tiny_checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
@@ -115,6 +116,13 @@ def test_bfloat16_dense_layers_train_too(train):
     outcome = train("--steps", 4, "--dtype", "bfloat16", "--schedule", "constant")
     before, after = losses(outcome)
     assert outcome.line("dense layers").startswith("bfloat16")
+    assert after < before
+
+
+@pytest.mark.parametrize(("family", "weights"), [("llama4_text", "auto"), ("gpt_oss", "int4")])
+def test_other_families_and_formats_train(train, tmp_path, family, weights):
+    folder = write_tiny_checkpoint(tmp_path / "model", family)
+    before, after = losses(train("--model", folder, "--weights", weights, "--steps", 4))
     assert after < before
 
 
