@@ -10,7 +10,7 @@ function(kt_add_mutant name from to)
   endif()
   string(REPLACE "with_amx" "with_${name}" mutant "${mutant}")
   file(CONFIGURE OUTPUT amx/${name}.cpp CONTENT "${mutant}" @ONLY)
-  target_sources(kt_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/amx/${name}.cpp)
+  target_sources(kt_suites PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/amx/${name}.cpp)
   set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/amx/${name}.cpp PROPERTIES COMPILE_OPTIONS -O0)
   set(declarations "${declarations}Kernels with_${name}(const Kernels&);\n" PARENT_SCOPE)
   set(entries "${entries}{\"${name}\", with_${name}}, " PARENT_SCOPE)
@@ -32,4 +32,4 @@ struct Mutant { const char* name; Kernels (*make)(const Kernels&); };
 inline constexpr Mutant kMutants[] = {@entries@};
 }
 ]] @ONLY)
-target_include_directories(kt_tests SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(kt_suites SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

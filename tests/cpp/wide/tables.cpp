@@ -1,5 +1,7 @@
 #include "wide/tables.h"
 
+#ifdef __x86_64__
+
 #include "kernels/vector/table.h"
 
 namespace kt::test {
@@ -30,3 +32,5 @@ constinit const Kernels kWideKernels = vector::make_table<Wide>("wide");
 constinit const Kernels kWideBf16Kernels = vector::make_table<WideBf16>("wide_bf16");
 
 }  // namespace kt::test
+
+#endif
