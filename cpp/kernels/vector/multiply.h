@@ -64,8 +64,12 @@ KT_INLINE void multiply_pair(Floats<Tier::kLanes> (&sums)[R][V], const typename 
       KT_UNROLL
       for (int r = 0; r < R; ++r) {
         const auto value = splat<Floats<kLanes>>((a[r] + k)[half]);
-        KT_UNROLL
-        for (int v = 0; v < V; ++v) multiply_add(sums[r][v], value, weights[v]);
+        if constexpr (V == 1) {
+          sums[r][0] += value * weights[0];  // used once, so AVX-512 can fold the broadcast into the product
+        } else {
+          KT_UNROLL
+          for (int v = 0; v < V; ++v) multiply_add(sums[r][v], value, weights[v]);
+        }
       }
     }
   }
