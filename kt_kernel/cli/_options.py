@@ -148,6 +148,10 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--weights", choices=("auto", *FORMATS), help="the experts' format; auto keeps the checkpoint's")
     add("--dtype", choices=_DTYPES, help="of the dense layers; auto takes the faster on this CPU")
     _add_placement(add)
+    add("--device", choices=("cpu", "cuda"), help="of the dense layers")
+    add("--gpu-experts", type=_seed, metavar="N", help="of each layer that run on the GPU too: the busiest")
+    add("--expert-parallel", action="store_true", help="under torchrun, each process holds its share of the experts")
+    add("--packed-cache", type=_filled, metavar="FOLDER", help="for packed experts, which processes and runs share")
 
 
 def _inspect_options(parser: argparse.ArgumentParser) -> None:

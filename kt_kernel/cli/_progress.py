@@ -10,6 +10,8 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
+from kt_kernel.cli._ranks import is_first_rank, on_any_rank
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -48,7 +50,14 @@ class Progress(TrainerCallback):
                 self._bar.close()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bar = tqdm(desc="training", total=state.max_steps, initial=state.global_step, unit="step", mininterval=1)
+        self._bar = tqdm(
+            desc="training",
+            total=state.max_steps,
+            initial=state.global_step,
+            unit="step",
+            mininterval=1,
+            disable=not is_first_rank(),
+        )
         self._seen = state.num_input_tokens_seen
         state.save_steps = args.save_steps  # A resumed state would keep the old one.
 
@@ -59,7 +68,7 @@ class Progress(TrainerCallback):
         self.seconds += time.perf_counter() - self._began
         self.tokens = state.num_input_tokens_seen - self._seen
         self._bar.update()
-        if self.stopping:
+        if on_any_rank(self.stopping):
             control.should_save = control.should_training_stop = True
 
     def on_log(self, args: Any, state: Any, control: Any, **extras: Any) -> None:

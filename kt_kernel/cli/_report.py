@@ -10,7 +10,8 @@ from typing import Any
 
 
 def say(label: str, text: str) -> None:
-    print(f"{label:<14}{text}", flush=True)
+    if os.environ.get("RANK", "0") == "0":  # Under torchrun, one process speaks for all.
+        print(f"{label:<14}{text}", flush=True)
 
 
 def size(count: float) -> str:

@@ -13,6 +13,7 @@ _RUNS = Path("output")
 # A model with random weights needs far larger steps than a pretrained one.
 _DEMO_DEFAULTS: dict[str, Any] = {"learning_rate": 3e-3, "batch_size": 8, "epochs": 3.0}
 _FREE_ON_RESUME = {"steps", "epochs", "save_steps", "threads", "pools", "gradient_checkpointing"}
+_FREE_ON_RESUME |= {"device", "gpu_experts", "expert_parallel", "packed_cache"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ class Settings:
     dtype: str = "auto"
     threads: int = 0
     pools: int = 0
+    device: str = "cpu"
+    gpu_experts: int = 0
+    expert_parallel: bool = False
+    packed_cache: str | None = None
 
 
 @dataclass
@@ -59,6 +64,7 @@ class Run:
     settings: Settings
     digest: str | None = None
     loss_before: float | None = None
+    ranks: int = 1
 
     @property
     def checkpoints(self) -> Path:
@@ -66,7 +72,7 @@ class Run:
 
     def save(self) -> None:
         state = {"settings": asdict(self.settings), "digest": self.digest, "loss_before": self.loss_before}
-        write_json(self.folder / "run.json", {"version": _VERSION, **state})
+        write_json(self.folder / "run.json", {"version": _VERSION, "ranks": self.ranks, **state})
 
     def last_checkpoint(self) -> tuple[int, Path] | None:
         """The newest whole one, and its step. The trainer writes its state last, so a killed save lacks it."""
@@ -108,7 +114,7 @@ def _resumed(folder: Path, given: dict[str, Any]) -> Run:
         if saved["version"] != _VERSION:
             raise ValueError(f"{path} has version {saved['version']}, and this kt-moe reads version {_VERSION}")
         settings = Settings(**saved["settings"])
-        run = Run(folder, settings, saved["digest"], saved["loss_before"])
+        run = Run(folder, settings, saved["digest"], saved["loss_before"], saved.get("ranks", 1))
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     for name, value in given.items():

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from kt_kernel.cli._files import read_text
 from kt_kernel.cli._machine import choose_dtype, count_threads_and_pools
 from kt_kernel.cli._models import load_tokenizer
 from kt_kernel.cli._progress import Progress
+from kt_kernel.cli._ranks import count_ranks, first_rank_first, is_first_rank, join_ranks
 from kt_kernel.cli._report import say, staged
 from kt_kernel.cli._settings import Run, Settings, open_run
 
@@ -60,14 +60,30 @@ def _prepare_examples(job: Run, tokenizer: Any) -> tuple[list[Example], list[Exa
     return training, held_out
 
 
-def _load_model(name: str, settings: Settings) -> Any:
+def _dense_dtype(settings: Settings) -> tuple[torch.dtype, str]:
+    if settings.device == "cuda" and settings.dtype == "auto":
+        return torch.bfloat16, "bfloat16, on the GPU"
+    return choose_dtype(settings.dtype)
+
+
+def _load_model(name: str, settings: Settings, device: torch.device) -> Any:
     threads, pools = count_threads_and_pools(settings.threads, settings.pools)
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
-    dtype, reason = choose_dtype(settings.dtype)
+    if settings.threads or count_ranks() > 1:  # torchrun would leave PyTorch one thread.
+        torch.set_num_threads(threads)
+    dtype, reason = _dense_dtype(settings)
     say("tier", f"{kt_kernel.isa()} (threads: {threads}, pools: {pools})")
     say("dense layers", reason)
-    model = kt_kernel.from_pretrained(name, weights=settings.weights, threads=threads, pools=pools, dtype=dtype)
+    model = kt_kernel.from_pretrained(
+        name,
+        weights=settings.weights,
+        threads=threads,
+        pools=pools,
+        gpu_experts=settings.gpu_experts,
+        expert_parallel=settings.expert_parallel,
+        packed_cache=settings.packed_cache,
+        dtype=dtype,
+        device_map=None if device.type == "cpu" else {"": device},
+    )
     if model.base_model is model and hasattr(model, "model"):
         model.base_model_prefix = "model"  # Llama-4's text model misnames its backbone, which TRL calls directly.
     set_seed(settings.seed)
@@ -106,18 +122,34 @@ def _trainer(job: Run, model: Any, tokenizer: Any, examples: list[Example]) -> A
         save_total_limit=2,
         max_length=None,
         pad_to_multiple_of=None,
-        use_cpu=True,
-        bf16=choose_dtype(settings.dtype)[0] == torch.bfloat16,
+        use_cpu=settings.device == "cpu",
+        bf16=_dense_dtype(settings)[0] == torch.bfloat16,
         logging_steps=1,
         logging_nan_inf_filter=False,
         include_num_input_tokens_seen="non_padding",
         disable_tqdm=True,
         report_to="none",
     )
+    config._n_gpu = min(config.n_gpu, 1)  # With more, the trainer would use DataParallel, which refuses host adapters.
     disable_progress_bars()
     trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(examples), processing_class=tokenizer)
     trainer.remove_callback(PrinterCallback)
     return trainer
+
+
+def _batch(trainer: Any, examples: list[Example]) -> dict[str, torch.Tensor]:
+    return {name: tensor.to(trainer.args.device) for name, tensor in trainer.data_collator(examples).items()}
+
+
+@torch.no_grad()
+def _choose_gpu_experts(trainer: Any, examples: list[Example]) -> None:
+    """By the routing of a few batches spread over the data. Without adapters, so that a resumed run chooses alike."""
+    step = trainer.args.per_device_train_batch_size
+    sample = examples[:: max(1, len(examples) // (4 * step))][: 4 * step]
+    with trainer.model.eval().disable_adapter():
+        for start in range(0, len(sample), step):
+            trainer.model(**_batch(trainer, sample[start : start + step]), use_cache=False)
+    kt_kernel.choose_gpu_experts(trainer.model)
 
 
 @torch.no_grad()
@@ -126,7 +158,7 @@ def _held_out_loss(trainer: Any, examples: list[Example]) -> float:
     total, count, step = 0.0, 0, trainer.args.per_device_train_batch_size
     trainer.model.eval()
     for start in tqdm(range(0, len(examples), step), desc="evaluating", leave=False, delay=2):
-        batch = trainer.data_collator(examples[start : start + step])
+        batch = _batch(trainer, examples[start : start + step])
         targets = batch.pop("labels")[:, 1:]
         logits = trainer.model(**batch, use_cache=False).logits[:, :-1]
         for row, target in zip(logits, targets, strict=True):
@@ -135,19 +167,33 @@ def _held_out_loss(trainer: Any, examples: list[Example]) -> float:
     return total / count
 
 
+def _open(options: Namespace) -> Run:
+    job, ranks = open_run(vars(options)), count_ranks()
+    if job.digest is not None and job.ranks != ranks:
+        raise ValueError(f"{job.folder} began with {job.ranks} processes, and {ranks} would take other batches")
+    if job.settings.gpu_experts and job.settings.device == "cpu":
+        raise ValueError("--gpu-experts needs --device cuda")
+    if job.settings.expert_parallel and ranks == 1:
+        raise ValueError("--expert-parallel needs several processes: start them with torchrun")
+    job.ranks = ranks
+    return job
+
+
 def run(options: Namespace) -> int:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise ValueError("train is one process, which uses every core: start it without torchrun or accelerate launch")
-    job = open_run(vars(options))
+    job = _open(options)
     settings = job.settings
-    name = _model_name(job)
+    device = join_ranks(settings.device)
+    with first_rank_first():
+        name = _model_name(job)
     say("model", name if settings.model else f"{name} (a small Qwen3-MoE with random weights)")
     tokenizer = load_tokenizer(name)
     if settings.chat_template:
         tokenizer.chat_template = read_text(Path(settings.chat_template))
     training, held_out = _prepare_examples(job, tokenizer)
     job.folder.mkdir(parents=True, exist_ok=True)
-    trainer = _trainer(job, _load_model(name, settings), tokenizer, training)
+    trainer = _trainer(job, _load_model(name, settings, device), tokenizer, training)
+    if settings.gpu_experts:
+        _choose_gpu_experts(trainer, training)
 
     step, checkpoint = job.last_checkpoint() or (0, None)
     total = trainer.set_initial_training_values(trainer.args, trainer.get_train_dataloader())[-1]
@@ -159,7 +205,8 @@ def run(options: Namespace) -> int:
         job.loss_before = _held_out_loss(trainer, held_out)
     if held_out:
         say("held-out loss", f"{job.loss_before:.4f} before training")
-    job.save()
+    if is_first_rank():
+        job.save()
 
     progress = Progress()
     trainer.add_callback(progress)
@@ -171,9 +218,10 @@ def run(options: Namespace) -> int:
     if step < total:
         say("stopped", f"after step {step}; continue with: kt-moe train --resume {job.folder}")
         return 130
-    with staged(job.folder / "adapter") as draft:
-        trainer.model.save_pretrained(str(draft))
-        tokenizer.save_pretrained(draft)
+    if is_first_rank():
+        with staged(job.folder / "adapter") as draft:
+            trainer.model.save_pretrained(str(draft))
+            tokenizer.save_pretrained(draft)
     if progress.tokens:
         say("speed", f"{progress.speed} on the {kt_kernel.isa()} tier, over {progress.seconds:,.1f} s")
     if held_out:

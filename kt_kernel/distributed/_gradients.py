@@ -75,6 +75,11 @@ class GradientSync:
                 self._last_backward = backward
                 torch.autograd.Variable._execution_engine.queue_callback(lambda: _average(self._select(model), group))
 
-        for output in tree_leaves(outputs):
-            if isinstance(output, Tensor) and output.requires_grad:
-                output.register_hook(on_backward)
+        roots = [output for output in tree_leaves(outputs) if isinstance(output, Tensor) and output.requires_grad]
+        if not roots and torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self._select(model)):
+            raise RuntimeError(
+                f"the model's output, a {type(outputs).__name__}, shows no tensor that needs a gradient, so the "
+                "experts' adapters could not be averaged: return tensors in a ModelOutput, tuple, list or dict"
+            )
+        for root in roots:
+            root.register_hook(on_backward)

@@ -24,7 +24,7 @@ from typing import Any
 import xxhash
 
 from kt_kernel import _core
-from kt_kernel._packed import PackedExperts, layer_of
+from kt_kernel._packed import PackedExperts
 
 _MAGIC, _VERSION = b"kt-moe packed\n\0\0", 1
 _PREFIX = struct.Struct("<16sII")
@@ -46,7 +46,7 @@ class _Image:
     """A layer's segments, and their places in a file."""
 
     def __init__(self, packed: PackedExperts) -> None:
-        self.packed, self.layer = packed, layer_of(packed.handle)
+        self.packed, self.layer = packed, packed.core
         self.segments = self.layer.segments()
         self.offsets, self.size = [], _ALIGNMENT
         for segment in self.segments:

@@ -130,6 +130,17 @@ def _restore_origin(model: Any, name: str, hub: dict[str, Any], has_generation_c
             model.generation_config = GenerationConfig.from_pretrained(name, **hub)
 
 
+def _load_experts(experts: OffloadedExperts, steps: Plan, progress: Any) -> None:
+    streamed = []
+
+    def fill(packed: Any) -> None:
+        stream(steps, packed, progress.update)
+        streamed.extend(steps)
+
+    experts.load(fill, partial(origin_of_plan, steps))
+    progress.update(len(steps) - len(streamed))  # what the packed cache had
+
+
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     weights: str = "auto",
@@ -204,8 +215,7 @@ def from_pretrained(
         for module, owner in owners.items():
             experts = model.get_submodule(module)
             if owner == module:
-                steps = plans[module]
-                experts.load(partial(stream, steps, advance=progress.update), partial(origin_of_plan, steps))
+                _load_experts(experts, plans[module], progress)
             else:
                 experts.layer = model.get_submodule(owner).layer
             for parameter in experts.parameters(recurse=False):

@@ -23,7 +23,8 @@ def origin_of_plan(steps: Plan) -> Origin:
     stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in (file.stat() for file in files.values())]
     places = [(tensor.name, tensor.dtype_code, tensor.shape, tensor.offset) for tensor in tensors]
     cuts = [(slot, projection, source.index, source.transposed, str(source.rows)) for slot, projection, source in steps]
-    return Origin([str(files[tensors[0].file]), tensors[0].name, cuts[0]], [stamps, places, cuts])
+    formats = sorted({repr(source.weight_format) for *_, source in steps})
+    return Origin([str(files[tensors[0].file]), tensors[0].name, cuts[0]], [stamps, places, cuts, formats])
 
 
 def origin_of_module(stock: nn.Module, layout: Any) -> Origin:

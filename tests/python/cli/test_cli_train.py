@@ -11,6 +11,7 @@ from tiny_models import write_tiny_checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
+from kt_kernel.cli import _train
 from kt_kernel.cli._progress import Progress
 
 
@@ -126,9 +127,21 @@ def test_other_families_and_formats_train(train, tmp_path, family, weights):
     assert after < before
 
 
-def test_several_ranks_are_refused_before_they_write_over_each_other(train, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "torchrun" in train().cause
+def test_an_option_that_needs_ranks_or_a_gpu_is_refused_without_them(train, monkeypatch):
+    assert "torchrun" in train("--expert-parallel").cause
+    assert "needs --device cuda" in train("--gpu-experts", 2).cause
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    assert "PyTorch finds 0" in train("--device", "cuda").cause
+
+
+def test_resident_experts_are_chosen_and_the_run_learns_alike_with_the_cpu_standing_in(train, monkeypatch):
+    chosen, choose = [], kt_kernel.choose_gpu_experts
+    expected = losses(train())
+    monkeypatch.setattr(_train, "_open", lambda options: _train.open_run(vars(options)))
+    monkeypatch.setattr(kt_kernel, "choose_gpu_experts", lambda model: chosen.extend(choose(model).values()))
+    found = losses(train("--gpu-experts", 2))
+    assert [len(ids) for ids in chosen] == [2, 2]
+    assert found == pytest.approx(expected, rel=0.01)
 
 
 def test_a_diverged_run_stops_and_saves_nothing_broken(train):

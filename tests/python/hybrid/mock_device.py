@@ -8,6 +8,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 aten = torch.ops.aten
 _setup_privateuseone_for_python_backend("mock")
+torch.mock.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]  # checkpointing asks
 DEVICE = torch.device("mock", 0)
 _CROSS_DEVICES = (aten.copy_.default, aten._to_copy.default)
 

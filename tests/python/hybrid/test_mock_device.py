@@ -18,6 +18,7 @@ def test_the_tests_of_this_folder_pass_on_a_second_device():
         "-m",
         "pytest",
         "-q",
+        "--tb=short",
         "-p",
         "mock_device",
         "-p",

@@ -1,0 +1,54 @@
+"""`kt-moe train` under torchrun: every rank trains, and the first prints and writes."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from kt_kernel.distributed._ranks import host_group, is_initialised, rank_and_world_size
+
+
+def count_ranks() -> int:
+    return rank_and_world_size()[1]
+
+
+def is_first_rank() -> bool:
+    return rank_and_world_size()[0] == 0
+
+
+def join_ranks(device_type: str) -> torch.device:
+    """Returns this rank's device once every rank has come this far."""
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= (found := torch.cuda.device_count()):
+            raise ValueError(f"--device cuda needs a GPU for each process on this host, and PyTorch finds {found}")
+        torch.cuda.set_device(device)
+    if count_ranks() > 1:
+        if not is_initialised():
+            dist.init_process_group("nccl" if device_type == "cuda" else "gloo")
+            atexit.register(dist.destroy_process_group)
+        on_any_rank(False)
+    return device
+
+
+def on_any_rank(condition: bool) -> bool:
+    """Waits for all ranks."""
+    if count_ranks() == 1:
+        return condition
+    count = torch.tensor(int(condition))
+    dist.all_reduce(count, group=host_group())
+    return bool(count)
+
+
+@contextmanager
+def first_rank_first() -> Iterator[None]:
+    """The others then find the files that it wrote."""
+    if not is_first_rank():
+        on_any_rank(False)
+    yield
+    if is_first_rank():
+        on_any_rank(False)
