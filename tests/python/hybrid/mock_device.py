@@ -50,6 +50,7 @@ def _run(op, *args, **kwargs):
     def wrap(value):
         return MockTensor(value) if isinstance(value, torch.Tensor) else value
 
+    op = aten._conj_physical.default if op is aten._conj.default else op  # a wrapper would lose the lazy flag
     result = op(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
     if op._schema.is_mutable and isinstance(result, torch.Tensor):
         return wrapper_of.get(id(result), result)
