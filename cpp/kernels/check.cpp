@@ -127,11 +127,12 @@ CodedBlocks coded_block(Bench& bench, const Format& format) {
            .column_step = kPanel}};
 }
 
+template <auto Decode>
 void try_decode(Bench& bench) {
   for (const Format& format : kFormats) {
     const CodedBlocks coded = coded_block(bench, format);
     Prefetcher nothing;
-    bench.kernels.decode(coded, bench.halves(kBlockElements), nothing);
+    (bench.kernels.*Decode)(coded, bench.halves(kBlockElements), nothing);
   }
 }
 
@@ -235,7 +236,8 @@ constexpr float kBf16Step = 1.0F / 128;
 constexpr Trial kTrials[] = {
     {"multiply", try_multiply},
     {"turn", try_turn},
-    {"decode", try_decode},
+    {"decode", try_decode<&Kernels::decode>},
+    {"decode_turned", try_decode<&Kernels::decode_turned>},
     {"multiply_codes", try_multiply_codes, kBf16Step},
     {"quantise", try_quantise},
     {"pack_rows", try_pack<&Kernels::pack_rows>},

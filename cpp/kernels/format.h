@@ -70,12 +70,19 @@ struct Records {
   KT_INLINE const std::byte* at(Index column) const { return first + (first_column + column) / group_columns * bytes; }
 };
 
-// A block of codes is [in / n][out] words, each with n codes of one row, the first in the lowest bits. In FP8, every
-// four neighbouring words are regrouped: their first pairs of codes come first, then their second pairs.
+// A block of codes is [in / n][out] words, each with n codes of one row, the first in the lowest bits. Then:
+// - in 4 bits, the low nibbles of a word hold its first four codes, and the high nibbles the rest;
+// - in FP8, every four neighbouring words are regrouped: their first pairs of codes come first, then their second.
 struct CodedBlocks {
   Blocks blocks;
   Code code = Code::kBf16;
   Records records{};
+
+  KT_INLINE CodedBlocks some(Range range) const {
+    return {{blocks.first + range.begin * blocks.stride, blocks.stride, blocks.bytes, range.size()},
+            code,
+            records.from(range.begin)};
+  }
 };
 
 // One row of groups, into the layout of checkpoints.

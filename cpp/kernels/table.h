@@ -119,6 +119,8 @@ struct Kernels {
 
   // Decodes each block into `panel`, one after the other, in one pass.
   void (*decode)(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher);
+  // The same for each block's transpose.
+  void (*decode_turned)(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher);
   // For a row of blocks and at most kFewRows rows, in one pass.
   void (*multiply_codes)(const CodedBlocks& coded, const CodedProduct& product, Prefetcher& prefetcher);
   // False if a weight is not finite, or reaches kScaleLimit.

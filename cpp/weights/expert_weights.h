@@ -10,7 +10,7 @@
 namespace kt {
 
 // Raise it whenever the same weights would be packed into other bytes: files of packed weights are keyed by it.
-inline constexpr int kPackedLayoutVersion = 1;
+inline constexpr int kPackedLayoutVersion = 2;
 
 // The one copy of a layer's frozen weights.
 //

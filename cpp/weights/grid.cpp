@@ -18,6 +18,16 @@ void regroup_pairs(std::byte* codes, Index bytes) {
   }
 }
 
+// Nibble i of each word goes to byte i % 4.
+void regroup_nibbles(std::byte* codes, Index bytes) {
+  auto* const words = reinterpret_cast<std::uint32_t*>(codes);
+  const auto exchange = [](std::uint32_t word, std::uint32_t mask, int distance) {
+    const std::uint32_t difference = (word ^ word >> distance) & mask;
+    return word ^ difference ^ difference << distance;
+  };
+  for (Index i = 0; i < bytes / 4; ++i) words[i] = exchange(exchange(words[i], 0x0000ff00, 8), 0x00f000f0, 4);
+}
+
 // A column of a matrix, into adjacent elements.
 template <Index Size>
 void gather(const View& matrix, Index column, Range rows, Index group_rows, std::byte* to) {
@@ -100,6 +110,7 @@ void Grid::store(const Kernels& kernels, const CodedMatrix& matrix, Index out_bl
                           .padded_depth = padded / 2,
                           .padded_width = kPanel});
     if (format_.code == Code::kFp8) regroup_pairs(codes, padded * kPanel);
+    if (bits_of(format_.code) == 4) regroup_nibbles(codes, padded * kPanel);
   }
   store_scales(matrix, out_block);
 }

@@ -7,13 +7,6 @@
 namespace kt {
 namespace {
 
-CodedBlocks some_of(const CodedBlocks& all, Range range) {
-  const Blocks& blocks = all.blocks;
-  return {{blocks.first + range.begin * blocks.stride, blocks.stride, blocks.bytes, range.size()},
-          all.code,
-          all.records.from(range.begin)};
-}
-
 void prefetch_bytes(const std::byte* first, const std::byte* end) {
   for (; first < end; first += kCacheLine) prefetch_to_l2(first);
   prefetch_to_l2(end - 1);
@@ -45,15 +38,8 @@ const Bf16* panel_of(const Kernels& kernels, const CodedBlocks& weights, bool tu
   if (weights.code == Code::kBf16) {
     if (!turned) return reinterpret_cast<const Bf16*>(weights.blocks.first);
     kernels.turn(weights.blocks, scratch, prefetcher);
-  } else if (!turned) {
-    kernels.decode(weights, scratch, prefetcher);
   } else {
-    alignas(kCacheLine) Bf16 decoded[kBlockElements];
-    for (Index block = 0; block < weights.blocks.count; ++block) {
-      kernels.decode(some_of(weights, {block, block + 1}), decoded, prefetcher);
-      kernels.turn({reinterpret_cast<std::byte*>(decoded), 0, sizeof(decoded), 1}, scratch + block * kBlockElements,
-                   prefetcher);
-    }
+    (turned ? kernels.decode_turned : kernels.decode)(weights, scratch, prefetcher);
   }
   return scratch;
 }
@@ -76,14 +62,14 @@ Work multiply_strip(const Kernels& kernels, const Strip& strip, const StripProdu
   const bool turned = strip.direction == Direction::kBackward;
   const bool coded = strip.weights.code != Code::kBf16;
   const bool in_registers = coded && !turned && product.expert_rows <= kFewRows;
-  const Index passes = in_registers ? 1 : kernels.passes(product.rows) + (turned ? 1 : 0) + (coded ? 1 : 0);
+  const Index passes = in_registers ? 1 : kernels.passes(product.rows) + (turned || coded ? 1 : 0);
   const Range all{0, strip.weights.blocks.count};
   const Index depth_step = in_registers ? kMaxDepthStep : kernels.depth_step(product.rows, turned || coded);
   const Index steps = ceil_div(all.size() * kPanel, depth_step);
   for (Index step = 0; step < steps; ++step) {
     const Range range = all.part(step, steps);
-    const CodedBlocks weights = some_of(strip.weights, range);
-    CodedBlocks next = step + 1 < steps ? some_of(strip.weights, all.part(step + 1, steps)) : following().weights;
+    const CodedBlocks weights = strip.weights.some(range);
+    CodedBlocks next = step + 1 < steps ? strip.weights.some(all.part(step + 1, steps)) : following().weights;
     next.blocks.count = lesser(next.blocks.count, range.size());
     prefetch_scales(next);
     if (passes == 1 && !coded) next.blocks = just_ahead_of(weights.blocks);

@@ -4,9 +4,11 @@
 //   kPairs   pairs of codes in a word
 //   kUnit    what a value must be multiplied by, besides its scale
 //   kExact   whether a value times its scale is a BF16 number already
+//   of       the decoder of a vector
+//   turned   the decoder of four rows in the block's transpose: it has a lane for each of N steps, and two pairs
 #pragma once
 
-#include "kernels/format.h"
+#include "kernels/table.h"
 #include "kernels/vector/pack.h"
 
 namespace kt::vector {
@@ -70,18 +72,56 @@ KT_INLINE Floats<N> to_floats(Words<N> words) {
   return __builtin_convertvector(bits<Ints<N>>(words), Floats<N>);
 }
 
+// The signed bytes at these places of each 16, times 2^24.
+template <int N>
+KT_INLINE Floats<N> pick(Bytes<N> bytes, Words<4> places) {
+  return to_floats<N>(bits<Words<N>>(lookup<N>(bytes, repeat<N>(places << 24 | 0x808080))));
+}
+
 // Signed byte `byte` of each word, times 2^24.
 template <int N>
 KT_INLINE Floats<N> signed_byte(Words<N> words, int byte) {
   if (byte == 0) return to_floats<N>(words << 24);
   if (byte == 3) return to_floats<N>(words & 0xff000000);
   if constexpr (kHasLookup<N>) {
-    const Words<4> index = (Words<4>{0, 4, 8, 12} + byte) << 24 | 0x808080;
-    return to_floats<N>(bits<Words<N>>(lookup<N>(bits<Bytes<N>>(words), repeat<N>(index))));
+    return pick<N>(bits<Bytes<N>>(words), Words<4>{0, 4, 8, 12} + byte);
   } else {
     return to_floats<N>(words >> 8 * byte << 24);
   }
 }
+
+// A quad is 16 bytes with four steps of four rows. GCC would follow a plain load of one with a shuffle.
+template <int N>
+KT_INLINE Words<N> repeat_quad(const std::uint32_t* words) {
+#ifdef __AVX2__
+  if constexpr (N == 8) return bits<Words<N>>(_mm256_broadcastsi128_si256(read<__m128i>(words)));
+#endif
+  return bits<Words<N>>(repeat<N>(read<Words<4>>(words)));
+}
+
+// A quad for every four lanes, from successive lines of a block. With `Twice`, each line gives its quad two times.
+template <int N, bool Twice>
+KT_INLINE Words<N> read_quads(const std::uint32_t* words) {
+  if constexpr (N == 16) {
+    const Words<8> upper = read_quads<8, Twice>(words + (Twice ? 1 : 2) * kPanel);
+    return __builtin_shufflevector(read_quads<8, Twice>(words), upper, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14,
+                                   15);
+  } else if constexpr (Twice) {
+    return repeat_quad<N>(words);
+  } else {
+    return __builtin_shufflevector(read<Words<4>>(words), read<Words<4>>(words + kPanel), 0, 1, 2, 3, 4, 5, 6, 7);
+  }
+}
+
+// Quads of signed bytes, read with a lane for each step.
+template <int N>
+struct TurnedBytes {
+  Bytes<N> quads;
+
+  KT_INLINE Pair<N> pair(int i) const {
+    return {pick<N>(quads, Words<4>{0, 1, 2, 3} + 8 * i), pick<N>(quads, Words<4>{4, 5, 6, 7} + 8 * i)};
+  }
+};
 
 template <int N>
 struct Int8Decoder {
@@ -92,6 +132,9 @@ struct Int8Decoder {
   Words<N> words;
 
   KT_INLINE static Int8Decoder of(Words<N> words, const std::uint32_t* /*zero_points*/) { return {words}; }
+  KT_INLINE static TurnedBytes<N> turned(const std::uint32_t* words, Words<N> /*zero_points*/) {
+    return {bits<Bytes<N>>(read_quads<N, false>(words))};
+  }
   KT_INLINE Pair<N> pair(int i) const { return {signed_byte<N>(words, 2 * i), signed_byte<N>(words, 2 * i + 1)}; }
 };
 
@@ -100,16 +143,22 @@ template <int N>
 struct Nibbles {
   static constexpr int kPairs = 4;
 
-  Bytes<N> even;
-  Bytes<N> odd;
+  Int8Decoder<N> lower;
+  Int8Decoder<N> upper;
+
+  KT_INLINE static Bytes<N> low_nibbles(Words<N> words) { return bits<Bytes<N>>(words & 0x0f0f0f0f); }
+
+  KT_INLINE static Bytes<N> quads(const std::uint32_t* words) {
+    static constexpr std::uint32_t kShifts[16] = {0, 0, 0, 0, 4, 4, 4, 4, 0, 0, 0, 0, 4, 4, 4, 4};
+    return low_nibbles(read_quads<N, true>(words) >> read<Words<N>>(kShifts));
+  }
 
   template <class ToSigned>
   KT_INLINE static Nibbles of(Words<N> words, const ToSigned& to_signed) {
-    return {to_signed(bits<Bytes<N>>(words & 0x0f0f0f0f)), to_signed(bits<Bytes<N>>(words >> 4 & 0x0f0f0f0f))};
+    return {{bits<Words<N>>(to_signed(low_nibbles(words)))}, {bits<Words<N>>(to_signed(low_nibbles(words >> 4)))}};
   }
-  KT_INLINE Pair<N> pair(int i) const {
-    return {signed_byte<N>(bits<Words<N>>(even), i), signed_byte<N>(bits<Words<N>>(odd), i)};
-  }
+
+  KT_INLINE Pair<N> pair(int i) const { return i < 2 ? lower.pair(i) : upper.pair(i - 2); }
 };
 
 template <int N>
@@ -122,6 +171,10 @@ struct Int4Decoder : Nibbles<N> {
     const auto zero = read<Bytes<N>>(zero_points);
     return {Nibbles<N>::of(words, [=](Bytes<N> codes) KT_LAMBDA { return codes - zero; })};
   }
+
+  KT_INLINE static TurnedBytes<N> turned(const std::uint32_t* words, Words<N> zero_points) {
+    return {Nibbles<N>::quads(words) - bits<Bytes<N>>(zero_points)};
+  }
 };
 
 // Doubled, the values are integers.
@@ -130,18 +183,24 @@ struct Fp4Decoder : Nibbles<N> {
   static constexpr float kUnit = 0x1p-25F;
   static constexpr bool kExact = true;
 
+  KT_INLINE static Bytes<N> doubled(Bytes<N> codes) {
+    if constexpr (kHasLookup<N>) {
+      using Table = VectorOf<std::int8_t, 16>::Type;
+      return lookup<N>(repeat<N>(Table{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}), codes);
+    } else {
+      Bytes<N> value = codes & 7;
+      value = value > 4 ? value + value - 4 : value;
+      value = value == 10 ? value + 2 : value;
+      return codes > 7 ? -value : value;
+    }
+  }
+
   KT_INLINE static Fp4Decoder of(Words<N> words, const std::uint32_t* /*zero_points*/) {
-    return {Nibbles<N>::of(words, [](Bytes<N> codes) KT_LAMBDA {
-      if constexpr (kHasLookup<N>) {
-        using Table = VectorOf<std::int8_t, 16>::Type;
-        return lookup<N>(repeat<N>(Table{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}), codes);
-      } else {
-        Bytes<N> value = codes & 7;
-        value = value > 4 ? value + value - 4 : value;
-        value = value == 10 ? value + 2 : value;
-        return codes > 7 ? -value : value;
-      }
-    })};
+    return {Nibbles<N>::of(words, [](Bytes<N> codes) KT_LAMBDA { return doubled(codes); })};
+  }
+
+  KT_INLINE static TurnedBytes<N> turned(const std::uint32_t* words, Words<N> /*zero_points*/) {
+    return {doubled(Nibbles<N>::quads(words))};
   }
 };
 
@@ -173,11 +232,6 @@ struct Fp8Table {
     return {repeat<N>(shuffle<EveryOther<0>>(first, second)), repeat<N>(shuffle<EveryOther<1>>(first, second))};
   }
 
-  KT_INLINE static Fp8Table unscaled() {
-    return {repeat<N>(Bytes<4>{0, 0, 0x80, 0xc0, 0, 0x20, 0x40, 0x60, 0, 0x10, 0x20, 0x30, 0x40, 0x50, 0x60, 0x70}),
-            repeat<N>(Words<4>{0x3b3b3b00, 0x3c3c3c3c, 0x3c3c3c3c, 0x3c3c3c3c})};
-  }
-
   // Pair `i` of each word, as two BF16 values.
   KT_INLINE Words<N> pairs(Bytes<N> codes, int i) const {
     using Signed = typename VectorOf<std::int16_t, 2 * N>::Type;
@@ -203,9 +257,23 @@ struct Fp8Decoder {
     return {bits<Bytes<N>>(words)};
   }
 
+  KT_INLINE static Fp8Decoder turned(const std::uint32_t* words, Words<N> /*zero_points*/) {
+    const Bytes<4> order{0, 2, 1, 3, 8, 10, 9, 11, 4, 6, 5, 7, 12, 14, 13, 15};
+    return {lookup<N>(bits<Bytes<N>>(read_quads<N, false>(words)), repeat<N>(order))};
+  }
+
   KT_INLINE Pair<N> pair(int i) const {
     if constexpr (kHasLookup<N>) {
-      const Words<N> both = Fp8Table<N>::unscaled().pairs(codes, i);
+      // Each nibble gives a byte of the BF16 value. Only the eight subnormal codes reach the corrections.
+      const auto find = [](Words<4> table, Bytes<N> index) KT_LAMBDA { return lookup<N>(repeat<N>(table), index); };
+      const Bytes<N> magnitude = codes & 0x7f;
+      const Bytes<N> subnormal = magnitude + 0x78;
+      const Bytes<N> low = find(Words<4>{0x30201000, 0x70605040, 0xb0a09080, 0xf0e0d0c0}, magnitude) ^
+                           find(Words<4>{0, 0, 0xf0a01000, 0x10207040}, subnormal);
+      const Bytes<N> high = find(Words<4>{0x3f3e3d3c, 0x43424140, 0xbfbebdbc, 0xc3c2c1c0},
+                                 Nibbles<N>::low_nibbles(bits<Words<N>>(codes) >> 4)) ^
+                            find(Words<4>{0, 0, 0x0707073c, 0}, subnormal);
+      const Words<N> both = interleave<N>(low, high, i);
       return {bits<Floats<N>>(both << 16), bits<Floats<N>>(both & 0xffff0000)};
     } else {
       const Words<N> both = interleave<N>(codes, codes, i);

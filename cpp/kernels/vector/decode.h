@@ -1,131 +1,32 @@
-// Blocks of codes into BF16 panels, or straight into a product of very few rows.
+// Blocks of codes into BF16 panels, as they lie or transposed.
 #pragma once
 
-#include "kernels/table.h"
-#include "kernels/vector/codes.h"
+#include "kernels/vector/groups.h"
 
 namespace kt::vector {
 namespace {
 
+// values x scale in BF16's precision, ties to even, if the product is exact in FP32 and the scale has at most eight
+// bits. The product by 65535 has no room for a float's lower 16 bits, and the fused subtraction recovers the rest
+// exactly.
 template <int N>
-KT_INLINE Words<N> load_bytes(const std::byte* from) {
-  using Narrow = typename VectorOf<std::uint8_t, N>::Type;
-#ifdef __AVX512F__
-  if constexpr (N == 16) return bits<Words<N>>(_mm512_maskz_cvtepu8_epi32(0xffff, read<__m128i>(from)));
-#endif
-#ifdef __AVX2__
-  if constexpr (N == 8) return bits<Words<N>>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
-#endif
-  return __builtin_convertvector(read<Narrow>(from), Words<N>);
+KT_INLINE Floats<N> rounded_product(Floats<N> values, const Scale<N>& scale) {
+  Floats<N> result = values * scale.rounding[0];
+  asm("vfmsub231ps %2, %1, %0" : "+v"(result) : "v"(values), "v"(scale.rounding[1]));
+  return result;
 }
 
-template <int N>
-KT_INLINE Floats<N> load_scales(ScaleType type, const std::byte* from) {
-  if (type == ScaleType::kBf16) return load<N>(reinterpret_cast<const Bf16*>(from));
-  if (type == ScaleType::kF32) return read<Floats<N>>(from);
-  if (type == ScaleType::kE8M0) return bits<Floats<N>>(load_bytes<N>(from) << 23);
-  const Words<N> half = widen<N>(read<Halves<N>>(from));
-  const Words<N> magnitude = half & 0x7fff;
-  const auto subnormal = bits<Words<N>>(to_floats<N>(magnitude) * 0x1p-24F);
-  const Words<N> value = bits<Ints<N>>(magnitude) < 0x400 ? subnormal : (magnitude << 13) + (112 << 23);
-  return bits<Floats<N>>(value | (half & 0x8000) << 16);
-}
-
-// One record, ready for the decoders.
-struct alignas(kCacheLine) Group {
-  float scales[kPanel];
-  std::uint32_t zero_points[kPanel];
-};
-
-// Walks along the depth of some blocks, a stretch of one group and one block at a time.
-template <int N>
-class GroupWalk {
- public:
-  KT_INLINE GroupWalk(const Records& records, float unit) : records_(records), unit_(unit) {
-    for (Index row = 0; row < kPanel; row += N) write(group_.zero_points + row, splat<Words<N>>(0x08080808U));
-    record_ = records.at(0);
-    left_ = first_left_ = records.group_columns - records.first_column % records.group_columns;
-    column_record_ = record_;
-    load_record();
-  }
-
-  KT_INLINE const Group& group() const { return group_; }
-
-  // Calls `body(depth)` for each stretch of the next block.
-  template <class Body>
-  KT_INLINE void for_each_stretch(const Body& body) {
-    for (Index step = 0; step < kPanel;) {
-      if (record_ != loaded_) load_record();
-      const Index depth = lesser(left_, kPanel - step);
-      body(depth);
-      step += depth;
-      if ((left_ -= depth) > 0) continue;
-      record_ += records_.bytes;
-      left_ = records_.group_columns;
-    }
-    if (records_.column_step > 0) return;
-    record_ = column_record_ += records_.byte_step;
-    left_ = first_left_;
-  }
-
- private:
-  [[gnu::noinline]] void load_record() {
-    const std::byte* const record = loaded_ = record_;
-    const ScaleType type = records_.type;
-    const float unit = unit_;
-    if (!records_.per_row) {
-      const auto scale = splat<Floats<N>>(load_scales<1>(type, record)[0] * unit);
-      for (Index row = 0; row < kPanel; row += N) write(group_.scales + row, scale);
-      return;
-    }
-    for (Index row = 0; row < kPanel; row += N) {
-      write(group_.scales + row, load_scales<N>(type, record + row * size_of(type)) * unit);
-    }
-    if (!records_.zero_points) return;
-    for (Index row = 0; row < kPanel; row += N) {
-      write(group_.zero_points + row, load_bytes<N>(record + kPanel * size_of(type) + row) * 0x01010101);
-    }
-  }
-
-  Group group_;
-  Records records_;
-  float unit_;
-  const std::byte* record_;
-  const std::byte* column_record_;  // the first of the current block, while walking down a column of blocks
-  const std::byte* loaded_ = nullptr;
-  Index left_;  // steps of the depth that `record_` still serves
-  Index first_left_;
-};
-
-// Spreads one run of the prefetcher over `Times` calls, without a branch. A call must stand for at most a cache line.
-template <Index Times>
-class Pacer {
- public:
-  KT_INLINE explicit Pacer(Prefetcher& prefetcher) : run_(prefetcher.next_run()) {
-    run_.step = ceil_div(run_.step * Prefetcher::kSteps, Times);
-  }
-
-  KT_INLINE void fetch() {
-    prefetch_to_l2(run_.address);
-    run_.address += run_.step;
-  }
-
- private:
-  Prefetcher::Run run_;
-};
-
-// Rounds to BF16's precision, ties to even. The product by 65535 has no room for a float's lower 16 bits, and the
-// fused subtraction recovers the rest exactly. That is two instructions, where integers take four.
+// The lower halves are left undefined.
 template <int N>
 KT_INLINE Words<N> round_upper_halves(Floats<N> values) {
-#ifdef __AVX512F__
-  if constexpr (N == 16) return bits<Words<N>>(_mm512_fmsub_ps(values, splat<Floats<N>>(65536.F), values * 65535.F));
-#endif
-#ifdef __FMA__
-  if constexpr (N == 8) return bits<Words<N>>(_mm256_fmsub_ps(values, splat<Floats<N>>(65536.F), values * 65535.F));
-#endif
-  const auto word = bits<Words<N>>(values);
-  return word + 0x7fff + (word >> 16 & 1);
+  if constexpr (kRoundsByMultiplying<N>) {
+    Scale<N> one{};
+    for (int i = 0; i < 2; ++i) one.rounding[i] += kRounding[i];
+    return bits<Words<N>>(rounded_product<N>(values, one));
+  } else {
+    const auto word = bits<Words<N>>(values);
+    return word + 0x7fff + (word >> 16 & 1);
+  }
 }
 
 template <int N>
@@ -155,118 +56,126 @@ KT_INLINE Halves<2 * N> to_panel(Floats<N> even, Floats<N> odd) {
   }
 }
 
-// Lines of kPanel words in a block.
-template <class Decoder>
-constexpr Index kLinesOf = kPanel / (2 * Decoder::kPairs);
+// Whole cache lines of a panel, in as few vectors as keeps the registers free.
+template <int N>
+constexpr Index kRowsAtOnce = N == 16 ? kPanel : 16;
 
-template <int N, class Decoder>
-void decode_blocks(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
-  constexpr int kPairs = Decoder::kPairs;
-  GroupWalk<N> walk(coded.records, Decoder::kUnit);
-  const Group& group = walk.group();
-  const bool one_scale = !coded.records.per_row;
-  for (Index block = 0; block < coded.blocks.count; ++block) {
-    const auto* words = reinterpret_cast<const std::uint32_t*>(coded.blocks.first + block * coded.blocks.stride);
-    Pacer<kLinesOf<Decoder> * kPanel / N> pacer(prefetcher);
-    // `pairs_of(codes, row)` gives a function from a pair's number to its vector of the panel.
-    const auto sweep = [&](Index depth, const auto& pairs_of) KT_LAMBDA {
-      for (; depth > 0; depth -= 2 * kPairs, words += kPanel, panel += 2 * kPairs * kPanel) {
-        KT_UNROLL
-        for (Index row = 0; row < kPanel; row += N) {
-          pacer.fetch();
-          const auto pair = pairs_of(read<Words<N>>(words + row), row);
-          KT_UNROLL
-          for (int i = 0; i < kPairs; ++i) write(panel + 2 * (i * kPanel + row), pair(i));
-        }
-      }
-    };
-    walk.for_each_stretch([&](Index depth) KT_LAMBDA {
-      if constexpr (std::is_same_v<Decoder, Fp8Decoder<N>> && kHasLookup<N>) {
-        if (one_scale && group.scales[0] >= kLeastScale) {
-          const auto table = Fp8Table<N>::of(group.scales[0]);
-          return sweep(depth, [&](Words<N> codes, Index) KT_LAMBDA {
-            return [&table, codes](int i) KT_LAMBDA { return table.pairs(bits<Bytes<N>>(codes), i); };
-          });
-        }
-      }
-      sweep(depth, [&](Words<N> codes, Index row) KT_LAMBDA {
-        return [decoder = Decoder::of(codes, group.zero_points + row), scale = load<N>(group.scales + row)](int i)
-                   KT_LAMBDA {
-                     const Pair<N> values = decoder.pair(i);
-                     return to_panel<N, Decoder::kExact>(values.even * scale, values.odd * scale);
-                   };
+// Calls `sweep(to_pairs)`. `to_pairs(decoder, i, even_scale, odd_scale)` gives pair i as a vector of the panel.
+template <int N, class Decoder, class Sweep>
+KT_INLINE void with_scaling(const Records& records, const Group& group, const Sweep& sweep) {
+  if constexpr (std::is_same_v<Decoder, Fp8Decoder<N>> && kHasLookup<N>) {
+    if (!records.per_row && group.scales[0] >= kLeastScale) {
+      return sweep(
+          [table = Fp8Table<N>::of(group.scales[0])](const Decoder& decoder, int i, const Scale<N>&, const Scale<N>&)
+              KT_LAMBDA { return table.pairs(decoder.codes, i); });
+    }
+  }
+  if constexpr (kRoundsByMultiplying<N> && !Decoder::kExact) {
+    // Eight bits of scale leave room for the rounding's factors, which then cost nothing for each weight.
+    if (records.type == ScaleType::kBf16) {
+      return sweep([](const auto& decoder, int i, const Scale<N>& even_scale, const Scale<N>& odd_scale) KT_LAMBDA {
+        const Pair<N> values = decoder.pair(i);
+        return to_panel<N, true>(rounded_product<N>(values.even, even_scale),
+                                 rounded_product<N>(values.odd, odd_scale));
       });
+    }
+  }
+  sweep([](const auto& decoder, int i, const Scale<N>& even_scale, const Scale<N>& odd_scale) KT_LAMBDA {
+    const Pair<N> values = decoder.pair(i);
+    return to_panel<N, Decoder::kExact>(values.even * even_scale.value, values.odd * odd_scale.value);
+  });
+}
+
+// The lines of `words` into the same steps of a panel.
+template <int N, class Decoder, class ToPairs, class Pacing>
+KT_INLINE void decode_stretch(const std::uint32_t* words, const Group& group, Index depth, Bf16* panel,
+                              const ToPairs& to_pairs, Pacing& pacer) {
+  constexpr Index kPairs = Decoder::kPairs;
+  // With the rows outside, a vector's scales stay in registers.
+  _Pragma("GCC unroll 1") for (Index row = 0; row < kPanel; row += kRowsAtOnce<N>) {
+    Scale<N> scales[kRowsAtOnce<N> / N];
+    KT_UNROLL
+    for (Index v = 0; v < kRowsAtOnce<N> / N; ++v) {
+      scales[v] = Scale<N>::of(group, [=](const float* values) KT_LAMBDA { return load<N>(values + row + v * N); });
+    }
+    for (Index pair = 0; pair < depth / 2; pair += kPairs) {
+      KT_UNROLL
+      for (Index v = 0; v < kRowsAtOnce<N> / N; ++v) {
+        const Index at = row + v * N;
+        pacer.fetch();
+        const auto decoder = Decoder::of(read<Words<N>>(words + pair / kPairs * kPanel + at), group.zero_points + at);
+        KT_UNROLL
+        for (int i = 0; i < kPairs; ++i) {
+          write(panel + 2 * ((pair + i) * kPanel + at), to_pairs(decoder, i, scales[v], scales[v]));
+        }
+      }
+    }
+  }
+}
+
+// The lines of `words` into the same columns of a panel. `depth` is a multiple of N.
+template <int N, class Decoder, class ToPairs, class Pacing>
+KT_INLINE void turn_stretch(const std::uint32_t* words, const Group& group, Index depth, Bf16* panel,
+                            const ToPairs& to_pairs, Pacing& pacer) {
+  _Pragma("GCC unroll 1") for (Index row = 0; row < kPanel; row += 4) {
+    Scale<N> scales[4];
+    KT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      scales[i] = Scale<N>::of(group, [=](const float* values) KT_LAMBDA { return splat<Floats<N>>(values[row + i]); });
+    }
+    const Words<N> zero_points = repeat_quad<N>(group.zero_points + row);
+    const std::uint32_t* from = words + row;
+    for (Index step = 0; step < depth; step += N, from += N / (2 * Decoder::kPairs) * kPanel) {
+      pacer.fetch();
+      const auto decoder = Decoder::turned(from, zero_points);
+      write(panel + row * kPanel + 2 * step, to_pairs(decoder, 0, scales[0], scales[1]));
+      write(panel + (row + 2) * kPanel + 2 * step, to_pairs(decoder, 1, scales[2], scales[3]));
+    }
+  }
+}
+
+template <int N, class Decoder, bool Turned>
+[[gnu::noinline]] void decode_blocks(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
+  GroupWalk<N, true> walk(coded.records, Decoder::kUnit);
+  for (Index block = 0; block < coded.blocks.count; ++block, panel += kBlockElements) {
+    const auto* words = reinterpret_cast<const std::uint32_t*>(coded.blocks.first + block * coded.blocks.stride);
+    Pacer<(Turned ? kPanel / 4 : kLinesOf<Decoder>)*kPanel / N> pacer(prefetcher);
+    Bf16* to = panel;
+    walk.for_each_stretch([&](Index depth) KT_LAMBDA {
+      with_scaling<N, Decoder>(coded.records, walk.group(), [&](const auto& to_pairs) KT_LAMBDA {
+        if constexpr (Turned) {
+          turn_stretch<N, Decoder>(words, walk.group(), depth, to, to_pairs, pacer);
+        } else {
+          decode_stretch<N, Decoder>(words, walk.group(), depth, to, to_pairs, pacer);
+        }
+      });
+      words += depth / (2 * Decoder::kPairs) * kPanel;
+      to += depth * (Turned ? 2 : kPanel);
     });
   }
 }
 
 template <int N>
 void decode(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
-  with_decoder<N>(coded.code,
-                  [&]<class Decoder>(Decoder*) KT_LAMBDA { decode_blocks<N, Decoder>(coded, panel, prefetcher); });
+  with_decoder<N>(coded.code, [&]<class Decoder>(Decoder*)
+                                  KT_LAMBDA { decode_blocks<N, Decoder, false>(coded, panel, prefetcher); });
 }
 
-// Sums codes times activations over a stretch, for R rows and V vectors, and scales the sums into c.
-template <int N, class Decoder, int R, int V, class Pacing>
-KT_INLINE void multiply_stretch(const std::uint32_t* words, const Group& group, Index depth,
-                                const CodedProduct& product, const float* a, Index column, Pacing& pacer) {
-  constexpr int kPairs = Decoder::kPairs;
-  Floats<N> sums[R][V] = {};
-  for (; depth > 0; depth -= 2 * kPairs, words += kPanel, a += 2 * kPairs) {
-    Decoder decoders[V];
-    KT_UNROLL
-    for (int v = 0; v < V; ++v) {
-      pacer.fetch();
-      decoders[v] = Decoder::of(read<Words<N>>(words + column + v * N), group.zero_points + column + v * N);
-    }
-    KT_UNROLL
-    for (int i = 0; i < kPairs; ++i) {
-      KT_UNROLL
-      for (int v = 0; v < V; ++v) {
-        const Pair<N> values = decoders[v].pair(i);
-        KT_UNROLL
-        for (int r = 0; r < R; ++r) {
-          sums[r][v] += values.even * a[r * product.a.stride + 2 * i];
-          sums[r][v] += values.odd * a[r * product.a.stride + 2 * i + 1];
-        }
-      }
-    }
-  }
-  KT_UNROLL
-  for (int r = 0; r < R; ++r) {
-    float* const c = static_cast<float*>(product.c.data) + r * product.c.stride + column;
-    KT_UNROLL
-    for (int v = 0; v < V; ++v) {
-      store(c + v * N, load<N>(c + v * N) + sums[r][v] * load<N>(group.scales + column + v * N));
-    }
-  }
-}
-
-template <int N, class Decoder, int R>
-void multiply_blocks(const CodedBlocks& coded, const CodedProduct& arguments, Prefetcher& prefetcher) {
-  constexpr int kVectors = N == 16 ? 4 : 4 / R;
-  const CodedProduct product = arguments;  // a copy, which the stores cannot alias
-  GroupWalk<N> walk(coded.records, Decoder::kUnit);
-  const auto* a = static_cast<const float*>(product.a.data);
-  for (Index block = 0; block < coded.blocks.count; ++block) {
-    const auto* words = reinterpret_cast<const std::uint32_t*>(coded.blocks.first + block * coded.blocks.stride);
-    Pacer<kLinesOf<Decoder> * kPanel / N> pacer(prefetcher);
-    walk.for_each_stretch([&](Index depth) KT_LAMBDA {
-      _Pragma("GCC unroll 1") for (Index column = 0; column < kPanel; column += Index{kVectors} * N) {
-        multiply_stretch<N, Decoder, R, kVectors>(words, walk.group(), depth, product, a, column, pacer);
-      }
-      a += depth;
-      words += depth / (2 * Decoder::kPairs) * kPanel;
-    });
-  }
-}
-
+// Codes turn almost for free as they are read, given a byte shuffle and groups that fill a vector.
 template <int N>
-void multiply_codes(const CodedBlocks& coded, const CodedProduct& product, Prefetcher& prefetcher) {
-  static_assert(kFewRows == 2);
-  with_decoder<N>(coded.code, [&]<class Decoder>(Decoder*) KT_LAMBDA {
-    (product.rows == 1 ? multiply_blocks<N, Decoder, 1> : multiply_blocks<N, Decoder, 2>)(coded, product, prefetcher);
-  });
+void decode_turned(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
+  if constexpr (kHasLookup<N>) {
+    if (coded.records.group_columns % N == 0) {
+      return with_decoder<N>(coded.code, [&]<class Decoder>(Decoder*)
+                                             KT_LAMBDA { decode_blocks<N, Decoder, true>(coded, panel, prefetcher); });
+    }
+  }
+  alignas(kCacheLine) Bf16 upright[kBlockElements];
+  Prefetcher nothing;
+  for (Index block = 0; block < coded.blocks.count; ++block, panel += kBlockElements) {
+    decode<N>(coded.some({block, block + 1}), upright, prefetcher);
+    turn<N>({reinterpret_cast<std::byte*>(upright), 0, sizeof(upright), 1}, panel, nothing);
+  }
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "kernels/vector/activation.h"
 #include "kernels/vector/decode.h"
 #include "kernels/vector/multiply.h"
+#include "kernels/vector/multiply_codes.h"
 #include "kernels/vector/pack.h"
 #include "kernels/vector/quantise.h"
 #include "kernels/vector/rows.h"
@@ -34,6 +35,7 @@ constexpr Kernels make_table(const char* name) {
       .depth_step = depth_step<Tier>,
       .turn = turn<kLanes>,
       .decode = decode<kLanes>,
+      .decode_turned = decode_turned<kLanes>,
       .multiply_codes = multiply_codes<kLanes>,
       .quantise = quantise<kLanes>,
       .pack_rows = pack_rows<kLanes>,

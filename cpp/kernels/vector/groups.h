@@ -1,0 +1,153 @@
+// The walk over blocks of codes: which scales and zero points apply, and what to prefetch.
+#pragma once
+
+#include "kernels/vector/codes.h"
+
+namespace kt::vector {
+namespace {
+
+template <int N>
+KT_INLINE Words<N> load_bytes(const std::byte* from) {
+  using Narrow = typename VectorOf<std::uint8_t, N>::Type;
+#ifdef __AVX512F__
+  if constexpr (N == 16) return bits<Words<N>>(_mm512_maskz_cvtepu8_epi32(0xffff, read<__m128i>(from)));
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) return bits<Words<N>>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+#endif
+  return __builtin_convertvector(read<Narrow>(from), Words<N>);
+}
+
+template <int N>
+KT_INLINE Floats<N> load_scales(ScaleType type, const std::byte* from) {
+  if (type == ScaleType::kBf16) return load<N>(reinterpret_cast<const Bf16*>(from));
+  if (type == ScaleType::kF32) return read<Floats<N>>(from);
+  if (type == ScaleType::kE8M0) return bits<Floats<N>>(load_bytes<N>(from) << 23);
+  const Words<N> half = widen<N>(read<Halves<N>>(from));
+  const Words<N> magnitude = half & 0x7fff;
+  const auto subnormal = bits<Words<N>>(to_floats<N>(magnitude) * 0x1p-24F);
+  const Words<N> value = bits<Ints<N>>(magnitude) < 0x400 ? subnormal : (magnitude << 13) + (112 << 23);
+  return bits<Floats<N>>(value | (half & 0x8000) << 16);
+}
+
+// The width at which a fused multiply-add is the best way to round.
+#if !defined(__FMA__) || defined(__AVX512BF16__)
+constexpr int kFusedLanes = 0;
+#elif defined(__AVX512F__)
+constexpr int kFusedLanes = 16;
+#else
+constexpr int kFusedLanes = 8;
+#endif
+
+template <int N>
+constexpr bool kRoundsByMultiplying = N == kFusedLanes;
+
+// One record, ready for the decoders.
+struct alignas(kCacheLine) Group {
+  float scales[kPanel];
+  std::uint32_t zero_points[kPanel];
+  float rounding[2][kPanel];  // the scales times kRounding, if a panel is wanted and kRoundsByMultiplying
+};
+
+constexpr float kRounding[2] = {65535, 65536};
+
+template <int N>
+struct Scale {
+  Floats<N> value;
+  Floats<N> rounding[2];
+
+  // `get(values)` picks from an array of the group. What is never used is never loaded.
+  template <class Get>
+  KT_INLINE static Scale of(const Group& group, const Get& get) {
+    if constexpr (kRoundsByMultiplying<N>) return {get(group.scales), {get(group.rounding[0]), get(group.rounding[1])}};
+    return {get(group.scales), {}};
+  }
+};
+
+// Walks along the depth of some blocks, a stretch of one group and one block at a time.
+template <int N, bool ForPanel>
+class GroupWalk {
+ public:
+  KT_INLINE GroupWalk(const Records& records, float unit) : records_(records), unit_(unit) {
+    for (Index row = 0; row < kPanel; row += N) write(group_.zero_points + row, splat<Words<N>>(0x08080808U));
+    record_ = records.at(0);
+    left_ = first_left_ = records.group_columns - records.first_column % records.group_columns;
+    column_record_ = record_;
+    load_record();
+  }
+
+  KT_INLINE const Group& group() const { return group_; }
+
+  // Calls `body(depth)` for each stretch of the next block.
+  template <class Body>
+  KT_INLINE void for_each_stretch(const Body& body) {
+    for (Index step = 0; step < kPanel;) {
+      if (record_ != loaded_) load_record();
+      const Index depth = lesser(left_, kPanel - step);
+      body(depth);
+      step += depth;
+      if ((left_ -= depth) > 0) continue;
+      record_ += records_.bytes;
+      left_ = records_.group_columns;
+    }
+    if (records_.column_step > 0) return;
+    record_ = column_record_ += records_.byte_step;
+    left_ = first_left_;
+  }
+
+ private:
+  [[gnu::noinline]] void load_record() {
+    const std::byte* const record = loaded_ = record_;
+    const ScaleType type = records_.type;
+    const float unit = unit_;
+    const auto put = [this](Index row, Floats<N> scales) KT_LAMBDA {
+      write(group_.scales + row, scales);
+      if constexpr (ForPanel && kRoundsByMultiplying<N>) {
+        for (int i = 0; i < 2; ++i) write(group_.rounding[i] + row, scales * kRounding[i]);
+      }
+    };
+    if (!records_.per_row) {
+      const auto scale = splat<Floats<N>>(load_scales<1>(type, record)[0] * unit);
+      for (Index row = 0; row < kPanel; row += N) put(row, scale);
+      return;
+    }
+    for (Index row = 0; row < kPanel; row += N) put(row, load_scales<N>(type, record + row * size_of(type)) * unit);
+    if (!records_.zero_points) return;
+    for (Index row = 0; row < kPanel; row += N) {
+      write(group_.zero_points + row, load_bytes<N>(record + kPanel * size_of(type) + row) * 0x01010101);
+    }
+  }
+
+  Group group_;
+  Records records_;
+  float unit_;
+  const std::byte* record_;
+  const std::byte* column_record_;  // the first of the current block, while walking down a column of blocks
+  const std::byte* loaded_ = nullptr;
+  Index left_;  // steps of the depth that `record_` still serves
+  Index first_left_;
+};
+
+// Spreads one run of the prefetcher over `Times` calls, without a branch. A call must stand for at most a cache line.
+template <Index Times>
+class Pacer {
+ public:
+  KT_INLINE explicit Pacer(Prefetcher& prefetcher) : run_(prefetcher.next_run()) {
+    run_.step = ceil_div(run_.step * Prefetcher::kSteps, Times);
+  }
+
+  KT_INLINE void fetch() {
+    prefetch_to_l2(run_.address);
+    run_.address += run_.step;
+  }
+
+ private:
+  Prefetcher::Run run_;
+};
+
+// Lines of kPanel words in a block.
+template <class Decoder>
+constexpr Index kLinesOf = kPanel / (2 * Decoder::kPairs);
+
+}  // namespace
+}  // namespace kt::vector
