@@ -238,7 +238,7 @@ def decoded(
         matrix, suffix = match.groups() if match else (name, "")
         matrices.setdefault(matrix, {})[suffix] = tensor
     code = {torch.bfloat16: "BF16", torch.float16: "F16"}.get(dtype, "F32")
-    result = {}
+    result: dict[str, StoredTensor] = {}
     for name, parts in matrices.items():
         is_weight = name.endswith(".weight") or any(part.dtype_code.startswith("F8") for part in parts.values())
         if is_weight and is_quantised(parts):

@@ -39,7 +39,7 @@ def _compressed_encoding(weights: Mapping[str, Any]) -> Encoding:
     code, zero_points = _COMPRESSED_CODES.get((kind, bits)), not weights.get("symmetric", True)
     if code is None or (zero_points and code != "int4"):
         raise _UnknownError(f"{'asymmetric ' * zero_points}{bits}-bit {kind} weights")
-    size = weights.get("group_size")
+    size: Any = weights.get("group_size")
     strategy = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
     groups = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE), "group": (1, size)}
     group = weights.get("block_structure") if strategy == "block" else groups.get(strategy)

@@ -137,6 +137,27 @@ TEST_P(Formats, EveryWeightIsItsCodeTimesItsScaleRoundedToBf16) {
   }
 }
 
+TEST_P(Formats, BackwardMultipliesByTheSameWeights) {
+  Random random(3);
+  for (const Format& format : kFormats) {
+    Layer layer = one_expert(format, 128, 192, 2);
+    const RandomMatrix drawn(random, format, 128, 192, 1);
+    layer.weights().store_codes(0, kDown, drawn.matrix);
+    Values weights(drawn.weights.size());
+    for (Index panel = 0; panel < 3; ++panel) {
+      const Strip strip = layer.weights().strip(panel < 2 ? 0 : 1, 0, kDown, Direction::kBackward, panel);
+      std::vector<Bf16> turned(2 * kBlockElements);
+      Prefetcher nothing;
+      tier().decode_turned(strip.weights, turned.data(), nothing);
+      for (Index i = 0; i < std::ssize(turned); ++i) {
+        const Index out = i / (2 * kPanel) * 2 + i % 2;
+        weights[out * 192 + panel * kPanel + i / 2 % kPanel] = to_float(turned[i]);
+      }
+    }
+    EXPECT_TRUE(weights == drawn.weights) << describe(format);
+  }
+}
+
 TEST_P(Formats, OutputAndGradientsMeetTheContractWhenPoolsCutGroups) {
   for (const Format& format : kFormats) {
     Problem problem({.experts = 2, .hidden = 135, .intermediate = 197, .tokens = 9});
