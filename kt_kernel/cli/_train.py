@@ -20,7 +20,7 @@ from kt_kernel.cli._files import read_text
 from kt_kernel.cli._machine import choose_dtype, count_threads_and_pools
 from kt_kernel.cli._models import load_tokenizer
 from kt_kernel.cli._progress import Progress
-from kt_kernel.cli._ranks import count_ranks, first_rank_first, is_first_rank, join_ranks
+from kt_kernel.cli._ranks import count_ranks, first_rank_first, is_first_rank, join_ranks, on_any_rank
 from kt_kernel.cli._report import say, staged
 from kt_kernel.cli._settings import Run, Settings, open_run
 
@@ -216,6 +216,7 @@ def run(options: Namespace) -> int:
         with progress.watching():
             step = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint)).global_step
     if step < total:
+        on_any_rank(False)  # torchrun ends every rank once one has left, and the first may still be saving.
         say("stopped", f"after step {step}; continue with: kt-moe train --resume {job.folder}")
         return 130
     if is_first_rank():
