@@ -91,7 +91,7 @@ def test_the_packed_bytes_change_only_with_their_version(request):
             packed.store(0, projection, values.view(packed.shape_of(projection)))
         # Without the zeros that fill a page, whose size varies.
         digests += [bytes(part).rstrip(b"\0").hex() for part in packed.core.segments()]
-    assert (_core.PACKED_LAYOUT_VERSION, _packed_file.digest(digests)) == (1, "c777d14d4bf61fd4150e3b481ebb2725")
+    assert (_core.PACKED_LAYOUT_VERSION, _packed_file.digest(digests)) == (2, "65cd5ed59860196ecc396d999d717331")
 
 
 @pytest.mark.parametrize("size", [0, 10, 40, _ALIGNMENT + 4096, -1])
