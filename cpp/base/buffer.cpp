@@ -6,6 +6,7 @@
 #include <list>
 #include <new>
 
+#include "base/error.h"
 #include "base/process.h"
 
 namespace kt {
@@ -22,7 +23,7 @@ class Recycler {
     Blocks taken = reuse(bytes);
     if (taken.empty()) {
       evict_for(bytes);
-      require_memory("a step's tensors", bytes);
+      make_room(bytes);
       // An eighth of an octave of headroom serves the slightly longer batch that comes next.
       taken.emplace_back(round_up(bytes, static_cast<Index>(std::bit_floor(static_cast<std::uint64_t>(bytes))) / 8));
     }
@@ -52,6 +53,17 @@ class Recycler {
   }
 
  private:
+  // The cache yields before a step is refused.
+  void make_room(Index bytes) {
+    constexpr const char* kPurpose = "a step's tensors";
+    try {
+      require_memory(kPurpose, bytes);
+    } catch (const OutOfMemory&) {
+      release();
+      require_memory(kPurpose, bytes);
+    }
+  }
+
   void move_out(Blocks::iterator block, Blocks& to) {
     totals_.cached -= block->bytes();
     to.splice(to.end(), cached_, block);

@@ -66,6 +66,14 @@ def test_saved_state_larger_than_memory_is_refused_before_the_work():
         moe(packed, x, torch.zeros(2**22, 4, dtype=torch.long), torch.ones(2**22, 4))
 
 
+def test_recycled_memory_is_given_up_before_a_step_is_refused():
+    _core.empty([MIB], [], "float32")
+    assert _core.recycled_memory()["cached"] > 0
+    with pytest.raises(MemoryError):
+        _core.empty([2**46], [], "float32")
+    assert _core.recycled_memory()["cached"] == 0
+
+
 def test_scratch_stays_bounded_with_384_experts_and_32000_tokens():
     case = Case(experts=384, top_k=8, tokens=32_000, hidden=128, intermediate=64, rank=2)
     packed = case.pack()
