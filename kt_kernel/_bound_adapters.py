@@ -17,6 +17,7 @@ class BoundAdapters:
     """References, never copies: every call reads the caller's current values."""
 
     adapters: Adapters
+    tensors: Sequence[torch.Tensor | None]  # in the order of LORA_NAMES
     gradient_buffers: Sequence[torch.Tensor | None] | None
 
 
@@ -50,7 +51,7 @@ def bind_adapters(
             raise ValueError(f"the rank of {a_name} must be from 1 to {_core.MAX_RANK}, not {own_rank}")
         _check(a_name, a, (experts, own_rank, in_), f" for lora_rank={own_rank}")
         _check(b_name, b, (experts, out, own_rank), f" for lora_rank={own_rank}")
-        loras.append(Lora(a, b, alpha / own_rank))
+        loras.append(Lora(a, b, float(alpha) / own_rank))
 
     has_buffers = any(buffer is not None for buffer in buffers)
     for name, tensor, buffer in zip(LORA_NAMES, tensors, buffers, strict=True):
@@ -62,4 +63,4 @@ def bind_adapters(
     for name, buffer in zip(LORA_NAMES, buffers, strict=True):
         if buffer is not None and starts.count(buffer.data_ptr()) > 1:
             raise ValueError(f"grad_{name} shares its memory with another argument, which backward would overwrite")
-    return BoundAdapters(Adapters(loras[0], loras[1], loras[2]), tuple(buffers) if has_buffers else None)
+    return BoundAdapters(Adapters(loras[0], loras[1], loras[2]), tensors, tuple(buffers) if has_buffers else None)

@@ -1,6 +1,7 @@
 """kt-kernel's method names. One picks the weight format and whether to skip, never the instruction set."""
 
 from dataclasses import dataclass, replace
+from numbers import Integral
 
 from kt_kernel._formats import FORMATS, WeightFormat
 
@@ -30,10 +31,10 @@ def parse_method(name: str, group_size: int | None, zero_point: bool | None) -> 
     if group_size:
         if "KGroup" not in name:
             raise ValueError(f"group_size applies to the KGroup methods, not to {name}")
-        if type(group_size) is not int:
+        if not isinstance(group_size, Integral):
             raise TypeError(f"group_size must be an integer, not {group_size!r}")
         try:
-            weight_format = replace(weight_format, group_columns=group_size)
+            weight_format = replace(weight_format, group_columns=int(group_size))
         except (ValueError, TypeError):
             raise ValueError(f"group_size must be a positive multiple of 8, up to 131072, not {group_size}") from None
     if zero_point is not None and bool(zero_point) != weight_format.zero_points:

@@ -4,7 +4,8 @@ import math
 import operator
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -99,21 +100,22 @@ class KTMoEWrapper:
         self._resident_slots = _resident_slots(self.num_experts, gpu_experts_mask, num_gpu_experts)
         self._method = parse_method(method, group_size, zero_point)
         self._weight_path = weight_path
+        nodes = numa_nodes if isinstance(numa_nodes, Iterable) else [numa_nodes] if numa_nodes else []
         self._placement = Placement(
             _count("cpuinfer_threads", cpuinfer_threads or 0),
             _count("threadpool_count", threadpool_count or 0),
-            tuple(numa_nodes or ()),
+            tuple(_count("an entry of numa_nodes", node) for node in nodes),
         )
         _core.describe_machine(self._placement.threads, self._placement.pools, self._placement.numa_nodes)
         self._rank = None if lora_rank is None else _count("lora_rank", lora_rank)
-        if self._rank != 0 and not (isinstance(lora_alpha, int | float) and math.isfinite(lora_alpha)):
+        if self._rank != 0 and not (isinstance(lora_alpha, Real) and math.isfinite(lora_alpha)):
             raise ValueError(f"lora_alpha must be a finite number, not {lora_alpha!r}")
         self._alpha = lora_alpha
         self._dropout = float(lora_dropout or 0)
         if not 0 <= self._dropout < 1:
             raise ValueError(f"lora_dropout must be at least 0 and below 1, not {lora_dropout}")
         self._max_cache_depth = 1 if max_cache_depth is None else _count("max_cache_depth", max_cache_depth)
-        self._exact_backward = exact_backward
+        self._exact_backward = None if exact_backward is None else bool(exact_backward)
 
         self.gate_proj: Tensor | None = None
         self.up_proj: Tensor | None = None
@@ -355,8 +357,11 @@ class KTMoEWrapper:
             with self._lock:
                 self._records = [other for other in self._records if other is not record]
             grad_x = restored(grad_x, record.x_shape, record.x_dtype)
-            if returns_dict:
-                return grad_x, {f"grad_{name}": g for name, g in zip(LORA_NAMES, grads, strict=True) if g is not None}
+            if record.bound and returns_dict:
+                found = zip(LORA_NAMES, grads, record.bound.tensors, strict=True)
+                return grad_x, {
+                    f"grad_{name}": g.to(t.dtype) for name, g, t in found if g is not None and t is not None
+                }
             for buffer, computed in zip(buffers or (), grads, strict=False):
                 if buffer is not None and computed is not None and computed is not buffer:
                     buffer.detach().copy_(computed)

@@ -115,6 +115,8 @@ def test_bad_adapters_leave_the_bound_ones_in_place(message, change):
         ({"cpuinfer_threads": 10**6}, "thread count must be from"),
         ({"threadpool_count": 1.5}, "threadpool_count must be an integer"),
         ({"numa_nodes": [999]}, "node 999"),
+        ({"numa_nodes": ["0"]}, "an entry of numa_nodes must be an integer"),
+        ({"numa_nodes": torch.tensor([0]), "threadpool_count": 3}, "one node for each of the 3 pools"),
         ({"numa_nodes": [0, 0], "threadpool_count": 3}, "one node for each of the 3 pools"),
     ],
 )

@@ -5,13 +5,14 @@ import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import Case, assert_close, assert_same_bits
 
-from kt_kernel import KTMoEWrapper
+from kt_kernel import KTMoEWrapper, _core
 
 
 def test_the_twelve_tensor_form_overwrites_its_buffers_with_exact_gradients():
@@ -32,6 +33,27 @@ def test_adapters_and_buffers_of_other_dtypes(dtype):
     case = Case()
     case.lora = {name: tensor.to(dtype) for name, tensor in case.lora.items()}
     assert_close(case.step(case.wrapper(buffers=True)), case.oracle())
+    wrapper = case.wrapper(exact_backward=True)
+    wrapper.forward(*case.batch)
+    assert [grad.dtype for grad in wrapper.backward(case.grad_output)[1].values()] == [dtype] * 6
+
+
+def test_options_may_be_numpy_values():
+    case, node = Case(), _core.describe_machine()["pools"][0]["nodes"][0]
+    options = {"lora_rank": 6, "lora_alpha": 12.0, "group_size": 8, "cpuinfer_threads": 2, "numa_nodes": [node, node]}
+    as_numpy = {
+        name: np.array(value, np.float32 if name == "lora_alpha" else np.int32)[()] for name, value in options.items()
+    }
+    got, want = (case.step(case.wrapper(True, method="AMXINT4_KGroup_SFT", **each)) for each in (as_numpy, options))
+    assert_same_bits(got, want)
+
+
+def test_an_expert_that_was_busy_in_one_step_and_idle_in_the_next_gets_exactly_zero():
+    case = Case()
+    wrapper = case.wrapper(buffers=True)
+    assert all(case.step(wrapper)[name][3].any() for name in case.buffers)
+    case.ids[case.ids == 3] = 0
+    assert not any(case.step(wrapper)[name][3].any() for name in case.buffers)
 
 
 def test_the_contract_rule_warns_once_unless_it_was_chosen():
