@@ -1,13 +1,16 @@
 """Reads a saved adapter in any known layout as PEFT's fused one, and makes our saves loadable by stock PEFT."""
 
 import json
+import math
 import os
 import re
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from torch import Tensor
@@ -19,14 +22,25 @@ from kt_kernel.hf._layout import Layout
 from kt_kernel.hf._names import ModelNames, fetch
 from kt_kernel.hf._peft_hooks import Extras, extras_of, peft_tensors, without_conversions
 from kt_kernel.hf._shards import Shards
-from kt_kernel.hf._targets import Patterns, Size, Targets, as_config, resolve, stock_modules
+from kt_kernel.hf._targets import Patterns, Size, Targets, as_config, resolve, scales_of, stock_modules
 
 PREFIX = "base_model.model."
 _KT_KERNEL_FILE = "fused_expert_lora.safetensors"
 _EXTRAS_FILE, _EXTRAS_VERSION = "kt_moe.json", 1
+ADAPTER_FILES = re.compile(
+    "|".join(map(re.escape, (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME, _KT_KERNEL_FILE, _EXTRAS_FILE)))
+)
 
 _PER_EXPERT = re.compile(rf"(.*\.experts)\.(\d+)\.({'|'.join(PER_EXPERT_NAMES)})\.lora_([AB])\.weight")
 _KT_KERNEL = re.compile(r"layers\.(\d+)\.experts\.(gate|up|down)_lora_([ab])")
+
+
+def _digest(file: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with file.open("rb") as stream:
+        while chunk := stream.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def finish_save(folder: Path, config: Any) -> None:
@@ -35,6 +49,9 @@ def finish_save(folder: Path, config: Any) -> None:
     if not file.is_file():  # not among the selected adapters
         return
     extras = {"version": _EXTRAS_VERSION, "lora_dropout": config.lora_dropout, **asdict(extras_of(config))}
+    # Another program may later save over the adapter, and leave our file behind.
+    (weights,) = (path for name in (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME) if (path := folder / name).is_file())
+    extras["weights_xxh3_128"] = _digest(weights)
     (folder / _EXTRAS_FILE).write_text(json.dumps(extras, indent=2) + "\n")
     saved = json.loads(file.read_text(encoding="utf-8"))
     saved["target_modules"] = sorted(saved["target_modules"])
@@ -43,7 +60,8 @@ def finish_save(folder: Path, config: Any) -> None:
     file.write_text(json.dumps(saved, indent=2) + "\n")
 
 
-def _read_config(file: Path, extras_file: Path | None) -> tuple[LoraConfig, Extras]:
+def _read_config(file: Path, extras_file: Path | None, weights: Path | None) -> tuple[LoraConfig, Extras | None]:
+    """No extras, unless `weights` are those of a save of ours."""
     try:
         config = LoraConfig.from_pretrained(str(file.parent))
     except (ValueError, TypeError, KeyError) as error:
@@ -51,11 +69,15 @@ def _read_config(file: Path, extras_file: Path | None) -> tuple[LoraConfig, Extr
     if not isinstance(config, LoraConfig):
         raise ValueError(f"{file} describes a {type(config).__name__}, and only LoRA adapters can be loaded")
     if extras_file is None:
-        return config, Extras()
+        return config, None
     try:
         saved = json.loads(extras_file.read_text(encoding="utf-8"))
         if saved["version"] != _EXTRAS_VERSION:
             raise ValueError(f"it has version {saved['version']}, and this kt-moe reads version {_EXTRAS_VERSION}")
+        if weights is None or saved["weights_xxh3_128"] != _digest(weights):
+            message = f"{extras_file} was saved with other weights, so its lora_dropout and skip_lora do not apply"
+            warnings.warn(message, stacklevel=4)
+            return config, None
         config.lora_dropout = config.lora_dropout or saved["lora_dropout"]
         return config, Extras(saved["skip_lora"], saved["halves"])
     except (ValueError, TypeError, KeyError) as error:
@@ -126,16 +148,12 @@ class SavedAdapter:
 
     def __init__(self, model: Any, folder: str | os.PathLike[str], is_trainable: bool, hub: dict[str, Any]) -> None:
         folder = os.fspath(folder)
-        if (os.path.isabs(folder) or folder.startswith(".")) and not os.path.isdir(folder):
-            raise FileNotFoundError(f"there is no folder {folder}")
         if (config_file := fetch(folder, CONFIG_NAME, hub)) is None:
             raise FileNotFoundError(f"{folder} has no {CONFIG_NAME}")
-        extras_file = fetch(folder, _EXTRAS_FILE, hub)
-        config, extras = _read_config(config_file, extras_file)
-        config.inference_mode = not is_trainable
         main = fetch(folder, SAFETENSORS_WEIGHTS_NAME, hub) or fetch(folder, WEIGHTS_NAME, hub)
-        # A save of ours into kt-kernel's folder replaces its file.
-        kt_kernel = None if extras_file else fetch(folder, _KT_KERNEL_FILE, hub)
+        config, extras = _read_config(config_file, fetch(folder, _EXTRAS_FILE, hub), main)
+        config.inference_mode = not is_trainable
+        kt_kernel = None if extras else fetch(folder, _KT_KERNEL_FILE, hub)
         if (file := main or kt_kernel) is None:
             raise FileNotFoundError(f"{folder} has no {SAFETENSORS_WEIGHTS_NAME}")
         self.file = file
@@ -192,6 +210,23 @@ class SavedAdapter:
                 elif f"{module}.{parameter}" in targets.parameters:
                     raise ValueError(f"{separate.file} lacks the adapters of {module}.{parameter}")
 
+    def _require_same_meaning(self, model: Any, adapter_name: str) -> None:
+        """An adapter that exists already keeps its config, under which the same tensors could do something else."""
+        configs = self.config, model.peft_config[adapter_name]
+        saved, present = (scales_of(model.get_base_model(), config) for config in configs)
+        saved_halves, halves = (extras_of(config).halves for config in configs)
+        advice = "load it under a new name, or with kt_kernel.load_adapter"
+        for name, scale in saved.items():
+            if not math.isclose(scale, present.get(name, scale)):
+                raise ValueError(
+                    f"{self.file} scales {name} by {scale:g}, and the adapter {adapter_name!r} by {present[name]:g}: "
+                    f"{advice}"
+                )
+            if halves.get(name) not in (None, saved_halves.get(name)):
+                raise ValueError(
+                    f"{self.file} adapts more of {name} than {adapter_name!r}, which has only {halves[name]}: {advice}"
+                )
+
     def load_into(self, model: Any, adapter_name: str) -> Any:
         """All or nothing. PEFT would leave a tensor that the file lacks at its random start."""
         needed = get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=False)
@@ -207,5 +242,6 @@ class SavedAdapter:
         for key in needed:
             if key not in self.tensors:
                 raise ValueError(f"{self.file} lacks {key}")
+        self._require_same_meaning(model, adapter_name)
         with without_conversions():
             return set_peft_model_state_dict(model, self.tensors, adapter_name)

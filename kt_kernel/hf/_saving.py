@@ -14,7 +14,9 @@ from transformers import PreTrainedModel
 from kt_kernel.hf._experts import OffloadedExperts, offloaded_modules
 from kt_kernel.hf._files import staged
 from kt_kernel.hf._names import Publisher, publisher
-from kt_kernel.hf._shards import INDEX_FILE, SINGLE_FILE, Shards
+from kt_kernel.hf._shards import INDEX_FILE, Shards
+
+_WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 
 def save_experts_too(module: nn.Module) -> None:
@@ -37,7 +39,7 @@ def _write_experts(layer: dict[str, OffloadedExperts], publish: Publisher, file:
     save_file({name: tensor.contiguous() for name, tensor in publish(tensors).items()}, file, {"format": "pt"})
 
 
-def _number_shards(stage: Path) -> set[str]:
+def _number_shards(stage: Path) -> None:
     """Gives the files transformers' names and an index."""
     files = sorted(stage.glob("*.safetensors"))
     files = [file.rename(stage / f"model-{i:05}-of-{len(files):05}.safetensors") for i, file in enumerate(files, 1)]
@@ -47,7 +49,6 @@ def _number_shards(stage: Path) -> set[str]:
         "weight_map": {name: tensor.file.name for name, tensor in tensors.items()},
     }
     (stage / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-    return {file.name for file in files}
 
 
 def _save_pretrained(
@@ -68,13 +69,9 @@ def _save_pretrained(
     placeholders = {f"{name}.{key}" for name, experts in modules.items() for key in experts.layout.parameters}
     state_dict = model.state_dict() if state_dict is None else state_dict
     publish: Publisher = publisher(model) if kwargs.get("save_original_format", True) else dict
-    with staged(save_directory) as stage:
+    with staged(save_directory, _WEIGHT_FILES) as stage:
         dense = {name: tensor for name, tensor in state_dict.items() if name not in placeholders}
         type(model).save_pretrained(model, stage, state_dict=dense, **kwargs)
         for number, layer in enumerate(_layers(model)):
             _write_experts(layer, publish, stage / f"routed-{number:05}.safetensors")
-        written = _number_shards(stage)
-    # An earlier save's single file would be preferred to the new index.
-    for file in Path(save_directory).glob("model*.safetensors"):
-        if file.name not in written and (file.name == SINGLE_FILE or re.fullmatch(r"model-\d+-of-\d+", file.stem)):
-            file.unlink()
+        _number_shards(stage)

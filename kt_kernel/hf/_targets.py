@@ -188,6 +188,12 @@ def resolve(model: Any, config: Any, *, modules_reach_experts: bool = True) -> T
     return targets
 
 
+def scales_of(model: nn.Module, config: LoraConfig) -> dict[str, float]:
+    """For each target of a config that `as_config` made."""
+    targets = resolve(model, config, modules_reach_experts=False)
+    return {name: size.scale(config.use_rslora) for name, size in (targets.modules | targets.parameters).items()}
+
+
 def shortest_suffixes(values: Mapping[str, Value], wanted: Iterable[str], parts: int = 1) -> dict[str, Value]:
     """For each wanted name, its shortest dotted suffix that no name with another value has."""
     seen: dict[str, set[Value]] = {}
@@ -206,6 +212,10 @@ def _check(config: LoraConfig, targets: Targets, experts: dict[str, OffloadedExp
     """Before PEFT changes the model."""
     if not targets.modules and not targets.parameters:
         raise ValueError(f"the LoraConfig targets nothing in this model: target_modules={config.target_modules}")
+    holders = {name.rsplit(".", up)[0] for name in experts for up in range(name.count(".") + 1)}
+    for entry in config.modules_to_save or ():
+        if any(name.endswith(entry) for name in holders):
+            raise ValueError(f"modules_to_save has {entry!r}, which holds routed experts; only LoRA can train those")
     for name in sorted(targets.unequal_scales):
         raise ValueError(f"gate and up share one adapter in {name}, so their alpha / rank must be equal")
     for name, size in targets.parameters.items():
@@ -243,5 +253,8 @@ def as_config(model: nn.Module, config: LoraConfig, targets: Targets, extras: Ex
     result.alpha_pattern = shortest_suffixes(alphas, [name for name in sizes if alphas[name] != config.lora_alpha])
     result.exclude_modules = result.layers_to_transform = result.layers_pattern = None
     extras = extras or extras_of(config)
-    attach(result, Extras(extras.skip_lora, extras.halves | targets.halves))
+    # A half qualifies an entry of target_parameters, and goes with it when a copied config is edited.
+    named = tuple(f".{entry}" for entry in config.target_parameters or ())
+    halves = {name: half for name, half in extras.halves.items() if f".{name}".endswith(named)}
+    attach(result, Extras(extras.skip_lora, halves | targets.halves))
     return result

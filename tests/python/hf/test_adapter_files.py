@@ -4,6 +4,8 @@ import json
 import math
 import re
 import signal
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -150,6 +152,79 @@ def test_dropout_survives_a_save_that_stock_peft_can_load(tmp_path):
     edit_json(tmp_path / "kt_moe.json", version=2)
     with pytest.raises(ValueError, match=r"kt_moe\.json.*version 2"):
         kt_kernel.load_adapter(offloaded(), tmp_path)
+
+
+def save_by(writer, folder, seed):
+    """Returns the logits. An up-only, skipping adapter has the most state outside PEFT's two files."""
+    if writer in ("stock", "kt-kernel"):
+        settings = {} if writer == "stock" else {"target_modules": ["q_proj"]}
+        model = randomise_adapters(peft.get_peft_model(tiny_model(), lora_config(**settings)), seed)
+        model.save_pretrained(folder)
+        if writer == "kt-kernel":
+            a, b = torch.ones(EXPERTS, 3, INTERMEDIATE), torch.ones(EXPERTS, HIDDEN, 3)
+            stacks = {
+                f"layers.{i}.experts.down_lora_{k}": t / 9 for i in range(LAYERS) for k, t in [("a", a), ("b", b)]
+            }
+            save_file(stacks, folder / "fused_expert_lora.safetensors")
+        return logits(model)
+    model = adapted(target_modules=["up_proj"], skip_lora=True) if writer == "up only" else adapted()
+    randomise_adapters(model, seed, only="lora_A")
+    if writer == "export":
+        kt_kernel.export_adapter(model, folder)
+    else:
+        model.save_pretrained(folder, safe_serialization=writer != "pickle")
+    return logits(model)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("up only", "export"), ("up only", "stock"), ("ours", "pickle"), ("kt-kernel", "export"), ("kt-kernel", "ours")],
+)
+def test_nothing_of_an_older_save_in_the_folder_reaches_the_newer_one(first, second, tmp_path):
+    save_by(first, tmp_path, seed=1)
+    expected = save_by(second, tmp_path, seed=2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = kt_kernel.load_adapter(offloaded(), tmp_path, is_trainable=True)
+    assert any("kt_moe.json was saved with other weights" in str(w.message) for w in caught) == (second == "stock")
+    assert_same_logits(logits(model), expected)
+    assert all(parameter.requires_grad for name, parameter in model.named_parameters() if ".lora_" in name)
+
+
+def test_writers_of_one_folder_take_turns(tmp_path):
+    models = [randomise_adapters(adapted(r=rank), seed=rank) for rank in (2, 3)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda model: [model.save_pretrained(tmp_path) for _ in range(4)], models))
+    loaded = logits(kt_kernel.load_adapter(offloaded(), tmp_path))
+    assert any(torch.equal(loaded, logits(model)) for model in models)
+
+
+@pytest.mark.parametrize(
+    ("saved", "present", "message"),
+    [
+        ({"lora_alpha": 24}, {}, "scales .* by 8, and the adapter 'default' by 2"),
+        ({"use_rslora": True}, {}, "scales"),
+        ({"alpha_pattern": {"down_proj": 9}}, {}, "scales .*down_proj by 3"),
+        ({"target_modules": ["gate_proj"]}, {"target_modules": ["up_proj"]}, "has only up"),
+    ],
+)
+def test_an_existing_adapter_refuses_tensors_that_it_would_read_otherwise(saved, present, message, tmp_path):
+    adapted(**saved).save_pretrained(tmp_path)
+    model = randomise_adapters(adapted(**present), seed=3, only="lora_A")
+    before = logits(model)
+    with pytest.raises(ValueError, match=message):
+        model.load_adapter(tmp_path, "default")
+    assert torch.equal(logits(model), before)
+
+
+def test_modules_to_save_come_back_from_a_save_and_from_an_export(tmp_path):
+    model = adapted(modules_to_save=["lm_head", "gate"])
+    for name, parameter in model.named_parameters():
+        if "modules_to_save" in name:
+            parameter.data.mul_(1.5)
+    for save in (type(model).save_pretrained, kt_kernel.export_adapter):
+        save(model, tmp_path)
+        assert_same_logits(logits(kt_kernel.load_adapter(offloaded(), tmp_path)), logits(model))
 
 
 KILLED_WHILE_SAVING = """

@@ -188,6 +188,13 @@ def test_a_second_adapter_from_the_firsts_config_has_the_same_targets():
     assert first == {name: shape for name, shape in shapes.items() if ".ref." in name}
 
 
+def test_an_edited_copy_of_an_up_only_config_reaches_the_gate_too():
+    config = adapted(target_modules=["up_proj"]).peft_config["default"]
+    config.target_parameters, config.target_modules = None, {"gate_proj", "up_proj"}
+    model = randomise_adapters(kt_kernel.get_peft_model(offloaded(), config))
+    assert all(grad.any(1).all() for name, grad in gradients(model).items() if "lora_B" in name)
+
+
 def test_merging_and_unmerging_keep_the_logits():
     model = adapted()
     before = logits(model)
@@ -247,6 +254,8 @@ def test_skip_lora_uses_the_expert_adapters_in_forward_only_and_keeps_them_froze
     [
         ({"use_dora": True}, "use_dora is not supported on routed experts"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
+        ({"modules_to_save": ["experts"]}, "modules_to_save has 'experts'"),
+        ({"modules_to_save": ["lm_head", "mlp"]}, "modules_to_save has 'mlp'"),
         ({"r": 513}, "must be from 1 to 512"),
         ({"lora_dropout": 1.0}, "lora_dropout must be"),
         ({"target_modules": ["nothing"]}, "targets nothing"),

@@ -97,6 +97,18 @@ def test_a_resumed_run_under_autocast_with_dropout_is_bit_identical(kind, dtype,
     torch.testing.assert_close(adapters(resumed), adapters(whole), rtol=0, atol=0)
 
 
+def test_evaluation_loader_workers_and_going_back_to_the_best_checkpoint(tmp_path):
+    every_step = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2, "dataloader_num_workers": 1}
+    trainer = make_trainer("plain", adapted(use_rslora=True, target_modules="all-linear"), tmp_path, **every_step)
+    trainer.eval_dataset = trainer.train_dataset[:2]
+    # The higher loss counts as better, so the best checkpoint is not the last.
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    vars(trainer.args).update(best, eval_strategy="steps", eval_steps=1)
+    trainer.train()
+    assert trainer.state.best_model_checkpoint.endswith("checkpoint-1")
+    assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+
+
 def test_the_report_the_optimizer_and_the_file_count_alike_and_exactly_the_routed_experts_learn(tmp_path, capsys):
     config = lora_config(target_modules=[], target_parameters=EXPERT_PARAMETERS)
     model = kt_kernel.get_peft_model(offloaded("deepseek_v3"), config)
