@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import re
+import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,6 +27,7 @@ from kt_kernel.hf._schemes import Scheme, scheme_of
 from kt_kernel.hf._shards import Shards, StoredTensor
 from kt_kernel.hf._survey import meta_model, takeable
 
+_ADAPTER_CONFIG = "adapter_config.json"
 _REFUSED_OPTIONS = ("quantization_config", "gguf_file", "state_dict", "variant", "ignore_mismatched_sizes")
 
 
@@ -164,6 +166,11 @@ def from_pretrained(
         if hf_kwargs.pop(option, None):
             raise ValueError(f"kt_kernel.from_pretrained does not take {option}")
     hub = {option: hf_kwargs.pop(option) for option in HUB_OPTIONS if option in hf_kwargs}
+    if fetch(name, _ADAPTER_CONFIG, hub) is not None:
+        advice = "kt_kernel.from_pretrained loads a base model, and kt_kernel.load_adapter adds an adapter to it"
+        if fetch(name, "config.json", hub) is None and not hf_kwargs.get("config"):
+            raise ValueError(f"{name} holds only an adapter: {advice}")
+        warnings.warn(f"the adapter in {name} is not loaded: {advice}", stacklevel=2)
     asked_dtype = hf_kwargs.pop("dtype", hf_kwargs.pop("torch_dtype", None))
     wants_report = hf_kwargs.pop("output_loading_info", False)
     trust = hf_kwargs.pop("trust_remote_code", None)

@@ -1,6 +1,7 @@
 """Where a checkpoint's files are, and what its tensors are called in the model. transformers has the rules."""
 
 import copy
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,8 @@ def fetch(name_or_folder: str, file: str, hub_options: dict[str, Any]) -> Path |
     """The local path of one file of a folder or a Hub repository, or None if there is no such file."""
     if unknown := sorted(hub_options.keys() - set(HUB_OPTIONS)):
         raise TypeError(f"these options are not supported with offloaded experts: {', '.join(unknown)}")
+    if name_or_folder.startswith(("/", ".", "~")) and not os.path.isdir(name_or_folder):
+        raise FileNotFoundError(f"there is no folder {name_or_folder}")
     path = cached_file(name_or_folder, file, _raise_exceptions_for_missing_entries=False, **hub_options)
     return None if path is None else Path(path)
 

@@ -1,7 +1,9 @@
 """The options of `from_pretrained` and `offload_experts`, and the one place that builds packed experts from them."""
 
+import gc
 import os
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 
 from kt_kernel import _core
@@ -29,8 +31,9 @@ class Options:
             raise ValueError(f"weights must be one of {', '.join(_WEIGHTS)}, not {self.weights!r}")
         for name in ("threads", "pools", "gpu_experts"):
             count = getattr(self, name)
-            if count is not None and (type(count) is not int or count < 0):
+            if count is not None and (not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 0):
                 raise ValueError(f"{name} must be a whole number that is not negative, not {count!r}")
+            vars(self)[name] = count if count is None else int(count)
         if type(self.expert_parallel) is not bool:
             raise ValueError(f"expert_parallel must be True or False, not {self.expert_parallel!r}")
         if not isinstance(self.packed_cache, str | os.PathLike | bool | None):
@@ -76,6 +79,10 @@ class Options:
 
 
 def require_memory(needed: int, what: str) -> None:
-    available = _core.available_memory()
-    if needed > available:
+    if needed <= _core.available_memory():
+        return
+    # A model that was dropped sits in reference cycles, and its steps have left their buffers in the cache.
+    gc.collect()
+    _core.release_recycled_memory()
+    if needed > (available := _core.available_memory()):
         raise MemoryError(f"{what} needs {needed / 1e9:.3g} GB of memory, and {available / 1e9:.3g} GB is available")

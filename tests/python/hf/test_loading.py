@@ -8,10 +8,11 @@ import sys
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
-from hf_support import assert_same_logits, edit_json, edit_tensors, logits, offloaded, run_python
+from hf_support import adapted, assert_same_logits, edit_json, edit_tensors, logits, offloaded, run_python
 from tiny_models import EXPERTS, HIDDEN, INTERMEDIATE, tiny_config, tiny_model, write_tiny_checkpoint
 
 import kt_kernel
@@ -177,6 +178,37 @@ def test_a_model_larger_than_free_memory_is_refused_before_any_weight_is_read(sh
     monkeypatch.setattr(_core, "available_memory", lambda: 1000)
     with pytest.raises(MemoryError, match=r"model\.layers\.0\.mlp\.experts needs"):
         kt_kernel.offload_experts(stock)
+
+
+def test_a_dropped_model_gives_its_memory_back_before_the_next_is_refused(sharded_checkpoint, monkeypatch):
+    gc.disable()
+    try:
+        first = weakref.ref(kt_kernel.from_pretrained(sharded_checkpoint).model.layers[0].mlp.experts.packed)
+        _core.empty([2**20], [], "float32")
+        is_full = lambda: first() is not None or _core.recycled_memory()["cached"] > 0  # noqa: E731
+        monkeypatch.setattr(_core, "available_memory", lambda: 0 if is_full() else 2**40)
+        kt_kernel.from_pretrained(sharded_checkpoint)
+    finally:
+        gc.enable()
+
+
+def test_an_adapter_in_the_folder_is_never_passed_over_in_silence(tmp_path):
+    adapted().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"only an adapter.*load_adapter"):
+        kt_kernel.from_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="is not loaded.*load_adapter"):
+        kt_kernel.from_pretrained(write_tiny_checkpoint(tmp_path))
+
+
+def test_a_missing_folder_is_not_taken_for_a_name_on_the_hub(tmp_path):
+    with pytest.raises(FileNotFoundError, match="there is no folder"):
+        kt_kernel.from_pretrained(tmp_path / "absent")
+
+
+def test_counts_may_be_numpy_integers(sharded_checkpoint):
+    model = kt_kernel.from_pretrained(sharded_checkpoint, threads=np.int64(3), pools=np.int32(2))
+    placement = model.model.layers[0].mlp.experts.packed.placement
+    assert json.dumps([placement.threads, placement.pools]) == "[3, 2]"
 
 
 def test_loading_peaks_near_the_final_memory_and_leaves_no_file_mapped():
