@@ -27,6 +27,12 @@ def _check(name: str, tensor: torch.Tensor, shape: Sequence[int], reason: str) -
         raise ValueError(f"{name} must have shape {list(shape)}{reason}, not {list(tensor.shape)}")
 
 
+def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Strided views may interleave without touching, so for those only a common start counts."""
+    first, second = sorted((one, other), key=torch.Tensor.data_ptr)
+    return second.data_ptr() - first.data_ptr() < (first.nbytes if first.is_contiguous() else 1)
+
+
 def bind_adapters(
     tensors: Sequence[torch.Tensor | None],
     buffers: Sequence[torch.Tensor | None],
@@ -59,8 +65,8 @@ def bind_adapters(
             raise ValueError(f"{name} and grad_{name} must be given together: pass a buffer for every adapter, or none")
         if tensor is not None and buffer is not None:
             _check(f"grad_{name}", buffer, tensor.shape, f" like {name}")
-    starts = [tensor.data_ptr() for tensor in (*tensors, *buffers) if tensor is not None]
+    given = [tensor for tensor in (*tensors, *buffers) if tensor is not None]
     for name, buffer in zip(LORA_NAMES, buffers, strict=True):
-        if buffer is not None and starts.count(buffer.data_ptr()) > 1:
+        if buffer is not None and sum(_overlap(buffer, tensor) for tensor in given) > 1:
             raise ValueError(f"grad_{name} shares its memory with another argument, which backward would overwrite")
     return BoundAdapters(Adapters(loras[0], loras[1], loras[2]), tensors, tuple(buffers) if has_buffers else None)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from kt_kernel import _step
 from kt_kernel._adapters import Adapters
@@ -115,9 +116,11 @@ def moe(
     """
     rows, expert_ids, routing_weights = _step.normalise(experts.hidden_size, x, expert_ids, routing_weights)
     tensors, scales, layout = (adapters or Adapters()).flatten()
-    trains = torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (rows, routing_weights, *tensors)
-    )
+    floats = [t for t in (rows, routing_weights, *tensors) if t is not None]
+    # PyTorch would give a custom op's output a tangent of zero.
+    if not torch.compiler.is_compiling() and any(unpack_dual(t).tangent is not None for t in floats):
+        raise NotImplementedError("the expert layer has no forward-mode derivative")
+    trains = torch.is_grad_enabled() and any(t.requires_grad for t in floats)
     output, _, _ = torch.ops.kt_moe.forward(
         experts.handle,
         rows,

@@ -52,7 +52,7 @@ def _resident_slots(num_experts: int, mask: Any, count: int | None) -> list[int]
         raise ValueError(f"num_gpu_experts must be at most num_experts={num_experts}, not {count}")
     if mask is None:
         return list(range(count))
-    flags = torch.as_tensor(mask).cpu()
+    flags = torch.as_tensor(mask, device="cpu")
     if flags.shape != (num_experts,) or not set(flags.tolist()) <= {0, 1}:
         raise ValueError(f"gpu_experts_mask must hold True or False for each of the {num_experts} experts")
     slots = flags.nonzero().flatten().tolist()
@@ -181,7 +181,8 @@ class KTMoEWrapper:
     def _source_of_slot(self, mapping: Tensor | Sequence[int] | None) -> list[int]:
         if mapping is None:
             return list(range(self.num_experts))
-        sources = [_count("an entry of the map", entry) for entry in torch.as_tensor(mapping).reshape(-1).tolist()]
+        entries = torch.as_tensor(mapping, device="cpu").reshape(-1).tolist()
+        sources = [_count("an entry of the map", entry) for entry in entries]
         if len(sources) != self.num_experts:
             raise ValueError(
                 f"the map must name an expert for each of the {self.num_experts} slots, not {len(sources)}"

@@ -123,6 +123,13 @@ def test_an_adapter_changed_in_place_before_backward_is_an_error():
         output.backward(case.grad_output)
 
 
+def test_a_forward_mode_derivative_is_refused_and_not_zero():
+    case = Case()
+    wrapper = case.wrapper()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: wrapper(x, case.ids, case.routing), (case.x,), (case.x,))
+
+
 def test_a_second_derivative_is_refused():
     case = Case()
     x = case.x.clone().requires_grad_()

@@ -38,6 +38,30 @@ def test_adapters_and_buffers_of_other_dtypes(dtype):
     assert [grad.dtype for grad in wrapper.backward(case.grad_output)[1].values()] == [dtype] * 6
 
 
+def test_buffers_may_be_neighbours_in_one_tensor_but_may_not_overlap():
+    case = Case()
+    wrapper, sizes = case.wrapper(), [tensor.numel() for tensor in case.lora.values()]
+    flat = torch.empty(sum(sizes))
+    parts = zip(case.lora.items(), flat.split(sizes), strict=True)
+    case.buffers = {f"grad_{name}": part.view(tensor.shape) for (name, tensor), part in parts}
+    first, *others = case.buffers.values()
+    wrapper.init_lora_weights(*case.lora.values(), first, *others)
+    with pytest.raises(ValueError, match="grad_gate_lora_a shares its memory"):
+        wrapper.init_lora_weights(*case.lora.values(), flat[1 : sizes[0] + 1].view(first.shape), *others)
+    wrapper.update_lora_weights()
+    assert_close(case.step(wrapper), case.oracle())
+
+
+def test_the_default_device_does_not_matter():
+    case = Case()
+    with torch.device("meta"):
+        wrapper = case.unloaded_wrapper(gpu_experts_mask=[0] * case.experts, lora_dropout=0.1)
+        wrapper.load_weights_from_tensors(*case.weights.values(), list(range(case.experts)))
+        wrapper.init_lora_weights(*case.lora.values())
+        got = wrapper.eval().forward(*case.batch)
+    assert torch.equal(got, case.wrapper().forward(*case.batch))
+
+
 def test_options_may_be_numpy_values():
     case, node = Case(), _core.describe_machine()["pools"][0]["nodes"][0]
     options = {"lora_rank": 6, "lora_alpha": 12.0, "group_size": 8, "cpuinfer_threads": 2, "numa_nodes": [node, node]}
