@@ -9,17 +9,10 @@ namespace {
 constexpr Index kRank = 16;
 constexpr Index kTopK = 2;
 
-struct Variant {
-  const char* name;
-  Placement placement{};
-  Rule rule = Rule::kExact;
-};
-
-void step(benchmark::State& state, const Model& model, const Variant& variant) {
+void step(benchmark::State& state, const Model& model) {
   const Index experts = expert_count(model);
   const Index tokens = experts * model.rows / kTopK;
-  Layer layer(
-      {.experts = experts, .hidden = model.hidden, .intermediate = model.intermediate, .placement = variant.placement});
+  Layer layer({.experts = experts, .hidden = model.hidden, .intermediate = model.intermediate});
   const ExpertShape& shape = layer.weights().shape();
   std::vector<Tensor> owned;
   const auto tensor = [&](DType type, std::initializer_list<Index> size) {
@@ -49,7 +42,7 @@ void step(benchmark::State& state, const Model& model, const Variant& variant) {
 
   const auto run = [&] {
     layer.forward(inputs, output, saved);
-    layer.backward(inputs, saved, grad_output, variant.rule, gradients);
+    layer.backward(inputs, saved, grad_output, Rule::kExact, gradients);
   };
   run();
   for ([[maybe_unused]] auto iteration : state) run();
@@ -77,10 +70,7 @@ void pack(benchmark::State& state, const Model& model) {
 void register_all() {
   for (const Model& model : kModels) {
     add(concat(model.name, "/pack"), [=](benchmark::State& state) { pack(state, model); });
-    for (const Variant& variant : {Variant{"step"}, Variant{"one_thread", {1, 1, {}}}, Variant{"two_pools", {0, 2, {}}},
-                                   Variant{"skip_lora", {}, Rule::kSkip}}) {
-      add(concat(model.name, "/", variant.name), [=](benchmark::State& state) { step(state, model, variant); });
-    }
+    add(concat(model.name, "/step"), [=](benchmark::State& state) { step(state, model); });
   }
 }
 

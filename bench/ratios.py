@@ -15,18 +15,10 @@ from kt_kernel._adapters import Adapters, Lora
 from kt_kernel._ops import moe
 from kt_kernel._packed import PackedExperts, Placement
 from kt_kernel._step import Rule
-from kt_kernel.cli._engines import Batch, Layer
+from kt_kernel.cli._engines import Batch, Layer, pack
 from kt_kernel.cli._shapes import parse_shape
 
 Step = Callable[[], tuple[float, float]]
-
-
-def pack(layer: Layer, placement: Placement) -> PackedExperts:
-    packed = PackedExperts(layer.shape.experts, layer.shape.hidden, layer.shape.intermediate, placement=placement)
-    for expert in range(layer.shape.experts):
-        for projection in packed.projections:
-            packed.store(expert, projection, layer.matrix(expert, projection))
-    return packed
 
 
 def make_step(experts: PackedExperts, batch: Batch, tensors: list[torch.Tensor], rule: Rule = "exact") -> Step:

@@ -79,7 +79,7 @@ class Layer:
         return torch.cat([self.matrix(expert, "gate"), self.matrix(expert, "up")])
 
 
-def kt_moe(layer: Layer, placement: Placement, weights: str) -> Engine:
+def pack(layer: Layer, placement: Placement, weights: str = "bf16") -> PackedExperts:
     shape = layer.shape
     packed = PackedExperts(
         shape.experts, shape.hidden, shape.intermediate, placement=placement, weight_format=FORMATS[weights]
@@ -87,6 +87,11 @@ def kt_moe(layer: Layer, placement: Placement, weights: str) -> Engine:
     for expert in range(shape.experts):
         for projection in _PROJECTIONS:
             packed.store(expert, projection, layer.matrix(expert, projection))
+    return packed
+
+
+def kt_moe(layer: Layer, placement: Placement, weights: str) -> Engine:
+    packed = pack(layer, placement, weights)
     trained = [tensor.clone().requires_grad_() for tensor in layer.adapters]
     adapters = Adapters(gate_up=Lora(trained[0], trained[1], _SCALE), down=Lora(trained[2], trained[3], _SCALE))
     return Engine(partial(moe, packed, adapters=adapters), trained, torch.bfloat16)
