@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(kt_moe VERSION 0.1.0 LANGUAGES CXX)
 
-option(KT_PYTHON "Build the Python extension" ${SKBUILD})
+option(KT_PYTHON "Build the Python extension" OFF)
 option(KT_TESTS "Build the C++ tests" OFF)
 option(KT_BENCH "Build the C++ benchmarks" OFF)
 option(KT_HWLOC "Use hwloc if it is installed" ON)

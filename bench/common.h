@@ -69,7 +69,7 @@ inline benchmark::Counter rate(Index amount) {
 }
 
 template <class Body>
-void add(const std::string& name, Body body) {
+void add(const std::string& name, const Body& body) {
   benchmark::RegisterBenchmark(name.c_str(), body)->UseRealTime()->Unit(benchmark::kMillisecond);
 }
 

@@ -1,6 +1,4 @@
 // This machine's ceilings, and the cost of one fork and join.
-#include <omp.h>
-
 #include <atomic>
 #include <chrono>
 #include <thread>
@@ -51,10 +49,11 @@ void fork_join_pools(benchmark::State& state) {
 
 // As it would be under PyTorch: a team led from a thread of our own, while the main thread's is parked.
 void fork_join_openmp(benchmark::State& state) {
-  const auto region = [] {
+  const int threads = static_cast<int>(Runtime::get({})->plan().seats.size());
+  const auto region = [threads] {
     std::atomic<int> arrived = 0;
-#pragma omp parallel
-    meet(arrived, omp_get_num_threads());
+#pragma omp parallel num_threads(threads)
+    meet(arrived, threads);
   };
   region();
   std::thread([&] { time_fork_join(state, region); }).join();

@@ -10,7 +10,7 @@
 namespace kt {
 namespace {
 
-const Activation& checked(const Activation& activation) {
+Activation checked(const Activation& activation) {
   require(activation.limit > 0 && activation.up_limit > 0, "the activation's limits must be positive");
   require(activation.kind != Activation::Kind::kSoftcapped || std::isfinite(activation.limit + activation.up_limit),
           "a soft-capped activation's limits must be finite");

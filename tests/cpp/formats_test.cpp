@@ -68,6 +68,7 @@ struct RandomMatrix {
     for (auto& zero_point : zero_points) zero_point = random.below(16);
     const double typical = format.code == Code::kFp8 ? 200 : (bits == 8 ? 127 : 8);
     std::vector<float> scale_values;
+    scale_values.reserve(row_groups * groups);
     for (Index i = 0; i < row_groups * groups; ++i) {
       scale_values.push_back(draw_scale(random, format.scale_type, size / typical, &scales[i * scale_bytes]));
     }

@@ -86,7 +86,8 @@ class GroupWalk {
       const Index depth = lesser(left_, kPanel - step);
       body(depth);
       step += depth;
-      if ((left_ -= depth) > 0) continue;
+      left_ -= depth;
+      if (left_ > 0) continue;
       record_ += records_.bytes;
       left_ = records_.group_columns;
     }
