@@ -1,6 +1,7 @@
 """What an option costs: a training step of one layer in each variant, as a ratio to the plain one.
 
-The variants take turns, so that noise hits all alike. The plain one has six BF16 adapters, one pool and every core.
+The variants take turns, so that noise hits all alike. The plain one has BF16 experts, six BF16 adapters,
+one pool and every core.
 """
 
 import argparse
@@ -60,6 +61,8 @@ def main() -> None:
         "SkipLoRA": make_step(plain, batch, separate, "skip"),
         "one thread": make_step(pack(layer, Placement(threads=1, pools=1)), batch, separate),
     }
+    for weights in ("fp8", "int8", "int4"):
+        steps[f"{weights} experts"] = make_step(pack(layer, Placement(pools=1), weights), batch, separate)
 
     times = [{name: step() for name, step in steps.items()} for _ in range(arguments.rounds + 1)][1:]
     print(f"{'variant':<32}{'ms':>9}{'step':>8}{'backward':>10}")
