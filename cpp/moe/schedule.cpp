@@ -22,6 +22,22 @@ Range part_of_rows(Range rows, Index index, Index parts) {
   return {rows.begin + (units - from_end.end) * unit, lesser(rows.begin + (units - from_end.begin) * unit, rows.end)};
 }
 
+// An expert with few rows waits for memory, and one with many leaves it idle. So the largest run beside the smallest:
+// each end of the sorted items gets half of the time.
+std::vector<Task> mix_large_and_small(std::vector<Task> items) {
+  constexpr Index kRowsThatHideMemory = 24;
+  std::ranges::stable_sort(items, {}, [](const Task& item) { return item.rows.size(); });
+  std::vector<Task> mixed;
+  mixed.reserve(items.size());
+  Index lead_of_large = 0;
+  for (Range left{0, std::ssize(items)}; left.size() > 0;) {
+    const bool large = lead_of_large <= 0;
+    const Task& item = mixed.emplace_back(items[large ? --left.end : left.begin++]);
+    lead_of_large += (large ? 1 : -1) * std::max(item.rows.size(), kRowsThatHideMemory);
+  }
+  return mixed;
+}
+
 }  // namespace
 
 std::vector<Wave> cut_waves(std::span<const Index> first_row_of_expert, Index capacity) {
@@ -74,7 +90,7 @@ Queues cut_stage(const Wave& wave, const std::vector<Share>& shares, Index threa
         items.push_back({pool, expert, part_of_rows(rows, block, blocks), shares[pool].panels});
       }
     }
-    queues.push_back(cut_tasks(items, {workers, shares[pool].depth}));
+    queues.push_back(cut_tasks(mix_large_and_small(std::move(items)), {workers, shares[pool].depth}));
   }
   return queues;
 }
