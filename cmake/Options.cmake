@@ -28,5 +28,7 @@ endif()
 function(kt_add_tier target folder)
   file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/*.cpp)
   target_sources(${target} PRIVATE ${sources})
-  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "-ffp-contract=fast;-Wno-psabi;${ARGN}")
+  # The kernels name their vectors. Any more that the compiler makes take registers from the sums.
+  set(options -ffp-contract=fast -fno-tree-slp-vectorize -Wno-psabi ${ARGN})
+  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()

@@ -5,6 +5,8 @@ target_compile_features(kt_core PUBLIC cxx_std_20)
 target_include_directories(kt_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>
                                           $<INSTALL_INTERFACE:include/kt_moe>)
 
+# GCC would copy the small structs of each step with wide loads, which stall on the narrow stores before them.
+set_source_files_properties(weights/strip.cpp PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 kt_add_tier(kt_core kernels/portable)
 if(KT_X86)
   set(avx2 -mavx2 -mfma)

@@ -86,14 +86,31 @@ Blocks blocks_at(const Bf16* first, Index count) {
 }
 
 void try_multiply(Bench& bench) {
-  constexpr Index kDepth = 96;
-  const Rows a = bench.matrix(bench.kernels.operand, 3 * kRowMultiple, kDepth);
+  const Rows a = bench.matrix(bench.kernels.operand, 3 * kRowMultiple, 2 * kPanel);
   const Bf16* panel = bench.halves(2 * kBlockElements);
   for (const Index rows : {1, 2, 3, 4, 11, 23, 40}) {
     for (const Index width : {kWidthMultiple * (1 + rows % 3), kPanel}) {
+      const Index depth = rows % 4 == 3 ? 96 : 2 * kPanel;
       Prefetcher prefetcher(blocks_at(panel, 2), 2 * bench.kernels.passes(rows));
       const Rows c = bench.matrix(DType::kF32, rows + 1, width);
-      bench.kernels.multiply({a, panel, c, rows, kDepth, width, rows % 2 == 0}, prefetcher);
+      bench.kernels.multiply({a, panel, c, rows, depth, width, rows % 2 == 0}, prefetcher);
+    }
+  }
+}
+
+void try_multiply_turning(Bench& bench) {
+  const Kernels& kernels = bench.kernels;
+  const Rows a = bench.matrix(kernels.operand, 2 * kRowMultiple, kPanel);
+  const Bf16* panel = bench.halves(kBlockElements);
+  for (const Index rows : {9, 29}) {
+    const Gemm gemm{a, panel, bench.matrix(DType::kF32, rows, kPanel), rows, kPanel, kPanel, true};
+    const Turning next{blocks_at(panel, 1), bench.halves(kBlockElements)};
+    Prefetcher nothing;
+    if (kernels.multiply_turning != nullptr) {
+      kernels.multiply_turning(gemm, next, nothing);
+    } else {
+      kernels.multiply(gemm, nothing);
+      kernels.turn(next.blocks, next.panel, nothing);
     }
   }
 }
@@ -236,6 +253,7 @@ constexpr float kBf16Step = 1.0F / 128;
 constexpr Trial kTrials[] = {
     {"multiply", try_multiply},
     {"turn", try_turn},
+    {"multiply_turning", try_multiply_turning},
     {"decode", try_decode<&Kernels::decode>},
     {"decode_turned", try_decode<&Kernels::decode_turned>},
     {"multiply_codes", try_multiply_codes, kBf16Step},

@@ -36,6 +36,13 @@ class Prefetcher {
     step_ = ceil_div(next.bytes, runs_per_block * kSteps);
   }
 
+  // The same pace for other blocks.
+  KT_INLINE Prefetcher of(const Blocks& next) const {
+    Prefetcher other = *this;
+    other.next_ = next;
+    return other;
+  }
+
   KT_INLINE Index step() const { return step_; }
 
   KT_INLINE Run next_run() {
@@ -55,6 +62,24 @@ class Prefetcher {
   Index step_ = 0;
 };
 
+KT_INLINE void prefetch_to_l1(const void* address) { __builtin_prefetch(address, 0, 3); }
 KT_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Spreads one run of the prefetcher over `Times` calls, without a branch. A call must stand for at most a cache line.
+template <Index Times>
+class Pacer {
+ public:
+  KT_INLINE explicit Pacer(Prefetcher& prefetcher) : run_(prefetcher.next_run()) {
+    run_.step = ceil_div(run_.step * Prefetcher::kSteps, Times);
+  }
+
+  KT_INLINE void fetch() {
+    prefetch_to_l2(run_.address);
+    run_.address += run_.step;
+  }
+
+ private:
+  Prefetcher::Run run_;
+};
 
 }  // namespace kt

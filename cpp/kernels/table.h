@@ -21,13 +21,23 @@ inline constexpr Index kRowMultiple = 16;
 
 // c[rows, width] = a[rows, depth] x panel, plus c's old value if `accumulate`.
 struct Gemm {
-  Rows a;  // of the tier's operand type, without an index
+  Rows a;  // of the tier's operand type; with an index only if the tier `takes_index`
   const Bf16* panel;
   Rows c;  // FP32, without an index
   Index rows;
   Index depth;  // a positive multiple of the tier's depth_multiple
   Index width;  // a multiple of kWidthMultiple, at most kPanel
   bool accumulate;
+};
+
+// Weights are multiplied where they lie, or from a panel that has just been written.
+enum class PanelSource : std::uint8_t { kInPlace, kTurned, kDecoded };
+
+// BF16 blocks to transpose into `panel`, one after the other.
+struct Turning {
+  Blocks blocks;
+  Bf16* panel;
+  Blocks later{};  // those to be turned next, to prefetch
 };
 
 // Up to this many rows, codes are better decoded in registers than into a panel.
@@ -107,15 +117,19 @@ struct Kernels {
   const char* name;
   DType operand;  // of Gemm::a
   Index depth_multiple;
+  bool takes_index;
 
   void (*multiply)(const Gemm& gemm, Prefetcher& prefetcher);
   // How many times `multiply` walks a full-width panel, for the prefetcher.
   Index (*passes)(Index rows);
-  // The depth that `multiply` is best given at a time: a multiple of kPanel, at most kMaxDepthStep. `in_scratch`
-  // says that the panel has just been written.
-  Index (*depth_step)(Index rows, bool in_scratch);
+  // The depth that `multiply` is best given at a time: a multiple of kPanel, at most kMaxDepthStep.
+  Index (*depth_step)(Index rows, PanelSource source);
   // Transposes each BF16 block into `panel`, one after the other, in one pass.
   void (*turn)(const Blocks& blocks, Bf16* panel, Prefetcher& prefetcher);
+  // `multiply` on whole blocks, and `turn` on the units that its products leave idle. Only some tiers gain by that.
+  // `turning_step` is the depth to give it at a time, or zero if the rows are too few for it.
+  void (*multiply_turning)(const Gemm& gemm, const Turning& next, Prefetcher& prefetcher) = nullptr;
+  Index (*turning_step)(Index rows) = nullptr;
 
   // Decodes each block into `panel`, one after the other, in one pass.
   void (*decode)(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher);

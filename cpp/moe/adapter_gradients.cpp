@@ -39,29 +39,75 @@ Rows AdapterGradients::transpose_narrow(Engine& engine, const Term& term, Range 
   return transposed;
 }
 
-void AdapterGradients::accumulate(Engine& engine, const Term& term, const Segment& segment, Range columns) const {
-  const Range all = pass_.routing.rows_of_expert(segment.expert);
-  const Rows sums =
-      all.size() == segment.rows.size()
-          ? Rows{engine.space().sums, DType::kF32, round_up(columns.size(), kPanel) + kWidthMultiple}
-          : Rows{term.carry.as<float>(), DType::kF32, round_up(term.width, kPanel)}.from(0, columns.begin);
-  for (Index first = segment.rows.begin; first < segment.rows.end; first += kRowBlock) {
-    const Range rows{first, lesser(first + kRowBlock, segment.rows.end)};
-    const Dense wide{term.wide(first).from(0, columns.begin), rows.size(), columns.size()};
-    prefetch(wide.panel(0));
-    engine.multiply({.a = transpose_narrow(engine, term, rows),
-                     .b = wide,
-                     .c = sums,
-                     .rows = term.rank,
-                     .accumulate = first > all.begin,
-                     .b_mask = term.is_b ? DropMask() : pass_.adapters.mask(term.projection, first, columns.begin)});
+// The task's piece that starts at `column` and `row`.
+AdapterGradients::Piece AdapterGradients::piece_of(const Task& task, Index column, Index row) const {
+  // A piece waits in L2 while the one before it is worked on.
+  constexpr Index kMostElements = Index{1} << 16;
+  const Term& term = terms_[task.item % std::ssize(terms_)];
+  const Index fitting = Workspace::kSums / round_up(term.rank, kRowMultiple) - kWidthMultiple;
+  const Index columns = lesser(fitting, kMostElements / lesser(task.rows.size(), kRowBlock)) / kPanel * kPanel;
+  return {.term = &term,
+          .segment = &pass_.wave().segments[task.item / std::ssize(terms_)],
+          .rows = {row, lesser(row + kRowBlock, task.rows.end)},
+          .columns = {column, std::min({column + columns, task.panels.end * kPanel, term.width})}};
+}
+
+void AdapterGradients::accumulate(Engine& engine, const Piece& piece, Rows narrow, RowFetcher next) const {
+  constexpr Index kRowsAtOnce = 64;
+  const Term& term = *piece.term;
+  const auto [rows, columns] = std::pair(piece.rows, piece.columns);
+  const Range all = pass_.routing.rows_of_expert(piece.segment->expert);
+  const bool at_once = rows.size() == all.size();
+  Rows sums{engine.space().sums, DType::kF32, at_once ? kPanel : round_up(columns.size(), kPanel) + kWidthMultiple};
+  if (all.size() != piece.segment->rows.size()) {
+    sums = Rows{term.carry.as<float>(), DType::kF32, round_up(term.width, kPanel)}.from(0, columns.begin);
   }
-  if (segment.rows.end < all.end) return;
-  const Rows target = term.target.view().matrix(segment.expert);
-  if (term.is_b) {
-    pass_.kernels.transpose(sums, target.from(columns.begin), term.rank, columns.size());
-  } else {
-    pass_.kernels.copy(sums, target.from(0, columns.begin), term.rank, columns.size(), columns.size(), 1);
+  const Rows wide = term.wide(rows.begin);
+  const Rows target = term.target.view().matrix(piece.segment->expert);
+  const Index panels = ceil_div(columns.size(), kPanel);
+  const Index burst = ceil_div(next.lines(), panels * ceil_div(rows.size(), kRowsAtOnce));
+  RowFetcher written = term.is_b ? RowFetcher(target.from(columns.begin), columns.size(), term.rank) : RowFetcher();
+
+  for (Index column = columns.begin; column < columns.end; column += kPanel) {
+    const Index width = lesser(kPanel, columns.end - column);
+    const Rows panel_sums = sums.from(0, at_once ? 0 : column - columns.begin);
+    if (!term.is_b) written = RowFetcher(target.from(0, column), term.rank, width);
+    written.fetch(32);
+    for (Index first = 0; first < rows.size(); first += kRowsAtOnce) {
+      next.fetch(burst);
+      engine.multiply(
+          {.a = narrow.from(0, first),
+           .b = {wide.from(first, column), lesser(kRowsAtOnce, rows.size() - first), width},
+           .c = panel_sums,
+           .rows = term.rank,
+           .accumulate = rows.begin + first > all.begin,
+           .b_mask = term.is_b ? DropMask() : pass_.adapters.mask(term.projection, rows.begin + first, column)});
+    }
+    if (rows.end < all.end) continue;
+    if (term.is_b) {
+      pass_.kernels.transpose(panel_sums, target.from(column), term.rank, width);
+    } else {
+      pass_.kernels.copy(panel_sums, target.from(0, column), term.rank, width, width, 1);
+    }
+  }
+}
+
+void AdapterGradients::run(Engine& engine, const Task& task) const {
+  const auto first_piece = [this](const Task& of) { return piece_of(of, of.panels.begin * kPanel, of.rows.begin); };
+  const auto fetcher = [](const Piece& piece) {
+    return RowFetcher(piece.term->wide(piece.rows.begin).from(0, piece.columns.begin), piece.rows.size(),
+                      piece.columns.size());
+  };
+  Rows narrow;
+  for (Piece piece = first_piece(task); piece.columns.size() > 0;) {
+    const Piece next = piece.rows.end < task.rows.end ? piece_of(task, piece.columns.begin, piece.rows.end)
+                                                      : piece_of(task, piece.columns.end, task.rows.begin);
+    const Task* next_task = next.columns.size() > 0 ? nullptr : engine.tasks().peek();
+    if (narrow.data == nullptr || task.rows.size() > kRowBlock) {
+      narrow = transpose_narrow(engine, *piece.term, piece.rows);
+    }
+    accumulate(engine, piece, narrow, fetcher(next_task != nullptr ? first_piece(*next_task) : next));
+    piece = next;
   }
 }
 
@@ -76,16 +122,8 @@ void AdapterGradients::accumulate_wave() {
     }
   }
   const Cutting cutting{.workers = std::ssize(pass_.lease.plan().seats), .depth = kPanel, .split_rows = false};
-  pass_.for_each_task("backward.adapters", {cut_tasks(items, cutting)}, [&](Engine& engine, const Task& task) {
-    constexpr Index kMostColumns = 16 * kPanel;
-    const Term& term = terms_[task.item % term_count];
-    const Index fitting = (Workspace::kSums / round_up(term.rank, kRowMultiple) - kWidthMultiple) / kPanel * kPanel;
-    const Index step = lesser(fitting, kMostColumns);
-    const Index end = lesser(task.panels.end * kPanel, term.width);
-    for (Index column = task.panels.begin * kPanel; column < end; column += step) {
-      accumulate(engine, term, segments[task.item / term_count], {column, lesser(column + step, end)});
-    }
-  });
+  pass_.for_each_task("backward.adapters", {cut_tasks(items, cutting)},
+                      [this](Engine& engine, const Task& task) { run(engine, task); });
 }
 
 void AdapterGradients::finish(bool zero_all) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "moe/pass.h"
+#include "moe/row_fetcher.h"
 
 namespace kt {
 
@@ -40,7 +41,17 @@ class AdapterGradients {
     Buffer carry;  // FP32 [rank][width in whole panels], for an expert that continues in the next wave
   };
 
-  void accumulate(Engine& engine, const Term& term, const Segment& segment, Range columns) const;
+  // Some columns of one block of an expert's rows.
+  struct Piece {
+    const Term* term;
+    const Segment* segment;
+    Range rows;
+    Range columns;
+  };
+
+  void run(Engine& engine, const Task& task) const;
+  Piece piece_of(const Task& task, Index column, Index row) const;
+  void accumulate(Engine& engine, const Piece& piece, Rows narrow, RowFetcher next) const;
   Rows transpose_narrow(Engine& engine, const Term& term, Range rows) const;
 
   Pass& pass_;

@@ -14,6 +14,9 @@ struct Dense {
   Index width;
   bool transposed = false;  // `rows` has a row for each column, rather than for each step of the depth
 
+  Index row_count() const { return transposed ? width : depth; }
+  Index row_length() const { return transposed ? depth : width; }
+
   // Up to one panel of its columns.
   Dense panel(Index index) const {
     const Index first = index * kPanel;

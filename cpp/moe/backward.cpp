@@ -26,11 +26,16 @@ float dot(const float* a, const T* b, Index size) {
   return std::accumulate(sums.begin(), sums.end(), 0.0F);
 }
 
+Dense b_of(const Adapter& adapter, Index expert) { return adapter ? adapter.b(expert) : Dense(); }
+
 class Backward : Pass {
  public:
   Backward(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const Saved& saved, const View& grad_output,
            Rule rule)
-      : Pass(layer, lease, inputs, rule != Rule::kSkip), saved_(saved), grad_output_(grad_output), rule_(rule) {}
+      : Pass(layer, lease, inputs, grad_output, rule != Rule::kSkip),
+        saved_(saved),
+        grad_output_(grad_output),
+        rule_(rule) {}
 
   void run(const Gradients& gradients) {
     AdapterGradients adapter_gradients(*this);
@@ -63,10 +68,14 @@ class Backward : Pass {
     for_each_rows("backward.gather", shape.hidden, [this](Engine& engine, Index expert, Range rows) {
       const Adapter& adapter = adapters[kDown];
       const float* bias = weights.bias(expert, kDown);
-      gather(grad_output_, rows);
+      gather(rows);
       if (adapter) {
         const Rows products = grad_products(adapter, rows.begin);
-        engine.multiply({.a = gathered.from(rows.begin), .b = adapter.b(expert), .c = products, .rows = rows.size()});
+        engine.multiply({.a = gathered.from(rows.begin),
+                         .b = adapter.b(expert),
+                         .c = products,
+                         .rows = rows.size(),
+                         .next = factor_after(engine, shape.projections().last(1), kDown, expert, b_of)});
         scale_products(adapter, products, rows);
       }
       for (Index row = rows.begin; row < rows.end; ++row) {
@@ -121,7 +130,8 @@ class Backward : Pass {
                          .b = adapter.b(expert),
                          .c = products,
                          .rows = rows.size(),
-                         .accumulate = !adapter.owns_a});
+                         .accumulate = !adapter.owns_a,
+                         .next = factor_after(engine, shape.inward(), projection, expert, b_of)});
         scale_products(adapter, products, rows);
       }
     });

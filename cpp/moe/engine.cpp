@@ -2,10 +2,29 @@
 
 #include <algorithm>
 
+#include "moe/row_fetcher.h"
+
 namespace kt {
+namespace {
+
+Dense step_of(const Dense& b, Index first) {
+  return {b.transposed ? b.rows.from(0, first) : b.rows.from(first), lesser(Workspace::kDenseStep, b.depth - first),
+          b.width, b.transposed};
+}
+
+// Of a matrix without an index.
+Blocks blocks_of(const Dense& dense) {
+  const Index stride = dense.rows.stride * size_of(dense.rows.type);
+  const Index bytes = dense.row_length() * size_of(dense.rows.type);
+  const auto* first = static_cast<const std::byte*>(dense.rows.data);
+  return stride == bytes ? Blocks{first, 0, bytes * dense.row_count(), 1}
+                         : Blocks{first, stride, bytes, dense.row_count()};
+}
+
+}  // namespace
 
 void Engine::multiply(const Strip& strip, const StripProduct& product, const std::function<Strip()>& following) {
-  worker_.work += multiply_strip(kernels_, strip, product, space_.panel, following);
+  worker_.work += strips_.multiply(strip, product, following);
 }
 
 Rows Engine::masked_copy(Rows source, Index rows, Index columns, Index padded_columns, DropMask mask,
@@ -24,18 +43,20 @@ void Engine::multiply(const DenseProduct& product) {
     const Index depth = lesser(Workspace::kDenseStep, b.depth - first);
     const Index padded_depth = round_up(depth, kernels_.depth_multiple);
     const Rows a = masked_copy(product.a.from(0, first), product.rows, depth, padded_depth, product.a_mask, first);
-    const Dense step{b.transposed ? b.rows.from(0, first) : b.rows.from(first), depth, b.width, b.transposed};
+    const Dense step = step_of(b, first);
+    const Dense next = first + depth < b.depth ? step_of(b, first + depth) : step_of(product.next, 0);
+    constexpr Index kRowsPerPass = 8;
+    Prefetcher prefetcher;
+    if (next.depth > 0) prefetcher = {blocks_of(next), ceil_div(product.rows, kRowsPerPass) * ceil_div(depth, kPanel)};
     for (Index column = 0; column < b.width; column += kPanel) {
       const Dense part = step.panel(column / kPanel);
       const Index width = round_up(part.width, kWidthMultiple);
       const Rows source = masked_copy(part.rows, depth, part.width, part.width, product.b_mask, column);
       const auto pack = b.transposed ? kernels_.pack_columns : kernels_.pack_rows;
       pack({source, depth, part.width, space_.panel, padded_depth, width});
-      if (column + kPanel < b.width) prefetch(step.panel(column / kPanel + 1));
-      Prefetcher nothing;
       kernels_.multiply({a, space_.panel, product.c.from(0, column), product.rows, padded_depth, width,
                          product.accumulate || first > 0},
-                        nothing);
+                        prefetcher);
       worker_.work.flops += 2 * product.rows * padded_depth * width;
     }
   }
@@ -60,19 +81,8 @@ void Engine::broadcast(const float* bias, Rows c, Index rows) {
 }
 
 void prefetch(const Dense& dense) {
-  // A longer burst would only wait for its own first lines.
   constexpr Index kMostLines = 96;
-  Index rows = dense.transposed ? dense.width : dense.depth;
-  Index columns = dense.transposed ? dense.depth : dense.width;
-  if (dense.rows.index == nullptr && dense.rows.stride == columns) columns *= std::exchange(rows, 1);
-  const Index bytes = lesser(columns * size_of(dense.rows.type), kMostLines * kCacheLine);
-  rows = lesser(rows, kMostLines / ceil_div(bytes, kCacheLine));
-  for (Index row = 0; row < rows; ++row) {
-    const Index position = dense.rows.index != nullptr ? dense.rows.index[row] : row;
-    const auto* start =
-        static_cast<const std::byte*>(dense.rows.data) + position * dense.rows.stride * size_of(dense.rows.type);
-    for (Index offset = 0; offset < bytes; offset += kCacheLine) prefetch_to_l2(start + offset);
-  }
+  RowFetcher(dense.rows, dense.row_count(), dense.row_length()).fetch(kMostLines);
 }
 
 }  // namespace kt

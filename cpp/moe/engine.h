@@ -13,7 +13,8 @@ struct Workspace {
   static constexpr Index kTransposedStride = kRowBlock + 32;
   static constexpr Index kSums = kMaxRank * 2 * kPanel;
 
-  Bf16 panel[kMaxDepthStep * kPanel];
+  StripStream::Scratch strips;
+  Bf16 panel[kDenseStep * kPanel];
   float tiles[2][kRowBlock * kPanel];
   // For adapter gradients. Operands are declared as floats, which is the larger type.
   float sums[kSums];
@@ -32,13 +33,18 @@ struct DenseProduct {
   bool accumulate = false;
   DropMask a_mask{};  // needs at most kRowBlock rows
   DropMask b_mask{};  // needs a depth of at most kRowBlock, and b not transposed
+  Dense next{};       // the adapter that will be needed after b, to prefetch
 };
 
 // One thread's means of computing: the tier, its scratch and its counters.
 class Engine {
  public:
   Engine(const Kernels& kernels, Worker& worker)
-      : scope_(kernels), kernels_(kernels), worker_(worker), space_(*reinterpret_cast<Workspace*>(worker.scratch)) {}
+      : scope_(kernels),
+        kernels_(kernels),
+        worker_(worker),
+        space_(*reinterpret_cast<Workspace*>(worker.scratch)),
+        strips_(kernels, space_.strips) {}
 
   TaskStream& tasks() { return worker_.tasks; }
   Workspace& space() { return space_; }
@@ -60,6 +66,7 @@ class Engine {
   const Kernels& kernels_;
   Worker& worker_;
   Workspace& space_;
+  StripStream strips_;
 };
 
 // Starts fetching a small matrix that will be packed soon.

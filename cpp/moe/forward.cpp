@@ -9,7 +9,7 @@ namespace {
 class Forward : Pass {
  public:
   Forward(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const Saved& saved)
-      : Pass(layer, lease, inputs, true), saved_(saved) {}
+      : Pass(layer, lease, inputs, inputs.x, true), saved_(saved) {}
 
   void run(const View& output) {
     for_each_wave({{&unsaved_products_, DType::kF32, saved_.lora_products ? 0 : adapters.product_width()}}, [&] {
@@ -28,8 +28,8 @@ class Forward : Pass {
   // 1. Each row gets its token's x, and A x for the gate and up adapters.
   void gather_inputs() {
     for_each_rows("forward.gather", shape.hidden, [this](Engine& engine, Index expert, Range rows) {
-      gather(inputs.x, rows);
-      for (const Projection projection : shape.inward()) project(engine, projection, gathered, expert, rows);
+      gather(rows);
+      project(engine, shape.inward(), gathered, expert, rows);
     });
   }
 
@@ -51,7 +51,7 @@ class Forward : Pass {
   void project_activated() {
     if (!adapters[kDown]) return;
     for_each_rows("forward.project", shape.intermediate, [this](Engine& engine, Index expert, Range rows) {
-      project(engine, kDown, activated, expert, rows);
+      project(engine, shape.projections().last(1), activated, expert, rows);
     });
   }
 
@@ -62,18 +62,23 @@ class Forward : Pass {
     });
   }
 
-  void project(Engine& engine, Projection projection, const WaveRows& input, Index expert, Range rows) const {
-    const Adapter& adapter = adapters[projection];
-    if (!adapter.owns_a) return;
+  void project(Engine& engine, std::span<const Projection> projections, const WaveRows& input, Index expert,
+               Range rows) const {
     const Rows all =
         saved_.lora_products ? saved_.lora_products.rows().from(rows.begin) : unsaved_products_.from(rows.begin);
-    const Rows products = all.from(0, adapter.product_column);
-    engine.multiply({.a = input.from(rows.begin),
-                     .b = adapter.a_transposed(expert),
-                     .c = products,
-                     .rows = rows.size(),
-                     .a_mask = adapters.mask(projection, rows.begin)});
-    scale_products(adapter, products, rows);
+    const auto a = [](const Adapter& adapter, Index of) { return adapter.owns_a ? adapter.a_transposed(of) : Dense(); };
+    for (const Projection projection : projections) {
+      const Adapter& adapter = adapters[projection];
+      if (!adapter.owns_a) continue;
+      const Rows products = all.from(0, adapter.product_column);
+      engine.multiply({.a = input.from(rows.begin),
+                       .b = a(adapter, expert),
+                       .c = products,
+                       .rows = rows.size(),
+                       .a_mask = adapters.mask(projection, rows.begin),
+                       .next = factor_after(engine, projections, projection, expert, a)});
+      scale_products(adapter, products, rows);
+    }
   }
 
   // One panel of W v, and with `whole` of bias + B (scale A v), in one FP32 accumulator.

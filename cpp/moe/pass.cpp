@@ -19,7 +19,8 @@ void PanelStep::multiply(Projection projection, Rows a, Rows c, bool accumulate)
                    {a, c, rows(), accumulate, expert_rows_}, [this, projection] { return strip_after(projection); });
 }
 
-Pass::Pass(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, bool needs_inward_adapters)
+Pass::Pass(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const View& tokens,
+           bool needs_inward_adapters)
     : layer(layer),
       weights(layer.weights()),
       shape(weights.shape()),
@@ -28,11 +29,17 @@ Pass::Pass(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, bool
       inputs(inputs),
       routing(lease, inputs.expert_ids, inputs.routing_weights, shape.experts),
       adapters(lease, kernels, inputs, routing, needs_inward_adapters),
-      results(weights.slice_count()) {}
+      results(weights.slice_count()),
+      tokens_(tokens),
+      reads_in_place_(kernels.takes_index && tokens.type == kernels.operand && shape.hidden % kPanel == 0) {}
 
 void Pass::for_each_wave(std::vector<WaveScratch::Request> buffers, const std::function<void()>& stages) {
   const Index hidden = shape.hidden_panels() * kPanel;
-  buffers.push_back({&gathered, kernels.operand, hidden});
+  if (reads_in_place_) {
+    gathered = WaveRows(token_rows(tokens_, 0));
+  } else {
+    buffers.push_back({&gathered, kernels.operand, hidden});
+  }
   buffers.push_back({&activated, kernels.operand, shape.intermediate_panels() * kPanel});
   buffers.push_back({&lora_operands, kernels.operand, adapters.operand_width()});
   for (int pool = 0; pool < std::ssize(results); ++pool) buffers.push_back({&results[pool], DType::kF32, hidden, pool});
@@ -82,9 +89,17 @@ Rows Pass::token_rows(const View& tokens, Index first_row) const {
   return {tokens.data, tokens.type, shape.hidden, routing.token_of_row() + first_row};
 }
 
-void Pass::gather(const View& tokens, Range rows) const {
-  kernels.copy(token_rows(tokens, rows.begin), gathered.from(rows.begin), rows.size(), shape.hidden,
+void Pass::gather(Range rows) const {
+  if (reads_in_place_) return;
+  kernels.copy(token_rows(tokens_, rows.begin), gathered.from(rows.begin), rows.size(), shape.hidden,
                shape.hidden_panels() * kPanel, 1);
+}
+
+Dense Pass::factor_after(Engine& engine, std::span<const Projection> projections, Projection projection, Index expert,
+                         Factor factor) const {
+  const Dense last = projection != projections.back() ? factor(adapters[projections.back()], expert) : Dense();
+  const Task* next = last.depth == 0 ? engine.tasks().peek() : nullptr;
+  return next != nullptr ? factor(adapters[projections.front()], next->item) : last;
 }
 
 void Pass::scale_products(const Adapter& adapter, Rows products, Range rows) const {

@@ -53,7 +53,8 @@ class PanelStep {
 // one, as one partial result for each pool and row; and sum each token's results.
 class Pass {
  public:
-  Pass(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, bool needs_inward_adapters);
+  // `tokens` are what it gathers.
+  Pass(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const View& tokens, bool needs_inward_adapters);
 
   // Gives the buffers their scratch, then calls `stages` for each wave.
   void for_each_wave(std::vector<WaveScratch::Request> buffers, const std::function<void()>& stages);
@@ -66,10 +67,15 @@ class Pass {
                       const std::function<void(const PanelStep&)>& body);
   void for_each_task(const char* stage, const Queues& queues, const std::function<void(Engine&, const Task&)>& body);
 
-  // Copies the rows' tokens into `gathered`.
-  void gather(const View& tokens, Range rows) const;
+  // Makes the rows' tokens readable through `gathered`, by copying them unless the tier can take them where they lie.
+  void gather(Range rows) const;
   // The rows of `tokens`, where they lie.
   Rows token_rows(const View& tokens, Index first_row) const;
+
+  // In a stage over rows that takes a factor of each of `projections`: the one that follows that of `projection`.
+  using Factor = Dense (*)(const Adapter&, Index expert);
+  Dense factor_after(Engine& engine, std::span<const Projection> projections, Projection projection, Index expert,
+                     Factor factor) const;
 
   // Scales an adapter's FP32 rank-wide products into `lora_operands`.
   void scale_products(const Adapter& adapter, Rows products, Range rows) const;
@@ -101,6 +107,8 @@ class Pass {
  private:
   void combine_token(Index first_row, const View& output, bool weighted, Engine& engine) const;
 
+  const View& tokens_;
+  bool reads_in_place_;
   WaveScratch scratch_;
   const Wave* wave_ = nullptr;
   Buffer sums_;  // FP32 [tokens, hidden], for tokens whose rows lie in several waves

@@ -11,14 +11,18 @@ namespace kt {
 class WaveRows {
  public:
   WaveRows() = default;
+  // For rows that exist for the whole batch.
+  explicit WaveRows(Rows rows) : rows_(rows) {}
   WaveRows(Rows rows, const Index* first_row) : rows_(rows), first_row_(first_row) {}
 
   Rows from(Index row, Index column = 0) const { return rows_.from(row - *first_row_, column); }
   float* floats(Index row) const { return from(row).row<float>(0); }
 
  private:
+  static constexpr Index kZero = 0;
+
   Rows rows_;
-  const Index* first_row_ = nullptr;
+  const Index* first_row_ = &kZero;
 };
 
 // Divides the pools' scratch into the buffers of a pass. The shape alone sets how many rows they hold.

@@ -1,6 +1,7 @@
 #include "weights/strip.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/pages.h"
 
@@ -32,6 +33,11 @@ Blocks just_ahead_of(Blocks blocks) {
   return blocks;
 }
 
+PanelSource source_of(const Strip& strip) {
+  if (strip.weights.code != Code::kBf16) return PanelSource::kDecoded;
+  return strip.direction == Direction::kBackward ? PanelSource::kTurned : PanelSource::kInPlace;
+}
+
 // The blocks as a BF16 panel: where they lie, or in `scratch`.
 const Bf16* panel_of(const Kernels& kernels, const CodedBlocks& weights, bool turned, Bf16* scratch,
                      Prefetcher& prefetcher) {
@@ -57,37 +63,98 @@ void multiply_in_registers(const Kernels& kernels, const CodedBlocks& weights, c
 
 }  // namespace
 
-Work multiply_strip(const Kernels& kernels, const Strip& strip, const StripProduct& product, Bf16* scratch,
-                    const std::function<Strip()>& following) {
-  const bool turned = strip.direction == Direction::kBackward;
-  const bool coded = strip.weights.code != Code::kBf16;
-  const bool in_registers = coded && !turned && product.expert_rows <= kFewRows;
-  const Index passes = in_registers ? 1 : kernels.passes(product.rows) + (turned || coded ? 1 : 0);
-  const Range all{0, strip.weights.blocks.count};
-  const Index depth_step = in_registers ? kMaxDepthStep : kernels.depth_step(product.rows, turned || coded);
-  const Index steps = ceil_div(all.size() * kPanel, depth_step);
-  for (Index step = 0; step < steps; ++step) {
-    const Range range = all.part(step, steps);
-    const CodedBlocks weights = strip.weights.some(range);
-    CodedBlocks next = step + 1 < steps ? strip.weights.some(all.part(step + 1, steps)) : following().weights;
-    next.blocks.count = lesser(next.blocks.count, range.size());
+// A strip's product, cut along the depth. The steps after its last are those of the following strip.
+class StripStream::Steps {
+ public:
+  Steps(const Strip& strip, const StripProduct& product, Index most_depth, const std::function<Strip()>& following)
+      : strip_(strip),
+        product_(product),
+        following_(following),
+        count_(ceil_div(strip.weights.blocks.count * kPanel, most_depth)),
+        blocks_(ceil_div(strip.weights.blocks.count, count_)) {}
+
+  Index count() const { return count_; }
+  Index blocks() const { return blocks_; }
+  Index rows() const { return product_.rows; }
+  bool turned() const { return strip_.direction == Direction::kBackward; }
+
+  KT_INLINE CodedBlocks weights(Index step) {
+    if (step >= count_ && !next_) next_ = following_().weights;
+    const CodedBlocks& all = step < count_ ? strip_.weights : *next_;
+    const Index first = lesser((step < count_ ? step : step - count_) * blocks_, all.blocks.count);
+    return all.some({first, lesser(first + blocks_, all.blocks.count)});
+  }
+
+  KT_INLINE Gemm gemm(Index step, const Bf16* panel) const {
+    const Index first = step * blocks_;
+    return {.a = product_.a.from(0, strip_.first_depth + first * kPanel),
+            .panel = panel,
+            .c = product_.c,
+            .rows = product_.rows,
+            .depth = lesser(blocks_, strip_.weights.blocks.count - first) * kPanel,
+            .width = kPanel,
+            .accumulate = product_.accumulate || step > 0};
+  }
+
+ private:
+  const Strip& strip_;
+  const StripProduct& product_;
+  const std::function<Strip()>& following_;
+  std::optional<CodedBlocks> next_;
+  Index count_;
+  Index blocks_;  // in each step but the last
+};
+
+// Each step makes its own panel, if it needs one, and then multiplies by it.
+void StripStream::multiply_plainly(Steps& steps, bool in_registers) {
+  turned_ = {};
+  for (Index step = 0; step < steps.count(); ++step) {
+    const CodedBlocks weights = steps.weights(step);
+    const bool coded = weights.code != Code::kBf16;
+    const Index passes = in_registers ? 1 : kernels_.passes(steps.rows()) + (steps.turned() || coded ? 1 : 0);
+    CodedBlocks next = steps.weights(step + 1);
     prefetch_scales(next);
     if (passes == 1 && !coded) next.blocks = just_ahead_of(weights.blocks);
-    Prefetcher prefetcher(next.blocks, passes * range.size());
-    const Gemm gemm{.a = product.a.from(0, strip.first_depth + range.begin * kPanel),
-                    .panel = in_registers ? nullptr : panel_of(kernels, weights, turned, scratch, prefetcher),
-                    .c = product.c,
-                    .rows = product.rows,
-                    .depth = range.size() * kPanel,
-                    .width = kPanel,
-                    .accumulate = product.accumulate || step > 0};
+    Prefetcher prefetcher(next.blocks, passes * weights.blocks.count);
     if (in_registers) {
-      multiply_in_registers(kernels, weights, gemm, scratch, prefetcher);
+      multiply_in_registers(kernels_, weights, steps.gemm(step, nullptr), scratch_[0], prefetcher);
     } else {
-      kernels.multiply(gemm, prefetcher);
+      kernels_.multiply(steps.gemm(step, panel_of(kernels_, weights, steps.turned(), scratch_[0], prefetcher)),
+                        prefetcher);
     }
   }
-  return {2 * product.rows * all.size() * kBlockElements, all.size() * strip.weights.blocks.bytes};
+}
+
+// Each step makes the next one's panel, and prefetches for the one after that.
+void StripStream::multiply_turning(Steps& steps) {
+  const Blocks first = steps.weights(0).blocks;
+  if (turned_.first != first.first || turned_.count < first.count) {
+    Prefetcher nothing;
+    kernels_.turn(first, scratch_[half_], nothing);
+  }
+  const Prefetcher pace(first, kernels_.passes(steps.rows()) * steps.blocks());
+  for (Index step = 0; step < steps.count(); ++step, half_ ^= 1) {
+    const Turning next{steps.weights(step + 1).blocks, scratch_[half_ ^ 1], steps.weights(step + 2).blocks};
+    Prefetcher prefetcher = pace.of(next.later);
+    kernels_.multiply_turning(steps.gemm(step, scratch_[half_]), next, prefetcher);
+    turned_ = next.blocks;
+  }
+}
+
+Work StripStream::multiply(const Strip& strip, const StripProduct& product, const std::function<Strip()>& following) {
+  const PanelSource source = source_of(strip);
+  const bool may_overlap = source == PanelSource::kTurned && kernels_.turning_step != nullptr;
+  if (const Index turning_step = may_overlap ? kernels_.turning_step(product.rows) : 0; turning_step > 0) {
+    Steps steps(strip, product, turning_step, following);
+    multiply_turning(steps);
+  } else {
+    const bool in_registers =
+        source == PanelSource::kDecoded && strip.direction == Direction::kForward && product.expert_rows <= kFewRows;
+    Steps steps(strip, product, in_registers ? kMaxDepthStep : kernels_.depth_step(product.rows, source), following);
+    multiply_plainly(steps, in_registers);
+  }
+  const Blocks& blocks = strip.weights.blocks;
+  return {2 * product.rows * blocks.count * kBlockElements, blocks.count * blocks.bytes};
 }
 
 }  // namespace kt

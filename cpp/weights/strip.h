@@ -26,9 +26,28 @@ struct StripProduct {
   Index expert_rows;
 };
 
-// Multiplies a few blocks at a time while it prefetches the next few. `following` is asked, as late as possible, for
-// the strip that this thread will need next; it may return an empty one. `scratch` holds a panel of kMaxDepthStep.
-Work multiply_strip(const Kernels& kernels, const Strip& strip, const StripProduct& product, Bf16* scratch,
-                    const std::function<Strip()>& following);
+// One thread's stream of weights. It multiplies a few blocks at a time while it prefetches, and on some tiers turns,
+// the next few, also from one strip into the next.
+class StripStream {
+ public:
+  using Scratch = Bf16[2][kMaxDepthStep * kPanel];
+
+  StripStream(const Kernels& kernels, Scratch& scratch) : kernels_(kernels), scratch_(scratch) {}
+
+  // `following` is asked, as late as possible, for the strip that this thread will need next; it may return an empty
+  // one. The weights must not change during the stream's life.
+  Work multiply(const Strip& strip, const StripProduct& product, const std::function<Strip()>& following);
+
+ private:
+  class Steps;
+
+  void multiply_plainly(Steps& steps, bool in_registers);
+  void multiply_turning(Steps& steps);
+
+  const Kernels& kernels_;
+  Scratch& scratch_;
+  Blocks turned_;  // what `scratch_[half_]` holds
+  int half_ = 0;
+};
 
 }  // namespace kt

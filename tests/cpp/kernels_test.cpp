@@ -34,12 +34,12 @@ bool holds(const Tensor& tensor, const Values& wanted, double tolerance = 0) {
 class Kernel : public TierTest {
  protected:
   // The rows of `a` that a kernel may read beyond its own are NaN.
-  static Tensor multiply(Values a, const Tensor& panel, const Values& old_c, Index rows, Index width, bool accumulate) {
+  Tensor multiply(Values a, const Tensor& panel, const Values& old_c, Index rows, Index width, bool accumulate) {
     const Index depth = std::ssize(a) / rows;
     a.resize(round_up(rows, kRowMultiple) * depth, NAN);
     const Tensor left(tier().operand, {round_up(rows, kRowMultiple), depth}, a, Layout::kPadded);
     Tensor c(DType::kF32, {rows, width}, accumulate ? old_c : Values(old_c.size(), NAN), Layout::kPadded);
-    Prefetcher prefetcher(blocks_of(panel, 1), rows % 2 == 0 ? 1 : 16);
+    Prefetcher prefetcher(blocks_of(panel, 1), 1 + random.below(8));
     tier().multiply({left.rows(), panel.as<Bf16>(), c.rows(), rows, depth, width, accumulate}, prefetcher);
     return c;
   }
@@ -51,8 +51,10 @@ class Kernel : public TierTest {
 TEST_P(Kernel, MultiplyIsRightForEveryShapeAndARowsBitsDoNotDependOnTheOthers) {
   constexpr Index kRows = 66;
   for (Index width = kWidthMultiple; width <= kPanel; width += kWidthMultiple) {
-    for (const bool accumulate : {false, true}) {
-      const Index depth = tier().depth_multiple + (accumulate == (width % 32 == 0) ? kPanel : 0);
+    for (const auto& [accumulate, whole_blocks] :
+         {std::pair{false, false}, {true, false}, {false, true}, {true, true}}) {
+      const Index depth =
+          whole_blocks ? 2 * kPanel : tier().depth_multiple + (accumulate == (width % 32 == 0) ? kPanel : 0);
       const Values a = random.bf16(kRows * depth);
       const Values b = random.bf16(depth * width);
       const Values old_c = random.floats(kRows * width);
@@ -74,6 +76,54 @@ TEST_P(Kernel, MultiplyIsRightForEveryShapeAndARowsBitsDoNotDependOnTheOthers) {
   }
 }
 
+TEST_P(Kernel, MultiplyReadsRowsThroughAnIndex) {
+  if (!tier().takes_index) GTEST_SKIP() << "this tier needs its rows gathered";
+  constexpr Index kTokens = 11;
+  constexpr Index kDepth = 2 * kPanel;
+  const Values tokens = random.bf16(kTokens * kDepth);
+  const Tensor source(tier().operand, {kTokens, kDepth}, tokens, Layout::kPadded);
+  for (const Index rows : {1, 2, 5, 13, 47}) {
+    for (const Index width : {kWidthMultiple, kPanel}) {
+      const Tensor panel(DType::kBf16, {kDepth * width}, random.bf16(kDepth * width));
+      std::vector<std::int32_t> index(rows);
+      Values gathered;
+      for (std::int32_t& token : index) {
+        token = static_cast<std::int32_t>(random.below(kTokens));
+        for (const double value : some(tokens, token * kDepth, kDepth)) gathered.push_back(value);
+      }
+      const Tensor c(DType::kF32, {rows, width}, Layout::kPadded);
+      const Rows a{source.rows().data, tier().operand, source.rows().stride, index.data()};
+      Prefetcher nothing;
+      tier().multiply({a, panel.as<Bf16>(), c.rows(), rows, kDepth, width, false}, nothing);
+      ASSERT_TRUE(holds(c, multiply(gathered, panel, Values(rows * width), rows, width, false).values())) << rows;
+    }
+  }
+}
+
+TEST_P(Kernel, MultiplyTurningGivesTheBitsOfMultiplyAndOfTurn) {
+  if (tier().multiply_turning == nullptr) GTEST_SKIP() << "this tier turns in a pass of its own";
+  constexpr Index kMostBlocks = 3;
+  const Tensor weights(DType::kBf16, {2 * kMostBlocks * kBlockElements}, random.bf16(2 * kMostBlocks * kBlockElements));
+  for (Index rows = 1; rows < 70; rows += rows < 26 ? 1 : 7) {
+    if (tier().turning_step(rows) == 0) continue;
+    const Index depth = (1 + random.below(kMostBlocks)) * kPanel;
+    const Blocks blocks = blocks_of(weights, random.below(kMostBlocks + 1), 2);
+    const Values a = random.bf16(rows * depth);
+    const Values old_c = random.floats(rows * kPanel);
+    const Tensor left(tier().operand, {rows, depth}, a, Layout::kPadded);
+    const Tensor c(DType::kF32, {rows, kPanel}, old_c, Layout::kPadded);
+    const Values ones(kMostBlocks * kBlockElements, 1);
+    const Tensor turned(DType::kBf16, {std::ssize(ones)}, ones);
+    const Tensor wanted(DType::kBf16, {std::ssize(ones)}, ones);
+    Prefetcher prefetcher(blocks, 1 + random.below(16));
+    tier().multiply_turning({left.rows(), weights.as<Bf16>(), c.rows(), rows, depth, kPanel, true},
+                            {blocks, turned.as<Bf16>(), blocks}, prefetcher);
+    tier().turn(blocks, wanted.as<Bf16>(), prefetcher);
+    ASSERT_TRUE(holds(turned, wanted.values())) << rows << " " << depth << " " << blocks.count;
+    ASSERT_TRUE(holds(c, multiply(a, weights, old_c, rows, kPanel, true).values())) << rows << " " << depth;
+  }
+}
+
 TEST_P(Kernel, MultiplyTakesAsManyPrefetchRunsAsItsPassesSay) {
   constexpr Index kRows = 64;
   constexpr Index kRuns = 256;
@@ -86,8 +136,8 @@ TEST_P(Kernel, MultiplyTakesAsManyPrefetchRunsAsItsPassesSay) {
     tier().multiply({a.rows(), panel.as<Bf16>(), c.rows(), rows, 2 * kPanel, kPanel, false}, prefetcher);
     for (Index run = 0; run < 2 * tier().passes(rows); ++run) wanted.next_run();
     EXPECT_EQ(prefetcher.next_run().address, wanted.next_run().address) << rows;
-    for (const bool in_scratch : {false, true}) {
-      const Index step = tier().depth_step(rows, in_scratch);
+    for (const PanelSource source : {PanelSource::kInPlace, PanelSource::kTurned, PanelSource::kDecoded}) {
+      const Index step = tier().depth_step(rows, source);
       EXPECT_TRUE(step > 0 && step % kPanel == 0 && step <= kMaxDepthStep) << rows;
     }
   }

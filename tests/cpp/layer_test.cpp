@@ -64,6 +64,20 @@ TEST_P(WholeLayer, SizesBeyondOneDepthStepWork) {
   EXPECT_EQ(faults({.experts = 2, .hidden = 30, .intermediate = 1101, .tokens = 12}), "");
 }
 
+// Sizes of whole panels let a tier read the tokens where they lie. The rows of an expert pick its depth step, which so
+// changes while the next expert's weights are already being prepared.
+TEST_P(WholeLayer, ExpertsOfVeryDifferentSizesMayFollowEachOther) {
+  for (const float dropout : {0.0F, 0.2F}) {
+    Problem problem({.experts = 5, .top_k = 1, .hidden = 320, .intermediate = 192, .tokens = 140, .dropout = dropout});
+    problem.expert_ids.assign(problem.expert_ids.size(), 0);
+    Index slot = 0;
+    for (const auto& [expert, rows] : {std::pair{1, 9}, {2, 2}, {3, 20}, {4, 8}}) {
+      for (int row = 0; row < rows; ++row, slot += 3) problem.expert_ids[slot] = expert;
+    }
+    EXPECT_EQ(faults(problem, on(1, 1)), "") << dropout;
+  }
+}
+
 TEST_P(WholeLayer, NoTokensGiveZeroAdapterGradients) { EXPECT_EQ(faults({.tokens = 0}), ""); }
 
 TEST_P(WholeLayer, ExpertsWithOneRowOrAFewWork) { EXPECT_EQ(faults({.experts = 16, .tokens = 16}), ""); }

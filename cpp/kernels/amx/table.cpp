@@ -148,7 +148,9 @@ void multiply(const Gemm& gemm, Prefetcher& prefetcher) {
 Index passes(Index rows) { return ceil_div(rows, kTileRows); }
 
 // What stays in L1 takes 32 of its 48 KiB. A shallower step would load and store the sums more often.
-Index depth_step(Index rows, bool in_scratch) { return in_scratch || keeps_panel(rows) ? 4 * kPanel : 8 * kPanel; }
+Index depth_step(Index rows, PanelSource source) {
+  return source != PanelSource::kInPlace || keeps_panel(rows) ? 4 * kPanel : 8 * kPanel;
+}
 
 Index peak() {
   constexpr Index kRounds = 8192;
@@ -170,9 +172,12 @@ Kernels with_amx(const Kernels& vectors) {
   Kernels kernels = vectors;
   kernels.name = "amx";
   kernels.depth_multiple = amx::kTileDepth;
+  kernels.takes_index = false;
   kernels.multiply = amx::multiply;
   kernels.passes = amx::passes;
   kernels.depth_step = amx::depth_step;
+  kernels.multiply_turning = nullptr;
+  kernels.turning_step = nullptr;
   kernels.peak = amx::peak;
   kernels.unlock = request_amx;
   kernels.enter = amx::enter;

@@ -12,10 +12,8 @@ struct Avx512Bf16 {
   static constexpr int kRows = 6;
   static constexpr int kVectors = 4;
 
-  // In assembly, because GCC 12 surrounds the intrinsic with register moves.
-  KT_INLINE static vector::Floats<16> dot(vector::Floats<16> sum, vector::Words<16> a, vector::Words<16> b) {
-    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
+  KT_INLINE static void dot(int number, vector::Floats<16>& sum, vector::Words<16> a, vector::Words<16> b) {
+    vector::dot_add(number, sum, a, b);
   }
 };
 

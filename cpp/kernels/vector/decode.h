@@ -1,7 +1,9 @@
 // Blocks of codes into BF16 panels, as they lie or transposed.
 #pragma once
 
+#include "base/pages.h"
 #include "kernels/vector/groups.h"
+#include "kernels/vector/turn.h"
 
 namespace kt::vector {
 namespace {
@@ -56,6 +58,8 @@ KT_INLINE Halves<2 * N> to_panel(Floats<N> even, Floats<N> odd) {
   }
 }
 
+constexpr Index kWordsInLine = kCacheLine / sizeof(std::uint32_t);
+
 // Whole cache lines of a panel, in as few vectors as keeps the registers free.
 template <int N>
 constexpr Index kRowsAtOnce = N == 16 ? kPanel : 16;
@@ -98,22 +102,28 @@ KT_INLINE void decode_stretch(const std::uint32_t* words, const Group& group, In
     for (Index v = 0; v < kRowsAtOnce<N> / N; ++v) {
       scales[v] = Scale<N>::of(group, [=](const float* values) KT_LAMBDA { return load<N>(values + row + v * N); });
     }
-    for (Index pair = 0; pair < depth / 2; pair += kPairs) {
+    const std::uint32_t* from = words + row;
+    const std::uint32_t* const end = from + depth / (2 * kPairs) * kPanel;
+    Bf16* to = panel + 2 * row;
+    do {
       KT_UNROLL
-      for (Index v = 0; v < kRowsAtOnce<N> / N; ++v) {
-        const Index at = row + v * N;
-        pacer.fetch();
-        const auto decoder = Decoder::of(read<Words<N>>(words + pair / kPairs * kPanel + at), group.zero_points + at);
+      for (Index at = 0; at < kRowsAtOnce<N>; at += N) {
+        if (at % kWordsInLine == 0) pacer.fetch();
+        const auto decoder = Decoder::of(read<Words<N>>(from + at), group.zero_points + row + at);
         KT_UNROLL
         for (int i = 0; i < kPairs; ++i) {
-          write(panel + 2 * ((pair + i) * kPanel + at), to_pairs(decoder, i, scales[v], scales[v]));
+          write(to + 2 * (i * kPanel + at), to_pairs(decoder, i, scales[at / N], scales[at / N]));
         }
       }
-    }
+      from += kPanel;
+      to += 2 * kPairs * kPanel;
+      opaque(from);
+      opaque(to);
+    } while (from != end);
   }
 }
 
-// The lines of `words` into the same columns of a panel. `depth` is a multiple of N.
+// The lines of `words` into the same columns of a panel. `depth` is a multiple of kWordsInLine.
 template <int N, class Decoder, class ToPairs, class Pacing>
 KT_INLINE void turn_stretch(const std::uint32_t* words, const Group& group, Index depth, Bf16* panel,
                             const ToPairs& to_pairs, Pacing& pacer) {
@@ -125,12 +135,21 @@ KT_INLINE void turn_stretch(const std::uint32_t* words, const Group& group, Inde
     }
     const Words<N> zero_points = repeat_quad<N>(group.zero_points + row);
     const std::uint32_t* from = words + row;
-    for (Index step = 0; step < depth; step += N, from += N / (2 * Decoder::kPairs) * kPanel) {
+    Bf16* to = panel + row * kPanel;
+    Bf16* const end = to + 2 * depth;
+    do {
       pacer.fetch();
-      const auto decoder = Decoder::turned(from, zero_points);
-      write(panel + row * kPanel + 2 * step, to_pairs(decoder, 0, scales[0], scales[1]));
-      write(panel + (row + 2) * kPanel + 2 * step, to_pairs(decoder, 1, scales[2], scales[3]));
-    }
+      KT_UNROLL
+      for (Index step = 0; step < kWordsInLine; step += N) {
+        const auto decoder = Decoder::turned(from + step / (2 * Decoder::kPairs) * kPanel, zero_points);
+        write(to + 2 * step, to_pairs(decoder, 0, scales[0], scales[1]));
+        write(to + 2 * (kPanel + step), to_pairs(decoder, 1, scales[2], scales[3]));
+      }
+      from += kWordsInLine / (2 * Decoder::kPairs) * kPanel;
+      to += 2 * kWordsInLine;
+      opaque(from);
+      opaque(to);
+    } while (to != end);
   }
 }
 
@@ -139,7 +158,7 @@ template <int N, class Decoder, bool Turned>
   GroupWalk<N, true> walk(coded.records, Decoder::kUnit);
   for (Index block = 0; block < coded.blocks.count; ++block, panel += kBlockElements) {
     const auto* words = reinterpret_cast<const std::uint32_t*>(coded.blocks.first + block * coded.blocks.stride);
-    Pacer<(Turned ? kPanel / 4 : kLinesOf<Decoder>)*kPanel / N> pacer(prefetcher);
+    Pacer<(Turned ? kPanel / 4 : kLinesOf<Decoder>)*kPanel / kWordsInLine> pacer(prefetcher);
     Bf16* to = panel;
     walk.for_each_stretch([&](Index depth) KT_LAMBDA {
       with_scaling<N, Decoder>(coded.records, walk.group(), [&](const auto& to_pairs) KT_LAMBDA {
@@ -161,11 +180,11 @@ void decode(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
                                   KT_LAMBDA { decode_blocks<N, Decoder, false>(coded, panel, prefetcher); });
 }
 
-// Codes turn almost for free as they are read, given a byte shuffle and groups that fill a vector.
+// Codes turn almost for free as they are read, given a byte shuffle and groups that fill a cache line of the panel.
 template <int N>
 void decode_turned(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
   if constexpr (kHasLookup<N>) {
-    if (coded.records.group_columns % N == 0) {
+    if (coded.records.group_columns % kWordsInLine == 0) {
       return with_decoder<N>(coded.code, [&]<class Decoder>(Decoder*)
                                              KT_LAMBDA { decode_blocks<N, Decoder, true>(coded, panel, prefetcher); });
     }

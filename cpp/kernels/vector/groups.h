@@ -129,23 +129,6 @@ class GroupWalk {
   Index first_left_;
 };
 
-// Spreads one run of the prefetcher over `Times` calls, without a branch. A call must stand for at most a cache line.
-template <Index Times>
-class Pacer {
- public:
-  KT_INLINE explicit Pacer(Prefetcher& prefetcher) : run_(prefetcher.next_run()) {
-    run_.step = ceil_div(run_.step * Prefetcher::kSteps, Times);
-  }
-
-  KT_INLINE void fetch() {
-    prefetch_to_l2(run_.address);
-    run_.address += run_.step;
-  }
-
- private:
-  Prefetcher::Run run_;
-};
-
 // Lines of kPanel words in a block.
 template <class Decoder>
 constexpr Index kLinesOf = kPanel / (2 * Decoder::kPairs);

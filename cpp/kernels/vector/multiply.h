@@ -2,38 +2,16 @@
 //
 //   kLanes            floats in a vector
 //   kRows, kVectors   the largest tile
-//   Operand           float: weights are widened in registers. Bf16: `Tier::dot(sum, a, b)` multiplies pairs.
+//   Operand           float: weights are widened in registers. Bf16: `Tier::dot(i, sum, a, b)` adds the products of
+//                     pairs to a tile's sum number i.
 #pragma once
 
 #include "base/pages.h"
 #include "kernels/table.h"
-#include "kernels/vector/simd.h"
+#include "kernels/vector/accumulate.h"
 
 namespace kt::vector {
 namespace {
-
-// Hides a value's origin from the optimiser, which then keeps it in one register instead of deriving several from it.
-template <class T>
-KT_INLINE void opaque(T& value) {
-  asm volatile("" : "+r"(value));
-}
-
-// In assembly on x86, which keeps each sum in its register and the products in order. Left alone, GCC spills.
-template <class V>
-KT_INLINE void multiply_add(V& sum, V a, V b) {
-#ifdef __FMA__
-#ifdef __AVX512F__
-  constexpr bool kNative = true;
-#else
-  constexpr bool kNative = sizeof(V) <= 32;
-#endif
-  if constexpr (kNative) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return;
-  }
-#endif
-  sum += a * b;
-}
 
 // Adds steps `k` and `k + 1` of the depth to the sums.
 template <class Tier, int R, int V>
@@ -49,7 +27,7 @@ KT_INLINE void multiply_pair(Floats<Tier::kLanes> (&sums)[R][V], const typename 
     for (int r = 0; r < R; ++r) {
       const auto pair = splat<Pairs>(read<std::uint32_t>(a[r] + k));
       KT_UNROLL
-      for (int v = 0; v < V; ++v) sums[r][v] = Tier::dot(sums[r][v], pair, weights[v]);
+      for (int v = 0; v < V; ++v) Tier::dot(r * V + v, sums[r][v], pair, weights[v]);
     }
   } else {
     KT_UNROLL
@@ -57,72 +35,217 @@ KT_INLINE void multiply_pair(Floats<Tier::kLanes> (&sums)[R][V], const typename 
       opaque(b);  // loading the pairs again is free; keeping them would spill a sum
       Floats<kLanes> weights[V];
       KT_UNROLL
-      for (int v = 0; v < V; ++v) {
-        const auto pairs = read<Pairs>(b + 2 * kLanes * v);
-        weights[v] = bits<Floats<kLanes>>(half == 0 ? pairs << 16 : pairs & 0xffff0000);
-      }
-      KT_UNROLL
       for (int r = 0; r < R; ++r) {
         const auto value = splat<Floats<kLanes>>((a[r] + k)[half]);
-        if constexpr (V == 1) {
-          sums[r][0] += value * weights[0];  // used once, so AVX-512 can fold the broadcast into the product
-        } else {
-          KT_UNROLL
-          for (int v = 0; v < V; ++v) multiply_add(sums[r][v], value, weights[v]);
+        KT_UNROLL
+        for (int v = 0; v < V; ++v) {
+          if (r == 0) {
+            const auto pairs = read<Pairs>(b + 2 * kLanes * v);
+            weights[v] = bits<Floats<kLanes>>(half == 0 ? pairs << 16 : pairs & 0xffff0000);
+          }
+          if constexpr (V == 1) {
+            sums[r][0] += value * weights[0];  // used once, so AVX-512 can fold the broadcast into the product
+          } else {
+            multiply_add(r * V + v, sums[r][v], value, weights[v]);
+          }
         }
       }
     }
   }
 }
 
-// R rows by V vectors, prefetching `Lines` cache lines for each pair. A narrow panel, with none, is an adapter's.
-template <class Tier, int R, int V, int Lines>
-[[gnu::noinline]] void multiply_tile(const Gemm& gemm, Index row, Index column, Prefetcher& prefetcher) {
-  using Operand = typename Tier::Operand;
-  constexpr Index kLanes = Tier::kLanes;
-  const Index b_stride = 2 * (Lines > 0 ? kPanel : gemm.width);
-  const Bf16* b = gemm.panel + 2 * column;
-  const Operand* a[R];
-  KT_UNROLL
-  for (int r = 0; r < R; ++r) {
-    a[r] = static_cast<const Operand*>(gemm.a.data) + (row + r) * gemm.a.stride;
-    opaque(a[r]);
-  }
-  Floats<kLanes> sums[R][V];
-  const auto for_each_sum = [&](const auto& body) KT_LAMBDA {
-    float* c = static_cast<float*>(gemm.c.data) + row * gemm.c.stride + column;
-    const Index c_stride = gemm.c.stride;
-    KT_UNROLL
-    for (int r = 0; r < R; ++r, c += c_stride) {
-      opaque(c);
-      KT_UNROLL
-      for (int v = 0; v < V; ++v) body(sums[r][v], c + v * kLanes);
-    }
-  };
+// `count` tiles of `height` rows, one below the other.
+struct Tiles {
+  Index row;
+  Index height;
+  Index count;
+};
 
-  if (gemm.accumulate) {
-    for_each_sum([](auto& sum, const float* c) KT_LAMBDA { sum = load<kLanes>(c); });
-  } else {
-    for_each_sum([](auto& sum, const float* c) KT_LAMBDA {
-      sum = Floats<kLanes>{};
-      __builtin_prefetch(c);  // often cold, and stored to at the end
-    });
+// Rows are split evenly over the tiles, since a last tile of one row would take half as long as a full one.
+class Tiling {
+ public:
+  KT_INLINE Tiling(Index rows, Index most)
+      : count_(ceil_div(rows, most)), height_(rows / count_), shorter_(count_ - rows % count_) {}
+
+  KT_INLINE Index count() const { return count_; }
+
+  // Calls `body(Tiles)` for the shorter and then for the taller ones among `tiles`.
+  template <class Body>
+  KT_INLINE void for_each(Range tiles, const Body& body) const {
+    while (tiles.size() > 0) {
+      const bool taller = tiles.begin >= shorter_;
+      const Index end = taller ? tiles.end : lesser(tiles.end, shorter_);
+      body(Tiles{tiles.begin * height_ + (taller ? tiles.begin - shorter_ : 0), height_ + taller, end - tiles.begin});
+      tiles.begin = end;
+    }
   }
-  Index k = 0;
-  do {
-    auto [ahead, step] = Lines > 0 ? prefetcher.next_run() : Prefetcher::Run{};
-    const Index end = Lines > 0 ? lesser(k + kPanel, gemm.depth) : gemm.depth;
+
+ private:
+  Index count_;
+  Index height_;
+  Index shorter_;
+};
+
+// Calls `body(Lanes<height>)`.
+template <int Least, int Most, class Body>
+KT_INLINE void with_height(Index height, const Body& body) {
+  if (height == Most) {
+    body(Lanes<Most>());
+  } else if constexpr (Most > Least) {
+    with_height<Least, Most - 1>(height, body);
+  }
+}
+
+// From this many rows on, the left side has often left L2 by the time that the next panel needs it. Only tiers that
+// multiply pairs read it fast enough to gain by prefetching it.
+constexpr Index kManyRows = 40;
+
+// A tile's loop over the depth is a `Walk`. It calls `step(i)` for pair i from `k` on, and moves `k` over at least
+// one block. This one takes any panel, all at once.
+struct PlainWalk {
+  static constexpr bool kFullWidth = false;
+  static constexpr Index kRowsToFetch = INT64_MAX;
+
+  KT_INLINE void operator()(Index& k, Index depth, const auto& step) const {
     do {
-      KT_UNROLL
-      for (int line = 0; line < Lines; ++line) prefetch_to_l2(ahead + line * kCacheLine);
-      ahead += step;
-      multiply_pair<Tier>(sums, a, k, b);
-      b += b_stride;
+      step(0);
       k += 2;
       opaque(k);
-    } while (k != end);
-  } while (k != gemm.depth);
-  for_each_sum([](const auto& sum, float* c) KT_LAMBDA { store(c, sum); });
+    } while (k != depth);
+  }
+};
+
+// Pairs in one round of the inner loop. Where a pair is few instructions, the loop's own would compete with them.
+template <class Tier>
+constexpr int kUnrolled = std::is_same_v<typename Tier::Operand, Bf16> ? 4 : 2;
+
+// Over whole blocks, prefetching `Lines` cache lines for each pair. More than one means few rows and so shallow steps,
+// whose weights can go straight to L1.
+template <class Tier, int Lines, bool FullWidth = true>
+struct PrefetchingWalk {
+  static constexpr bool kFullWidth = FullWidth;
+  static constexpr Index kRowsToFetch = FullWidth ? kManyRows : 0;
+
+  Prefetcher& prefetcher;
+
+  KT_INLINE void operator()(Index& k, Index /*depth*/, const auto& step) const {
+    Prefetcher::Run run = prefetcher.next_run();
+    do {
+      KT_UNROLL
+      for (int pair = 0; pair < kUnrolled<Tier>; ++pair) {
+        KT_UNROLL
+        for (int line = 0; line < Lines; ++line) {
+          (Lines > 1 ? prefetch_to_l1 : prefetch_to_l2)(run.address + (pair * Lines + line) * kCacheLine);
+        }
+        step(pair);
+      }
+      run.address += kUnrolled<Tier> * run.step;
+      k += 2 * kUnrolled<Tier>;
+      opaque(k);
+    } while (k % kPanel != 0);
+  }
+};
+
+// Tiles of R rows by V vectors, across the panel.
+template <class Tier, int R, int V, class Walk>
+[[gnu::noinline]] void multiply_tiles(const Gemm& gemm, Tiles tiles, const Walk& first_walk) {
+  using Operand = typename Tier::Operand;
+  constexpr Index kLanes = Tier::kLanes;
+  // The inner loop needs every register, so the rest of the state stays in memory. GCC would park it in vector
+  // registers, and getting it back from there waits behind all the queued products.
+  struct {
+    Walk walk;
+    const Bf16* panel;
+    const Operand* a;
+    const std::int32_t* index;
+    float* c;
+    Index a_stride, c_stride, depth, width, rows, row, end, column;
+    bool accumulate;
+  } at{first_walk,
+       gemm.panel,
+       static_cast<const Operand*>(gemm.a.data),
+       gemm.a.index,
+       static_cast<float*>(gemm.c.data) + tiles.row * gemm.c.stride,
+       gemm.a.stride,
+       gemm.c.stride,
+       gemm.depth,
+       gemm.width,
+       gemm.rows,
+       tiles.row,
+       tiles.row + tiles.count * R,
+       0,
+       gemm.accumulate};
+  const auto forget = [&at]() KT_LAMBDA { asm volatile("" : "+m"(at)); };
+  const auto for_each_row = [&at](Index first, Index column, const auto& body) KT_LAMBDA {
+    const Index stride = at.a_stride;
+    const Operand* const left = at.a + column;
+    if (at.index != nullptr) {
+      KT_UNROLL
+      for (int r = 0; r < R; ++r) body(r, left + at.index[first + r] * stride);
+    } else {
+      const Operand* start = left + first * stride;
+      KT_UNROLL
+      for (int r = 0; r < R; ++r, start += stride) {
+        opaque(start);
+        body(r, start);
+      }
+    }
+  };
+  constexpr bool kOneColumn = Walk::kFullWidth && V * kLanes == kPanel;
+
+  do {
+    forget();
+    const Index width = Walk::kFullWidth ? kPanel : at.width;
+    const Bf16* b = at.panel + (kOneColumn ? 0 : 2 * at.column);
+    const Operand* a[R];
+    for_each_row(at.row, 0, [&a](int r, const Operand* start) KT_LAMBDA { a[r] = start; });
+    KT_UNROLL
+    for (const Operand*& start : a) opaque(start);
+    Floats<kLanes> sums[R][V];
+    const auto for_each_sum = [&](const auto& body) KT_LAMBDA {
+      const Index c_stride = at.c_stride;
+      float* c = at.c + (kOneColumn ? 0 : at.column);
+      KT_UNROLL
+      for (int r = 0; r < R; ++r, c += c_stride) {
+        opaque(c);
+        KT_UNROLL
+        for (int v = 0; v < V; ++v) body(sums[r][v], c + v * kLanes);
+      }
+    };
+    if (at.accumulate) {
+      for_each_sum([](auto& sum, const float* c) KT_LAMBDA { sum = load<kLanes>(c); });
+    } else {
+      for_each_sum([](auto& sum, const float* c) KT_LAMBDA {
+        sum = Floats<kLanes>{};
+        prefetch_to_l1(c);  // often cold, and stored to at the end
+      });
+    }
+
+    Index k = 0;
+    do {
+      forget();
+      if (std::is_same_v<Operand, Bf16> && at.rows >= Walk::kRowsToFetch && (kOneColumn || at.column == 0)) {
+        // The tile below, or the first one of the next call.
+        const bool last = at.row + R == at.rows;
+        for_each_row(last ? 0 : lesser(at.row + R, at.rows - R), k + (last ? at.depth : 0),
+                     [](int, const Operand* start) KT_LAMBDA {
+                       KT_UNROLL
+                       for (Index i = 0; i < kPanel; i += kCacheLine / sizeof(Operand)) prefetch_to_l1(start + i);
+                     });
+      }
+      at.walk(k, at.depth, [&](int pair) KT_LAMBDA {
+        multiply_pair<Tier>(sums, a, k + 2 * pair, b);
+        b += 2 * width;
+      });
+      forget();
+    } while (k != at.depth);
+    for_each_sum([](const auto& sum, float* c) KT_LAMBDA { store(c, sum); });
+
+    if (!kOneColumn && (at.column += V * kLanes) < width) continue;
+    at.column = 0;
+    at.c += R * at.c_stride;
+    at.row += R;
+  } while (at.row != at.end);
 }
 
 // Vectors in a tile of a full-width panel. One or two rows take more, or the sums would wait on each other.
@@ -138,40 +261,45 @@ constexpr int kNarrowVectors = static_cast<int>(lesser(Tier::kVectors, kWidthMul
 template <class Tier>
 constexpr int kNarrowRows = kNarrowVectors<Tier> == 1 ? 8 : Tier::kRows;
 
-template <class Tier, bool Wide, int R>
-KT_INLINE void multiply_rows(const Gemm& gemm, Range rows, Prefetcher& prefetcher) {
-  if (rows.size() == R) {
-    constexpr int kVectors = Wide ? wide_vectors<Tier>(R) : kNarrowVectors<Tier>;
-    for (Index column = 0; column < gemm.width; column += Index{kVectors} * Tier::kLanes) {
-      if constexpr (!Wide) {
-        multiply_tile<Tier, R, kVectors, 0>(gemm, rows.begin, column, prefetcher);
-      } else if (prefetcher.step() <= kCacheLine) {
-        multiply_tile<Tier, R, kVectors, 1>(gemm, rows.begin, column, prefetcher);
-      } else {
-        multiply_tile<Tier, R, kVectors, 4>(gemm, rows.begin, column, prefetcher);
-      }
-    }
-  } else if constexpr (R > 1) {
-    multiply_rows<Tier, Wide, R - 1>(gemm, rows, prefetcher);
-  }
+template <class Tier, class Walk>
+KT_INLINE void multiply_wide(const Gemm& gemm, Tiles tiles, Walk walk) {
+  with_height<1, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
+    multiply_tiles<Tier, R, wide_vectors<Tier>(R)>(gemm, tiles, walk);
+  });
 }
 
-// Rows are split evenly over the tiles, since a last tile of one row would take half as long as a full one.
-template <class Tier, bool Wide, int R>
-KT_INLINE void multiply_tiles(const Gemm& gemm, Prefetcher& prefetcher) {
-  const Index tiles = ceil_div(gemm.rows, R);
-  for (Index tile = 0; tile < tiles; ++tile) {
-    multiply_rows<Tier, Wide, R>(gemm, Range{0, gemm.rows}.part(tile, tiles), prefetcher);
+// For a panel of whole blocks.
+template <class Tier>
+void multiply_prefetching(const Gemm& gemm, Tiles tiles, Prefetcher& prefetcher) {
+  if (prefetcher.step() <= kCacheLine) {
+    multiply_wide<Tier>(gemm, tiles, PrefetchingWalk<Tier, 1>{prefetcher});
+  } else if (prefetcher.step() <= 2 * kCacheLine) {
+    multiply_wide<Tier>(gemm, tiles, PrefetchingWalk<Tier, 2>{prefetcher});
+  } else {
+    multiply_wide<Tier>(gemm, tiles, PrefetchingWalk<Tier, 4>{prefetcher});
   }
 }
 
 template <class Tier>
 void multiply(const Gemm& gemm, Prefetcher& prefetcher) {
-  if (gemm.width == kPanel) {
-    multiply_tiles<Tier, true, Tier::kRows>(gemm, prefetcher);
-  } else {
-    multiply_tiles<Tier, false, kNarrowRows<Tier>>(gemm, prefetcher);
-  }
+  if (gemm.rows == 0) return;
+  const Tiling tiling = gemm.width == kPanel ? Tiling(gemm.rows, Tier::kRows) : Tiling(gemm.rows, kNarrowRows<Tier>);
+  tiling.for_each({0, tiling.count()}, [&](Tiles tiles) KT_LAMBDA {
+    const bool whole_blocks = gemm.depth % kPanel == 0;
+    if (gemm.width < kPanel) {
+      with_height<1, kNarrowRows<Tier>>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
+        if (whole_blocks) {
+          multiply_tiles<Tier, R, kNarrowVectors<Tier>>(gemm, tiles, PrefetchingWalk<Tier, 1, false>{prefetcher});
+        } else {
+          multiply_tiles<Tier, R, kNarrowVectors<Tier>>(gemm, tiles, PlainWalk());
+        }
+      });
+    } else if (!whole_blocks) {
+      multiply_wide<Tier>(gemm, tiles, PlainWalk());
+    } else {
+      multiply_prefetching<Tier>(gemm, tiles, prefetcher);
+    }
+  });
 }
 
 template <class Tier>
@@ -192,11 +320,11 @@ Index peak() {
   KT_UNROLL
   for (auto& sum : sums) sum = splat<Floats<kLanes>>(float{unknown});
   for (Index round = 0; round < kRounds; ++round) {
-    KT_UNROLL for (auto& sum : sums) {
+    KT_UNROLL for (int i = 0; i < kChains; ++i) {
       if constexpr (kPairs) {
-        sum = Tier::dot(sum, bits<Words<kLanes>>(factor), bits<Words<kLanes>>(factor));
+        Tier::dot(i, sums[i], bits<Words<kLanes>>(factor), bits<Words<kLanes>>(factor));
       } else {
-        sum = sum * factor + factor;
+        sums[i] = sums[i] * factor + factor;
       }
     }
   }

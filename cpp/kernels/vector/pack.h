@@ -1,7 +1,6 @@
-// Into the panel layout, and from a block to its transpose.
+// Into the panel layout.
 #pragma once
 
-#include "base/pages.h"
 #include "kernels/table.h"
 #include "kernels/vector/simd.h"
 
@@ -88,40 +87,6 @@ void pack_columns(const Packing& packing) {
       write(pair_at(packing, pairs, column), load_halves<1>(packing.source.row<T>(column) + 2 * pairs));
     }
   });
-}
-
-// Transposes each 2 x 2 square of weights, which is 64 bits.
-struct SwapMiddle {
-  static constexpr int of(int lane) { return (lane & ~3) | (lane & 1) << 1 | (lane >> 1 & 1); }
-};
-
-// A block is a 32 x 32 matrix of 2 x 2 squares: transpose each square, then the matrix.
-template <int N>
-void turn(const Blocks& blocks, Bf16* panel, Prefetcher& prefetcher) {
-  constexpr int kSquares = N / 2;  // in a vector
-  constexpr Index kSide = kPanel / 2;
-  constexpr Index kPatches = (kSide / kSquares) * (kSide / kSquares);
-  for (Index block = 0; block < blocks.count; ++block, panel += kBlockElements) {
-    const auto* from = reinterpret_cast<const Bf16*>(blocks.first + block * blocks.stride);
-    const auto [ahead, step] = prefetcher.next_run();
-    Index fetched = 0;
-    Index patches = 0;
-    for (Index row = 0; row < kSide; row += kSquares) {
-      for (Index column = 0; column < kSide; column += kSquares) {
-        const Index due = ++patches * step * Prefetcher::kSteps / kPatches;
-        for (; fetched < due; fetched += kCacheLine) prefetch_to_l2(ahead + fetched);
-        typename VectorOf<std::uint64_t, kSquares>::Type patch[kSquares];
-        KT_UNROLL
-        for (int i = 0; i < kSquares; ++i) {
-          const auto weights = read<Halves<2 * N>>(from + 4 * ((row + i) * kSide + column));
-          write(&patch[i], shuffle<SwapMiddle>(weights, weights));
-        }
-        transpose_square(patch);
-        KT_UNROLL
-        for (int i = 0; i < kSquares; ++i) write(panel + 4 * ((column + i) * kSide + row), patch[i]);
-      }
-    }
-  }
 }
 
 }  // namespace

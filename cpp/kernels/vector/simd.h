@@ -53,6 +53,12 @@ KT_INLINE void write(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof(V));
 }
 
+// Hides a value's origin from the optimiser, which then keeps it in one register instead of deriving several from it.
+template <class T>
+KT_INLINE void opaque(T& value) {
+  asm volatile("" : "+r"(value));
+}
+
 // Subtracting zero changes no value, so this compiles to a plain broadcast.
 template <class V, class T>
 KT_INLINE V splat(T value) {

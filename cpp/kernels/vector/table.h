@@ -5,6 +5,7 @@
 #include "kernels/vector/decode.h"
 #include "kernels/vector/multiply.h"
 #include "kernels/vector/multiply_codes.h"
+#include "kernels/vector/multiply_turning.h"
 #include "kernels/vector/pack.h"
 #include "kernels/vector/quantise.h"
 #include "kernels/vector/rows.h"
@@ -13,11 +14,12 @@ namespace kt::vector {
 namespace {
 
 // Deep steps start and end a tile less often. With few rows, writing a panel to scratch is much of the work, and it
-// matters more that the panel stays in L1. So it does for a single tile, which may walk the panel several times.
+// matters more that the panel stays in L1, unless narrow vectors decode it too slowly for that to show. So it does for
+// a few tiles, which may walk the panel several times.
 template <class Tier>
-Index depth_step(Index rows, bool in_scratch) {
-  if (!in_scratch && rows > 1 && rows <= Tier::kRows) return 4 * kPanel;
-  if (!in_scratch || rows > 8 * Tier::kRows) return kMaxDepthStep;
+Index depth_step(Index rows, PanelSource source) {
+  if (source == PanelSource::kInPlace) return rows <= 3 * Tier::kRows ? 2 * kPanel : kMaxDepthStep;
+  if (rows > 8 * Tier::kRows || (source == PanelSource::kDecoded && Tier::kLanes < 16)) return kMaxDepthStep;
   return rows > 4 * Tier::kRows ? 8 * kPanel : 2 * kPanel;
 }
 
@@ -26,10 +28,11 @@ template <class Tier>
 constexpr Kernels make_table(const char* name) {
   constexpr int kLanes = Tier::kLanes;
   using Operand = typename Tier::Operand;
-  return {
+  Kernels kernels{
       .name = name,
       .operand = std::is_same_v<Operand, Bf16> ? DType::kBf16 : DType::kF32,
       .depth_multiple = 2,
+      .takes_index = true,
       .multiply = multiply<Tier>,
       .passes = passes<Tier>,
       .depth_step = depth_step<Tier>,
@@ -48,6 +51,11 @@ constexpr Kernels make_table(const char* name) {
       .activate_backward = activate_backward<kLanes, Operand>,
       .peak = peak<Tier>,
   };
+  if constexpr (std::is_same_v<Operand, Bf16>) {
+    kernels.multiply_turning = multiply_turning<Tier>;
+    kernels.turning_step = turning_step<Tier>;
+  }
+  return kernels;
 }
 
 }  // namespace

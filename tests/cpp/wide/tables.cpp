@@ -20,9 +20,9 @@ struct WideBf16 : Wide {
   using Words = vector::Words<kLanes>;
 
   // In the order of vdpbf16ps: the upper halves first.
-  [[gnu::noinline]] static Floats dot(Floats sum, Words a, Words b) {
+  [[gnu::noinline]] static void dot(int /*number*/, Floats& sum, Words a, Words b) {
     sum += vector::bits<Floats>(a & 0xffff0000) * vector::bits<Floats>(b & 0xffff0000);
-    return sum + vector::bits<Floats>(a << 16) * vector::bits<Floats>(b << 16);
+    sum += vector::bits<Floats>(a << 16) * vector::bits<Floats>(b << 16);
   }
 };
 

@@ -1,0 +1,66 @@
+// The instructions that add products to a tile's sums.
+#pragma once
+
+#include "kernels/vector/simd.h"
+
+namespace kt::vector {
+namespace {
+
+// Gives each sum a register of its own, from the last one down. Left to choose, GCC 12 moves and spills them in the
+// inner loop.
+#define KT_IN_REGISTER(instruction, r)                                       \
+  case r: {                                                                  \
+    register Sum pinned asm(KT_REGISTER #r) = sum;                           \
+    asm volatile(instruction " %2, %1, %0" : "+v"(pinned) : "v"(a), "v"(b)); \
+    sum = pinned;                                                            \
+    return;                                                                  \
+  }
+#define KT_IN_FOUR(instruction, r0, r1, r2, r3) \
+  KT_IN_REGISTER(instruction, r0)               \
+  KT_IN_REGISTER(instruction, r1) KT_IN_REGISTER(instruction, r2) KT_IN_REGISTER(instruction, r3)
+#ifdef __AVX512F__
+#define KT_REGISTER "zmm"
+#define KT_PINNED(instruction)              \
+  switch (31 - number) {                    \
+    KT_IN_FOUR(instruction, 8, 9, 10, 11)   \
+    KT_IN_FOUR(instruction, 12, 13, 14, 15) \
+    KT_IN_FOUR(instruction, 16, 17, 18, 19) \
+    KT_IN_FOUR(instruction, 20, 21, 22, 23) \
+    KT_IN_FOUR(instruction, 24, 25, 26, 27) \
+    KT_IN_FOUR(instruction, 28, 29, 30, 31) \
+    default:                                \
+      __builtin_unreachable();              \
+  }
+constexpr int kNativeLanes = 16;
+#else
+#define KT_REGISTER "ymm"
+#define KT_PINNED(instruction)              \
+  switch (15 - number) {                    \
+    KT_IN_FOUR(instruction, 4, 5, 6, 7)     \
+    KT_IN_FOUR(instruction, 8, 9, 10, 11)   \
+    KT_IN_FOUR(instruction, 12, 13, 14, 15) \
+    default:                                \
+      __builtin_unreachable();              \
+  }
+constexpr int kNativeLanes = 8;
+#endif
+
+// `number` is the sum's place in its tile.
+template <class Sum>
+KT_INLINE void multiply_add([[maybe_unused]] int number, Sum& sum, Sum a, Sum b) {
+#ifdef __FMA__
+  if constexpr (kLanesOf<Sum> == kNativeLanes) KT_PINNED("vfmadd231ps")
+#endif
+  sum += a * b;
+}
+
+#ifdef __AVX512BF16__
+// The same for pairs of BF16 values.
+template <class Sum, class Pairs>
+KT_INLINE void dot_add(int number, Sum& sum, Pairs a, Pairs b) {
+  KT_PINNED("vdpbf16ps")
+}
+#endif
+
+}  // namespace
+}  // namespace kt::vector
