@@ -62,8 +62,15 @@ class Prefetcher {
   Index step_ = 0;
 };
 
-KT_INLINE void prefetch_to_l1(const void* address) { __builtin_prefetch(address, 0, 3); }
-KT_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+// To GCC a prefetch has no effect, and it deletes a loop that does nothing else.
+template <int Locality>
+KT_INLINE void prefetch_line(const void* address) {
+  __builtin_prefetch(address, 0, Locality);
+  asm volatile("");
+}
+
+KT_INLINE void prefetch_to_l1(const void* address) { prefetch_line<3>(address); }
+KT_INLINE void prefetch_to_l2(const void* address) { prefetch_line<2>(address); }
 
 // Spreads one run of the prefetcher over `Times` calls, without a branch. A call must stand for at most a cache line.
 template <Index Times>
