@@ -96,15 +96,21 @@ KT_INLINE void with_height(Index height, const Body& body) {
   }
 }
 
-// From this many rows on, the left side has often left L2 by the time that the next panel needs it. Only tiers that
-// multiply pairs read it fast enough to gain by prefetching it.
-constexpr Index kManyRows = 40;
+// Whether the left side is worth prefetching. Tiers that multiply pairs outrun anything but L2, which it has often
+// left by the time that the next panel needs it. The others gain only once it is far beyond L2.
+template <class Tier>
+KT_INLINE bool outruns_left_side(const Gemm& gemm) {
+  constexpr Index kManyRows = 40;
+  constexpr Index kManyFloats = Index{1} << 19;
+  if constexpr (std::is_same_v<typename Tier::Operand, Bf16>) return gemm.rows >= kManyRows || gemm.width < kPanel;
+  return gemm.rows * gemm.a.stride >= kManyFloats && gemm.width == kPanel;
+}
 
 // A tile's loop over the depth is a `Walk`. It calls `step(i)` for pair i from `k` on, and moves `k` over at least
 // one block. This one takes any panel, all at once.
 struct PlainWalk {
   static constexpr bool kFullWidth = false;
-  static constexpr Index kRowsToFetch = INT64_MAX;
+  static constexpr bool kByBlocks = false;
 
   KT_INLINE void operator()(Index& k, Index depth, const auto& step) const {
     do {
@@ -124,7 +130,7 @@ constexpr int kUnrolled = std::is_same_v<typename Tier::Operand, Bf16> ? 4 : 2;
 template <class Tier, int Lines, bool FullWidth = true>
 struct PrefetchingWalk {
   static constexpr bool kFullWidth = FullWidth;
-  static constexpr Index kRowsToFetch = FullWidth ? kManyRows : 0;
+  static constexpr bool kByBlocks = true;
 
   Prefetcher& prefetcher;
 
@@ -160,7 +166,7 @@ template <class Tier, int R, int V, class Walk>
     const std::int32_t* index;
     float* c;
     Index a_stride, c_stride, depth, width, rows, row, end, column;
-    bool accumulate;
+    bool accumulate, fetches;
   } at{first_walk,
        gemm.panel,
        static_cast<const Operand*>(gemm.a.data),
@@ -174,7 +180,8 @@ template <class Tier, int R, int V, class Walk>
        tiles.row,
        tiles.row + tiles.count * R,
        0,
-       gemm.accumulate};
+       gemm.accumulate,
+       outruns_left_side<Tier>(gemm)};
   const auto forget = [&at]() KT_LAMBDA { asm volatile("" : "+m"(at)); };
   const auto for_each_row = [&at](Index first, Index column, const auto& body) KT_LAMBDA {
     const Index stride = at.a_stride;
@@ -224,14 +231,17 @@ template <class Tier, int R, int V, class Walk>
     Index k = 0;
     do {
       forget();
-      if (std::is_same_v<Operand, Bf16> && at.rows >= Walk::kRowsToFetch && (kOneColumn || at.column == 0)) {
-        // The tile below, or the first one of the next call.
+      if (Walk::kByBlocks && at.fetches) {
+        // The tile below, or the first one of the next call. The tiles across a panel share the block's lines.
+        constexpr Index kShare = Walk::kFullWidth ? V * kLanes : kPanel;
         const bool last = at.row + R == at.rows;
-        for_each_row(last ? 0 : lesser(at.row + R, at.rows - R), k + (last ? at.depth : 0),
-                     [](int, const Operand* start) KT_LAMBDA {
-                       KT_UNROLL
-                       for (Index i = 0; i < kPanel; i += kCacheLine / sizeof(Operand)) prefetch_to_l1(start + i);
-                     });
+        const Index column = k + (last ? at.depth : 0) + (kShare < kPanel ? at.column : 0);
+        for_each_row(last ? 0 : lesser(at.row + R, at.rows - R), column, [](int, const Operand* start) KT_LAMBDA {
+          KT_UNROLL
+          for (Index i = 0; i < kShare; i += kCacheLine / sizeof(Operand)) {
+            (std::is_same_v<Operand, Bf16> ? prefetch_to_l1 : prefetch_to_l2)(start + i);
+          }
+        });
       }
       at.walk(k, at.depth, [&](int pair) KT_LAMBDA {
         multiply_pair<Tier>(sums, a, k + 2 * pair, b);

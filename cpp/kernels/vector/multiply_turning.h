@@ -14,7 +14,7 @@ constexpr int kLeastTurningHeight = 4;
 template <int N>
 struct TurningWalk {
   static constexpr bool kFullWidth = true;
-  static constexpr Index kRowsToFetch = kManyRows;
+  static constexpr bool kByBlocks = true;
   static constexpr Index kBandBytes = kBandElements * sizeof(Bf16);
   static constexpr Index kPieceBytes = kBandBytes / kPiecesInBand;
 
