@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "kernels/panel_of.h"
 #include "kernels/scope.h"
 #include "kernels/tables.h"
 
@@ -153,6 +154,31 @@ void try_decode(Bench& bench) {
   }
 }
 
+// Each row of the left side picks one step of the depth, so the sums are exact whatever the weights.
+void try_multiply_widening(Bench& bench) {
+  constexpr Index kRows = 7;
+  const Kernels& kernels = bench.kernels;
+  std::vector<float> picks(kRowMultiple * kPanel);
+  for (Index row = 0; row < kRows; ++row) picks[row * (kPanel + 9)] = 1;
+  const Rows a = bench.matrix(kernels.operand, kRowMultiple, kPanel);
+  kernels.copy({picks.data(), DType::kF32, kPanel}, a, kRowMultiple, kPanel, kPanel, 1);
+  std::vector<CodedBlocks> all{{blocks_at(bench.halves(kBlockElements), 1)}};
+  for (const Format& format : kFormats) all.push_back(coded_block(bench, format));
+  std::vector<Bf16> scratch(kBlockElements);
+  for (const CodedBlocks& weights : all) {
+    for (const bool turned : {false, true}) {
+      Gemm gemm{a, nullptr, bench.matrix(DType::kF32, kRows, kPanel), kRows, kPanel, kPanel, false};
+      Prefetcher nothing;
+      if (kernels.multiply_widening != nullptr) {
+        kernels.multiply_widening(gemm, weights, turned, nothing);
+      } else {
+        gemm.panel = panel_of(kernels, weights, turned, scratch.data(), nothing);
+        kernels.multiply(gemm, nothing);
+      }
+    }
+  }
+}
+
 void try_multiply_codes(Bench& bench) {
   const Rows a = bench.matrix(DType::kF32, kFewRows, kPanel);
   for (const Format& format : kFormats) {
@@ -256,6 +282,7 @@ constexpr Trial kTrials[] = {
     {"multiply_turning", try_multiply_turning},
     {"decode", try_decode<&Kernels::decode>},
     {"decode_turned", try_decode<&Kernels::decode_turned>},
+    {"multiply_widening", try_multiply_widening},
     {"multiply_codes", try_multiply_codes, kBf16Step},
     {"quantise", try_quantise},
     {"pack_rows", try_pack<&Kernels::pack_rows>},

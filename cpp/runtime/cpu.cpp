@@ -45,6 +45,8 @@ bool cpu_has_amx() {
   return has;
 }
 
+bool cpu_is_intel() { return __builtin_cpu_is("intel"); }
+
 bool offers_amx(const AmxReport& report) {
   constexpr std::uint32_t kBf16AndTiles = 1U << 22 | 1U << 24;
   constexpr std::uint64_t kStates = 1U << kTileConfigState | 1U << kTileDataState;

@@ -10,6 +10,8 @@ bool cpu_has_avx512();  // F, BW, DQ and VL
 bool cpu_has_avx512_bf16();
 bool cpu_has_amx();  // tiles and their BF16 product
 
+bool cpu_is_intel();
+
 // The registers that tell of AMX. A virtual machine may pass on some and not others.
 struct AmxReport {
   std::uint32_t features = 0;         // CPUID 7, EDX

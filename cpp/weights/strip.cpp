@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/pages.h"
+#include "kernels/panel_of.h"
 
 namespace kt {
 namespace {
@@ -38,18 +39,6 @@ PanelSource source_of(const Strip& strip) {
   return strip.direction == Direction::kBackward ? PanelSource::kTurned : PanelSource::kInPlace;
 }
 
-// The blocks as a BF16 panel: where they lie, or in `scratch`.
-const Bf16* panel_of(const Kernels& kernels, const CodedBlocks& weights, bool turned, Bf16* scratch,
-                     Prefetcher& prefetcher) {
-  if (weights.code == Code::kBf16) {
-    if (!turned) return reinterpret_cast<const Bf16*>(weights.blocks.first);
-    kernels.turn(weights.blocks, scratch, prefetcher);
-  } else {
-    (turned ? kernels.decode_turned : kernels.decode)(weights, scratch, prefetcher);
-  }
-  return scratch;
-}
-
 void multiply_in_registers(const Kernels& kernels, const CodedBlocks& weights, const Gemm& gemm, Bf16* scratch,
                            Prefetcher& prefetcher) {
   Rows a = gemm.a;
@@ -76,11 +65,11 @@ class StripStream::Steps {
   Index count() const { return count_; }
   Index blocks() const { return blocks_; }
   Index rows() const { return product_.rows; }
+  PanelSource source() const { return source_of(strip_); }
   bool turned() const { return strip_.direction == Direction::kBackward; }
 
   KT_INLINE CodedBlocks weights(Index step) {
-    if (step >= count_ && !next_) next_ = following_().weights;
-    const CodedBlocks& all = step < count_ ? strip_.weights : *next_;
+    const CodedBlocks& all = step < count_ ? strip_.weights : next();
     const Index first = lesser((step < count_ ? step : step - count_) * blocks_, all.blocks.count);
     return all.some({first, lesser(first + blocks_, all.blocks.count)});
   }
@@ -97,6 +86,8 @@ class StripStream::Steps {
   }
 
  private:
+  KT_INLINE const CodedBlocks& next() { return next_ ? *next_ : next_.emplace(following_().weights); }
+
   const Strip& strip_;
   const StripProduct& product_;
   const std::function<Strip()>& following_;
@@ -106,18 +97,20 @@ class StripStream::Steps {
 };
 
 // Each step makes its own panel, if it needs one, and then multiplies by it.
-void StripStream::multiply_plainly(Steps& steps, bool in_registers) {
+void StripStream::multiply_plainly(Steps steps, Method method) {
   turned_ = {};
+  const bool extra_pass = method == Method::kWidening || steps.source() != PanelSource::kInPlace;
+  const Index passes = method == Method::kInRegisters ? 1 : kernels_.passes(steps.rows()) + (extra_pass ? 1 : 0);
   for (Index step = 0; step < steps.count(); ++step) {
     const CodedBlocks weights = steps.weights(step);
-    const bool coded = weights.code != Code::kBf16;
-    const Index passes = in_registers ? 1 : kernels_.passes(steps.rows()) + (steps.turned() || coded ? 1 : 0);
     CodedBlocks next = steps.weights(step + 1);
     prefetch_scales(next);
-    if (passes == 1 && !coded) next.blocks = just_ahead_of(weights.blocks);
+    if (passes == 1 && !extra_pass) next.blocks = just_ahead_of(weights.blocks);
     Prefetcher prefetcher(next.blocks, passes * weights.blocks.count);
-    if (in_registers) {
+    if (method == Method::kInRegisters) {
       multiply_in_registers(kernels_, weights, steps.gemm(step, nullptr), scratch_[0], prefetcher);
+    } else if (method == Method::kWidening) {
+      kernels_.multiply_widening(steps.gemm(step, nullptr), weights, steps.turned(), prefetcher);
     } else {
       kernels_.multiply(steps.gemm(step, panel_of(kernels_, weights, steps.turned(), scratch_[0], prefetcher)),
                         prefetcher);
@@ -126,7 +119,7 @@ void StripStream::multiply_plainly(Steps& steps, bool in_registers) {
 }
 
 // Each step makes the next one's panel, and prefetches for the one after that.
-void StripStream::multiply_turning(Steps& steps) {
+void StripStream::multiply_turning(Steps steps) {
   const Blocks first = steps.weights(0).blocks;
   if (turned_.first != first.first || turned_.count < first.count) {
     Prefetcher nothing;
@@ -143,15 +136,18 @@ void StripStream::multiply_turning(Steps& steps) {
 
 Work StripStream::multiply(const Strip& strip, const StripProduct& product, const std::function<Strip()>& following) {
   const PanelSource source = source_of(strip);
+  const auto in_steps = [&](Index most_depth) { return Steps(strip, product, most_depth, following); };
   const bool may_overlap = source == PanelSource::kTurned && kernels_.turning_step != nullptr;
-  if (const Index turning_step = may_overlap ? kernels_.turning_step(product.rows) : 0; turning_step > 0) {
-    Steps steps(strip, product, turning_step, following);
-    multiply_turning(steps);
+  const Index turning_step = may_overlap ? kernels_.turning_step(product.rows) : 0;
+  const Index widening_step = kernels_.widening_step != nullptr ? kernels_.widening_step(product.rows, source) : 0;
+  if (source == PanelSource::kDecoded && strip.direction == Direction::kForward && product.expert_rows <= kFewRows) {
+    multiply_plainly(in_steps(kMaxDepthStep), Method::kInRegisters);
+  } else if (turning_step > 0) {
+    multiply_turning(in_steps(turning_step));
+  } else if (widening_step > 0) {
+    multiply_plainly(in_steps(widening_step), Method::kWidening);
   } else {
-    const bool in_registers =
-        source == PanelSource::kDecoded && strip.direction == Direction::kForward && product.expert_rows <= kFewRows;
-    Steps steps(strip, product, in_registers ? kMaxDepthStep : kernels_.depth_step(product.rows, source), following);
-    multiply_plainly(steps, in_registers);
+    multiply_plainly(in_steps(kernels_.depth_step(product.rows, source)), Method::kByPanel);
   }
   const Blocks& blocks = strip.weights.blocks;
   return {2 * product.rows * blocks.count * kBlockElements, blocks.count * blocks.bytes};

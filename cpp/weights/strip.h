@@ -40,9 +40,10 @@ class StripStream {
 
  private:
   class Steps;
+  enum class Method : std::uint8_t { kByPanel, kInRegisters, kWidening };
 
-  void multiply_plainly(Steps& steps, bool in_registers);
-  void multiply_turning(Steps& steps);
+  void multiply_plainly(Steps steps, Method method);
+  void multiply_turning(Steps steps);
 
   const Kernels& kernels_;
   Scratch& scratch_;

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "kernels/panel_of.h"
 #include "support/reference.h"
 #include "support/tiers.h"
 
@@ -156,6 +157,40 @@ TEST_P(Formats, BackwardMultipliesByTheSameWeights) {
       }
     }
     EXPECT_TRUE(weights == drawn.weights) << describe(format);
+  }
+}
+
+TEST_P(Formats, MultiplyWideningGivesTheBitsOfMultiplyOnThePanel) {
+  if (tier().multiply_widening == nullptr) GTEST_SKIP() << "this tier has only BF16 panels";
+  constexpr Index kSize = 3 * kPanel;
+  Random random(4);
+  std::vector<Format> formats = kFormats;
+  formats.emplace_back();
+  Index rows = 0;
+  for (const Format& format : formats) {
+    Layer layer = one_expert(format, kSize, kSize);
+    if (format.code == Code::kBf16) {
+      layer.weights().store(0, kUp, Tensor(DType::kBf16, {kSize, kSize}, random.bf16(kSize * kSize)).view());
+    } else {
+      layer.weights().store_codes(0, kUp, RandomMatrix(random, format, kSize, kSize, 1).matrix);
+    }
+    for (const Direction direction : {Direction::kForward, Direction::kBackward}) {
+      ++rows;
+      const bool turned = direction == Direction::kBackward;
+      const bool accumulate = random.below(2) == 0;
+      const CodedBlocks weights = layer.weights().strip(0, 0, kUp, direction, 1).weights;
+      const Tensor a(DType::kF32, {rows, kSize}, random.floats(rows * kSize), Layout::kPadded);
+      const Values old_c = random.floats(rows * kPanel);
+      const Tensor got(DType::kF32, {rows, kPanel}, old_c, Layout::kPadded);
+      const Tensor wanted(DType::kF32, {rows, kPanel}, old_c);
+      std::vector<Bf16> scratch(kSize * kPanel);
+      Prefetcher prefetcher(weights.blocks, 3 + random.below(16));
+      tier().multiply_widening({a.rows(), nullptr, got.rows(), rows, kSize, kPanel, accumulate}, weights, turned,
+                               prefetcher);
+      const Bf16* panel = panel_of(tier(), weights, turned, scratch.data(), prefetcher);
+      tier().multiply({a.rows(), panel, wanted.rows(), rows, kSize, kPanel, accumulate}, prefetcher);
+      EXPECT_TRUE(got.values() == wanted.values() && got.surroundings_are_intact()) << describe(format) << ", " << rows;
+    }
   }
 }
 

@@ -25,7 +25,7 @@ void do_nothing() {}
 // It walks the table's bytes, so a kernel that is added without a trial fails here.
 TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelThatDoesNothing) {
   const std::vector<std::size_t> without_a_result{offsetof(Kernels, passes), offsetof(Kernels, depth_step),
-                                                  offsetof(Kernels, turning_step)};
+                                                  offsetof(Kernels, turning_step), offsetof(Kernels, widening_step)};
   for (std::size_t at = offsetof(Kernels, multiply); at < offsetof(Kernels, peak); at += sizeof(void (*)())) {
     if (std::count(without_a_result.begin(), without_a_result.end(), at) != 0) continue;
     Kernels broken = kPortableKernels;

@@ -10,6 +10,7 @@
 
 #include "kernels/table.h"
 #include "kernels/vector/pack.h"
+#include "kernels/vector/panel.h"
 
 namespace kt::vector {
 namespace {
@@ -19,12 +20,6 @@ template <int N>
 using Bytes = typename VectorOf<std::uint8_t, 4 * N>::Type;
 template <int N>
 using Ints = typename VectorOf<std::int32_t, N>::Type;
-
-template <int N>
-struct Pair {
-  Floats<N> even;
-  Floats<N> odd;
-};
 
 #ifdef __AVX2__
 template <int N>
@@ -90,18 +85,38 @@ KT_INLINE Floats<N> signed_byte(Words<N> words, int byte) {
   }
 }
 
-// A quad is 16 bytes with four steps of four rows. GCC would follow a plain load of one with a shuffle.
+// The same for a value that is not a constant. GCC would go through the stack, or follow a load with a shuffle.
+template <int N>
+KT_INLINE Words<N> broadcast(Words<4> words) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) return bits<Words<N>>(_mm512_maskz_broadcast_i32x4(0xffff, bits<__m128i>(words)));
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) return bits<Words<N>>(_mm256_broadcastsi128_si256(bits<__m128i>(words)));
+#endif
+  return bits<Words<N>>(repeat<N>(words));
+}
+
+// A quad is 16 bytes with four steps of four rows.
 template <int N>
 KT_INLINE Words<N> repeat_quad(const std::uint32_t* words) {
-#ifdef __AVX2__
-  if constexpr (N == 8) return bits<Words<N>>(_mm256_broadcastsi128_si256(read<__m128i>(words)));
-#endif
-  return bits<Words<N>>(repeat<N>(read<Words<4>>(words)));
+  return broadcast<N>(read<Words<4>>(words));
 }
 
 // A quad for every four lanes, from successive lines of a block. With `Twice`, each line gives its quad two times.
 template <int N, bool Twice>
 KT_INLINE Words<N> read_quads(const std::uint32_t* words) {
+#ifdef __AVX512F__
+  // Quads that join as they are loaded leave the shuffle unit free.
+  if constexpr (N == 16) {
+    auto quads = bits<__m512i>(repeat_quad<N>(words));
+    KT_UNROLL
+    for (int i = 1; i < (Twice ? 2 : 4); ++i) {
+      quads = _mm512_mask_broadcast_i32x4(quads, Twice ? 0xff00 : 0xf << 4 * i, read<__m128i>(words + i * kPanel));
+    }
+    return bits<Words<N>>(quads);
+  }
+#endif
   if constexpr (N == 16) {
     const Words<8> upper = read_quads<8, Twice>(words + (Twice ? 1 : 2) * kPanel);
     return __builtin_shufflevector(read_quads<8, Twice>(words), upper, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14,
@@ -229,7 +244,8 @@ struct Fp8Table {
     const Floats<8> mantissas = Floats<8>{8, 9, 10, 11, 12, 13, 14, 15} * 0x1p-10F * scale;
     const auto first = bits<Bytes<4>>(narrow<8>(round_to_bf16<8>(subnormal)));
     const auto second = bits<Bytes<4>>(narrow<8>(round_to_bf16<8>(mantissas)));
-    return {repeat<N>(shuffle<EveryOther<0>>(first, second)), repeat<N>(shuffle<EveryOther<1>>(first, second))};
+    const auto table = [](Bytes<4> bytes) KT_LAMBDA { return bits<Bytes<N>>(broadcast<N>(bits<Words<4>>(bytes))); };
+    return {table(shuffle<EveryOther<0>>(first, second)), table(shuffle<EveryOther<1>>(first, second))};
   }
 
   // Pair `i` of each word, as two BF16 values.
@@ -273,8 +289,7 @@ struct Fp8Decoder {
       const Bytes<N> high = find(Words<4>{0x3f3e3d3c, 0x43424140, 0xbfbebdbc, 0xc3c2c1c0},
                                  Nibbles<N>::low_nibbles(bits<Words<N>>(codes) >> 4)) ^
                             find(Words<4>{0, 0, 0x0707073c, 0}, subnormal);
-      const Words<N> both = interleave<N>(low, high, i);
-      return {bits<Floats<N>>(both << 16), bits<Floats<N>>(both & 0xffff0000)};
+      return split<N>(interleave<N>(low, high, i));
     } else {
       const Words<N> both = interleave<N>(codes, codes, i);
       return {top_byte(both << 16), top_byte(both)};

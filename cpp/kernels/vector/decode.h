@@ -1,4 +1,4 @@
-// Blocks of codes into BF16 panels, as they lie or transposed.
+// Blocks of codes into panels, as they lie or transposed.
 #pragma once
 
 #include "base/pages.h"
@@ -18,7 +18,7 @@ KT_INLINE Floats<N> rounded_product(Floats<N> values, const Scale<N>& scale) {
   return result;
 }
 
-// The lower halves are left undefined.
+// The lower halves are left undefined, unless it rounds by multiplying.
 template <int N>
 KT_INLINE Words<N> round_upper_halves(Floats<N> values) {
   if constexpr (kRoundsByMultiplying<N>) {
@@ -32,6 +32,11 @@ KT_INLINE Words<N> round_upper_halves(Floats<N> values) {
 }
 
 template <int N>
+KT_INLINE Floats<N> rounded(Floats<N> values) {
+  return bits<Floats<N>>(round_upper_halves<N>(values) & (kRoundsByMultiplying<N> ? ~0U : 0xffff0000));
+}
+
+template <int N>
 struct OddFromSecond {
   static constexpr int of(int lane) { return lane + (lane & 1) * 2 * N; }
 };
@@ -41,20 +46,26 @@ struct ZipHalves {
   static constexpr int of(int lane) { return lane / 2 + (lane & 1) * N; }
 };
 
-template <int N, bool Exact>
-KT_INLINE Halves<2 * N> to_panel(Floats<N> even, Floats<N> odd) {
-#ifdef __AVX512BF16__
-  if constexpr (N == 16 && !Exact) {
-    const auto even_then_odd = bits<Halves<2 * N>>(_mm512_cvtne2ps_pbh(odd, even));
-    return shuffle<ZipHalves<N>>(even_then_odd, even_then_odd);
-  }
-#endif
-  const Words<N> low = (Exact ? bits<Words<N>>(even) : round_upper_halves<N>(even)) >> 16;
-  const Words<N> high = Exact ? bits<Words<N>>(odd) : round_upper_halves<N>(odd);
-  if constexpr (kHasLookup<N>) {
-    return shuffle<OddFromSecond<N>>(bits<Halves<2 * N>>(low), bits<Halves<2 * N>>(high));
+// What `put` takes for a panel of T. `Exact` values are BF16 numbers already.
+template <int N, class T, bool Exact>
+KT_INLINE auto to_panel(Floats<N> even, Floats<N> odd) {
+  if constexpr (std::is_same_v<T, float>) {
+    if constexpr (Exact) return Pair<N>{even, odd};
+    return Pair<N>{rounded<N>(even), rounded<N>(odd)};
   } else {
-    return bits<Halves<2 * N>>(low | (high & 0xffff0000));
+#ifdef __AVX512BF16__
+    if constexpr (N == 16 && !Exact) {
+      const auto even_then_odd = bits<Halves<2 * N>>(_mm512_cvtne2ps_pbh(odd, even));
+      return bits<Words<N>>(shuffle<ZipHalves<N>>(even_then_odd, even_then_odd));
+    }
+#endif
+    const Words<N> low = (Exact ? bits<Words<N>>(even) : round_upper_halves<N>(even)) >> 16;
+    const Words<N> high = Exact ? bits<Words<N>>(odd) : round_upper_halves<N>(odd);
+    if constexpr (kHasLookup<N>) {
+      return bits<Words<N>>(shuffle<OddFromSecond<N>>(bits<Halves<2 * N>>(low), bits<Halves<2 * N>>(high)));
+    } else {
+      return low | (high & 0xffff0000);
+    }
   }
 }
 
@@ -65,7 +76,7 @@ template <int N>
 constexpr Index kRowsAtOnce = N == 16 ? kPanel : 16;
 
 // Calls `sweep(to_pairs)`. `to_pairs(decoder, i, even_scale, odd_scale)` gives pair i as a vector of the panel.
-template <int N, class Decoder, class Sweep>
+template <int N, class T, class Decoder, class Sweep>
 KT_INLINE void with_scaling(const Records& records, const Group& group, const Sweep& sweep) {
   if constexpr (std::is_same_v<Decoder, Fp8Decoder<N>> && kHasLookup<N>) {
     if (!records.per_row && group.scales[0] >= kLeastScale) {
@@ -79,20 +90,20 @@ KT_INLINE void with_scaling(const Records& records, const Group& group, const Sw
     if (records.type == ScaleType::kBf16) {
       return sweep([](const auto& decoder, int i, const Scale<N>& even_scale, const Scale<N>& odd_scale) KT_LAMBDA {
         const Pair<N> values = decoder.pair(i);
-        return to_panel<N, true>(rounded_product<N>(values.even, even_scale),
-                                 rounded_product<N>(values.odd, odd_scale));
+        return to_panel<N, T, true>(rounded_product<N>(values.even, even_scale),
+                                    rounded_product<N>(values.odd, odd_scale));
       });
     }
   }
   sweep([](const auto& decoder, int i, const Scale<N>& even_scale, const Scale<N>& odd_scale) KT_LAMBDA {
     const Pair<N> values = decoder.pair(i);
-    return to_panel<N, Decoder::kExact>(values.even * even_scale.value, values.odd * odd_scale.value);
+    return to_panel<N, T, Decoder::kExact>(values.even * even_scale.value, values.odd * odd_scale.value);
   });
 }
 
 // The lines of `words` into the same steps of a panel.
-template <int N, class Decoder, class ToPairs, class Pacing>
-KT_INLINE void decode_stretch(const std::uint32_t* words, const Group& group, Index depth, Bf16* panel,
+template <int N, class Decoder, class T, class ToPairs, class Pacing>
+KT_INLINE void decode_stretch(const std::uint32_t* words, const Group& group, Index depth, T* panel,
                               const ToPairs& to_pairs, Pacing& pacer) {
   constexpr Index kPairs = Decoder::kPairs;
   // With the rows outside, a vector's scales stay in registers.
@@ -104,7 +115,7 @@ KT_INLINE void decode_stretch(const std::uint32_t* words, const Group& group, In
     }
     const std::uint32_t* from = words + row;
     const std::uint32_t* const end = from + depth / (2 * kPairs) * kPanel;
-    Bf16* to = panel + 2 * row;
+    T* to = panel + row * kColumnStep<T>;
     do {
       KT_UNROLL
       for (Index at = 0; at < kRowsAtOnce<N>; at += N) {
@@ -112,11 +123,11 @@ KT_INLINE void decode_stretch(const std::uint32_t* words, const Group& group, In
         const auto decoder = Decoder::of(read<Words<N>>(from + at), group.zero_points + row + at);
         KT_UNROLL
         for (int i = 0; i < kPairs; ++i) {
-          write(to + 2 * (i * kPanel + at), to_pairs(decoder, i, scales[at / N], scales[at / N]));
+          put<N>(to + i * kPanelRow + at * kColumnStep<T>, to_pairs(decoder, i, scales[at / N], scales[at / N]));
         }
       }
       from += kPanel;
-      to += 2 * kPairs * kPanel;
+      to += kPairs * kPanelRow;
       opaque(from);
       opaque(to);
     } while (from != end);
@@ -124,8 +135,8 @@ KT_INLINE void decode_stretch(const std::uint32_t* words, const Group& group, In
 }
 
 // The lines of `words` into the same columns of a panel. `depth` is a multiple of kWordsInLine.
-template <int N, class Decoder, class ToPairs, class Pacing>
-KT_INLINE void turn_stretch(const std::uint32_t* words, const Group& group, Index depth, Bf16* panel,
+template <int N, class Decoder, class T, class ToPairs, class Pacing>
+KT_INLINE void turn_stretch(const std::uint32_t* words, const Group& group, Index depth, T* panel,
                             const ToPairs& to_pairs, Pacing& pacer) {
   _Pragma("GCC unroll 1") for (Index row = 0; row < kPanel; row += 4) {
     Scale<N> scales[4];
@@ -135,33 +146,34 @@ KT_INLINE void turn_stretch(const std::uint32_t* words, const Group& group, Inde
     }
     const Words<N> zero_points = repeat_quad<N>(group.zero_points + row);
     const std::uint32_t* from = words + row;
-    Bf16* to = panel + row * kPanel;
-    Bf16* const end = to + 2 * depth;
+    T* to = panel + row * kPanel;
+    T* const end = to + depth * kColumnStep<T>;
     do {
       pacer.fetch();
       KT_UNROLL
       for (Index step = 0; step < kWordsInLine; step += N) {
         const auto decoder = Decoder::turned(from + step / (2 * Decoder::kPairs) * kPanel, zero_points);
-        write(to + 2 * step, to_pairs(decoder, 0, scales[0], scales[1]));
-        write(to + 2 * (kPanel + step), to_pairs(decoder, 1, scales[2], scales[3]));
+        put<N>(to + step * kColumnStep<T>, to_pairs(decoder, 0, scales[0], scales[1]));
+        put<N>(to + kPanelRow + step * kColumnStep<T>, to_pairs(decoder, 1, scales[2], scales[3]));
       }
       from += kWordsInLine / (2 * Decoder::kPairs) * kPanel;
-      to += 2 * kWordsInLine;
+      to += kWordsInLine * kColumnStep<T>;
       opaque(from);
       opaque(to);
     } while (to != end);
   }
 }
 
-template <int N, class Decoder, bool Turned>
-[[gnu::noinline]] void decode_blocks(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
+template <int N, class Decoder, bool Turned, class Sink>
+[[gnu::noinline]] void decode_blocks(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
+  using T = typename Sink::Element;
   GroupWalk<N, true> walk(coded.records, Decoder::kUnit);
-  for (Index block = 0; block < coded.blocks.count; ++block, panel += kBlockElements) {
+  for (Index block = 0; block < coded.blocks.count; ++block, sink.next()) {
     const auto* words = reinterpret_cast<const std::uint32_t*>(coded.blocks.first + block * coded.blocks.stride);
     Pacer<(Turned ? kPanel / 4 : kLinesOf<Decoder>)*kPanel / kWordsInLine> pacer(prefetcher);
-    Bf16* to = panel;
+    T* to = sink.block();
     walk.for_each_stretch([&](Index depth) KT_LAMBDA {
-      with_scaling<N, Decoder>(coded.records, walk.group(), [&](const auto& to_pairs) KT_LAMBDA {
+      with_scaling<N, T, Decoder>(coded.records, walk.group(), [&](const auto& to_pairs) KT_LAMBDA {
         if constexpr (Turned) {
           turn_stretch<N, Decoder>(words, walk.group(), depth, to, to_pairs, pacer);
         } else {
@@ -169,32 +181,44 @@ template <int N, class Decoder, bool Turned>
         }
       });
       words += depth / (2 * Decoder::kPairs) * kPanel;
-      to += depth * (Turned ? 2 : kPanel);
+      to += depth * (Turned ? kColumnStep<T> : kPanel);
     });
   }
 }
 
+template <int N, class Sink>
+void decode_into(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
+  with_decoder<N>(coded.code, [&]<class Decoder>(Decoder*)
+                                  KT_LAMBDA { decode_blocks<N, Decoder, false>(coded, sink, prefetcher); });
+}
+
 template <int N>
 void decode(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
-  with_decoder<N>(coded.code, [&]<class Decoder>(Decoder*)
-                                  KT_LAMBDA { decode_blocks<N, Decoder, false>(coded, panel, prefetcher); });
+  PanelSink<Bf16> sink{panel};
+  decode_into<N>(coded, sink, prefetcher);
 }
 
 // Codes turn almost for free as they are read, given a byte shuffle and groups that fill a cache line of the panel.
-template <int N>
-void decode_turned(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
+template <int N, class Sink>
+void decode_turned_into(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
   if constexpr (kHasLookup<N>) {
     if (coded.records.group_columns % kWordsInLine == 0) {
       return with_decoder<N>(coded.code, [&]<class Decoder>(Decoder*)
-                                             KT_LAMBDA { decode_blocks<N, Decoder, true>(coded, panel, prefetcher); });
+                                             KT_LAMBDA { decode_blocks<N, Decoder, true>(coded, sink, prefetcher); });
     }
   }
   alignas(kCacheLine) Bf16 upright[kBlockElements];
   Prefetcher nothing;
-  for (Index block = 0; block < coded.blocks.count; ++block, panel += kBlockElements) {
+  for (Index block = 0; block < coded.blocks.count; ++block) {
     decode<N>(coded.some({block, block + 1}), upright, prefetcher);
-    turn<N>({reinterpret_cast<std::byte*>(upright), 0, sizeof(upright), 1}, panel, nothing);
+    turn_into<N>({reinterpret_cast<std::byte*>(upright), 0, sizeof(upright), 1}, sink, nothing);
   }
+}
+
+template <int N>
+void decode_turned(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
+  PanelSink<Bf16> sink{panel};
+  decode_turned_into<N>(coded, sink, prefetcher);
 }
 
 }  // namespace

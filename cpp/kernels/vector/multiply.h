@@ -2,21 +2,22 @@
 //
 //   kLanes            floats in a vector
 //   kRows, kVectors   the largest tile
-//   Operand           float: weights are widened in registers. Bf16: `Tier::dot(i, sum, a, b)` adds the products of
+//   Operand           float: BF16 weights are widened. Bf16: `Tier::dot(i, sum, a, b)` adds the products of
 //                     pairs to a tile's sum number i.
 #pragma once
 
 #include "base/pages.h"
 #include "kernels/table.h"
 #include "kernels/vector/accumulate.h"
+#include "kernels/vector/panel.h"
 
 namespace kt::vector {
 namespace {
 
 // Adds steps `k` and `k + 1` of the depth to the sums.
-template <class Tier, int R, int V>
+template <class Tier, int R, int V, class Weight>
 KT_INLINE void multiply_pair(Floats<Tier::kLanes> (&sums)[R][V], const typename Tier::Operand* const (&a)[R], Index k,
-                             const Bf16*& b) {
+                             const Weight*& b) {
   constexpr Index kLanes = Tier::kLanes;
   using Pairs = Words<kLanes>;
   if constexpr (std::is_same_v<typename Tier::Operand, Bf16>) {
@@ -39,7 +40,9 @@ KT_INLINE void multiply_pair(Floats<Tier::kLanes> (&sums)[R][V], const typename 
         const auto value = splat<Floats<kLanes>>((a[r] + k)[half]);
         KT_UNROLL
         for (int v = 0; v < V; ++v) {
-          if (r == 0) {
+          if (r == 0 && std::is_same_v<Weight, float>) {
+            weights[v] = read<Floats<kLanes>>(b + half * kPanel + kLanes * v);
+          } else if (r == 0) {
             const auto pairs = read<Pairs>(b + 2 * kLanes * v);
             weights[v] = bits<Floats<kLanes>>(half == 0 ? pairs << 16 : pairs & 0xffff0000);
           }
@@ -152,23 +155,23 @@ struct PrefetchingWalk {
   }
 };
 
-// Tiles of R rows by V vectors, across the panel.
-template <class Tier, int R, int V, class Walk>
-[[gnu::noinline]] void multiply_tiles(const Gemm& gemm, Tiles tiles, const Walk& first_walk) {
+// Tiles of R rows by V vectors, across `panel`, which stands in for the product's own. An FP32 one has the full width.
+template <class Tier, int R, int V, class Weight, class Walk>
+[[gnu::noinline]] void multiply_tiles(const Gemm& gemm, const Weight* panel, Tiles tiles, const Walk& first_walk) {
   using Operand = typename Tier::Operand;
   constexpr Index kLanes = Tier::kLanes;
   // The inner loop needs every register, so the rest of the state stays in memory. GCC would park it in vector
   // registers, and getting it back from there waits behind all the queued products.
   struct {
     Walk walk;
-    const Bf16* panel;
+    const Weight* panel;
     const Operand* a;
     const std::int32_t* index;
     float* c;
     Index a_stride, c_stride, depth, width, rows, row, end, column;
     bool accumulate, fetches;
   } at{first_walk,
-       gemm.panel,
+       panel,
        static_cast<const Operand*>(gemm.a.data),
        gemm.a.index,
        static_cast<float*>(gemm.c.data) + tiles.row * gemm.c.stride,
@@ -203,7 +206,7 @@ template <class Tier, int R, int V, class Walk>
   do {
     forget();
     const Index width = Walk::kFullWidth ? kPanel : at.width;
-    const Bf16* b = at.panel + (kOneColumn ? 0 : 2 * at.column);
+    const Weight* b = at.panel + (kOneColumn ? 0 : at.column * kColumnStep<Weight>);
     const Operand* a[R];
     for_each_row(at.row, 0, [&a](int r, const Operand* start) KT_LAMBDA { a[r] = start; });
     KT_UNROLL
@@ -251,7 +254,10 @@ template <class Tier, int R, int V, class Walk>
     } while (k != at.depth);
     for_each_sum([](const auto& sum, float* c) KT_LAMBDA { store(c, sum); });
 
-    if (!kOneColumn && (at.column += V * kLanes) < width) continue;
+    if constexpr (!kOneColumn) {
+      at.column += V * kLanes;
+      if (at.column < width) continue;
+    }
     at.column = 0;
     at.c += R * at.c_stride;
     at.row += R;
@@ -271,22 +277,24 @@ constexpr int kNarrowVectors = static_cast<int>(lesser(Tier::kVectors, kWidthMul
 template <class Tier>
 constexpr int kNarrowRows = kNarrowVectors<Tier> == 1 ? 8 : Tier::kRows;
 
-template <class Tier, class Walk>
-KT_INLINE void multiply_wide(const Gemm& gemm, Tiles tiles, Walk walk) {
+template <class Tier, class Weight, class Walk>
+KT_INLINE void multiply_wide(const Gemm& gemm, const Weight* panel, Tiles tiles, Walk walk) {
   with_height<1, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
-    multiply_tiles<Tier, R, wide_vectors<Tier>(R)>(gemm, tiles, walk);
+    multiply_tiles<Tier, R, wide_vectors<Tier>(R)>(gemm, panel, tiles, walk);
   });
 }
 
 // For a panel of whole blocks.
-template <class Tier>
-void multiply_prefetching(const Gemm& gemm, Tiles tiles, Prefetcher& prefetcher) {
+template <class Tier, class Weight>
+void multiply_prefetching(const Gemm& gemm, const Weight* panel, Tiles tiles, Prefetcher& prefetcher) {
+  // An FP32 panel shares the prefetching with the pass that wrote it.
+  constexpr int kMostLines = std::is_same_v<Weight, float> ? 2 : 4;
   if (prefetcher.step() <= kCacheLine) {
-    multiply_wide<Tier>(gemm, tiles, PrefetchingWalk<Tier, 1>{prefetcher});
+    multiply_wide<Tier>(gemm, panel, tiles, PrefetchingWalk<Tier, 1>{prefetcher});
   } else if (prefetcher.step() <= 2 * kCacheLine) {
-    multiply_wide<Tier>(gemm, tiles, PrefetchingWalk<Tier, 2>{prefetcher});
+    multiply_wide<Tier>(gemm, panel, tiles, PrefetchingWalk<Tier, 2>{prefetcher});
   } else {
-    multiply_wide<Tier>(gemm, tiles, PrefetchingWalk<Tier, 4>{prefetcher});
+    multiply_wide<Tier>(gemm, panel, tiles, PrefetchingWalk<Tier, kMostLines>{prefetcher});
   }
 }
 
@@ -299,15 +307,16 @@ void multiply(const Gemm& gemm, Prefetcher& prefetcher) {
     if (gemm.width < kPanel) {
       with_height<1, kNarrowRows<Tier>>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
         if (whole_blocks) {
-          multiply_tiles<Tier, R, kNarrowVectors<Tier>>(gemm, tiles, PrefetchingWalk<Tier, 1, false>{prefetcher});
+          multiply_tiles<Tier, R, kNarrowVectors<Tier>>(gemm, gemm.panel, tiles,
+                                                        PrefetchingWalk<Tier, 1, false>{prefetcher});
         } else {
-          multiply_tiles<Tier, R, kNarrowVectors<Tier>>(gemm, tiles, PlainWalk());
+          multiply_tiles<Tier, R, kNarrowVectors<Tier>>(gemm, gemm.panel, tiles, PlainWalk());
         }
       });
     } else if (!whole_blocks) {
-      multiply_wide<Tier>(gemm, tiles, PlainWalk());
+      multiply_wide<Tier>(gemm, gemm.panel, tiles, PlainWalk());
     } else {
-      multiply_prefetching<Tier>(gemm, tiles, prefetcher);
+      multiply_prefetching<Tier>(gemm, gemm.panel, tiles, prefetcher);
     }
   });
 }

@@ -61,11 +61,12 @@ void multiply_turning(const Gemm& gemm, const Turning& next, Prefetcher& prefetc
   Index plain = tiling.count();
   for (Index left = bands; plain > 0 && left >= for_each_tile; left -= for_each_tile) --plain;
 
-  tiling.for_each({0, plain}, [&](Tiles tiles) KT_LAMBDA { multiply_prefetching<Tier>(gemm, tiles, prefetcher); });
+  tiling.for_each({0, plain},
+                  [&](Tiles tiles) KT_LAMBDA { multiply_prefetching<Tier>(gemm, gemm.panel, tiles, prefetcher); });
   tiling.for_each({plain, tiling.count()}, [&](Tiles tiles) KT_LAMBDA {
     with_height<kLeastTurningHeight, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
       static_assert(Tier::kVectors * Tier::kLanes == kPanel, "a tile must walk the panel once");
-      multiply_tiles<Tier, R, Tier::kVectors>(gemm, tiles, walk);
+      multiply_tiles<Tier, R, Tier::kVectors>(gemm, gemm.panel, tiles, walk);
     });
     walk.bands_done += tiles.count * for_each_tile;
   });

@@ -6,6 +6,7 @@
 #include "kernels/vector/multiply.h"
 #include "kernels/vector/multiply_codes.h"
 #include "kernels/vector/multiply_turning.h"
+#include "kernels/vector/multiply_widening.h"
 #include "kernels/vector/pack.h"
 #include "kernels/vector/quantise.h"
 #include "kernels/vector/rows.h"
@@ -54,6 +55,9 @@ constexpr Kernels make_table(const char* name) {
   if constexpr (std::is_same_v<Operand, Bf16>) {
     kernels.multiply_turning = multiply_turning<Tier>;
     kernels.turning_step = turning_step<Tier>;
+  } else if constexpr (requires { Tier::widens_ahead(); }) {
+    kernels.multiply_widening = multiply_widening<Tier>;
+    kernels.widening_step = widening_step<Tier>;
   }
   return kernels;
 }

@@ -3,14 +3,10 @@
 #pragma once
 
 #include "base/pages.h"
-#include "kernels/table.h"
-#include "kernels/vector/simd.h"
+#include "kernels/vector/panel.h"
 
 namespace kt::vector {
 namespace {
-
-// The elements in one row of squares.
-constexpr Index kPanelRow = 2 * kPanel;
 
 struct SwapMiddle {
   static constexpr int of(int lane) { return (lane & ~3) | (lane & 1) << 1 | (lane >> 1 & 1); }
@@ -51,9 +47,22 @@ KT_INLINE Squares<N> read_halves(const Bf16* lower, const Bf16* upper) {
                           std::make_integer_sequence<int, N / 2>());
 }
 
-// Turns a vector's worth of squares down by half as many across.
+// Transposes each square.
 template <int N>
-KT_INLINE void turn_patch(const Bf16* from, Bf16* to) {
+KT_INLINE Words<N> swap_middle(Squares<N> squares) {
+  return bits<Words<N>>(shuffle<SwapMiddle>(bits<Halves<2 * N>>(squares), bits<Halves<2 * N>>(squares)));
+}
+
+// Before the CPUs with BF16 arithmetic, one shuffle of 16-bit lanes from two vectors costs more than two simpler ones.
+#ifdef __AVX512BF16__
+constexpr bool kShufflesHalves = true;
+#else
+constexpr bool kShufflesHalves = false;
+#endif
+
+// Turns a vector's worth of squares down by half as many across.
+template <int N, class T>
+KT_INLINE void turn_patch(const Bf16* from, T* to) {
   constexpr int kCount = N / 4;
   Squares<N> patch[kCount];
   KT_UNROLL
@@ -67,11 +76,14 @@ KT_INLINE void turn_patch(const Bf16* from, Bf16* to) {
   const auto weights = [&patch](int i) KT_LAMBDA { return bits<Halves<2 * N>>(patch[i]); };
   KT_UNROLL
   for (int i = 0; i < (kCount > 1 ? 2 : 1); ++i, to += kPanelRow) {
-    if constexpr (N == 16) {
-      write(to, shuffle<SwapMiddleAndQuarters<false>>(weights(i), weights(i + 2)));
-      write(to + 2 * kPanelRow, shuffle<SwapMiddleAndQuarters<true>>(weights(i), weights(i + 2)));
+    if constexpr (N < 16) {
+      put<N>(to, swap_middle<N>(patch[i]));
+    } else if constexpr (kShufflesHalves) {
+      put<N>(to, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<false>>(weights(i), weights(i + 2))));
+      put<N>(to + 2 * kPanelRow, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<true>>(weights(i), weights(i + 2))));
     } else {
-      write(to, shuffle<SwapMiddle>(weights(i), weights(i)));
+      put<N>(to, swap_middle<N>(shuffle<Butterfly<N / 2, 2, false>>(patch[i], patch[i + 2])));
+      put<N>(to + 2 * kPanelRow, swap_middle<N>(shuffle<Butterfly<N / 2, 2, true>>(patch[i], patch[i + 2])));
     }
   }
 }
@@ -84,33 +96,35 @@ constexpr Index kLineElements = kCacheLine / sizeof(Bf16);
 // A piece is four columns of a band's squares.
 constexpr Index kPiecesInBand = 8;
 
-template <int N>
-KT_INLINE void turn_piece(const Bf16* from, Bf16* to) {
+template <int N, class T>
+KT_INLINE void turn_piece(const Bf16* from, T* to) {
   KT_UNROLL
   for (Index column = 0; column < 4; column += N / 4) {
     KT_UNROLL
     for (Index row = 0; row < 8; row += N / 2) {
-      turn_patch<N>(from + row * kPanelRow + 4 * column, to + column * kPanelRow + 4 * row);
+      turn_patch<N>(from + row * kPanelRow + 4 * column, to + column * kPanelRow + 2 * row * kColumnStep<T>);
     }
   }
 }
 
-KT_INLINE void to_next_piece(const Bf16*& from, Bf16*& to) {
+template <class T>
+KT_INLINE void to_next_piece(const Bf16*& from, T*& to) {
   from += kPanelRow / kPiecesInBand;
   to += 4 * kPanelRow;
   opaque(from);
   opaque(to);
 }
 
-template <int N>
-void turn(const Blocks& blocks, Bf16* panel, Prefetcher& prefetcher) {
+template <int N, class Sink>
+void turn_into(const Blocks& blocks, Sink& sink, Prefetcher& prefetcher) {
+  using T = typename Sink::Element;
   constexpr Index kLinesInPiece = 4;
-  for (Index block = 0; block < blocks.count; ++block, panel += kBlockElements) {
+  for (Index block = 0; block < blocks.count; ++block, sink.next()) {
     // The product that follows takes at least half of the prefetching.
     Pacer<kBands * kPiecesInBand * kLinesInPiece / 2> pacer(prefetcher);
     for (Index band = 0; band < kBands; ++band) {
       const Bf16* from = reinterpret_cast<const Bf16*>(blocks.first + block * blocks.stride) + band * kBandElements;
-      Bf16* to = panel + band * kLineElements;
+      T* to = sink.block() + band * (kPanel / kBands) * kColumnStep<T>;
       for (Index piece = 0; piece < kPiecesInBand; ++piece) {
         for (Index line = 0; line < kLinesInPiece / 2; ++line) pacer.fetch();
         turn_piece<N>(from, to);
@@ -118,6 +132,12 @@ void turn(const Blocks& blocks, Bf16* panel, Prefetcher& prefetcher) {
       }
     }
   }
+}
+
+template <int N>
+void turn(const Blocks& blocks, Bf16* panel, Prefetcher& prefetcher) {
+  PanelSink<Bf16> sink{panel};
+  turn_into<N>(blocks, sink, prefetcher);
 }
 
 }  // namespace

@@ -12,6 +12,8 @@ struct Wide {
   static constexpr int kLanes = 16;
   static constexpr int kRows = 6;
   static constexpr int kVectors = 4;
+
+  static bool widens_ahead() { return true; }
 };
 
 struct WideBf16 : Wide {
