@@ -13,6 +13,9 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# Most of the time to compile a file goes on the standard headers, so the scripts join files where they can. A file with
+# options of its own, as a tier's has, is never joined.
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 20)
 
 add_compile_options(-Wall -Wextra)
 if(KT_SANITIZE)

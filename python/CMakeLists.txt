@@ -4,6 +4,7 @@ find_package(pybind11 CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 pybind11_add_module(_core NO_EXTRAS ${sources})
 target_link_libraries(_core PRIVATE kt_core)
+set_target_properties(_core PROPERTIES UNITY_BUILD ON)
 install(TARGETS _core DESTINATION kt_kernel COMPONENT python)
 
 # A wheel that will carry hwloc must have found it, and carries the licences of what comes with it.

@@ -15,12 +15,12 @@ namespace {
 constexpr Index kSmallestRecycled = Index{32} << 10;
 
 // A list, so that a block changes hands without allocating, and is unmapped after the lock is released.
-using Blocks = std::list<Pages>;
+using PagesList = std::list<Pages>;
 
 class Recycler {
  public:
-  Blocks take(Index bytes) {
-    Blocks taken = reuse(bytes);
+  PagesList take(Index bytes) {
+    PagesList taken = reuse(bytes);
     if (taken.empty()) {
       evict_for(bytes);
       make_room(bytes);
@@ -33,7 +33,7 @@ class Recycler {
     return taken;
   }
 
-  void give_back(Blocks& block) {
+  void give_back(PagesList& block) {
     const auto lock = lock_globals();
     totals_.live -= block.front().bytes();
     totals_.cached += block.front().bytes();
@@ -46,7 +46,7 @@ class Recycler {
   }
 
   void release() {
-    Blocks released;
+    PagesList released;
     const auto lock = lock_globals();
     released.swap(cached_);
     totals_ = {totals_.live, totals_.live, 0};
@@ -64,14 +64,14 @@ class Recycler {
     }
   }
 
-  void move_out(Blocks::iterator block, Blocks& to) {
+  void move_out(PagesList::iterator block, PagesList& to) {
     totals_.cached -= block->bytes();
     to.splice(to.end(), cached_, block);
   }
 
   // The smallest block that fits without wasting more than half; among equals, the one used last.
-  Blocks reuse(Index bytes) {
-    Blocks taken;
+  PagesList reuse(Index bytes) {
+    PagesList taken;
     const auto lock = lock_globals();
     auto best = cached_.end();
     for (auto block = cached_.begin(); block != cached_.end(); ++block) {
@@ -85,7 +85,7 @@ class Recycler {
   // A new block replaces one that it can stand in for. Beyond that, the oldest go when the total passes twice the
   // peak: a step's saved states and its gradients each reach the peak, at different times and in different sizes.
   void evict_for(Index bytes) {
-    Blocks evicted;
+    PagesList evicted;
     const auto lock = lock_globals();
     const auto outgrown = std::ranges::find_if(
         cached_, [bytes](const Pages& block) { return block.bytes() < bytes && block.bytes() > bytes * 2 / 3; });
@@ -96,7 +96,7 @@ class Recycler {
     }
   }
 
-  Blocks cached_;  // most recently used first
+  PagesList cached_;  // most recently used first
   RecycledMemory totals_;
 };
 
@@ -112,7 +112,7 @@ struct Loan {
   Loan& operator=(const Loan&) = delete;
   ~Loan() { recycler().give_back(block); }
 
-  Blocks block;
+  PagesList block;
 };
 
 }  // namespace
