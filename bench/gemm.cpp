@@ -32,9 +32,7 @@ void ours(benchmark::State& state, const Product& product, const Kernels& kernel
   Runtime::Lease lease(weights.runtime());
   const Range panels{0, product.width() / kPanel};
   const Index threads = std::ssize(lease.plan().seats);
-  const auto strip = [&](Index expert, Index panel) {
-    return weights.strip(0, expert % shape.experts, product.projection, product.direction, panel);
-  };
+  const Index parts = product.makes_hidden() ? depth_parts(kernels, model.rows, product.depth()) : 1;
   // As in oneDNN, each thread owns some columns of every expert's result.
   const Queues queues = even_tasks(threads, 1);
   for ([[maybe_unused]] auto iteration : state) {
@@ -42,12 +40,17 @@ void ours(benchmark::State& state, const Product& product, const Kernels& kernel
       Engine engine(kernels, worker);
       while (const Task* task = worker.tasks.take()) {
         const Range own = panels.part(task->item, threads);
-        for (Index expert = 0; expert < shape.experts; ++expert) {
-          for (Index panel = own.begin; panel < own.end; ++panel) {
-            engine.multiply(
-                strip(expert, panel), {a.view().rows(), c.view().rows().from(0, panel * kPanel), model.rows, false},
-                [&] { return panel + 1 < own.end ? strip(expert, panel + 1) : strip(expert + 1, own.begin); });
-          }
+        const auto strip = [&](Index number) {
+          const Index sweep = number / own.size();
+          const Index panel = own.begin + number % own.size();
+          return weights.strip(0, sweep / parts % shape.experts, product.projection, product.direction, panel)
+              .part(sweep % parts, parts);
+        };
+        for (Index number = 0; number < shape.experts * parts * own.size(); ++number) {
+          const Rows sums = c.view().rows().from(0, (own.begin + number % own.size()) * kPanel);
+          engine.multiply(strip(number),
+                          {a.view().rows(), sums, model.rows, number / own.size() % parts > 0, model.rows},
+                          [&] { return strip(number + 1); });
         }
       }
     });

@@ -28,6 +28,7 @@ struct Gemm {
   Index depth;  // a positive multiple of the tier's depth_multiple
   Index width;  // a multiple of kWidthMultiple, at most kPanel
   bool accumulate;
+  Index strip_depth = 0;  // how much of a's rows is read before this part is needed again, if known
 };
 
 // Weights are multiplied where they lie, or from a panel that has just been written.

@@ -141,9 +141,10 @@ class Backward : Pass {
   void through_gate_and_up() {
     for_each_panel("backward.gate_up", shape.inward(), Direction::kBackward, [this](const PanelStep& step) {
       const Rows sums = results[step.pool()].from(step.row(), step.column());
-      for (const Projection projection : shape.inward()) {
+      for (const Projection projection : step.sweep().projections()) {
         const Adapter& adapter = adapters[projection];
-        const bool through_adapter = adapter.owns_a && rule_ != Rule::kSkip && step.adds_whole_terms();
+        const bool through_adapter =
+            adapter.owns_a && rule_ != Rule::kSkip && step.adds_whole_terms() && step.sweep().ends_depth();
         const auto a = [&] { return adapter.a(step.expert()).panel(step.panel()); };
         if (through_adapter) prefetch(a());
         step.multiply(projection, grad_inward_[projection].from(step.row()), sums,

@@ -84,12 +84,13 @@ class Forward : Pass {
   // One panel of W v, and with `whole` of bias + B (scale A v), in one FP32 accumulator.
   void apply(const PanelStep& step, Projection projection, const WaveRows& input, Rows sums, bool whole) const {
     const Adapter& adapter = adapters[projection];
-    const float* bias = whole ? weights.bias(step.expert(), projection) : nullptr;
+    const bool adds_adapter = whole && adapter && step.sweep().ends_depth();
+    const float* bias = whole && step.sweep().starts_depth() ? weights.bias(step.expert(), projection) : nullptr;
     const auto b = [&] { return adapter.b_transposed(step.expert()).panel(step.panel()); };
-    if (whole && adapter) prefetch(b());
+    if (adds_adapter) prefetch(b());
     if (bias != nullptr) step.engine().broadcast(bias + step.column(), sums, step.rows());
     step.multiply(projection, input.from(step.row()), sums, bias != nullptr);
-    if (whole && adapter) {
+    if (adds_adapter) {
       step.engine().multiply(
           {.a = lora_operand(adapter, step.row()), .b = b(), .c = sums, .rows = step.rows(), .accumulate = true});
     }

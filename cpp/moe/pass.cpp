@@ -5,18 +5,9 @@
 
 namespace kt {
 
-Strip PanelStep::strip_after(Projection projection) const {
-  if (projection != projections_.back())
-    return weights_.strip(pool(), expert(), projections_.back(), direction_, panel_);
-  const Projection first = projections_.front();
-  if (panel_ + 1 < task_.panels.end) return weights_.strip(pool(), expert(), first, direction_, panel_ + 1);
-  const Task* next = engine_.tasks().peek();
-  return next != nullptr ? weights_.strip(next->pool, next->item, first, direction_, next->panels.begin) : Strip();
-}
-
 void PanelStep::multiply(Projection projection, Rows a, Rows c, bool accumulate) const {
-  engine_.multiply(weights_.strip(pool(), expert(), projection, direction_, panel_),
-                   {a, c, rows(), accumulate, expert_rows_}, [this, projection] { return strip_after(projection); });
+  engine_.multiply(sweep_.strip(projection, panel_), {a, c, rows(), accumulate || !sweep_.starts_depth(), expert_rows_},
+                   [this, projection] { return sweep_.strip_after(projection, panel_, engine_.tasks()); });
 }
 
 Pass::Pass(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const View& tokens,
@@ -69,7 +60,8 @@ void Pass::for_each_rows(const char* stage, Index depth, const std::function<voi
 
 void Pass::for_each_panel(const char* stage, std::span<const Projection> projections, Direction direction,
                           const std::function<void(const PanelStep&)>& body) {
-  const bool makes_hidden = (projections.front() == kDown) == (direction == Direction::kForward);
+  const Streaming streaming{weights, projections, direction};
+  const bool makes_hidden = streaming.makes_hidden();
   std::vector<Share> shares;
   for (int pool = 0; pool < weights.slice_count(); ++pool) {
     const Range hidden{0, shape.hidden_panels()};
@@ -79,9 +71,13 @@ void Pass::for_each_panel(const char* stage, std::span<const Projection> project
   }
   const Queues queues = cut_stage(wave(), shares, std::ssize(lease.plan().seats));
   for_each_task(stage, queues, [&](Engine& engine, const Task& task) {
-    for (Index panel = task.panels.begin; panel < task.panels.end; ++panel) {
-      body(PanelStep(weights, engine, task, panel, projections, direction, routing.rows_of_expert(task.item).size()));
-    }
+    const Index expert_rows = routing.rows_of_expert(task.item).size();
+    Sweep sweep(streaming, task);
+    do {
+      for (Index panel = task.panels.begin; panel < task.panels.end; ++panel) {
+        body(PanelStep(sweep, engine, panel, expert_rows));
+      }
+    } while (sweep.advance());
   });
 }
 

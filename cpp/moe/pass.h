@@ -5,22 +5,17 @@
 
 #include "moe/engine.h"
 #include "moe/scratch.h"
+#include "moe/sweep.h"
 
 namespace kt {
 
-// Some rows of one expert and one panel of output columns, in a stage that streams weights.
+// Some rows of one expert and one panel of output columns, in one sweep.
 class PanelStep {
  public:
-  PanelStep(const ExpertWeights& weights, Engine& engine, const Task& task, Index panel,
-            std::span<const Projection> projections, Direction direction, Index expert_rows)
-      : weights_(weights),
-        engine_(engine),
-        task_(task),
-        panel_(panel),
-        projections_(projections),
-        direction_(direction),
-        expert_rows_(expert_rows) {}
+  PanelStep(const Sweep& sweep, Engine& engine, Index panel, Index expert_rows)
+      : sweep_(sweep), engine_(engine), task_(sweep.task()), panel_(panel), expert_rows_(expert_rows) {}
 
+  const Sweep& sweep() const { return sweep_; }
   Engine& engine() const { return engine_; }
   int pool() const { return task_.pool; }
   Index expert() const { return task_.item; }
@@ -30,20 +25,17 @@ class PanelStep {
   Index column() const { return panel_ * kPanel; }
 
   // Pools hold partial sums of a hidden-wide panel. One of them, in turn, adds the terms that belong to no slice.
-  bool adds_whole_terms() const { return expert() % weights_.slice_count() == pool(); }
+  bool adds_whole_terms() const { return expert() % sweep_.weights().slice_count() == pool(); }
 
-  // c (+)= a x this pool's weights. Call it for each of the stage's projections, in their order.
+  // c (+)= a x this pool's weights, adding also to the sweeps before. Call it for each of the sweep's projections, in
+  // their order.
   void multiply(Projection projection, Rows a, Rows c, bool accumulate) const;
 
  private:
-  Strip strip_after(Projection projection) const;
-
-  const ExpertWeights& weights_;
+  const Sweep& sweep_;
   Engine& engine_;
   const Task& task_;
   Index panel_;
-  std::span<const Projection> projections_;
-  Direction direction_;
   Index expert_rows_;
 };
 

@@ -52,6 +52,18 @@ void multiply_in_registers(const Kernels& kernels, const CodedBlocks& weights, c
 
 }  // namespace
 
+Strip Strip::part(Index index, Index parts) const {
+  const Range blocks = Range{0, weights.blocks.count}.part(index, parts);
+  return {weights.some(blocks), direction, first_depth + blocks.begin * kPanel};
+}
+
+Index depth_parts(const Kernels& kernels, Index rows, Index depth) {
+  constexpr Index kFittingBytes = Index{1} << 20;
+  constexpr Index kPartBytes = Index{384} << 10;
+  const Index bytes = rows * depth * size_of(kernels.operand);
+  return bytes <= kFittingBytes ? 1 : ceil_div(bytes, kPartBytes);
+}
+
 // A strip's product, cut along the depth. The steps after its last are those of the following strip.
 class StripStream::Steps {
  public:
@@ -82,7 +94,8 @@ class StripStream::Steps {
             .rows = product_.rows,
             .depth = lesser(blocks_, strip_.weights.blocks.count - first) * kPanel,
             .width = kPanel,
-            .accumulate = product_.accumulate || step > 0};
+            .accumulate = product_.accumulate || step > 0,
+            .strip_depth = strip_.weights.blocks.count * kPanel};
   }
 
  private:

@@ -15,7 +15,14 @@ struct Strip {
   CodedBlocks weights;
   Direction direction = Direction::kForward;
   Index first_depth = 0;  // where the first block lies along the whole matrix's reduced dimension
+
+  // One of `parts` nearly equal stretches of the depth.
+  Strip part(Index index, Index parts) const;
 };
+
+// A left side that is too large for L2 would be fetched again for each panel. So where the sums of many panels can
+// wait in memory, their strips are cut into this many parts, and all panels take one part before the next.
+Index depth_parts(const Kernels& kernels, Index rows, Index depth);
 
 struct StripProduct {
   Rows a;  // whole rows: the strip picks its own columns

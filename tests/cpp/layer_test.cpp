@@ -182,6 +182,21 @@ TEST_P(WholeLayer, TheThreadCountDoesNotChangeTheBits) {
   }
 }
 
+TEST_P(WholeLayer, SweepsOverPartsOfTheDepthDoNotChangeTheBits) {
+  const Index intermediate = 4400 / size_of(tier().operand);
+  ASSERT_GT(depth_parts(tier(), kRowBlock, intermediate), 1);
+  const Problem problem(
+      {.experts = 1, .top_k = 1, .hidden = 70, .intermediate = intermediate, .tokens = kRowBlock, .has_bias = true});
+  const auto run = [&](int threads) {
+    Call call = on(threads, 1);
+    call.result_type = call.adapter_type = DType::kF32;
+    return run_layer(tier(), problem, call);
+  };
+  const Results in_parts = run(1);
+  EXPECT_EQ(mismatches(in_parts, reference(problem)), "");
+  EXPECT_EQ(mismatches(run(4), in_parts, 0), "");  // their tasks have too few rows for parts
+}
+
 TEST_P(WholeLayer, WavesDoNotChangeTheBits) {
   const Problem problem = problem_of_several_waves();
   Call call = on(3, 2);

@@ -106,7 +106,7 @@ KT_INLINE bool outruns_left_side(const Gemm& gemm) {
   constexpr Index kManyRows = 40;
   constexpr Index kManyFloats = Index{1} << 19;
   if constexpr (std::is_same_v<typename Tier::Operand, Bf16>) return gemm.rows >= kManyRows || gemm.width < kPanel;
-  return gemm.rows * gemm.a.stride >= kManyFloats && gemm.width == kPanel;
+  return gemm.rows * gemm.strip_depth >= kManyFloats && gemm.width == kPanel;
 }
 
 // A tile's loop over the depth is a `Walk`. It calls `step(i)` for pair i from `k` on, and moves `k` over at least
