@@ -46,10 +46,11 @@ if(NOT KT_SUITES_LIBRARY)
   endif()
 endif()
 
-# The stand-ins for tiers are code under test, so every build compiles its own.
+# The stand-ins for tiers are code under test, so every build compiles its own. Instrumenting them takes minutes, and
+# the sanitizers run the real tiers instead.
 add_executable(kt_tests wide/tables.cpp)
 if(KT_X86)
-  kt_add_tier(kt_tests wide -O1 -mavx2 -mfma)
+  kt_add_tier(kt_tests wide -O1 -mavx2 -mfma -fno-sanitize=all)
 endif()
 target_link_libraries(kt_tests PRIVATE -Wl,--whole-archive ${suites_library} -Wl,--no-whole-archive ${libraries})
 
