@@ -13,14 +13,14 @@ namespace kt {
 class PanelStep {
  public:
   PanelStep(const Sweep& sweep, Engine& engine, Index panel, Index expert_rows)
-      : sweep_(sweep), engine_(engine), task_(sweep.task()), panel_(panel), expert_rows_(expert_rows) {}
+      : sweep_(sweep), engine_(engine), panel_(panel), expert_rows_(expert_rows) {}
 
   const Sweep& sweep() const { return sweep_; }
   Engine& engine() const { return engine_; }
-  int pool() const { return task_.pool; }
-  Index expert() const { return task_.item; }
-  Index row() const { return task_.rows.begin; }
-  Index rows() const { return task_.rows.size(); }
+  int pool() const { return sweep_.task().pool; }
+  Index expert() const { return sweep_.task().item; }
+  Index row() const { return sweep_.task().rows.begin; }
+  Index rows() const { return sweep_.task().rows.size(); }
   Index panel() const { return panel_; }
   Index column() const { return panel_ * kPanel; }
 
@@ -34,7 +34,6 @@ class PanelStep {
  private:
   const Sweep& sweep_;
   Engine& engine_;
-  const Task& task_;
   Index panel_;
   Index expert_rows_;
 };

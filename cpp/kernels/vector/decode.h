@@ -194,7 +194,7 @@ void decode_into(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
 
 template <int N>
 void decode(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
-  PanelSink<Bf16> sink{panel};
+  PanelSink sink{panel};
   decode_into<N>(coded, sink, prefetcher);
 }
 
@@ -217,7 +217,7 @@ void decode_turned_into(const CodedBlocks& coded, Sink& sink, Prefetcher& prefet
 
 template <int N>
 void decode_turned(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
-  PanelSink<Bf16> sink{panel};
+  PanelSink sink{panel};
   decode_turned_into<N>(coded, sink, prefetcher);
 }
 

@@ -43,8 +43,8 @@ KT_INLINE void multiply_pair(Floats<Tier::kLanes> (&sums)[R][V], const typename 
           if (r == 0 && std::is_same_v<Weight, float>) {
             weights[v] = read<Floats<kLanes>>(b + half * kPanel + kLanes * v);
           } else if (r == 0) {
-            const auto pairs = read<Pairs>(b + 2 * kLanes * v);
-            weights[v] = bits<Floats<kLanes>>(half == 0 ? pairs << 16 : pairs & 0xffff0000);
+            const auto [even, odd] = split<kLanes>(read<Pairs>(b + 2 * kLanes * v));
+            weights[v] = half == 0 ? even : odd;
           }
           if constexpr (V == 1) {
             sums[r][0] += value * weights[0];  // used once, so AVX-512 can fold the broadcast into the product

@@ -43,13 +43,12 @@ KT_INLINE void put(float* to, Words<N> pairs) {
 }
 
 // Kernels write blocks to a sink: each goes to `block()`, and `next()` follows it. This one keeps them, as a panel.
-template <class T>
 struct PanelSink {
-  using Element = T;
+  using Element = Bf16;
 
-  T* panel;
+  Bf16* panel;
 
-  KT_INLINE T* block() const { return panel; }
+  KT_INLINE Bf16* block() const { return panel; }
   KT_INLINE void next() { panel += kBlockElements; }
 };
 

@@ -136,7 +136,7 @@ void turn_into(const Blocks& blocks, Sink& sink, Prefetcher& prefetcher) {
 
 template <int N>
 void turn(const Blocks& blocks, Bf16* panel, Prefetcher& prefetcher) {
-  PanelSink<Bf16> sink{panel};
+  PanelSink sink{panel};
   turn_into<N>(blocks, sink, prefetcher);
 }
 
