@@ -7,13 +7,18 @@
 
 namespace kt {
 
+// Whether the product's columns are the hidden dimension's, rather than the intermediate one's.
+inline bool makes_hidden(Projection projection, Direction direction) {
+  return (projection == kDown) == (direction == Direction::kForward);
+}
+
 // What a stage that streams weights multiplies by.
 struct Streaming {
   const ExpertWeights& weights;
   std::span<const Projection> projections;
   Direction direction;
 
-  bool makes_hidden() const { return (projections.front() == kDown) == (direction == Direction::kForward); }
+  bool makes_hidden() const { return kt::makes_hidden(projections.front(), direction); }
 };
 
 // A task sweeps over its panels once with all projections, or once for each of their `depth_parts`. The sums come in
