@@ -14,6 +14,8 @@ import kt_kernel
 from kt_kernel.cli import _train
 from kt_kernel.cli._progress import Progress
 
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
 
 @pytest.fixture
 def train(kt_moe, cli_checkpoint, sums):
@@ -142,6 +144,25 @@ def test_resident_experts_are_chosen_and_the_run_learns_alike_with_the_cpu_stand
     found = losses(train("--gpu-experts", 2))
     assert [len(ids) for ids in chosen] == [2, 2]
     assert found == pytest.approx(expected, rel=0.01)
+
+
+@needs_cuda
+@pytest.mark.parametrize("gpu_experts", [0, 2])
+def test_a_run_on_a_gpu_follows_one_on_the_cpu_and_resumes(train, kt_moe, gpu_experts):
+    options = ("--schedule", "constant", "--warmup", 0, "--gradient-checkpointing")
+    expected = losses(train(*options, "--steps", 6))
+    on_gpu = ("--device", "cuda", "--gpu-experts", gpu_experts, "--output", "run")
+    halfway = losses(train(*options, *on_gpu, "--steps", 3))
+    assert halfway[1] > 1.03 * expected[1]
+    assert losses(kt_moe("train", "--resume", "run", "--steps", 6)) == pytest.approx(expected, rel=0.01)
+
+
+@needs_cuda
+def test_dense_layers_on_a_gpu_train_in_bfloat16_by_default(train):
+    outcome = train("--steps", 4, "--device", "cuda", "--dtype", "auto")
+    before, after = losses(outcome)
+    assert outcome.line("dense layers") == "bfloat16, on the GPU"
+    assert after < before
 
 
 def test_a_diverged_run_stops_and_saves_nothing_broken(train):

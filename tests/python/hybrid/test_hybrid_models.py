@@ -3,8 +3,10 @@
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 from reference import assert_close
 from tiny_models import EXPERTS, tiny_model, write_tiny_checkpoint
+from torch.nn.parallel import DistributedDataParallel
 
 import kt_kernel
 from kt_kernel.hf._experts import offloaded_modules
@@ -88,6 +90,20 @@ def test_clipping_and_adamw_span_both_devices_and_their_state_stays_with_its_par
         assert all(state["exp_avg"].device == parameter.device for parameter, state in optimizer.state.items())
         ends.append({name: parameter.detach().cpu() - start[name] for name, parameter in trained(model).items()})
     assert_close(*ends, 0.05)
+
+
+def test_ddp_on_the_devices_own_backend_leaves_one_ranks_gradients_as_they_are(device, monkeypatch):
+    if device.type == "mock":
+        pytest.skip("the mock device has no process groups")
+    expected = step(hybrid(device, 2), device)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group(dist.get_default_backend_for_device(device), store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        found = step(DistributedDataParallel(hybrid(device, 2)), device)
+    finally:
+        dist.destroy_process_group()
+    assert_close({name.removeprefix("module."): value for name, value in found.items()}, expected, 1e-5)
 
 
 def test_the_busiest_experts_become_resident_and_the_logits_stay(device):
