@@ -167,6 +167,7 @@ void try_multiply_widening(Bench& bench) {
   std::vector<Bf16> scratch(kBlockElements);
   for (const CodedBlocks& weights : all) {
     for (const bool turned : {false, true}) {
+      if (weights.code == Code::kBf16 && !turned) continue;
       Gemm gemm{a, nullptr, bench.matrix(DType::kF32, kRows, kPanel), kRows, kPanel, kPanel, false};
       Prefetcher nothing;
       if (kernels.multiply_widening != nullptr) {

@@ -136,11 +136,12 @@ struct Kernels {
   void (*decode)(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher);
   // The same for each block's transpose.
   void (*decode_turned)(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher);
-  // `multiply` by blocks of any code, or by their transposes, in place of `gemm.panel`. It makes one more pass, which
-  // writes each block as FP32. `widening_step` is the depth to give it at a time, or zero if it would not gain.
+  // `multiply` with `turn`, `decode` or `decode_turned` in place of `gemm.panel`; that pass writes FP32. Weights that
+  // can stay where they lie would not repay it. `widening_step` is the depth to give it at a time, or zero if this CPU
+  // would not gain.
   void (*multiply_widening)(const Gemm& gemm, const CodedBlocks& weights, bool turned,
                             Prefetcher& prefetcher) = nullptr;
-  Index (*widening_step)(Index rows, PanelSource source) = nullptr;
+  Index (*widening_step)(PanelSource source) = nullptr;
   // For a row of blocks and at most kFewRows rows, in one pass.
   void (*multiply_codes)(const CodedBlocks& coded, const CodedProduct& product, Prefetcher& prefetcher);
   // False if a weight is not finite, or reaches kScaleLimit.

@@ -112,7 +112,7 @@ class StripStream::Steps {
 // Each step makes its own panel, if it needs one, and then multiplies by it.
 void StripStream::multiply_plainly(Steps steps, Method method) {
   turned_ = {};
-  const bool extra_pass = method == Method::kWidening || steps.source() != PanelSource::kInPlace;
+  const bool extra_pass = steps.source() != PanelSource::kInPlace;
   const Index passes = method == Method::kInRegisters ? 1 : kernels_.passes(steps.rows()) + (extra_pass ? 1 : 0);
   for (Index step = 0; step < steps.count(); ++step) {
     const CodedBlocks weights = steps.weights(step);
@@ -152,7 +152,8 @@ Work StripStream::multiply(const Strip& strip, const StripProduct& product, cons
   const auto in_steps = [&](Index most_depth) { return Steps(strip, product, most_depth, following); };
   const bool may_overlap = source == PanelSource::kTurned && kernels_.turning_step != nullptr;
   const Index turning_step = may_overlap ? kernels_.turning_step(product.rows) : 0;
-  const Index widening_step = kernels_.widening_step != nullptr ? kernels_.widening_step(product.rows, source) : 0;
+  const bool may_widen = source != PanelSource::kInPlace && kernels_.widening_step != nullptr;
+  const Index widening_step = may_widen ? kernels_.widening_step(source) : 0;
   if (source == PanelSource::kDecoded && strip.direction == Direction::kForward && product.expert_rows <= kFewRows) {
     multiply_plainly(in_steps(kMaxDepthStep), Method::kInRegisters);
   } else if (turning_step > 0) {

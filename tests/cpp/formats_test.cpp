@@ -175,8 +175,9 @@ TEST_P(Formats, MultiplyWideningGivesTheBitsOfMultiplyOnThePanel) {
       layer.weights().store_codes(0, kUp, RandomMatrix(random, format, kSize, kSize, 1).matrix);
     }
     for (const Direction direction : {Direction::kForward, Direction::kBackward}) {
-      ++rows;
       const bool turned = direction == Direction::kBackward;
+      if (format.code == Code::kBf16 && !turned) continue;
+      ++rows;
       const bool accumulate = random.below(2) == 0;
       const CodedBlocks weights = layer.weights().strip(0, 0, kUp, direction, 1).weights;
       const Tensor a(DType::kF32, {rows, kSize}, random.floats(rows * kSize), Layout::kPadded);

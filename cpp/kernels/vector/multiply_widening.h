@@ -1,5 +1,5 @@
-// The product for cores that widen BF16 on the same units that multiply. Each block of weights becomes FP32 once, in
-// L1, for all of the rows. `Tier::widens_ahead()` says whether this CPU is one of them.
+// The product for cores that widen BF16 on the same units that multiply. A block that is turned or decoded is written
+// as FP32, in L1, for all of the rows. `Tier::widens_ahead()` says whether this CPU is one of them.
 #pragma once
 
 #include "kernels/vector/decode.h"
@@ -36,37 +36,19 @@ class ProductSink {
   Prefetcher& prefetcher_;
 };
 
-template <int N, class Sink>
-void widen_into(const Blocks& blocks, Sink& sink, Prefetcher& prefetcher) {
-  for (Index block = 0; block < blocks.count; ++block, sink.next()) {
-    Pacer<kPanel> pacer(prefetcher);
-    const Bf16* from = reinterpret_cast<const Bf16*>(blocks.first + block * blocks.stride);
-    float* to = sink.block();
-    for (Index pair = 0; pair < kPanel / 2; ++pair, from += kPanelRow, to += kPanelRow) {
-      for (int line = 0; line < 2; ++line) pacer.fetch();
-      KT_UNROLL
-      for (Index column = 0; column < kPanel; column += N) put<N>(to + column, read<Words<N>>(from + 2 * column));
-    }
-  }
-}
-
 template <class Tier>
 void multiply_widening(const Gemm& gemm, const CodedBlocks& weights, bool turned, Prefetcher& prefetcher) {
   constexpr int kLanes = Tier::kLanes;
   ProductSink<Tier> sink(gemm, prefetcher);
-  if (weights.code == Code::kBf16) {
-    if (turned) return turn_into<kLanes>(weights.blocks, sink, prefetcher);
-    return widen_into<kLanes>(weights.blocks, sink, prefetcher);
-  }
+  if (weights.code == Code::kBf16) return turn_into<kLanes>(weights.blocks, sink, prefetcher);
   if (turned) return decode_turned_into<kLanes>(weights, sink, prefetcher);
   decode_into<kLanes>(weights, sink, prefetcher);
 }
 
-// Weights that could stay where they lie need many rows to repay the pass. The step only sets how far ahead to
-// prefetch.
+// The step only sets how far ahead to prefetch.
 template <class Tier>
-Index widening_step(Index rows, PanelSource source) {
-  if (!Tier::widens_ahead() || (source == PanelSource::kInPlace && rows <= 8 * Tier::kRows)) return 0;
+Index widening_step(PanelSource source) {
+  if (!Tier::widens_ahead()) return 0;
   return source == PanelSource::kDecoded ? 8 * kPanel : 4 * kPanel;
 }
 
