@@ -7,6 +7,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out by `scripts/test`, and run by `scripts/test --all`")
+
+
 @pytest.fixture(params=_core.available_isas())
 def tier(request):
     """Runs the test on every tier that this CPU has."""
