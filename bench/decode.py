@@ -13,7 +13,7 @@ import torch
 
 import kt_kernel
 from kt_kernel import KTMoEWrapper, _core
-from kt_kernel._methods import parse_method
+from kt_kernel.wrapper._methods import parse_method
 
 # (hidden size, intermediate size, top-k)
 SHAPES = {"qwen3-30b": (2048, 768, 8), "deepseek-v3": (7168, 2048, 8), "mixtral": (4096, 14336, 2)}

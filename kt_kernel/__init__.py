@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from kt_kernel._core import isa
-from kt_kernel._profile import profile
 from kt_kernel.experts import KTMoEWrapper
+from kt_kernel.ops._profile import profile
 
 if TYPE_CHECKING:
     from kt_kernel.hf._export import export_adapter

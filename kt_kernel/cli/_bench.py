@@ -15,13 +15,13 @@ import torch
 from tqdm.auto import tqdm
 
 from kt_kernel import _core
-from kt_kernel._formats import FORMATS
-from kt_kernel._packed import Placement
 from kt_kernel.cli import _engines
 from kt_kernel.cli._engines import Batch, Engine, Layer
 from kt_kernel.cli._machine import choose_dtype, count_threads_and_pools, cpu_name, require_memory
 from kt_kernel.cli._report import print_table, say, write_json
 from kt_kernel.cli._shapes import Shape, parse_shape
+from kt_kernel.ops._formats import FORMATS
+from kt_kernel.ops._packed import Placement
 
 _VERSION = 1
 _OURS = "kt-moe"

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-from kt_kernel.cli._report import staged
+from kt_kernel.base._files import staged_file, staged_folder
 
 _ENTRIES = 1200
 _SHIPS = "Albatross Badger Comet Dolphin Ember Falcon Gannet Heron Ibis Jackdaw Kestrel Lynx Marlin Nomad Otter Puffin"
@@ -41,7 +41,7 @@ def harbour_log() -> list[str]:
 
 
 def write_text(path: Path) -> None:
-    with staged(path) as draft:
+    with staged_file(path) as draft:
         draft.write_text("".join(json.dumps({"text": entry}) + "\n" for entry in harbour_log()))
 
 
@@ -80,6 +80,6 @@ def write_model(folder: Path) -> None:
     # LoRA trains neither: the embeddings must stand out from the layers' noise, and the head must allow sure answers.
     torch.nn.init.normal_(model.model.embed_tokens.weight, std=1.0)
     torch.nn.init.normal_(model.lm_head.weight, std=0.1)
-    with staged(folder) as draft:
+    with staged_folder(folder) as draft:
         model.bfloat16().save_pretrained(draft)
         tokenizer.save_pretrained(draft)

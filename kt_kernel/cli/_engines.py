@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from kt_kernel._adapters import Adapters, Lora
-from kt_kernel._formats import FORMATS
-from kt_kernel._ops import moe
-from kt_kernel._packed import PackedExperts, Placement, Projection
 from kt_kernel.cli._shapes import Shape
+from kt_kernel.ops._adapters import Adapters, Lora
+from kt_kernel.ops._formats import FORMATS
+from kt_kernel.ops._moe import moe
+from kt_kernel.ops._packed import PackedExperts, Placement, Projection
 
 _PROJECTIONS: tuple[Projection, ...] = ("gate", "up", "down")
 _SCALE = 2.0

@@ -6,13 +6,13 @@ from collections import Counter
 from typing import Any
 
 from kt_kernel import _core
-from kt_kernel._formats import FORMATS
 from kt_kernel.cli._machine import choose_dtype
 from kt_kernel.cli._models import load_config
 from kt_kernel.cli._report import print_table, say, size
-from kt_kernel.hf._layout import Layout
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._survey import Finding, meta_model, survey, takeable
+from kt_kernel.ops._formats import FORMATS
+from kt_kernel.ops._layout import Layout
 
 # An FP32 value, its gradient and AdamW's two moments.
 _BYTES_PER_TRAINED = 16

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kt_kernel import _core
-from kt_kernel._formats import FORMATS
 from kt_kernel.cli._settings import Settings
 from kt_kernel.cli._shapes import NAMED
+from kt_kernel.ops._formats import FORMATS
 
 ENGINES = ("kt-moe", "pytorch", "peft")
 _DTYPES = ("auto", "float32", "bfloat16")

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from kt_kernel.cli._report import staged
+from kt_kernel.base._files import staged_file
 
 _COLOURS = {"kt-moe": "#1f6fb4", "pytorch": "#e08a1e", "peft": "#8a8a8a"}
 
@@ -33,5 +33,5 @@ def draw(rows: list[dict[str, Any]], title: str, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     column[-1].set_xlim(0, 1.15 * max(1, *(row["fraction_of_limit"] for row in rows)))
     column[-1].set_xlabel("fraction of the machine's limit, forward and backward")
-    with staged(path) as draft:
+    with staged_file(path) as draft:
         figure.savefig(draft, dpi=150)

@@ -2,11 +2,11 @@
 
 import json
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from kt_kernel.base._files import staged_file
 
 
 def say(label: str, text: str) -> None:
@@ -31,20 +31,6 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], text_co
     print(flush=True)
 
 
-@contextmanager
-def staged(target: Path) -> Iterator[Path]:
-    """Yields a path to write a file or a flat folder at. Nothing appears at `target` until all is written."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
-        draft = Path(folder, target.name)
-        yield draft
-        if draft.is_dir() and target.is_dir():
-            for file in draft.iterdir():
-                os.replace(file, target / file.name)
-        else:
-            os.replace(draft, target)
-
-
 def write_json(path: Path, value: Any) -> None:
-    with staged(path) as draft:
+    with staged_file(path) as draft:
         draft.write_text(json.dumps(value, indent=2) + "\n")

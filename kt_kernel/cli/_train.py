@@ -14,6 +14,7 @@ from transformers import PrinterCallback, set_seed
 from trl import SFTConfig, SFTTrainer
 
 import kt_kernel
+from kt_kernel.base._files import staged_folder
 from kt_kernel.cli import _demo
 from kt_kernel.cli._examples import IGNORED, Example, hold_out, read_examples
 from kt_kernel.cli._files import read_text
@@ -21,7 +22,7 @@ from kt_kernel.cli._machine import choose_dtype, count_threads_and_pools
 from kt_kernel.cli._models import load_tokenizer
 from kt_kernel.cli._progress import Progress
 from kt_kernel.cli._ranks import count_ranks, first_rank_first, is_first_rank, join_ranks, on_any_rank
-from kt_kernel.cli._report import say, staged
+from kt_kernel.cli._report import say
 from kt_kernel.cli._settings import Run, Settings, open_run
 
 
@@ -220,7 +221,7 @@ def run(options: Namespace) -> int:
         say("stopped", f"after step {step}; continue with: kt-moe train --resume {job.folder}")
         return 130
     if is_first_rank():
-        with staged(job.folder / "adapter") as draft:
+        with staged_folder(job.folder / "adapter") as draft:
             trainer.model.save_pretrained(str(draft))
             tokenizer.save_pretrained(draft)
     if progress.tokens:

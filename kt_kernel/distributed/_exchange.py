@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kt_kernel._packed import PackedExperts
-from kt_kernel._step import Call
-from kt_kernel._tensors import empty
 from kt_kernel.distributed._ranks import host_group, rank_and_world_size
 from kt_kernel.hybrid._pools import Pools
+from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._step import Call
+from kt_kernel.ops._tensors import empty
 
 _layer_numbers = itertools.count()
 

@@ -24,7 +24,8 @@ from typing import Any
 import xxhash
 
 from kt_kernel import _core
-from kt_kernel._packed import PackedExperts
+from kt_kernel.base._files import staged_file
+from kt_kernel.ops._packed import PackedExperts
 
 _MAGIC, _VERSION = b"kt-moe packed\n\0\0", 1
 _PREFIX = struct.Struct("<16sII")
@@ -118,24 +119,17 @@ def _map(path: Path, image: _Image, key: dict[str, Any]) -> str | None:
 
 
 def _write(path: Path, image: _Image, key: dict[str, Any]) -> None:
-    """The caller holds the lock, so a draft that is in the way is a killed writer's."""
     image.layer.require_complete()
-    draft = path.with_suffix(".draft")
-    try:
-        with draft.open("wb", buffering=0) as file:
+    with staged_file(path) as draft, draft.open("wb", buffering=0) as file:
 
-            def put(data: memoryview, offset: int) -> None:
-                while data:
-                    written = os.pwrite(file.fileno(), data, offset)
-                    data, offset = data[written:], offset + written
+        def put(data: memoryview, offset: int) -> None:
+            while data:
+                written = os.pwrite(file.fileno(), data, offset)
+                data, offset = data[written:], offset + written
 
-            file.truncate(image.size)
-            header = json.dumps({"key": key, "checksum": image.checksum(put)}).encode()
-            put(memoryview(_PREFIX.pack(_MAGIC, _VERSION, len(header)) + header), 0)
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        file.truncate(image.size)
+        header = json.dumps({"key": key, "checksum": image.checksum(put)}).encode()
+        put(memoryview(_PREFIX.pack(_MAGIC, _VERSION, len(header)) + header), 0)
 
 
 @contextmanager

@@ -15,14 +15,14 @@ from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dic
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from torch import Tensor
 
-from kt_kernel._packed import Projection
-from kt_kernel.hf._checkpoint import PER_EXPERT_NAMES
+from kt_kernel.formats._checkpoint import PER_EXPERT_NAMES
+from kt_kernel.formats._shards import Shards
 from kt_kernel.hf._experts import offloaded_modules
-from kt_kernel.hf._layout import Layout
 from kt_kernel.hf._names import ModelNames, fetch
 from kt_kernel.hf._peft_hooks import Extras, extras_of, peft_tensors, without_conversions
-from kt_kernel.hf._shards import Shards
 from kt_kernel.hf._targets import Patterns, Size, Targets, as_config, resolve, scales_of, stock_modules
+from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._packed import Projection
 
 PREFIX = "base_model.model."
 _KT_KERNEL_FILE = "fused_expert_lora.safetensors"

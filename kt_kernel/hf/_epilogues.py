@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kt_kernel._packed import Epilogue
+from kt_kernel.ops._packed import Epilogue
 
 Activation = Callable[[Tensor, Tensor], Tensor]
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kt_kernel._adapters import Adapters, Lora
-from kt_kernel._packed import PackedExperts, Projection
-from kt_kernel._step import Rule
 from kt_kernel.distributed._exchange import ExchangingPools
 from kt_kernel.distributed._packed_file import map_or_pack
-from kt_kernel.hf._layout import Layout
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._origins import Origin, origin_of_module
 from kt_kernel.hybrid._layer import HybridLayer
 from kt_kernel.hybrid._pools import Pools
+from kt_kernel.ops._adapters import Adapters, Lora
+from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._packed import PackedExperts, Projection
+from kt_kernel.ops._step import Rule
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kt_kernel._packed import Projection
+from kt_kernel.base._files import staged_folder
+from kt_kernel.formats._checkpoint import PER_EXPERT_NAMES
 from kt_kernel.hf._adapter_files import ADAPTER_FILES, PREFIX
-from kt_kernel.hf._checkpoint import PER_EXPERT_NAMES
 from kt_kernel.hf._experts import offloaded_modules
-from kt_kernel.hf._files import staged
-from kt_kernel.hf._layout import Layout
 from kt_kernel.hf._names import ModelNames, Publisher, publisher
 from kt_kernel.hf._peft_hooks import ParamWrapper
 from kt_kernel.hf._targets import shortest_suffixes, stock_modules
+from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._packed import Projection
 
 
 def _expert_names(publish: Publisher, names: ModelNames, module: str, layout: Layout) -> dict[Projection, str]:
@@ -87,7 +87,7 @@ def export_adapter(model: PeftModel, folder: str | os.PathLike[str], layout: str
     config.r = config.lora_alpha = rank
     config.rank_pattern, config.alpha_pattern, config.target_parameters = {}, {}, None
     config.use_rslora, config.lora_dropout, config.inference_mode = False, 0.0, True
-    with staged(folder, ADAPTER_FILES) as stage:
+    with staged_folder(folder, ADAPTER_FILES) as stage:
         tensors |= {key: tensor.detach().cpu().clone() for key, tensor in rest.items()}
         save_file({k: v.contiguous() for k, v in tensors.items()}, stage / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
         config.save_pretrained(str(stage))

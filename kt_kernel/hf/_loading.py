@@ -15,17 +15,17 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.logging import tqdm
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from kt_kernel.hf._checkpoint import Block, Plan, find_blocks, plan, stored_format, stream
+from kt_kernel.formats._checkpoint import Block, Plan, find_blocks, plan, stored_format, stream
+from kt_kernel.formats._quantised import decoded
+from kt_kernel.formats._schemes import Scheme, scheme_of
+from kt_kernel.formats._shards import Shards, StoredTensor
 from kt_kernel.hf._experts import OffloadedExperts
-from kt_kernel.hf._layout import Layout
 from kt_kernel.hf._names import HUB_OPTIONS, ModelNames, fetch
 from kt_kernel.hf._offload import install
 from kt_kernel.hf._options import Options, require_memory
 from kt_kernel.hf._origins import origin_of_plan
-from kt_kernel.hf._quantised import decoded
-from kt_kernel.hf._schemes import Scheme, scheme_of
-from kt_kernel.hf._shards import Shards, StoredTensor
 from kt_kernel.hf._survey import meta_model, takeable
+from kt_kernel.ops._layout import Layout
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _REFUSED_OPTIONS = ("quantization_config", "gguf_file", "state_dict", "variant", "ignore_mismatched_sizes")

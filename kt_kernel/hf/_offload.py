@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from kt_kernel.hf._experts import OffloadedExperts
-from kt_kernel.hf._layout import Layout
 from kt_kernel.hf._llama4 import SparseLlama4Moe
 from kt_kernel.hf._options import Options, require_memory
 from kt_kernel.hf._saving import save_experts_too
 from kt_kernel.hf._survey import takeable
+from kt_kernel.ops._layout import Layout
 
 Model = TypeVar("Model", bound=nn.Module)
 

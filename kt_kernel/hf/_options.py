@@ -7,12 +7,12 @@ from numbers import Integral
 from pathlib import Path
 
 from kt_kernel import _core
-from kt_kernel._formats import FORMATS, WeightFormat
-from kt_kernel._packed import PackedExperts, Placement
 from kt_kernel.distributed._exchange import own_experts
 from kt_kernel.distributed._packed_file import default_folder
 from kt_kernel.distributed._ranks import rank_and_world_size, ranks_on_this_host
-from kt_kernel.hf._layout import Layout
+from kt_kernel.ops._formats import FORMATS, WeightFormat
+from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._packed import PackedExperts, Placement
 
 _WEIGHTS = ("auto", *FORMATS)
 

@@ -6,7 +6,7 @@ import torch
 import xxhash
 from torch import nn
 
-from kt_kernel.hf._checkpoint import Plan
+from kt_kernel.formats._checkpoint import Plan
 
 
 class Origin(NamedTuple):

@@ -15,11 +15,11 @@ from peft.tuners.tuners_utils import _maybe_include_all_linear_layers, check_ada
 from peft.utils import transformers_weight_conversion
 from torch import Tensor, nn
 
-from kt_kernel._adapters import Adapters, Lora
-from kt_kernel._packed import Projection
 from kt_kernel.hf._experts import OffloadedExperts, Tuning
-from kt_kernel.hf._layout import Layout
 from kt_kernel.hf._placement import HostLinear
+from kt_kernel.ops._adapters import Adapters, Lora
+from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._packed import Projection
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import peft
 from peft import LoraConfig, PeftModel
 from torch import nn
 
+from kt_kernel.base._files import staged_folder
 from kt_kernel.hf._adapter_files import ADAPTER_FILES, SavedAdapter, finish_save
 from kt_kernel.hf._experts import offloaded_modules
-from kt_kernel.hf._files import staged
 from kt_kernel.hf._peft_hooks import Extras, without_conversions
 from kt_kernel.hf._placement import hide_from_ddp, sync_gradients
 from kt_kernel.hf._targets import as_config, resolve
@@ -63,7 +63,7 @@ class _Overrides(PeftModel):
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("is_main_process", True):
             return super().save_pretrained(save_directory, *args, **kwargs)
-        with staged(save_directory, ADAPTER_FILES) as stage:
+        with staged_folder(save_directory, ADAPTER_FILES) as stage:
             if (card := Path(save_directory, "README.md")).is_file():
                 shutil.copy(card, stage)  # PEFT updates it
             super().save_pretrained(str(stage), *args, **kwargs)

@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from kt_kernel.base._files import staged_folder
+from kt_kernel.formats._shards import INDEX_FILE, Shards
 from kt_kernel.hf._experts import OffloadedExperts, offloaded_modules
-from kt_kernel.hf._files import staged
 from kt_kernel.hf._names import Publisher, publisher
-from kt_kernel.hf._shards import INDEX_FILE, Shards
 
 _WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
@@ -69,7 +69,7 @@ def _save_pretrained(
     placeholders = {f"{name}.{key}" for name, experts in modules.items() for key in experts.layout.parameters}
     state_dict = model.state_dict() if state_dict is None else state_dict
     publish: Publisher = publisher(model) if kwargs.get("save_original_format", True) else dict
-    with staged(save_directory, _WEIGHT_FILES) as stage:
+    with staged_folder(save_directory, _WEIGHT_FILES) as stage:
         dense = {name: tensor for name, tensor in state_dict.items() if name not in placeholders}
         type(model).save_pretrained(model, stage, state_dict=dense, **kwargs)
         for number, layer in enumerate(_layers(model)):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kt_kernel.hf._epilogues import recognise
 from kt_kernel.hf._experts import OffloadedExperts
-from kt_kernel.hf._layout import Layout
+from kt_kernel.ops._layout import Layout
 
 _INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 

@@ -18,9 +18,9 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from torch import nn
 
 from kt_kernel import _core
-from kt_kernel._packed import Projection
 from kt_kernel.hf._experts import OffloadedExperts, offloaded_modules
 from kt_kernel.hf._peft_hooks import Extras, all_linear_names, attach, extras_of
+from kt_kernel.ops._packed import Projection
 
 Value = TypeVar("Value")
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 from torch.profiler import record_function
 
-from kt_kernel._background import Background
+from kt_kernel.hybrid._background import Background
 
 T = TypeVar("T")
 U = TypeVar("U")

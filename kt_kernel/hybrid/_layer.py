@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kt_kernel import _step
-from kt_kernel._adapters import Adapters
-from kt_kernel._ops import moe, refuse_second_derivative
-from kt_kernel._step import Call, Rule
-from kt_kernel._tensors import empty_like, restored, snapshot
 from kt_kernel.hybrid._halves import Halves
 from kt_kernel.hybrid._pools import Pools
 from kt_kernel.hybrid._resident import ResidentPass, Residents
 from kt_kernel.hybrid._transfer import host_buffer, to_device, to_host
+from kt_kernel.ops import _step
+from kt_kernel.ops._adapters import Adapters
+from kt_kernel.ops._moe import moe, refuse_second_derivative
+from kt_kernel.ops._step import Call, Rule
+from kt_kernel.ops._tensors import empty_like, restored, snapshot
 
 
 class State(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from kt_kernel import _step
-from kt_kernel._packed import PackedExperts
+from kt_kernel.ops import _step
+from kt_kernel.ops._packed import PackedExperts
 
 
 class Pools:

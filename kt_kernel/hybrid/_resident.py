@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kt_kernel._adapters import SEPARATE, by_projection
-from kt_kernel._packed import PackedExperts, Projection
-from kt_kernel._step import Call
 from kt_kernel.hybrid._dropout import dropped, row_keys
 from kt_kernel.hybrid._transfer import to_device
+from kt_kernel.ops._adapters import SEPARATE, by_projection
+from kt_kernel.ops._packed import PackedExperts, Projection
+from kt_kernel.ops._step import Call
 
 _PROJECTIONS: tuple[Projection, ...] = ("gate", "up", "down")
 _GROUP_ELEMENTS = 2**24  # bounds the temporaries of a group of several experts

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kt_kernel._tensors import CORE_DTYPES, empty
+from kt_kernel.ops._tensors import CORE_DTYPES, empty
 
 _PINNING_DEVICES = ("cuda", "xpu")
 

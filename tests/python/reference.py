@@ -6,9 +6,9 @@ import torch
 from torch.nn import functional as F
 
 from kt_kernel import KTMoEWrapper
-from kt_kernel._adapters import Adapters, Lora
-from kt_kernel._ops import moe
-from kt_kernel._packed import Epilogue, PackedExperts, Placement
+from kt_kernel.ops._adapters import Adapters, Lora
+from kt_kernel.ops._moe import moe
+from kt_kernel.ops._packed import Epilogue, PackedExperts, Placement
 
 CONTRACT = 0.006
 PROJECTIONS = ("gate", "up", "down")

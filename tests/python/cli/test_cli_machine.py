@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from kt_kernel import _core
-from kt_kernel._packed import PackedExperts, Placement
 from kt_kernel.cli import _engines, _machine
 from kt_kernel.cli._bench import limit
 from kt_kernel.cli._doctor import Facts, advise
 from kt_kernel.cli._shapes import Shape
+from kt_kernel.ops._packed import PackedExperts, Placement
 
 POOLS = [{"nodes": [0], "threads": 2}, {"nodes": [1], "threads": 2}]
 TOPOLOGY = {"hwloc": True, "nodes": {0: [0, 1], 1: [2, 3]}, "cpu_quota": None, "pools": POOLS}

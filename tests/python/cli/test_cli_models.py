@@ -9,8 +9,8 @@ import transformers
 from tiny_models import EXPERTS, HIDDEN, INTERMEDIATE, LAYERS, tiny_config
 
 from kt_kernel import _core
-from kt_kernel._packed import PackedExperts
 from kt_kernel.cli._verify import compare, default_tolerance
+from kt_kernel.ops._packed import PackedExperts
 
 
 def row(outcome, start):

@@ -15,11 +15,11 @@ from tiny_models import tiny_model, write_tiny_checkpoint
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel._formats import FORMATS
-from kt_kernel._packed import PackedExperts, Placement
 from kt_kernel.distributed import _packed_file
 from kt_kernel.distributed._packed_file import _ALIGNMENT, map_or_pack
-from kt_kernel.hf._shards import StoredTensor
+from kt_kernel.formats._shards import StoredTensor
+from kt_kernel.ops._formats import FORMATS
+from kt_kernel.ops._packed import PackedExperts, Placement
 
 CASE = Case(has_bias=True)
 TOKENS = torch.arange(3, 27).view(2, 12)
@@ -122,7 +122,7 @@ def test_a_killed_writer_leaves_no_file_and_no_lock(tmp_path):
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".draft", ".lock"]
+    assert [path.suffix for path in tmp_path.iterdir() if not path.name.startswith(".")] == [".lock"]
     assert packs(tmp_path)
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".lock", ".packed"]
 

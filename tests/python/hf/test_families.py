@@ -25,9 +25,9 @@ from transformers.activations import ACT2FN
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import kt_kernel
-from kt_kernel._packed import Epilogue
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.hf._survey import meta_model, survey
+from kt_kernel.ops._packed import Epilogue
 
 MODELS = Path(transformers.__file__).parent / "models"
 FAMILIES = sorted(

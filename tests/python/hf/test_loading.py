@@ -17,11 +17,11 @@ from tiny_models import EXPERTS, HIDDEN, INTERMEDIATE, tiny_config, tiny_model, 
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel._packed import PackedExperts
-from kt_kernel.hf._checkpoint import load_layer
+from kt_kernel.formats._checkpoint import load_layer
+from kt_kernel.formats._shards import StoredTensor
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.hf._options import Options
-from kt_kernel.hf._shards import StoredTensor
+from kt_kernel.ops._packed import PackedExperts
 
 EXPERT = "model.layers.1.mlp.experts.4.up_proj.weight"
 ATTENTION = "model.layers.1.self_attn.k_proj.weight"

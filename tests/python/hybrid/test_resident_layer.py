@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from reference import CONTRACT, Case, assert_all_close, assert_close, assert_same_bits
 from torch.utils.checkpoint import checkpoint
 
-from kt_kernel._adapters import Adapters, Lora
-from kt_kernel._packed import Epilogue
 from kt_kernel.hybrid import _resident, _transfer
 from kt_kernel.hybrid._layer import HybridLayer
 from kt_kernel.hybrid._pools import Pools
+from kt_kernel.ops._adapters import Adapters, Lora
+from kt_kernel.ops._packed import Epilogue
 
 NONE, SOME, ALL = (), (3, 1), (0, 1, 2, 3, 4)
 

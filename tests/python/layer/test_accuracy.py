@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import Case, assert_all_close, assert_close, assert_same_bits
 
-from kt_kernel._adapters import Adapters, Lora
-from kt_kernel._ops import moe
-from kt_kernel._packed import Epilogue
+from kt_kernel.ops._adapters import Adapters, Lora
+from kt_kernel.ops._moe import moe
+from kt_kernel.ops._packed import Epilogue
 
 pytestmark = pytest.mark.usefixtures("tier")
 

@@ -9,7 +9,7 @@ from reference import Case, assert_close, assert_same_bits
 from torch.utils.checkpoint import checkpoint
 
 from kt_kernel import _core
-from kt_kernel._ops import moe
+from kt_kernel.ops._moe import moe
 
 
 def live_bytes():

@@ -5,9 +5,9 @@ import torch
 from reference import Case, assert_close
 
 from kt_kernel import KTMoEWrapper, _core
-from kt_kernel._adapters import Adapters, Lora
-from kt_kernel._ops import moe
-from kt_kernel._packed import PackedExperts
+from kt_kernel.ops._adapters import Adapters, Lora
+from kt_kernel.ops._moe import moe
+from kt_kernel.ops._packed import PackedExperts
 
 
 def with_id(ids, value):

@@ -13,9 +13,9 @@ from reference import Case, assert_all_close, assert_close, relative_errors
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from kt_kernel import _core
-from kt_kernel._formats import FORMATS, WeightFormat
-from kt_kernel._methods import parse_method
-from kt_kernel._packed import PackedExperts, Placement
+from kt_kernel.ops._formats import FORMATS, WeightFormat
+from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.wrapper._methods import parse_method
 
 # Each method, its options, and how far from the BF16 layer its results lie at these sizes.
 METHODS = [

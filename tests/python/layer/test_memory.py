@@ -11,8 +11,8 @@ from reference import Case, assert_close
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel._ops import moe
-from kt_kernel._packed import PackedExperts
+from kt_kernel.ops._moe import moe
+from kt_kernel.ops._packed import PackedExperts
 
 MIB = 2**20
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from kt_kernel import _core
-from kt_kernel._adapters import Adapters, Lora
-from kt_kernel._tensors import as_core_float
+from kt_kernel.ops._adapters import Adapters, Lora
+from kt_kernel.ops._tensors import as_core_float
 
 LORA_NAMES = tuple(f"{projection}_lora_{factor}" for projection in ("gate", "up", "down") for factor in "ab")
 

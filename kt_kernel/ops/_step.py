@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from kt_kernel import _core
-from kt_kernel._adapters import SEPARATE, by_projection
-from kt_kernel._tensors import as_core_float, empty, require_tensor, share
+from kt_kernel.ops._adapters import SEPARATE, by_projection
+from kt_kernel.ops._tensors import as_core_float, empty, require_tensor, share
 
 Rule = Literal["exact", "skip", "contract"]
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kt_kernel._formats import SCALE_DTYPES, WeightFormat
-from kt_kernel._packed import PackedExperts, Projection
-from kt_kernel.hf._schemes import WHOLE, Encoding, Scheme
-from kt_kernel.hf._shards import StoredTensor
+from kt_kernel.formats._schemes import WHOLE, Encoding, Scheme
+from kt_kernel.formats._shards import StoredTensor
+from kt_kernel.ops._formats import SCALE_DTYPES, WeightFormat
+from kt_kernel.ops._packed import PackedExperts, Projection
 
 # The tensors of one matrix, or of a stack of matrices, by the suffix that each adds to its name.
 Parts = Mapping[str, StoredTensor]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kt_kernel.hf._shards import Shards
+from kt_kernel.formats._shards import Shards
 
 # More than any matrix has, so a group of this size spans its dimension.
 WHOLE = 1 << 17

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from kt_kernel import _step
-from kt_kernel._adapters import Adapters
-from kt_kernel._packed import PackedExperts, layer_of
-from kt_kernel._step import Call, Rule, Saved
-from kt_kernel._tensors import empty_like, restored
+from kt_kernel.ops import _step
+from kt_kernel.ops._adapters import Adapters
+from kt_kernel.ops._packed import PackedExperts, layer_of
+from kt_kernel.ops._step import Call, Rule, Saved
+from kt_kernel.ops._tensors import empty_like, restored
 
 _CALL = (
     "Tensor handle, Tensor x, Tensor expert_ids, Tensor routing_weights, "

@@ -9,8 +9,8 @@ from typing import Any, Literal, NoReturn
 import torch
 
 from kt_kernel import _core
-from kt_kernel._formats import SCALE_DTYPES, WeightFormat
-from kt_kernel._tensors import as_core_float, share
+from kt_kernel.ops._formats import SCALE_DTYPES, WeightFormat
+from kt_kernel.ops._tensors import as_core_float, share
 
 Projection = Literal["gate", "up", "down"]
 

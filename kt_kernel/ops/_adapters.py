@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kt_kernel._tensors import as_core_float
+from kt_kernel.ops._tensors import as_core_float
 
 # How the first of an op's three adapter pairs covers the gate and up projections.
 SEPARATE, CONCATENATED, INTERLEAVED = range(3)

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kt_kernel._formats import WeightFormat
-from kt_kernel._packed import PackedExperts, Projection
-from kt_kernel.hf._layout import Layout, rows_of
-from kt_kernel.hf._quantised import Quantised, companion_name, is_quantised, recognise
-from kt_kernel.hf._schemes import Scheme, scheme_of
-from kt_kernel.hf._shards import Shards, StoredTensor
+from kt_kernel.formats._quantised import Quantised, companion_name, is_quantised, recognise
+from kt_kernel.formats._schemes import Scheme, scheme_of
+from kt_kernel.formats._shards import Shards, StoredTensor
+from kt_kernel.ops._formats import WeightFormat
+from kt_kernel.ops._layout import Layout, rows_of
+from kt_kernel.ops._packed import PackedExperts, Projection
 
 # What families call one expert's matrices.
 PER_EXPERT_NAMES: dict[str, Projection] = {

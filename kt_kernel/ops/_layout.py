@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from kt_kernel._formats import WeightFormat
-from kt_kernel._packed import Epilogue, Projection
+from kt_kernel.ops._formats import WeightFormat
+from kt_kernel.ops._packed import Epilogue, Projection
 
 
 def rows_of(projection: Projection, intermediate_size: int, interleaved: bool) -> slice:

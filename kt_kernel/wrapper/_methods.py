@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from numbers import Integral
 
-from kt_kernel._formats import FORMATS, WeightFormat
+from kt_kernel.ops._formats import FORMATS, WeightFormat
 
 _SKIP_SUFFIX = "_SkipLoRA"
 _DEFAULT_GROUP_SIZE = 128

@@ -1,0 +1,1 @@
+"""Plumbing that every other folder may use. Nothing here is public."""

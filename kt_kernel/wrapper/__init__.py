@@ -1,0 +1,1 @@
+"""`KTMoEWrapper` and its parts. `kt_kernel.experts` exports it."""
