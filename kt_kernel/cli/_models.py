@@ -5,18 +5,18 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer
 
 
-def load_config(name: str) -> Any:
+def load_config(name: str, revision: str | None = None) -> Any:
     """Code that comes with a checkpoint is never run."""
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # Configs check themselves, with exceptions of many kinds.
         raise ValueError(f"cannot read the config of {name}: {error}") from error
 
 
-def load_tokenizer(name: str) -> Any:
-    config = load_config(name)
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
+    config = load_config(name, revision)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config, revision=revision, trust_remote_code=False)
     except Exception as error:
         raise ValueError(f"cannot read the tokenizer of {name}: {error}") from error
     # Without its files, transformers returns a tokenizer that knows only special tokens.

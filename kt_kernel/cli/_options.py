@@ -1,15 +1,19 @@
 """The command line. It imports nothing heavy, so help and mistakes are answered at once."""
 
 import argparse
+import csv
 import math
 import os
 from collections.abc import Callable, Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any, NoReturn
 
 from kt_kernel import _core
+from kt_kernel.cli._config import merged_with_file
 from kt_kernel.cli._settings import Settings
 from kt_kernel.cli._shapes import NAMED
+from kt_kernel.cli.data._records import FIELDS
 from kt_kernel.ops._formats import FORMATS
 
 ENGINES = ("kt-moe", "pytorch", "peft")
@@ -20,6 +24,10 @@ _MODEL_HELP = "a checkpoint folder, or a name on the Hugging Face Hub"
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        options, rest = super().parse_known_args(args, namespace)
+        return merged_with_file(options, self) if "config" in options else options, rest
 
 
 def _number(kind: type, wanted: str, allowed: Callable[[Any], bool]) -> Callable[[str], Any]:
@@ -87,6 +95,25 @@ def _encoding(text: str) -> str:
     return text
 
 
+def _dataset(text: str) -> str:
+    return _path(text) if os.path.isdir(_path(text)) else text
+
+
+def _date(text: str) -> str:
+    try:
+        return date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a date such as 2026-01-31") from None
+
+
+def _columns(text: str) -> dict[str, str]:
+    pairs = [part.partition("=") for part in next(csv.reader([_filled(text)], skipinitialspace=True))]
+    columns = {_one_of(FIELDS)(field.strip()): column.strip() for field, _, column in pairs}
+    if len(columns) < len(pairs) or not all(columns.values()):
+        raise argparse.ArgumentTypeError(f"{text!r} does not give each field once, as FIELD=COLUMN")
+    return columns
+
+
 def _add_placement(add: Callable[..., Any]) -> None:
     add("--threads", type=_count, metavar="N", help="threads in all (default: one for each usable core)")
     add("--pools", type=_count, metavar="N", help="tensor-parallel pools (default: one for each NUMA node)")
@@ -105,22 +132,39 @@ def _adder(group: Any) -> Callable[..., None]:
 
 def _train_options(parser: argparse.ArgumentParser) -> None:
     files = {"type": _path, "nargs": "+", "action": "extend", "metavar": "FILE"}
+    add = _adder(parser)
+    add("--config", type=_path, metavar="FILE", help="options in YAML, such as `rank: 8`; those typed here win")
+    add("--dry-run", action="store_true", help="show an example, the counts, the memory and the time; keep nothing")
+
     add = _adder(group := parser.add_argument_group("model and data"))
     add("--model", type=_model, help=f"{_MODEL_HELP} (default: a small demo model with random weights)")
-    add("--data", **files, help="JSON, JSON Lines or plain text (default: made-up demo text)")
+    add("--data", **files, help="JSON, JSON Lines, CSV, Parquet, Arrow or plain text (default: made-up demo text)")
+    add("--dataset", type=_dataset, metavar="NAME", help="on the Hugging Face Hub, or a folder that `datasets` loads")
+    add("--subset", type=_filled, metavar="NAME", help="of --dataset, if it has several")
+    add("--split", type=_filled, metavar="NAME", help="of --dataset, or a slice such as train[:1000]")
+    add("--columns", type=_columns, metavar="F=C,F=C", help="a field's column, as in prompt=Title,completion=Body")
     either = _adder(group.add_mutually_exclusive_group())
     either("--eval-data", **files, help="held-out records")
-    either("--eval-fraction", type=_fraction, metavar="X", help="or this share of --data, up to 256 examples")
+    either("--eval-split", type=_filled, metavar="NAME", help="or this split of --dataset")
+    either("--eval-fraction", type=_fraction, metavar="X", help="or this share of the data, up to 256 examples")
     add("--encoding", type=_encoding, help="of the data files (default: UTF-8, -16 or -32, as found)")
     add("--skip-bad-records", action="store_true", help="count them and go on, where the default is to stop")
     add("--chat-template", type=_path, metavar="FILE", help="a Jinja template, in place of the tokenizer's")
+    add("--date", type=_date, metavar="YYYY-MM-DD", help="for a template that prints one (default: the first day's)")
     add("--max-length", type=_length, metavar="N", help="tokens in an example")
+
+    add = _adder(parser.add_argument_group("what is learned"))
+    add("--assistant-only", action="store_true", help="of a chat, learn the assistant's turns alone")
+    add("--packing", action="store_true", help="fill rows of --max-length with examples, which do not see each other")
+    add("--dpo", action="store_true", help="learn from chosen and rejected answers, with the base as the reference")
+    add("--beta", type=_positive, metavar="X", help="how closely DPO keeps to the base")
 
     add = _adder(group := parser.add_argument_group("results"))
     either = _adder(group.add_mutually_exclusive_group())
     either("--output", type=_filled, metavar="FOLDER", help="for a new run (default: output/run-N)")
     either("--resume", type=_filled, metavar="FOLDER", help="continue that run, with its settings")
     add("--save-steps", type=_count, metavar="N", help="steps between checkpoints")
+    add("--report-to", type=_list_of(_filled), metavar="A,B", help="tensorboard, wandb, mlflow or another tracker")
 
     add = _adder(parser.add_argument_group("LoRA"))
     add("--rank", type=_rank, metavar="N", help="of every adapter")
@@ -136,7 +180,7 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     either("--steps", type=_count, metavar="N", help="or a number of optimiser steps")
     add("--batch-size", type=_count, metavar="N", help="examples in a forward pass")
     add("--accumulation", type=_count, metavar="N", help="batches in a step")
-    add("--learning-rate", type=_positive, metavar="X", help="AdamW's peak rate")
+    add("--learning-rate", type=_positive, metavar="X", help="AdamW's peak rate; --dpo starts from 2e-05")
     add("--schedule", choices=("cosine", "linear", "constant"), help="of the rate, after the warm-up")
     add("--warmup", type=_fraction, metavar="X", help="share of the steps")
     add("--weight-decay", type=_not_negative, metavar="X", help="(default: 0)")

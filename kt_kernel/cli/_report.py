@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,22 @@ from kt_kernel.base._files import staged_file
 def say(label: str, text: str) -> None:
     if os.environ.get("RANK", "0") == "0":  # Under torchrun, one process speaks for all.
         print(f"{label:<14}{text}", flush=True)
+
+
+class Tally:
+    """Counts what befell records, and remembers the first of each kind."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._firsts: dict[str, object] = {}
+
+    def add(self, fate: str, where: object) -> None:
+        self._counts[fate] += 1
+        self._firsts.setdefault(fate, where)
+
+    def print(self) -> None:
+        for fate, count in self._counts.items():
+            say("", f"{count:,} {fate}; the first is {self._firsts[fate]}")
 
 
 def size(count: float) -> str:

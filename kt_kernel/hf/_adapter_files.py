@@ -76,7 +76,7 @@ def _read_config(file: Path, extras_file: Path | None, weights: Path | None) -> 
             raise ValueError(f"it has version {saved['version']}, and this kt-moe reads version {_EXTRAS_VERSION}")
         if weights is None or saved["weights_xxh3_128"] != _digest(weights):
             message = f"{extras_file} was saved with other weights, so its lora_dropout and skip_lora do not apply"
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(f"{message}. Unless another program saved over it, {weights} is damaged", stacklevel=4)
             return config, None
         config.lora_dropout = config.lora_dropout or saved["lora_dropout"]
         return config, Extras(saved["skip_lora"], saved["halves"])

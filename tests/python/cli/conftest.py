@@ -1,7 +1,9 @@
-import json
+import time
 from dataclasses import dataclass
 
 import pytest
+import torch
+from cli_support import SUMS, write_lines
 from tiny_models import write_tiny_checkpoint
 
 from kt_kernel.cli import main
@@ -39,7 +41,9 @@ def kt_moe(capsys, monkeypatch, tmp_path):
             status = stop.code
         return Outcome(status, *capsys.readouterr())
 
-    return run
+    threads = torch.get_num_threads()
+    yield run
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +53,35 @@ def cli_checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def sums(tmp_path):
-    path = tmp_path / "sums.jsonl"
-    records = [{"prompt": f"{a} + {b} =", "completion": f" it is {a + b}"} for a in range(8) for b in range(5, 10)]
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
+    return write_lines(tmp_path / "sums.jsonl", SUMS)
+
+
+@pytest.fixture
+def zone():
+    with pytest.MonkeyPatch.context() as patch:
+        yield lambda name: (patch.setenv("TZ", name), time.tzset())
+    time.tzset()
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes bytes, a text, or a list as JSON Lines."""
+
+    def write(content, name="data.jsonl"):
+        if isinstance(content, list):
+            return write_lines(tmp_path / name, content)
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def train_on(kt_moe, cli_checkpoint):
+    common = ("--model", cli_checkpoint, "--rank", 3, "--learning-rate", 0.01, "--dtype", "float32", "--threads", 1)
+    return lambda *options: kt_moe("train", *common, *options)
+
+
+@pytest.fixture
+def train(train_on, sums):
+    return lambda *options: train_on("--data", sums, *options)

@@ -1,29 +1,30 @@
 import gzip
 import json
+import os
+from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from tiny_models import tiny_tokenizer
 
-from kt_kernel.cli._examples import hold_out, read_examples
-from kt_kernel.cli._records import read_records
 from kt_kernel.cli._settings import Settings
+from kt_kernel.cli.data import _json, _sources, _text
 
 ASK, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 SYSTEM = {"role": "system", "content": "S"}
 ONE, TWO = '{"text": "café, //x"}', '{"text": "a\\nb,]"}'
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="data.jsonl"):
-        if isinstance(content, list):
-            content = "".join(json.dumps(record) + "\n" for record in content)
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tmp_path / name
+def read_records(path, **options):
+    return list(_sources.read_records(path, Settings(**options)))
 
-    return write
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    """Records of up to 200 characters, in chunks of 16 bytes: every window and every chunk ends somewhere awkward."""
+    monkeypatch.setattr(_text, "_CHUNK", 16)
+    monkeypatch.setattr(_json, "LONGEST", 200)
+    monkeypatch.setattr(_json, "_AHEAD", 220)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,7 @@ def write(tmp_path):
     ],
 )
 def test_each_layout_gives_its_prompt_and_target(write, record, kind, prompt, target):
-    assert [(r.line, r.kind, r.prompt, r.target) for r in read_records(write([record] * 2))] == [
+    assert [(r.place.number, r.kind, r.prompt, r.target) for r in read_records(write([record] * 2))] == [
         (line, kind, prompt, target) for line in (1, 2)
     ]
 
@@ -69,7 +70,7 @@ def test_files_read_the_same_however_they_were_saved(write, encoding, newline):
         (f'{{"version": 1,\n"data": [\n{ONE},\n\n{TWO}]}}', [3, 5]),
     ]:
         records = read_records(write(text.replace("\n", newline).encode(encoding)))
-        assert [(r.line, r.target) for r in records] == list(zip(lines, ["café, //x", "a\nb,]"], strict=True))
+        assert [(r.place.number, r.target) for r in records] == list(zip(lines, ["café, //x", "a\nb,]"], strict=True))
     plain = write("[1] café\n\n  b\n \n".replace("\n", newline).encode(encoding), "data.txt")
     assert [record.target for record in read_records(plain)] == ["[1] café\n\n  b"]
 
@@ -77,7 +78,7 @@ def test_files_read_the_same_however_they_were_saved(write, encoding, newline):
 def test_compressed_misnamed_and_legacy_files_are_read(write):
     assert read_records(write(gzip.compress(ONE.encode()), "data.jsonl.gz"))[0].target == "café, //x"
     assert read_records(write(ONE, "data.txt"))[0].target == "café, //x"
-    assert read_records(write(ONE.encode("cp1252")), "cp1252")[0].target == "café, //x"
+    assert read_records(write(ONE.encode("cp1252")), encoding="cp1252")[0].target == "café, //x"
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -110,6 +111,12 @@ def test_any_text_survives_with_or_without_trailing_commas(tmp_path_factory, tex
         (json.dumps({"train": [{"text": "a"}], "test": [{"text": "b"}]}), "several lists"),
         (b'{"text": "caf\xe9"}', "0xe9 .* --encoding"),
         ("\0", "NUL"),
+        (json.dumps({"messages": [ASK, REPLY | {"weight": 0.5}]}), '"weight" must be 0 or 1'),
+        (json.dumps({"messages": [ASK, REPLY | {"tool_calls": [{"name": "f", "arguments": "{x"}]}]}), "invalid JSON"),
+        ('{"prompt": "Q", "chosen": "A", "rejected": "B"}', "pairs need --dpo"),
+        pytest.param('{"text": "a", "id": %s}' % ("[" * 100 + "]" * 100), "limit of 100 levels", id="nested"),
+        pytest.param('{"id": %s' % ('{"id": ' * 50_000), "limit of 100 levels", id="nested objects"),
+        pytest.param("[" * 50_000, "limit of 100 levels", id="nested arrays"),
     ],
 )
 def test_a_bad_record_is_reported_with_its_line(write, bad, cause):
@@ -123,7 +130,7 @@ def test_a_bad_record_is_reported_with_its_line(write, bad, cause):
     [
         ("\n", "a.txt", "no records"),
         ("[]", "a.json", "no records"),
-        ("a,b", "a.csv", "not read"),
+        ("a,b", "a.xlsx", "not read"),
         (b"\x1f\x8bx", "a.gz", "damaged"),
     ],
 )
@@ -132,51 +139,103 @@ def test_an_unusable_file_is_refused(write, content, name, cause):
         read_records(write(content, name))
 
 
-def decoded(path, tokenizer, **options):
-    """Each example's text, and the part of it that the loss covers."""
-    return [
-        (tokenizer.decode(example["input_ids"]), tokenizer.decode([t for t in example["labels"] if t >= 0]))
-        for example in read_examples([path], tokenizer, Settings(**options))
-    ]
+CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
 
 
-def test_the_loss_covers_completions_and_not_prompts(write):
-    path = write([{"prompt": "Q", "completion": " A"}, {"instruction": "Q", "output": "A"}, {"messages": [ASK, REPLY]}])
-    chat = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nA<|im_end|>\n"
-    assert decoded(path, tiny_tokenizer()) == [("Q A<|im_end|>", " A<|im_end|>"), (chat, "A<|im_end|>\n"), (chat, chat)]
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "assistant", "tool_calls": json.dumps([CALL])},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"x":1}'}}]},
+        {"role": "assistant", "tool_calls": [{"name": "f", "arguments": '{"x": 1}'}]},
+        {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": '{"x": 1}'}},
+        {"from": "function_call", "value": '{"name": "f", "arguments": {"x": 1}}'},
+    ],
+)
+def test_every_spelling_of_a_tool_call_gives_the_same_turn(write, turn):
+    turns = [ASK, turn, {"role": "function", "content": "R"}, REPLY | {"tool_calls": []}]
+    tools = [json.dumps({"type": "function", "function": {"name": "f", "parameters": '{"type": "object"}'}})]
+    (record,) = read_records(write([{"messages": turns, "tools": tools}]))
+    called = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+    assert record.target == [ASK, called, {"role": "tool", "content": "R"}, REPLY]
+    assert record.tools == [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 
 
-def test_only_chat_records_need_a_template_that_takes_them(write):
-    tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = None
-    alpaca = {"instruction": "Q", "output": "A"}
-    assert decoded(write([alpaca]), tokenizer) == [("user:\nQ\n\nassistant:\nA<|im_end|>", "A<|im_end|>")]
-    with pytest.raises(ValueError, match=r"line 2: .*--chat-template"):
-        decoded(write([alpaca, {"messages": [ASK, REPLY]}]), tokenizer)
-    tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
-    with pytest.raises(ValueError, match=r"line 1: .*roles must alternate"):
-        decoded(write([alpaca]), tokenizer)
+OTHER = REPLY | {"content": "B"}
 
 
-@pytest.mark.parametrize("length", [2, 4, 5, 9, 10])
-def test_every_token_of_a_long_text_is_predicted_once(write, length):
-    tokenizer = tiny_tokenizer()
-    examples = read_examples([write("abcdefgh", "a.txt")], tokenizer, Settings(max_length=length))
-    assert all(2 <= len(example["input_ids"]) <= length for example in examples)
-    assert tokenizer.decode([t for example in examples for t in example["labels"][1:]]) == "bcdefgh<|im_end|>"
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"prompt": "Q", "chosen": " A", "rejected": " B"}, ("Q", " A", " B")),
+        ({"chosen": "Q: so?\nA: yes", "rejected": "Q: so?\nA: yonder"}, ("Q: so?\nA:", " yes", " yonder")),
+        ({"prompt": [ASK], "chosen": [REPLY], "rejected": [OTHER]}, ([ASK], [REPLY], [OTHER])),
+        ({"prompt": [ASK], "chosen": "A", "rejected": "B"}, ([ASK], [REPLY], [OTHER])),
+        ({"prompt": "Q", "chosen": REPLY, "rejected": OTHER}, ([ASK], [REPLY], [OTHER])),
+        ({"chosen": [ASK, REPLY], "rejected": [ASK, OTHER]}, ([ASK], [REPLY], [OTHER])),
+        (
+            {"prompt": "Q", "messages": [ASK, REPLY], "chosen": [ASK, REPLY], "rejected": [ASK, OTHER]},
+            ([ASK], [REPLY], [OTHER]),
+        ),
+        ({"conversations": [ASK], "chosen": REPLY, "rejected": OTHER}, ([ASK], [REPLY], [OTHER])),
+        ({"system": "S", "question": "Q", "chosen": "A", "rejected": "B"}, ([SYSTEM, ASK], [REPLY], [OTHER])),
+    ],
+)
+def test_each_layout_of_a_pair_gives_its_prompt_and_sides(write, record, expected):
+    (found,) = read_records(write([record]), dpo=True)
+    assert (found.prompt, found.target, found.rejected) == expected
 
 
-def test_whatever_is_cut_or_left_out_is_reported(write, capsys):
-    path = write([{"prompt": "ab", "completion": "cdef"}, {"text": ""}, {"prompt": "abcd", "completion": "e"}])
-    assert decoded(path, tiny_tokenizer(), max_length=4, skip_bad_records=True) == [("abcd", "cd")]
-    _, bad, cut, dropped = capsys.readouterr().out.splitlines()
-    assert ("line 2" in bad, cut.endswith("line 1"), dropped.endswith("line 3")) == (True, True, True)
+@pytest.mark.parametrize(
+    ("columns", "prompt", "target"),
+    [
+        ({"prompt": "title", "completion": "Text"}, "T", "X"),
+        ({"text": "Title"}, "", "T"),
+        ({"instruction": "title"}, [ASK | {"content": "T\n\nI"}], [REPLY | {"content": "O"}]),
+    ],
+)
+def test_named_columns_take_the_place_of_the_usual_ones(write, columns, prompt, target):
+    path = write([{"Title": "T", "text": "X", "input": "I", "output": "O", "messages": [ASK, REPLY]}])
+    (record,) = read_records(path, columns=columns)
+    assert (record.prompt, record.target) == (prompt, target)
+    with pytest.raises(ValueError, match=r'line 1: --columns names "rules", and this record has Title'):
+        read_records(path, columns=columns | {"system": "rules"})
 
 
-def test_copies_of_held_out_examples_are_not_trained_on():
-    examples = [{"input_ids": [number % 10]} for number in range(30)]
-    training, held_out = hold_out(examples, 0.2, seed=0)
-    assert (len(training), len(held_out)) == (24, 2)
-    assert not any(example in held_out for example in training)
-    with pytest.raises(ValueError, match="--eval-fraction 0"):
-        hold_out(examples[:1] * 3, 0.2, seed=0)
+@settings(max_examples=80, suppress_health_check=list(HealthCheck))
+@given(
+    st.lists(st.text('ab/*#",]}\\\n\r é😀', min_size=1, max_size=9).filter(str.strip), min_size=1, max_size=40),
+    st.sampled_from([("", ""), ("[", "]"), ('{"ids": [1], "data": [', '], "v": {"w": 2},}')]),
+    st.sampled_from(["}", ",}", ' /* " */}']),
+    st.sampled_from(["utf-8", "utf-16"]),
+)
+def test_a_file_of_many_windows_gives_the_same_records_and_lines(write, small_limits, texts, around, end, encoding):
+    lines = [json.dumps({"text": text}, ensure_ascii=False)[:-1] + f'{end}, // a " remark' for text in texts]
+    records = read_records(write("\r\n".join([around[0], *lines, around[1]]).encode(encoding), "data.json"))
+    assert [(record.place.number, record.target) for record in records] == list(enumerate(texts, 2))
+
+
+@pytest.mark.parametrize(
+    "form", ['{"text": "%s"}', '{"id": "%s", "text": "a"}', '{"a": 1, "b": "%s', '"%s"', '{"data": [{"text": "%s"}]}']
+)
+@pytest.mark.parametrize("length", [201, 2000])
+def test_a_record_past_the_limit_is_refused_wherever_the_window_ends(write, small_limits, form, length):
+    with pytest.raises(ValueError, match=r"line 31: .*longer than the limit"):
+        read_records(write(f"{ONE}\n" * 30 + form % ("a" * length)))
+
+
+@settings(max_examples=60, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.text("ab \té😀", max_size=20), max_size=9).filter(lambda lines: "".join(lines).strip()))
+def test_plain_text_is_the_same_in_chunks(write, small_limits, lines):
+    records = read_records(write("\r\n".join(lines) + "\x1a", "a.txt"))
+    assert "".join(record.target for record in records) == "\n".join(lines).lstrip("\n").rstrip()
+    assert [record.continues for record in records] == [True] * (len(records) - 1) + [False]
+
+
+def test_a_pipe_is_read():
+    reader, writer = os.pipe()
+    os.write(writer, gzip.compress(ONE.encode()))
+    os.close(writer)
+    assert read_records(Path(f"/dev/fd/{reader}"))[0].target == "café, //x"
+    os.close(reader)

@@ -1,35 +1,20 @@
 import json
 import re
-import signal
 from pathlib import Path
 
 import pytest
 import torch
+from cli_support import adapter, loss_table, losses
 from peft import PeftModel
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_models import write_tiny_checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
-from kt_kernel.cli import _train
-from kt_kernel.cli._progress import Progress
+from kt_kernel.cli import _settings, _train
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-
-
-@pytest.fixture
-def train(kt_moe, cli_checkpoint, sums):
-    common = ("--model", cli_checkpoint, "--data", sums, "--rank", 3, "--learning-rate", 0.01, "--dtype", "float32")
-    return lambda *options: kt_moe("train", *common, *options)
-
-
-def losses(outcome):
-    assert outcome.status == 0, outcome.err
-    return [float(number) for number in re.findall(r"\d+\.\d+", outcome.line("held-out loss"))]
-
-
-def adapter(folder):
-    return load_file(Path(folder, "adapter", "adapter_model.safetensors"))
 
 
 def test_the_demo_learns_and_leaves_an_adapter_that_stock_peft_loads(kt_moe):
@@ -68,46 +53,6 @@ def test_the_reported_losses_are_those_of_stock_peft_on_the_completions(train, c
     assert after < 0.8 * before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_resumes_to_the_same_bits(train, kt_moe, monkeypatch, number):
-    options = ("--steps", 6, "--batch-size", 5, "--accumulation", 2, "--dropout", 0.1, "--gradient-checkpointing")
-    whole = train(*options, "--output", "whole")
-    begin = Progress.on_step_begin
-
-    def interrupt(self, args, state, control, **extras):
-        begin(self, args, state, control)
-        if state.global_step == 2:
-            signal.raise_signal(number)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Progress, "on_step_begin", interrupt)
-        stopped = train(*options, "--output", "parts")
-    assert stopped.status == 130
-    assert stopped.line("stopped").endswith("kt-moe train --resume parts")
-    Path("parts/checkpoints/checkpoint-5").mkdir()  # As a kill during a later save leaves it.
-    Path("parts/checkpoints/checkpoint-5/trainer_state.json").write_text('{"global_st')
-
-    resumed = kt_moe("train", "--resume", "parts")
-    assert resumed.line("resuming").startswith("after step 3")
-    assert losses(resumed) == losses(whole)
-    torch.testing.assert_close(adapter("parts"), adapter("whole"), rtol=0, atol=0)
-
-
-def test_a_run_is_never_overwritten_or_resumed_on_other_terms(train, kt_moe, sums):
-    assert train("--steps", 2).line("adapter") == "output/run-1/adapter"
-    first = adapter("output/run-1")
-    assert train("--steps", 1, "--eval-fraction", 0).line("adapter") == "output/run-2/adapter"
-    assert "--resume output/run-1" in train("--output", "output/run-1").cause
-    assert "--rank cannot change" in kt_moe("train", "--resume", "output/run-1", "--rank", 4).cause
-    finished = kt_moe("train", "--resume", "output/run-1")
-    assert (finished.status, "tokens/s" in finished.out) == (0, False)
-    torch.testing.assert_close(adapter("output/run-1"), first, rtol=0, atol=0)
-    assert "4/4" in kt_moe("train", "--resume", "output/run-1", "--steps", 4).err
-    assert "beyond the 3 steps" in kt_moe("train", "--resume", "output/run-1", "--steps", 3).cause
-    sums.write_text(sums.read_text().replace("it is", "it was"))
-    assert "has changed" in kt_moe("train", "--resume", "output/run-1").cause
-
-
 @pytest.mark.parametrize("skip", [False, True])
 def test_skip_lora_trains_everything_but_the_experts(train, skip):
     assert train("--steps", 2, "--pools", 2, "--output", "run", *["--skip-lora"] * skip).status == 0
@@ -139,7 +84,7 @@ def test_an_option_that_needs_ranks_or_a_gpu_is_refused_without_them(train, monk
 def test_resident_experts_are_chosen_and_the_run_learns_alike_with_the_cpu_standing_in(train, monkeypatch):
     chosen, choose = [], kt_kernel.choose_gpu_experts
     expected = losses(train())
-    monkeypatch.setattr(_train, "_open", lambda options: _train.open_run(vars(options)))
+    monkeypatch.setattr(_settings, "_checked", lambda settings, given: settings)
     monkeypatch.setattr(kt_kernel, "choose_gpu_experts", lambda model: chosen.extend(choose(model).values()))
     found = losses(train("--gpu-experts", 2))
     assert [len(ids) for ids in chosen] == [2, 2]
@@ -188,7 +133,46 @@ def test_a_diverged_run_stops_and_saves_nothing_broken(train):
         (("--target-modules", "absent_proj"), "absent_proj"),
         (("--target-modules", "down_proj", "--skip-lora"), "nothing is left to train"),
         (("--output", "sums.jsonl"), "sums.jsonl"),
+        (("--split", "test"), "--split needs --dataset"),
+        (("--beta", "0.2"), "--beta needs --dpo"),
+        (("--dpo",), 'line 1: a record needs "chosen" and "rejected"'),
+        (("--dpo", "--packing"), "does not go with --packing"),
+        (("--columns", "promt=a"), "'promt' is not one of"),
+        (("--columns", "prompt"), "FIELD=COLUMN"),
+        (("--date", "31/01/2026"), "not a date"),
+        (("--report-to", "nobody"), "--report-to nobody: no such tracker"),
+        (("--dry-run", "--resume", "run"), "for a new run"),
+        (("--config", "absent.yaml"), "absent.yaml: No such file"),
     ],
 )
 def test_bad_input_gives_one_line_with_the_cause(train, options, cause):
     assert cause in train(*options).cause
+    assert not list(Path().glob("output/*"))
+
+
+def test_packages_that_are_too_old_are_named(train, monkeypatch):
+    monkeypatch.setattr(_train, "version", lambda name: "0.24.0" if name == "trl" else "99")
+    assert train().cause.endswith("cannot use trl 0.24.0: pip install 'trl>=1.20'")
+
+
+def test_the_losses_reach_the_table_the_plot_and_a_tracker(train):
+    before, after = losses(train("--output", "run", "--batch-size", 13, "--report-to", "tensorboard"))
+    first, *steps = loss_table("run")
+    assert [row["step"] for row in (first, *steps)] == ["0", "1", "2", "3"]
+    assert [float(row["held_out_loss"]) for row in (first, steps[-1])] == pytest.approx([before, after], abs=1e-4)
+    assert float(steps[0]["loss"]) == pytest.approx(before, rel=0.1)
+    events = EventAccumulator(str(next(Path("run/runs").iterdir()))).Reload().Scalars("train/loss")
+    assert [event.value for event in events] == pytest.approx([float(row["loss"]) for row in steps])
+    assert Path("run/loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_dry_run_shows_what_would_be_learned_and_keeps_nothing(train_on, write):
+    records = [{"prompt": f"\x1b{number}:", "completion": "ab"} for number in range(10)]
+    options = ("--eval-fraction", 0, "--epochs", 2, "--accumulation", 2, "--output", "deep/run", "--dry-run")
+    outcome = train_on("--data", write(records), *options)
+    assert outcome.status == 0, outcome.err
+    assert "| \\x1b0:[[ab<|im_end|>]]\n" in outcome.out
+    assert outcome.line("tokens").startswith("30 of 60 are learned; 6 to 6 in an example")
+    assert re.match(r"about \d+:\d\d:\d\d for 4 steps", outcome.line("time"))
+    assert re.match(r"[\d.]+ [MG]B at the peak", outcome.line("memory"))
+    assert [path.name for path in Path().iterdir()] == ["data.jsonl"]

@@ -10,9 +10,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
-from kt_kernel.cli._ranks import is_first_rank, on_any_rank
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from kt_kernel.cli.training._ranks import is_first_rank, on_any_rank
 
 
 class Progress(TrainerCallback):
@@ -29,18 +27,21 @@ class Progress(TrainerCallback):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """The first Ctrl-C or SIGTERM ends the step and saves a checkpoint; a second acts at once."""
-        previous = {number: signal.getsignal(number) for number in _SIGNALS}
+        """The first Ctrl-C, SIGTERM or hang-up ends the step and saves a checkpoint; a second one acts at once."""
+        previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+        if previous[signal.SIGHUP] == signal.SIG_IGN:  # under nohup
+            del previous[signal.SIGHUP]
 
         def restore() -> None:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-        def stop(*_: Any) -> None:
+        def stop(number: int, _: Any) -> None:
             self.stopping = True
-            restore()
+            if number != signal.SIGHUP:  # A closing terminal sends it twice.
+                restore()
 
-        for number in _SIGNALS:
+        for number in previous:
             signal.signal(number, stop)
         try:
             yield

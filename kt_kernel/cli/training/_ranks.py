@@ -2,13 +2,15 @@
 
 import atexit
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from kt_kernel.distributed._ranks import host_group, is_initialised, rank_and_world_size
+
+_Result = TypeVar("_Result")
 
 
 def count_ranks() -> int:
@@ -44,11 +46,17 @@ def on_any_rank(condition: bool) -> bool:
     return bool(count)
 
 
-@contextmanager
-def first_rank_first() -> Iterator[None]:
-    """The others then find the files that it wrote."""
-    if not is_first_rank():
-        on_any_rank(False)
-    yield
+def from_first_rank(work: Callable[[], _Result]) -> _Result:
+    """The first rank does the work. Every rank gets its result, or its error."""
+    if count_ranks() == 1:
+        return work()
+    outcome: list[Any] = [None, None]
     if is_first_rank():
-        on_any_rank(False)
+        try:
+            outcome[0] = work()
+        except Exception as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, src=0, group=host_group())
+    if outcome[1]:
+        raise outcome[1]
+    return outcome[0]

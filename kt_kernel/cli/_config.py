@@ -1,0 +1,78 @@
+"""`kt-moe train --config`: options from a YAML file, checked by the parser that checks typed ones."""
+
+import csv
+import io
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kt_kernel.cli._settings import Settings
+
+_LARGEST = 2**20
+_NAMES = {field.name for field in fields(Settings)} - {"rules"} | {"output", "resume", "dry_run"}
+_SWITCHES = {field.name for field in fields(Settings) if field.type is bool} | {"dry_run"}
+_REPEATED = {"data", "eval_data"}
+# A typed option also overrides the file's alternatives to it.
+_ALTERNATIVES = ({"epochs", "steps"}, {"output", "resume"}, {"eval_data", "eval_split", "eval_fraction"})
+
+
+def _text(node: yaml.Node) -> str:
+    """As it was written: YAML's own types would make a string of 1e-4, and 8 of 010."""
+    if not isinstance(node, yaml.ScalarNode):
+        raise ValueError("a list or mapping is not expected here")
+    return node.value
+
+
+def _arguments(name: str, value: yaml.Node) -> list[str]:
+    option = f"--{name.replace('_', '-')}"
+    if value.tag.endswith(":null"):
+        return []
+    if name in _SWITCHES:
+        if (word := _text(value).lower()) not in yaml.SafeLoader.bool_values:
+            raise ValueError(f"{name} must be true or false, not {word!r}")
+        return [option] * yaml.SafeLoader.bool_values[word]
+    if isinstance(value, yaml.MappingNode) and name == "columns":
+        csv.writer(row := io.StringIO()).writerow(f"{_text(field)}={_text(column)}" for field, column in value.value)
+        return [f"{option}={row.getvalue().strip()}"]
+    if isinstance(value, yaml.SequenceNode) and name in (*_REPEATED, "target_modules", "report_to"):
+        items = list(map(_text, value.value))
+        return [f"{option}={item}" for item in (items if name in _REPEATED or not items else [",".join(items)])]
+    return [f"{option}={_text(value)}"]
+
+
+def _read(path: Path) -> list[str]:
+    with path.open("rb") as file:
+        if len(data := file.read(_LARGEST + 1)) > _LARGEST:
+            raise ValueError("it is larger than the limit of 1 MB")
+    root = yaml.compose(data, yaml.SafeLoader)
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError("it must hold options and their values, such as `rank: 8`")
+    arguments: dict[str, list[str]] = {}
+    for key, value in root.value:
+        try:
+            name = _text(key).strip().lower().lstrip("-").replace("-", "_")
+            if name not in _NAMES:
+                similar = "".join(f"; is it {other}?" for other in get_close_matches(name, _NAMES, 1))
+                raise ValueError(f"there is no option {key.value}{similar}")
+            if name in arguments:
+                raise ValueError(f"{name} is given twice")
+            arguments[name] = _arguments(name, value)
+        except ValueError as error:
+            raise ValueError(f"line {key.start_mark.line + 1}: {error}") from None
+    return [argument for of_one in arguments.values() for argument in of_one]
+
+
+def merged_with_file(options: Namespace, parser: ArgumentParser) -> Namespace:
+    typed: dict[str, Any] = vars(options)
+    path = typed.pop("config")
+    parser.prog += f": {path}"
+    try:
+        stored = vars(parser.parse_args(_read(Path(path))))
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        parser.error(getattr(error, "strerror", None) or " ".join(str(error).split()))
+    overridden = {name for names in _ALTERNATIVES if names & typed.keys() for name in names}
+    return Namespace(**{name: value for name, value in stored.items() if name not in overridden} | typed)

@@ -1,0 +1,122 @@
+"""From checked records to a saved adapter."""
+
+import math
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerState
+
+import kt_kernel
+from kt_kernel.base._files import staged_folder
+from kt_kernel.cli._models import load_tokenizer
+from kt_kernel.cli._report import say
+from kt_kernel.cli.data._sources import Records
+from kt_kernel.cli.data._store import Examples, PackedRows
+from kt_kernel.cli.data._text import read_chunks
+from kt_kernel.cli.training import _dry_run
+from kt_kernel.cli.training._checkpoints import STATE, Saver, advice_to_resume, last_whole
+from kt_kernel.cli.training._data import make_examples
+from kt_kernel.cli.training._folder import Run
+from kt_kernel.cli.training._integrity import explaining_failure
+from kt_kernel.cli.training._losses import write_losses
+from kt_kernel.cli.training._model import identify_base, load_model
+from kt_kernel.cli.training._progress import Progress
+from kt_kernel.cli.training._ranks import from_first_rank, on_any_rank
+from kt_kernel.cli.training._trainers import PreferenceTrainer, Trainer, trackers
+
+_NOT_FINITE = "the model's outputs are not finite after step {}, so it is not saved: lower the rate"
+
+
+def train(run: Run, name: str, records: list[Records], device: torch.device, is_dry: bool, until: ExitStack) -> int:
+    settings, is_resumed = run.settings, run.digest is not None
+    trackers(settings)
+    tokenizer = load_tokenizer(name, run.revision)
+    if settings.chat_template:
+        tokenizer.chat_template = "".join(read_chunks(Path(settings.chat_template)))
+    training, held_out = make_examples(run, records, tokenizer, until)
+    rows = PackedRows(training, settings.max_length, settings.seed) if settings.packing else training
+    if settings.packing:
+        say("packing", f"{len(rows):,} rows, {rows.lengths.mean() / settings.max_length:.0%} full")
+    if is_dry:
+        _dry_run.show_examples(training, tokenizer)
+    trainer = (PreferenceTrainer if settings.dpo else Trainer)(run, load_model(name, run, device), tokenizer, rows)
+    if settings.packing:
+        trainer.require_packed_examples_apart()
+    if settings.gpu_experts:
+        trainer.choose_gpu_experts(training)
+    if is_dry:
+        _dry_run.measure(trainer)
+        return 0
+
+    if held_out and not run.model_files:
+        _score_base(run, trainer, held_out)
+    run.model_files, run.revision = from_first_rank(lambda: identify_base(name, run))
+    step, checkpoint = from_first_rank(lambda: last_whole(run))
+    if step > trainer.total_steps:
+        raise ValueError(f"{run.folder} is at step {step}, beyond the {trainer.total_steps} steps asked for")
+    if is_resumed:
+        say(
+            "resuming", f"after step {step}, from {checkpoint}" if checkpoint else "from the start: no whole checkpoint"
+        )
+    if held_out:
+        say("held-out loss", f"{run.loss_before:.4f} before training")
+    from_first_rank(run.save)
+    if not _take_steps(run, trainer, step, checkpoint):
+        on_any_rank(False)  # torchrun ends every rank once one has left.
+        say("stopped", f"after step {trainer.state.global_step}; continue with: {run.resume_command}")
+        return 130
+    _finish(run, trainer, tokenizer, held_out)
+    return 0
+
+
+def _score_base(run: Run, trainer: Trainer, held_out: Examples) -> None:
+    """New adapters change nothing. A run of version 1 has no checksums, and only this loss can vouch for its base."""
+    loss = trainer.held_out_scores(held_out)["loss"]
+    if run.loss_before is None:
+        run.loss_before = loss
+    elif not math.isclose(loss, run.loss_before, rel_tol=0.01):
+        cause = f"its held-out loss was {run.loss_before:.4f} and is {loss:.4f}"
+        raise ValueError(f"the base model has changed since {run.folder} began: {cause}")
+
+
+def _take_steps(run: Run, trainer: Trainer, step: int, checkpoint: Path | None) -> bool:
+    """False if a signal stopped them."""
+    total = trainer.total_steps
+    if checkpoint and step == total:  # The trainer would take one step more.
+        trainer.model.load_adapter(str(checkpoint), trainer.model.active_adapter)
+        trainer.state = TrainerState.load_from_json(str(checkpoint / STATE))
+        return True
+
+    def check() -> None:
+        if on_any_rank(not trainer.is_finite()):
+            raise RuntimeError(_NOT_FINITE.format(trainer.state.global_step))
+
+    trainer.add_callback(progress := Progress())
+    trainer.add_callback(saver := Saver(run, check))
+    with progress.watching(), saver.watching():
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    say("speed", f"{progress.speed} on the {kt_kernel.isa()} tier, over {progress.seconds:,.1f} s")
+    return trainer.state.global_step == total
+
+
+def _finish(run: Run, trainer: Trainer, tokenizer: Any, held_out: Examples) -> None:
+    scores = trainer.held_out_scores(held_out) if held_out else {}
+    if not math.isfinite(scores.get("loss", 0)):
+        raise RuntimeError(_NOT_FINITE.format(trainer.state.global_step))
+
+    def save() -> None:
+        with staged_folder(folder) as draft, explaining_failure(folder, draft, advice_to_resume(run)):
+            trainer.model.save_pretrained(str(draft))
+            tokenizer.save_pretrained(draft)
+        write_losses(run, trainer.state.log_history, scores.get("loss"))
+
+    folder = run.folder / "adapter"
+    from_first_rank(save)
+    if scores:
+        say("held-out loss", f"{run.loss_before:.4f} before, {scores['loss']:.4f} after")
+    if "margin" in scores:
+        say("margin", f"0 before, {scores['margin']:.4f} after; it rose in {scores['won']:.0%} of the held-out pairs")
+    say("losses", f"{run.folder / 'loss.csv'}, {run.folder / 'loss.png'}")
+    say("adapter", str(folder))

@@ -1,0 +1,70 @@
+import csv
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import trl
+from safetensors.torch import load_file
+from tiny_models import tiny_tokenizer
+
+TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+COMMAND = [sys.executable, "-m", "kt_kernel.cli", "train"]
+DATED = "{{ strftime_now('%B %d, %Y') }}\n" + tiny_tokenizer().chat_template
+# At any moment these two have different dates.
+EAST, WEST = "<+14>-14", "<-12>+12"
+SUMS = [{"prompt": f"{a} + {b} =", "completion": f" it is {a + b}"} for a in range(8) for b in range(5, 10)]
+
+
+def slow(*cases):
+    """Cases for `parametrize`."""
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.slow) for case in cases]
+
+
+def user(content, **more):
+    return {"role": "user", "content": content, **more}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def calling(arguments, **more):
+    call = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": arguments}}
+    return assistant(None, tool_calls=[call], **more)
+
+
+def chats(records):
+    return [{"messages": [user(record["prompt"]), assistant(record["completion"])]} for record in records]
+
+
+def losses(outcome):
+    assert outcome.status == 0, outcome.err
+    return [float(number) for number in re.findall(r"\d+\.\d+", outcome.line("held-out loss"))]
+
+
+def adapter(folder):
+    return load_file(Path(folder, "adapter", "adapter_model.safetensors"))
+
+
+def assert_same_adapter(folder, other):
+    assert any(tensor.any() for name, tensor in adapter(other).items() if "lora_B" in name)
+    torch.testing.assert_close(adapter(folder), adapter(other), rtol=0, atol=0)
+
+
+def loss_table(folder):
+    return list(csv.DictReader(Path(folder, "loss.csv").read_text().splitlines()))
+
+
+def write_lines(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def start(*arguments, **options):
+    """The command in a process of its own."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([*COMMAND, *map(str, arguments)], **pipes, **options)

@@ -1,0 +1,106 @@
+"""Whole processes: killed, started together, and measured."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from cli_support import DATED, EAST, SUMS, WEST, assert_same_adapter, chats, loss_table, start, write_lines
+from pyarrow import csv, parquet
+
+pytestmark = pytest.mark.slow
+
+# Kills itself at its Nth change to the run's folder. Without N, it counts them.
+DYING = """
+import os, signal, sys
+from kt_kernel.cli import main
+
+left = int(sys.argv.pop(1))
+
+def watch(event, arguments):
+    global left
+    changes = event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.rmtree")
+    if (changes or event == "open" and "w" in str(arguments[1])) and str(arguments[0]).startswith("killed"):
+        left -= 1
+        if not left:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(watch)
+main(["train", *sys.argv[1:]])
+print(-left)
+"""
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, cli_checkpoint):
+    """The options of a run, its folder, its seconds, and how often it changed that folder."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    (folder / "dated.jinja").write_text(DATED)
+    options = ["--model", cli_checkpoint, "--data", write_lines(folder / "chats.jsonl", chats(SUMS)), "--rank", 3]
+    options += ["--chat-template", folder / "dated.jinja", "--dropout", 0.1, "--threads", 1, "--batch-size", 8]
+    options += ["--epochs", 2, "--save-steps", 3, "--output", "killed"]
+    began, command = time.monotonic(), [sys.executable, "-c", DYING, "0", *map(str, options)]
+    output = subprocess.check_output(command, cwd=folder, env=os.environ | {"TZ": WEST}, text=True)
+    return options, folder / "killed", time.monotonic() - began, int(output.split()[-1])
+
+
+@pytest.mark.parametrize("point", range(20))
+def test_a_killed_run_resumes_on_another_date_or_restarts(kt_moe, unbroken, zone, point):
+    """Four points are spread over the time, most of which goes on imports, and sixteen over the writes."""
+    options, expected, seconds, changes = unbroken
+    zone(WEST)
+    day = time.strftime("%Y-%m-%d")
+    if point < 4:
+        process = start(*options)
+        time.sleep(seconds * (0.02 + 0.2 * point))
+        process.kill()
+        process.communicate()
+    else:
+        count = 1 + round((changes - 1) * (point - 4) / 15)
+        process = subprocess.run([sys.executable, "-c", DYING, str(count), *map(str, options)], capture_output=True)
+        assert process.returncode == -signal.SIGKILL
+    zone(EAST)
+    outcome = kt_moe("train", "--resume", "killed")
+    if outcome.status:
+        assert "give its command again" in outcome.cause
+        outcome = kt_moe("train", *options, "--date", day)
+    assert (outcome.status, "warning" in outcome.out) == (0, False)
+    assert_same_adapter("killed", expected)
+    assert loss_table("killed") == loss_table(expected)
+    assert not list(Path("killed").rglob(".*"))
+
+
+@pytest.mark.parametrize("output", [("--output", "run"), ()])
+def test_of_two_runs_started_together_none_is_lost(kt_moe, cli_checkpoint, sums, output):
+    runs = [start("--model", cli_checkpoint, "--data", sums, "--steps", 2, "--rank", rank, *output) for rank in (2, 3)]
+    outputs = [run.communicate()[0] for run in runs]
+    ranks = [json.loads(path.read_text())["r"] for path in Path().glob("**/adapter/adapter_config.json")]
+    assert sorted(ranks) == [rank for rank, run in zip((2, 3), runs, strict=True) if run.returncode == 0]
+    assert len(ranks) == (1 if output else 2)
+    assert any("run is in use" in text for text in outputs) == bool(output)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.txt", "a.csv", "a.parquet"])
+def test_ten_times_the_data_takes_little_more_memory(kt_moe, cli_checkpoint, name):
+    def peak(count):
+        draw = random.Random(0)
+        records = [{"text": draw.randbytes(500).hex(" ", 4)} for _ in range(count)]
+        {
+            "a.jsonl": lambda: write_lines(name, records),
+            "a.json": lambda: Path(name).write_text(json.dumps({"data": records})),
+            "a.txt": lambda: Path(name).write_text("\n".join(record["text"] for record in records)),
+            "a.csv": lambda: csv.write_csv(pa.Table.from_pylist(records), name),
+            "a.parquet": lambda: parquet.write_table(pa.Table.from_pylist(records), name),
+        }[name]()
+        program = "from kt_kernel.cli import main; assert not main(); print(open('/proc/self/status').read())"
+        options = ["train", "--model", cli_checkpoint, "--data", name, "--steps", "1", "--eval-fraction", "0.0001"]
+        output = subprocess.check_output([sys.executable, "-c", program, *options], text=True)
+        return int(output.partition("VmHWM:")[2].split()[0])
+
+    assert peak(15_000) < 1.2 * peak(1_500)
