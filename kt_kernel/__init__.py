@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from kt_kernel._core import isa
 from kt_kernel.experts import KTMoEWrapper
+from kt_kernel.launch._enable import enable
 from kt_kernel.ops._profile import profile
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "KTMoEWrapper",
     "choose_gpu_experts",
+    "enable",
     "export_adapter",
     "from_pretrained",
     "get_peft_model",

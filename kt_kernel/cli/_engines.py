@@ -130,9 +130,9 @@ def peft(layer: Layer, dtype: torch.dtype) -> Engine:
 
     shape = layer.shape
     sizes = {"num_local_experts": shape.experts, "hidden_size": shape.hidden, "intermediate_size": shape.intermediate}
-    config = MixtralConfig.from_dict(sizes | {"num_attention_heads": 1, "num_experts_per_tok": shape.top_k})
     aligned = shape.hidden % 8 == shape.intermediate % 8 == 0  # The grouped GEMM takes no other sizes.
-    config._experts_implementation = "grouped_mm" if aligned else "eager"
+    others = {"num_attention_heads": 1, "experts_implementation": "grouped_mm" if aligned else "eager"}
+    config = MixtralConfig.from_dict(sizes | others | {"num_experts_per_tok": shape.top_k})
     block: Any = torch.nn.Module()
     block.experts = MixtralExperts(config).to(dtype).requires_grad_(False)
     for expert in range(shape.experts):

@@ -229,11 +229,23 @@ def _bench_options(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="also draw them here: .png, .svg or .pdf")
 
 
+def _run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--weights", choices=["auto", *FORMATS], help="the experts' format in memory (default: the checkpoint's)")
+    _add_placement(add)
+    add("--gpu-experts", type=_seed, metavar="N", help="of each layer that run on the GPU too")
+    add("--expert-parallel", action="store_true", help="each process holds its share of the experts")
+    add("--packed-cache", type=_path, metavar="FOLDER", help="for packed experts, which processes and runs share")
+    add("--no-adapt-experts", dest="adapt_experts", action="store_false", help="keep LoRA's module targets off them")
+    add("program", nargs=argparse.REMAINDER, metavar="COMMAND...", help="the program and its own arguments")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="kt-moe", description="LoRA fine-tuning of Mixture-of-Experts models on CPUs.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, add_options, summary in (
         ("train", _train_options, "fine-tune a model; with no options, a one-minute demo that downloads nothing"),
+        ("run", _run_options, "run another program, such as a training framework, with kt-moe's experts"),
         ("inspect", _inspect_options, "from a model's config: which modules kt-moe takes, and the RAM needed"),
         ("verify", _verify_options, "compare a model's logits on each tier with stock transformers"),
         ("doctor", lambda parser: _add_placement(parser.add_argument), "describe this machine, with advice"),

@@ -1,15 +1,15 @@
 """Data parallel for parameters that stay on the host. DDP refuses mixed devices, so it is told to leave them alone."""
 
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
+from kt_kernel.base._private import after_this_backward
 from kt_kernel.distributed._ranks import host_group
 
 _IN_FLIGHT = 4  # reductions at once: enough to hide their latency
@@ -32,32 +32,46 @@ def _average(parameters: list[nn.Parameter], group: Any) -> None:
         work.wait()
 
 
-class GradientSync:
-    """A forward hook that does DDP's work for the parameters that `select(model)` gives.
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
 
-    It starts them from the first rank's values, and averages their gradients as a backward ends, unless under
-    `no_sync`. With `always`, it does so among all ranks also where the model is called without DDP.
+
+class _Active(threading.local):
+    sync: "GradientSync | None" = None
+
+
+_outermost = _Active()
+
+
+class GradientSync:
+    """Forward hooks that do DDP's work for the parameters that `select(model)` gives.
+
+    They start them from the first rank's values, and average their gradients as a backward ends, unless under
+    `no_sync`. `model` is a DDP, or any other module to span all ranks. Where one holds another, the outer one acts.
     """
 
-    def __init__(self, model: nn.Module, select: Callable[[nn.Module], list[nn.Parameter]], always: bool) -> None:
-        self._select, self._always = select, always
+    def __init__(self, model: nn.Module, select: Callable[[nn.Module], list[nn.Parameter]]) -> None:
+        self._select, self._is_queued = select, False
         self._agreed: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
-        self._last_backward: int | None = None
         model.register_forward_pre_hook(self._before_forward)
-        model.register_forward_hook(self._after_forward)
+        model.register_forward_hook(self._after_forward, always_call=True)
 
-    def _group(self) -> tuple[Any, bool]:
-        """The group, or None outside a parallel run, and whether this step's backward is to be averaged."""
-        if (ddp := DistributedDataParallel._get_active_ddp_module()) is not None:
-            if self._always and ddp.process_group.size() != dist.get_world_size():
-                raise RuntimeError("expert_parallel spreads the experts over all ranks, so DDP must span them all too")
-            return host_group(ddp.process_group), ddp.require_backward_grad_sync
-        return (host_group() if self._always else None), True
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_agreed": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _agreed=weakref.WeakValueDictionary())
 
     @torch.compiler.disable
     def _before_forward(self, model: nn.Module, inputs: Any) -> None:
-        if (group := self._group()[0]) is None:
+        if _outermost.sync is not None:
             return
+        group = host_group(getattr(model, "process_group", None))
+        _outermost.sync, self._is_queued = self, False
         for parameter in self._select(model):
             if id(parameter) not in self._agreed:
                 dist.broadcast(parameter.detach(), dist.get_global_rank(group, 0), group=group)
@@ -65,17 +79,23 @@ class GradientSync:
 
     @torch.compiler.disable
     def _after_forward(self, model: nn.Module, inputs: Any, outputs: Any) -> None:
-        group, averages = self._group()
-        if group is None or not averages:
+        if _outermost.sync is not self:
             return
+        _outermost.sync = None
+        if outputs is None or not getattr(model, "require_backward_grad_sync", True):  # None after an error
+            return
+
+        def average() -> None:
+            self._is_queued = False
+            _average(self._select(model), host_group(getattr(model, "process_group", None)))
 
         # The outputs tell of the outermost backward. A parameter's own hook would fire within a reentrant checkpoint's.
         def on_backward(_: Tensor) -> None:
-            if (backward := torch._C._current_graph_task_id()) != self._last_backward:
-                self._last_backward = backward
-                torch.autograd.Variable._execution_engine.queue_callback(lambda: _average(self._select(model), group))
+            if not self._is_queued:
+                self._is_queued = True
+                after_this_backward(average)
 
-        roots = [output for output in tree_leaves(outputs) if isinstance(output, Tensor) and output.requires_grad]
+        roots = [output for output in _tensors(outputs) if output.requires_grad]
         if not roots and torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self._select(model)):
             raise RuntimeError(
                 f"the model's output, a {type(outputs).__name__}, shows no tensor that needs a gradient, so the "

@@ -25,11 +25,10 @@ import xxhash
 
 from kt_kernel import _core
 from kt_kernel.base._files import staged_file
-from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._packed import SEGMENT_ALIGNMENT, PackedExperts
 
 _MAGIC, _VERSION = b"kt-moe packed\n\0\0", 1
 _PREFIX = struct.Struct("<16sII")
-_ALIGNMENT = 2 << 20
 _CHUNK = 16 << 20  # a thread's unit of work, and of the checksum
 
 _log = logging.getLogger("kt_kernel")
@@ -49,9 +48,9 @@ class _Image:
     def __init__(self, packed: PackedExperts) -> None:
         self.packed, self.layer = packed, packed.core
         self.segments = self.layer.segments()
-        self.offsets, self.size = [], _ALIGNMENT
+        self.offsets, self.size = [], SEGMENT_ALIGNMENT
         for segment in self.segments:
-            self.offsets.append(-(-self.size // _ALIGNMENT) * _ALIGNMENT)
+            self.offsets.append(-(-self.size // SEGMENT_ALIGNMENT) * SEGMENT_ALIGNMENT)
             self.size = self.offsets[-1] + len(segment)
 
     @property
@@ -106,7 +105,7 @@ def _map(path: Path, image: _Image, key: dict[str, Any]) -> str | None:
             magic, version, length = _PREFIX.unpack(file.read(_PREFIX.size))
             if (magic, version) != (_MAGIC, _VERSION):
                 return "has another format"
-            header = json.loads(file.read(min(length, _ALIGNMENT)))
+            header = json.loads(file.read(min(length, SEGMENT_ALIGNMENT)))
             found, checksum = header["key"], header["checksum"]
         except (struct.error, ValueError, KeyError, TypeError):
             return "has no readable header"

@@ -36,10 +36,10 @@ def host_group(group: Any = None) -> Any:
         )
     group = group or dist.group.WORLD
     if group not in _host_groups:
-        options = getattr(group._get_backend(group._device_types[0]), "options", None)
+        store = group.get_group_store() if hasattr(group, "get_group_store") else None  # older torches lack it
         _host_groups[group] = dist.new_group(
             dist.get_process_group_ranks(group),
-            timeout=getattr(options, "_timeout", None),
+            timeout=store and store.timeout,
             backend="gloo",
             use_local_synchronization=group.size() < dist.get_world_size(),
         )

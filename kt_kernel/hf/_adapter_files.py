@@ -5,10 +5,12 @@ import math
 import os
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import xxhash
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
@@ -18,8 +20,8 @@ from torch import Tensor
 from kt_kernel.formats._checkpoint import PER_EXPERT_NAMES
 from kt_kernel.formats._shards import Shards
 from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.hf._lora_layer import Extras, extras_of, is_mirrored, peft_tensors, stacked_views
 from kt_kernel.hf._names import ModelNames, fetch
-from kt_kernel.hf._peft_hooks import Extras, extras_of, peft_tensors, without_conversions
 from kt_kernel.hf._targets import Patterns, Size, Targets, as_config, resolve, scales_of, stock_modules
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import Projection
@@ -58,6 +60,14 @@ def finish_save(folder: Path, config: Any) -> None:
     if config.target_parameters:
         saved["lora_dropout"] = 0.0
     file.write_text(json.dumps(saved, indent=2) + "\n")
+
+
+def holds_lora(folder: str | os.PathLike[str], hub: dict[str, Any]) -> bool:
+    """True unless its config says otherwise, so that a broken adapter gets our account of what is wrong."""
+    file = fetch(os.fspath(folder), CONFIG_NAME, hub)
+    with suppress(ValueError, KeyError, TypeError):
+        return file is None or json.loads(file.read_bytes())["peft_type"] == "LORA"
+    return True
 
 
 def _read_config(file: Path, extras_file: Path | None, weights: Path | None) -> tuple[LoraConfig, Extras | None]:
@@ -146,13 +156,21 @@ class _Separate:
 class SavedAdapter:
     """`config` and `tensors` are for `model`, whatever layout and names the files have."""
 
-    def __init__(self, model: Any, folder: str | os.PathLike[str], is_trainable: bool, hub: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        folder: str | os.PathLike[str],
+        is_trainable: bool,
+        hub: dict[str, Any],
+        own_config: LoraConfig | None = None,
+    ) -> None:
         folder = os.fspath(folder)
         if (config_file := fetch(folder, CONFIG_NAME, hub)) is None:
             raise FileNotFoundError(f"{folder} has no {CONFIG_NAME}")
         main = fetch(folder, SAFETENSORS_WEIGHTS_NAME, hub) or fetch(folder, WEIGHTS_NAME, hub)
         config, extras = _read_config(config_file, fetch(folder, _EXTRAS_FILE, hub), main)
-        config.inference_mode = not is_trainable
+        config = own_config or config
+        config.inference_mode, config.peft_version = not is_trainable, peft.__version__
         kt_kernel = None if extras else fetch(folder, _KT_KERNEL_FILE, hub)
         if (file := main or kt_kernel) is None:
             raise FileNotFoundError(f"{folder} has no {SAFETENSORS_WEIGHTS_NAME}")
@@ -165,6 +183,7 @@ class SavedAdapter:
         if kt_kernel:
             self._add_kt_kernel(kt_kernel)
         targets = resolve(model, config, modules_reach_experts=bool(self._separate))
+        self._turn(targets, json.loads(config_file.read_bytes()).get("peft_version") or "0.17")
         self._fuse(config, targets)
         self.config = as_config(model, config, targets, extras)
 
@@ -199,6 +218,24 @@ class SavedAdapter:
             for expert, tensor in enumerate(stack):
                 separate.add(key, projection, match[3].upper(), expert, tensor)
 
+    def _turn(self, targets: Targets, writer: str) -> None:
+        """Puts A and B the installed PEFT's way round. Their shapes tell the writer's, unless a stack is square."""
+        for module, experts in self._experts.items():
+            layout, wrapper = experts.layout, PREFIX + module
+            for parameter in reversed([name for name in layout.parameters if f"{module}.{name}" in targets.parameters]):
+                keys, wrapper = [f"{wrapper}.lora_{factor}.weight" for factor in "AB"], f"{wrapper}.base_layer"
+                a, b = (self.tensors.get(key, torch.empty(0)) for key in keys)
+                if a.dim() != 2 or b.dim() != 2 or len(a) % layout.num_experts or len(a) != b.shape[1]:
+                    continue  # `load_into` says what is wrong
+                outputs, inputs = layout.matrix_shape(parameter)
+                mirrored = (
+                    is_mirrored(layout, writer) if outputs == inputs else (a.shape[1], len(b)) == (outputs, inputs)
+                )
+                if mirrored != is_mirrored(layout):
+                    self.tensors.update(
+                        zip(keys, peft_tensors(layout, *stacked_views(layout, a, b, mirrored)), strict=True)
+                    )
+
     def _fuse(self, config: LoraConfig, targets: Targets) -> None:
         for module, separate in self._separate.items():
             # PEFT nests one wrapper for each parameter, the last outermost.
@@ -230,7 +267,9 @@ class SavedAdapter:
     def load_into(self, model: Any, adapter_name: str) -> Any:
         """All or nothing. PEFT would leave a tensor that the file lacks at its random start."""
         needed = get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=False)
-        places = model.state_dict() | needed  # a file may also hold whole embeddings
+        # A file may also hold whole embeddings, under the names that they have with and without a wrapper.
+        embeddings = get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=True)
+        places = model.state_dict() | embeddings | needed
         for key, tensor in self.tensors.items():
             if key not in places:
                 raise ValueError(f"{key} in {self.file} has no place in this model: is it for another one?")
@@ -243,5 +282,4 @@ class SavedAdapter:
             if key not in self.tensors:
                 raise ValueError(f"{self.file} lacks {key}")
         self._require_same_meaning(model, adapter_name)
-        with without_conversions():
-            return set_peft_model_state_dict(model, self.tensors, adapter_name)
+        return set_peft_model_state_dict(model, self.tensors, adapter_name)

@@ -1,22 +1,25 @@
 """The module that takes the place of a transformers experts module."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kt_kernel.base._private import post_expert_norm
 from kt_kernel.distributed._exchange import ExchangingPools
 from kt_kernel.distributed._packed_file import map_or_pack
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._origins import Origin, origin_of_module
 from kt_kernel.hybrid._layer import HybridLayer
 from kt_kernel.hybrid._pools import Pools
-from kt_kernel.ops._adapters import Adapters, Lora
+from kt_kernel.ops._adapters import Adapters, Lora, summed
 from kt_kernel.ops._layout import Layout
-from kt_kernel.ops._packed import PackedExperts, Projection
+from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._packed_tensor import packed_parameter
+from kt_kernel.ops._stacks import Stacks, store_stack
 from kt_kernel.ops._step import Rule
 
 
@@ -28,11 +31,20 @@ class Tuning:
     dropout: float = 0.0
     rule: Rule = "exact"
 
+    def plus(self, layout: Layout, slot: str, lora: Lora) -> "Tuning":
+        """`slot` is a field of `Adapters`."""
+        adapters = replace(self.adapters or Adapters(), interleaved=layout.interleaved, **{slot: lora})
+        return replace(self, adapters=adapters)
 
-class OffloadedExperts(nn.Module):
-    """The weights are in `packed`, outside parameters and buffers. Empty parameters stand in for PEFT to target."""
+
+class PackedLinearExperts(nn.Module):
+    """It has the stock module's parameters, as `PackedStack`s.
+
+    Training frameworks find their "all" targets by "Linear" in a class's name, so that word brings the experts in.
+    """
 
     layer: HybridLayer
+    stacks: Stacks
 
     def __init__(self, stock: Any, layout: Layout, options: Options) -> None:
         super().__init__()
@@ -40,36 +52,29 @@ class OffloadedExperts(nn.Module):
         self.options = options
         self.num_experts = layout.num_experts
         self.own = options.own_experts(layout)
-        self.has_our_wrapper = False
         self.training = stock.training
-        for name in layout.parameters:
-            self.register_parameter(name, nn.Parameter(stock.down_proj.new_empty(0, 0, 0), requires_grad=False))
+        # Until there are weights. transformers may initialise these as it loads a model, and looks for them in no file.
+        vars(self).update({name: stock.down_proj.new_empty(0, 0, 0) for name in layout.shapes})
         self.normalise_outputs = None
         if getattr(stock, "has_post_expert_norm", False):
-            self.normalise_outputs = type(stock)._apply_post_expert_norm
+            self.normalise_outputs = post_expert_norm(stock)
             for name, child in stock.named_children():
                 self.add_module(name, child)
 
     @property
     def packed(self) -> PackedExperts:
         """Slot 0 holds the first of `own`."""
-        return self.layer.pools.packed
-
-    @property
-    def is_transposed(self) -> bool:
-        """PEFT reads this as it adapts a parameter. Its own wrapper would adapt the placeholder, and train nothing."""
-        if not self.has_our_wrapper:
-            raise TypeError(
-                "stock PEFT cannot adapt offloaded experts: call kt_kernel.get_peft_model or kt_kernel.load_adapter, "
-                "and give the trainer that model and no peft_config"
-            )
-        # Llama-4's module lacks the flag, and adapter files follow the flag.
-        return self.layout.transposed and not self.layout.scales_input
+        return self.stacks.packed
 
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, tuning: Tuning | None = None
     ) -> Tensor:
+        if hasattr(self, "parametrizations"):
+            raise RuntimeError("the kernels would ignore a parametrization of packed experts: adapt them with LoRA")
         tuning = tuning or Tuning()
+        for name, loras in self.stacks.merged.items():
+            if loras:
+                tuning = tuning.plus(self.layout, name.removesuffix("_proj"), summed(loras))
         if not self.layout.scales_input and self.normalise_outputs is None:
             return self._compute(hidden_states, top_k_index, top_k_weights, tuning)
         # The routing weight does not multiply the expert's own output, so each (token, slot) becomes a token.
@@ -88,12 +93,7 @@ class OffloadedExperts(nn.Module):
         """Every expert computation passes through here."""
         return self.layer(x, expert_ids, routing_weights, tuning.adapters, tuning.rule, tuning.dropout)
 
-    def _matrices(self, parameter: str) -> Iterator[tuple[int, Projection, slice]]:
-        for expert in range(len(self.own)):
-            for projection, rows in self.layout.parts(parameter).items():
-                yield expert, projection, rows
-
-    def load(self, fill: Callable[[PackedExperts], object], origin: Callable[[], Origin]) -> None:
+    def load(self, fill: Callable[[PackedExperts], object], origin: Callable[[], Origin], device: torch.device) -> None:
         """`fill` stores this process's experts. It is not called if the packed cache has them."""
         options, allocate = self.options, partial(self.options.allocate, self.layout)
         if (folder := options.cache_folder) is None:
@@ -103,48 +103,34 @@ class OffloadedExperts(nn.Module):
             packed = map_or_pack(folder, [name, options.weights, self.own.start], source, allocate, fill)
         pools = ExchangingPools(packed, self.num_experts) if options.spreads_experts else Pools(packed)
         self.layer = HybridLayer(pools, self.own[: options.gpu_experts or 0])
+        self.stacks = Stacks(self.layout, packed, self.own)
+        for name in self.layout.shapes:
+            setattr(self, name, packed_parameter(self.stacks, name, vars(self).pop(name).dtype, device))
 
     def pack(self, stock: Any) -> None:
         """Takes the weights of the module that this one replaces."""
-        self.load(partial(self._store, stock), partial(origin_of_module, stock, self.layout))
 
-    def _store(self, stock: Any, packed: PackedExperts) -> None:
-        for parameter in self.layout.parameters:
-            weights = getattr(stock, parameter).detach()[self.own.start :]
-            weights = weights.mT if self.layout.transposed else weights
-            for expert, projection, rows in self._matrices(parameter):
-                packed.store(expert, projection, weights[expert, rows].cpu())
-                if self.layout.has_bias:
-                    bias = getattr(stock, f"{parameter}_bias")[self.own[expert], rows]
-                    packed.store_bias(expert, projection, bias.cpu())
+        def fill(packed: PackedExperts) -> None:
+            for name in self.layout.shapes:
+                store_stack(packed, self.layout, self.own, name, getattr(stock, name).__getitem__)
+
+        self.load(fill, partial(origin_of_module, stock, self.layout), stock.down_proj.device)
+
+    def tie_to(self, other: Any) -> None:
+        self.layer, self.stacks = other.layer, other.stacks
+        for name in self.layout.shapes:
+            setattr(self, name, getattr(other, name))
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Assigning to a stack, as `load_state_dict(assign=True)` does, packs the values for the kernels."""
+        if (present := dict(self.named_parameters(recurse=False)).get(name)) is None or param is None:
+            super().register_parameter(name, param)
+        else:
+            present.data = param
 
     def unpack(self) -> dict[str, Tensor]:
-        """The stock module's parameters, in the model's dtype."""
-        if len(self.own) < self.num_experts:
-            raise ValueError("an expert_parallel rank lacks the others' experts: save the adapter, not the whole model")
-        dtype = self.get_parameter("down_proj").dtype
-        tensors = {name: torch.empty(shape, dtype=dtype, device="cpu") for name, shape in self.layout.shapes.items()}
-        for parameter in self.layout.parameters:
-            weights = tensors[parameter].mT if self.layout.transposed else tensors[parameter]
-            for expert, projection, rows in self._matrices(parameter):
-                weights[expert, rows] = self.packed.unpack(expert, projection)
-                if self.layout.has_bias:
-                    tensors[f"{parameter}_bias"][expert, rows] = self.packed.unpack_bias(expert, projection)
-        return tensors
-
-    def merged(self, parameter: str, lora: Lora) -> Iterator[tuple[int, Projection, Tensor]]:
-        """Each matrix of `parameter` plus the adapter's product, rounded once."""
-        a, b = (factor.detach()[self.own.start :].to("cpu", torch.float32).contiguous() for factor in (lora.a, lora.b))
-        for expert, projection, rows in self._matrices(parameter):
-            weight = self.packed.unpack(expert, projection).float()
-            yield expert, projection, weight.addmm_(b[expert, rows], a[expert], alpha=lora.scale).bfloat16()
-
-    def merge(self, parameter: str, lora: Lora) -> None:
-        """Quantised experts become BF16 for good: quantising the sum would lose most of the adapter."""
-        self.packed.dequantise()
-        for expert, projection, weight in self.merged(parameter, lora):
-            self.packed.store(expert, projection, weight)
-        self.layer.keep_resident(self.layer.resident_ids)
+        """The stock module's parameters."""
+        return {name: getattr(self, name).unpack_to("cpu") for name in self.layout.shapes}
 
     def extra_repr(self) -> str:
         layout = self.layout
@@ -154,7 +140,7 @@ class OffloadedExperts(nn.Module):
         )
 
 
-def offloaded_modules(model: nn.Module) -> dict[str, OffloadedExperts]:
+def offloaded_modules(model: nn.Module) -> dict[str, PackedLinearExperts]:
     """By their names in the stock model: without the levels that PEFT's wrappers add."""
-    modules = model.named_modules()
-    return {name.replace(".base_layer", ""): module for name, module in modules if isinstance(module, OffloadedExperts)}
+    found = ((name, module) for name, module in model.named_modules() if isinstance(module, PackedLinearExperts))
+    return {name.replace(".base_layer", ""): module for name, module in found}

@@ -11,24 +11,25 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers.core_model_loading import revert_weight_conversion
 
 from kt_kernel.base._files import staged_folder
 from kt_kernel.formats._checkpoint import PER_EXPERT_NAMES
 from kt_kernel.hf._adapter_files import ADAPTER_FILES, PREFIX
 from kt_kernel.hf._experts import offloaded_modules
-from kt_kernel.hf._names import ModelNames, Publisher, publisher
-from kt_kernel.hf._peft_hooks import ParamWrapper
+from kt_kernel.hf._lora_layer import ParamWrapper
+from kt_kernel.hf._names import ModelNames
 from kt_kernel.hf._targets import shortest_suffixes, stock_modules
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import Projection
 
 
-def _expert_names(publish: Publisher, names: ModelNames, module: str, layout: Layout) -> dict[Projection, str]:
+def _expert_names(model: Any, names: ModelNames, module: str, layout: Layout) -> dict[Projection, str]:
     """Format strings. The family's own names where its checkpoints have a tensor for each expert."""
     result = {part: f"{module}.{{}}.{part}_proj" for parts in layout.parameters.values() for part in parts}
     for parameter in layout.parameters:
         stack = torch.empty(layout.shapes[parameter], device="meta")
-        for key in publish({f"{module}.{parameter}": stack}):
+        for key in revert_weight_conversion(model, {f"{module}.{parameter}": stack}):
             block, found, rest = key.rpartition(".experts.0.")
             if found and names(key) == [f"{module}.{parameter}"]:
                 leaf = rest.removesuffix(".weight")
@@ -49,8 +50,10 @@ def export_adapter(model: PeftModel, folder: str | os.PathLike[str], layout: str
         raise ValueError(f"exactly one adapter must be active, not {model.active_adapters}")
     (adapter,) = model.active_adapters
     base = model.get_base_model()
-    names, publish, offloaded = ModelNames(base), publisher(base), offloaded_modules(base)
-    matrices = {name: _expert_names(publish, names, name, each.layout) for name, each in offloaded.items()}
+    with torch.device("meta"):  # whatever layout its own checkpoint had, this one follows the family's rules
+        family = type(base)(copy.deepcopy(base.config))
+    names, offloaded = ModelNames(base), offloaded_modules(base)
+    matrices = {name: _expert_names(family, names, name, each.layout) for name, each in offloaded.items()}
     is_target = dict.fromkeys(stock_modules(base), False)
     for module, experts in offloaded.items():
         is_target |= {name.format(e): False for name in matrices[module].values() for e in range(experts.num_experts)}

@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import os
-import re
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,11 +15,12 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.logging import tqdm
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from kt_kernel.base._private import set_checkpoint_conversions
 from kt_kernel.formats._checkpoint import Block, Plan, find_blocks, plan, stored_format, stream
 from kt_kernel.formats._quantised import decoded
 from kt_kernel.formats._schemes import Scheme, scheme_of
 from kt_kernel.formats._shards import Shards, StoredTensor
-from kt_kernel.hf._experts import OffloadedExperts
+from kt_kernel.hf._experts import PackedLinearExperts
 from kt_kernel.hf._names import HUB_OPTIONS, ModelNames, fetch
 from kt_kernel.hf._offload import install
 from kt_kernel.hf._options import Options, require_memory
@@ -27,7 +28,7 @@ from kt_kernel.hf._origins import origin_of_plan
 from kt_kernel.hf._survey import meta_model, takeable
 from kt_kernel.ops._layout import Layout
 
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _REFUSED_OPTIONS = ("quantization_config", "gguf_file", "state_dict", "variant", "ignore_mismatched_sizes")
 
 
@@ -47,14 +48,17 @@ class _Swap(HfQuantizer):
     quantization_config: Any
 
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
-        placeholders = set(model._keys_to_ignore_on_load_missing or ())
-        for name, layout in self.quantization_config.layouts.items():
-            install(model, name, OffloadedExperts(model.get_submodule(name), layout, self.quantization_config.options))
-            for parameter in layout.shapes:
-                placeholders.add(f"^{re.escape(name)}.{parameter}$")
-        model._keys_to_ignore_on_load_missing = placeholders
+        layouts = self.quantization_config.layouts
+        for name, layout in layouts.items():
+            install(
+                model, name, PackedLinearExperts(model.get_submodule(name), layout, self.quantization_config.options)
+            )
+        # The experts have no parameters yet that transformers could tie.
+        tied = model.all_tied_weights_keys
+        self.tied = {key: tied.pop(key) for key in list(tied) if key.rpartition(".")[0] in layouts}
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> None:
+        model.all_tied_weights_keys |= self.tied
         self.remove_quantization_config(model)
 
     def is_serializable(self) -> bool:
@@ -132,14 +136,14 @@ def _restore_origin(model: Any, name: str, hub: dict[str, Any], has_generation_c
             model.generation_config = GenerationConfig.from_pretrained(name, **hub)
 
 
-def _load_experts(experts: OffloadedExperts, steps: Plan, progress: Any) -> None:
+def _load_experts(experts: PackedLinearExperts, steps: Plan, device: torch.device, progress: Any) -> None:
     streamed = []
 
     def fill(packed: Any) -> None:
         stream(steps, packed, progress.update)
         streamed.extend(steps)
 
-    experts.load(fill, partial(origin_of_plan, steps))
+    experts.load(fill, partial(origin_of_plan, steps), device)
     progress.update(len(steps) - len(streamed))  # what the packed cache had
 
 
@@ -166,25 +170,44 @@ def from_pretrained(
         if hf_kwargs.pop(option, None):
             raise ValueError(f"kt_kernel.from_pretrained does not take {option}")
     hub = {option: hf_kwargs.pop(option) for option in HUB_OPTIONS if option in hf_kwargs}
-    if fetch(name, _ADAPTER_CONFIG, hub) is not None:
+    if fetch(name, ADAPTER_CONFIG, hub) is not None:
         advice = "kt_kernel.from_pretrained loads a base model, and kt_kernel.load_adapter adds an adapter to it"
         if fetch(name, "config.json", hub) is None and not hf_kwargs.get("config"):
             raise ValueError(f"{name} holds only an adapter: {advice}")
         warnings.warn(f"the adapter in {name} is not loaded: {advice}", stacklevel=2)
-    asked_dtype = hf_kwargs.pop("dtype", hf_kwargs.pop("torch_dtype", None))
-    wants_report = hf_kwargs.pop("output_loading_info", False)
     trust = hf_kwargs.pop("trust_remote_code", None)
     config = hf_kwargs.pop("config", None)
     if not isinstance(config, PreTrainedConfig):
-        config, hf_kwargs = AutoConfig.from_pretrained(
-            config or name, return_unused_kwargs=True, trust_remote_code=trust, **hub, **hf_kwargs
-        )
-        hf_kwargs.pop("name_or_path", None)
+        config, hf_kwargs = read_config(AutoConfig, config or name, hub | {"trust_remote_code": trust}, hf_kwargs)
+    return load(name, config, partial(meta_model, trust_remote_code=trust), options, hub, hf_kwargs, complete=True)
+
+
+def read_config(reader: Any, name: Any, hub: dict[str, Any], hf_kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The config with the overrides among `hf_kwargs`, and the rest of those."""
+    dtypes = {key: value for key, value in hf_kwargs.items() if key in ("dtype", "torch_dtype")}
+    others = {key: value for key, value in hf_kwargs.items() if key not in dtypes}
+    config, unused = reader.from_pretrained(name, return_unused_kwargs=True, **hub, **others)
+    unused.pop("name_or_path", None)
+    return config, unused | dtypes
+
+
+def load(
+    name: str,
+    config: Any,
+    build: Callable[[Any], Any],
+    options: Options,
+    hub: dict[str, Any],
+    hf_kwargs: dict[str, Any],
+    complete: bool,
+) -> Any:
+    """`build(config)` gives the model on `meta`. Unless `complete`, transformers may make up weights, as a head's."""
+    asked_dtype = hf_kwargs.pop("dtype", hf_kwargs.pop("torch_dtype", None))
+    wants_report = hf_kwargs.pop("output_loading_info", False)
     config = copy.deepcopy(config)
     # transformers must not see this: the model that it builds is not quantised.
     found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config(decoder=True))]
 
-    skeleton = meta_model(config, trust)
+    skeleton = build(config)
     layers = takeable(skeleton)
     layouts = {finding.name: layout for finding, layout in layers}
     owners = {finding.name: finding.tied_to or finding.name for finding, _ in layers}
@@ -192,7 +215,7 @@ def from_pretrained(
     names = ModelNames(skeleton, hf_kwargs.get("key_mapping"))
     scheme = scheme_of(found[0] or found[1], shards)
     plans, others = _plan_experts(shards, names, layouts, owners, options, scheme)
-    formats = {module: stored_format(steps, must_agree=weights == "auto") for module, steps in plans.items()}
+    formats = {module: stored_format(steps, must_agree=options.weights == "auto") for module, steps in plans.items()}
     layouts = {module: replace(layout, stored_format=formats[owners[module]]) for module, layout in layouts.items()}
     dtype = _dtype(asked_dtype, config, others)
     others = decoded(others, scheme, dtype, is_used=names)
@@ -203,7 +226,7 @@ def from_pretrained(
         needed += num_others * dtype.itemsize
     require_memory(needed, name)
 
-    # A kernel from the Hub would replace a whole MoE block, and read the placeholders.
+    # A kernel from the Hub would replace a whole MoE block, and unpack the experts at every step.
     hf_kwargs.setdefault("use_kernels", False)
     model, report = type(skeleton).from_pretrained(
         None,
@@ -211,20 +234,22 @@ def from_pretrained(
         state_dict=others,
         dtype=dtype,
         quantization_config=_SwapConfig(layouts, options),
-        ignore_mismatched_sizes=True,
         output_loading_info=True,
-        **hf_kwargs,
+        **hf_kwargs | ({"ignore_mismatched_sizes": True} if complete else {}),
     )
-    _require_complete(report, name, names, others)
+    if complete:
+        _require_complete(report, name, names, others)
+    for tensor in shards.tensors:
+        names(tensor)
+    set_checkpoint_conversions(model, names.used_rules)
     _restore_origin(model, name, hub, "generation_config" in hf_kwargs)
 
     with tqdm(total=sum(map(len, plans.values())), desc="Packing experts", unit="matrix") as progress:
         for module, owner in owners.items():
             experts = model.get_submodule(module)
             if owner == module:
-                _load_experts(experts, plans[module], progress)
+                beside = next(model.get_submodule(module.rpartition(".")[0]).parameters(), None)
+                _load_experts(experts, plans[module], model.device if beside is None else beside.device, progress)
             else:
-                experts.layer = model.get_submodule(owner).layer
-            for parameter in experts.parameters(recurse=False):
-                parameter.requires_grad_(False)
+                experts.tie_to(model.get_submodule(owner))
     return (model, report) if wants_report else model

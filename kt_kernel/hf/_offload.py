@@ -1,12 +1,13 @@
 """Swaps a model's experts modules for ours."""
 
 import os
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
 
-from kt_kernel.hf._experts import OffloadedExperts
-from kt_kernel.hf._llama4 import SparseLlama4Moe
+from kt_kernel.hf._experts import PackedLinearExperts
+from kt_kernel.hf._llama4 import sparse_forward
 from kt_kernel.hf._options import Options, require_memory
 from kt_kernel.hf._saving import save_experts_too
 from kt_kernel.hf._survey import takeable
@@ -15,19 +16,19 @@ from kt_kernel.ops._layout import Layout
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def install(model: nn.Module, name: str, experts: OffloadedExperts) -> None:
+def install(model: nn.Module, name: str, experts: PackedLinearExperts) -> None:
     path = name.split(".")
     block = model.get_submodule(".".join(path[:-1]))
     setattr(block, path[-1], experts)
     if experts.layout.scales_input:
-        block.__class__ = SparseLlama4Moe
+        block.forward = partial(sparse_forward, block)
     for depth in range(len(path)):
         save_experts_too(model.get_submodule(".".join(path[:depth])))
 
 
 def _offload(model: Any, name: str, tied_to: str | None, layout: Layout, options: Options) -> None:
     stock = model.get_submodule(name)
-    experts = OffloadedExperts(stock, layout, options)
+    experts = PackedLinearExperts(stock, layout, options)
     if tied_to is None:
         require_memory(options.packed_bytes(layout), f"packing {name}")
         try:
@@ -35,7 +36,7 @@ def _offload(model: Any, name: str, tied_to: str | None, layout: Layout, options
         except ValueError as error:
             raise ValueError(f"cannot offload {name}: {error}") from None
     else:
-        experts.layer = model.get_submodule(tied_to).layer
+        experts.tie_to(model.get_submodule(tied_to))
     install(model, name, experts)
 
 
@@ -53,7 +54,10 @@ def offload_experts(
 
     Each layer's original weights are dropped as soon as it is packed. The options are those of `from_pretrained`.
     """
-    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache)
+    return offload(model, Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache))
+
+
+def offload(model: Model, options: Options) -> Model:
     layers = takeable(model)
     for finding, _ in layers:
         if not finding.name:

@@ -25,6 +25,8 @@ class Options:
     gpu_experts: int = 0
     expert_parallel: bool = False
     packed_cache: str | os.PathLike[str] | bool | None = None
+    adapt_experts: bool = True  # whether a LoraConfig's target_modules reach them
+    announces: bool = False
 
     def __post_init__(self) -> None:
         if self.weights not in _WEIGHTS:
@@ -34,8 +36,9 @@ class Options:
             if count is not None and (not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 0):
                 raise ValueError(f"{name} must be a whole number that is not negative, not {count!r}")
             vars(self)[name] = count if count is None else int(count)
-        if type(self.expert_parallel) is not bool:
-            raise ValueError(f"expert_parallel must be True or False, not {self.expert_parallel!r}")
+        for name in ("expert_parallel", "adapt_experts"):
+            if type(flag := getattr(self, name)) is not bool:
+                raise ValueError(f"{name} must be True or False, not {flag!r}")
         if not isinstance(self.packed_cache, str | os.PathLike | bool | None):
             raise ValueError(f"packed_cache must be a folder, True, False or None, not {self.packed_cache!r}")
 

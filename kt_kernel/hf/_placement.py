@@ -4,52 +4,53 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+from kt_kernel.base._patching import around
+from kt_kernel.base._private import HostLinear, hide_from_ddp
 from kt_kernel.distributed._gradients import GradientSync
 from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.ops._packed_tensor import PackedStack
 
 
-class HostLinear(nn.Linear):
-    """An expert adapter's factor. `to`, `cuda` and `half` change its dtype but never its device."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def stay(tensor: Tensor) -> Tensor:
-            moved = fn(tensor.new_empty(0))
-            if moved.is_cpu:
-                return fn(tensor)
-            return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor.to(moved.dtype)
-
-        return super()._apply(stay, recurse)
+def _host_parameters(model: nn.Module) -> list[Any]:
+    return [part.weight for part in model.modules() if isinstance(part, HostLinear)]
 
 
-def _host_parameters(model: nn.Module) -> dict[str, Any]:
-    return {f"{name}.weight": part.weight for name, part in model.named_modules() if isinstance(part, HostLinear)}
+def _is_spread(model: nn.Module) -> bool:
+    return any(len(experts.own) < experts.num_experts for experts in offloaded_modules(model).values())
 
 
-def sync_gradients(model: nn.Module, under_ddp: bool = False) -> None:
-    """Only a parallel model gets the hooks, since `torch.compile` must leave its graph for them."""
-    spread = any(len(experts.own) < experts.num_experts for experts in offloaded_modules(model).values())
-    if (spread or under_ddp) and "_kt_moe_sync" not in vars(model):
-        vars(model)["_kt_moe_sync"] = GradientSync(model, lambda own: list(_host_parameters(own).values()), spread)
+def sync_if_spread(model: nn.Module) -> None:
+    """Expert parallel averages the adapters' gradients even without DDP. Others get no hook, which `compile` minds."""
+    if _is_spread(model) and "_kt_moe_sync" not in vars(model):
+        vars(model)["_kt_moe_sync"] = GradientSync(model, _host_parameters)
 
 
-def hide_from_ddp(model: nn.Module, also: Any) -> list[str]:
-    """The names that DDP is to ignore. It asks for them as it wraps the model, which is our cue to take them over."""
-    hidden = _host_parameters(model)
-    if not torch.distributed.is_initialized():
-        return [*hidden, *also]
-    sync_gradients(model, under_ddp=True)
-    if not any(parameter.requires_grad for name, parameter in model.named_parameters() if name not in hidden):
-        # DDP refuses a model that leaves it nothing to train. Until the first forward, an empty placeholder passes.
-        placeholder = next(iter(offloaded_modules(model).values())).get_parameter("down_proj").requires_grad_()
-
-        def freeze(*_: Any) -> None:
-            placeholder.requires_grad_(False)
-            hook.remove()
-
-        hook = model.register_forward_pre_hook(freeze)
-    return [*hidden, *also]
+@around(DistributedDataParallel, "__init__")
+def _wrap_in_ddp(stock: Callable[..., None], ddp: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """DDP would unpack every stack to broadcast it, and refuses adapters on the host beside layers on a device."""
+    if not offloaded_modules(module):
+        return stock(ddp, module, *args, **kwargs)
+    on_host = set(map(id, _host_parameters(module)))
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    hidden = {name for name, value in parameters.items() if id(value) in on_host or isinstance(value, PackedStack)}
+    hide_from_ddp(module, list(hidden))
+    others = [value for name, value in parameters.items() if name not in hidden]
+    # DDP refuses a model that leaves it nothing to train. While it looks, its smallest parameter passes for that.
+    decoy = None if not on_host or any(value.requires_grad for value in others) else min(others, key=torch.numel)
+    if decoy is not None:
+        decoy.requires_grad_(True)
+    try:
+        stock(ddp, module, *args, **kwargs)
+    finally:
+        if decoy is not None:
+            decoy.requires_grad_(False)
+    if _is_spread(module) and ddp.process_group.size() != dist.get_world_size():
+        raise RuntimeError("expert_parallel spreads the experts over all ranks, so DDP must span them all too")
+    GradientSync(ddp, _host_parameters)
 
 
 def choose_gpu_experts(model: nn.Module) -> dict[str, list[int]]:

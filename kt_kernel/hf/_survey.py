@@ -8,11 +8,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from kt_kernel.base._private import apply_gate
 from kt_kernel.hf._epilogues import recognise
-from kt_kernel.hf._experts import OffloadedExperts
+from kt_kernel.hf._experts import PackedLinearExperts
 from kt_kernel.ops._layout import Layout
 
-_INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+_INTERFACE = ("has_gate", "has_bias", "is_transposed")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def meta_model(config: Any, trust_remote_code: bool | None = None) -> Any:
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     with torch.device("meta"):
         if saved_class is not None and not (causal and saved_class.can_generate()):
-            return saved_class._from_config(config)
+            return saved_class(config)
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not causal:
             return transformers.AutoModelForImageTextToText.from_config(config)
         return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
@@ -47,13 +48,18 @@ def _is_llama4(module: nn.Module) -> bool:
     return type(module).__name__ == "Llama4TextExperts"
 
 
+def _is_interleaved(module: nn.Module) -> bool:
+    """Before transformers had the flag, only gpt-oss and its kin alternated gate and up, and only they had biases."""
+    return not getattr(module, "is_concatenated", not module.has_bias)
+
+
 def _activation(module: Any, gate: Tensor, up: Tensor) -> Tensor:
     if _is_llama4(module):
         return module.act_fn(gate) * up
     if not module.has_gate:
         return module.act_fn(up)
-    fused = torch.stack([gate, up], dim=0 if module.is_concatenated else 1)
-    return module._apply_gate(fused.reshape(1, -1))[0]
+    fused = torch.stack([gate, up], dim=1 if _is_interleaved(module) else 0)
+    return apply_gate(module, fused.reshape(1, -1))[0]
 
 
 def _layout(module: Any) -> Layout:
@@ -62,7 +68,7 @@ def _layout(module: Any) -> Layout:
     down = tensors.get("down_proj")
     if down is None or down.dim() != 3 or not down.is_floating_point() or down.element_size() < 2:
         raise _RefusedError("another library has quantised its weights; load it with kt_kernel.from_pretrained")
-    if hasattr(down, "device_mesh") or getattr(module, "_is_expert_parallel", False):
+    if hasattr(down, "device_mesh") or getattr(getattr(module, "config", None), "distributed_config", None):
         raise _RefusedError("transformers has sharded its weights over several processes")
     epilogue = recognise(lambda gate, up: _activation(module, gate, up), llama4 or module.has_gate)
     if epilogue is None:
@@ -79,7 +85,7 @@ def _layout(module: Any) -> Layout:
         epilogue,
         has_bias=not llama4 and module.has_bias,
         transposed=transposed,
-        interleaved=not llama4 and not module.is_concatenated,
+        interleaved=not llama4 and _is_interleaved(module),
         scales_input=llama4,
     )
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
@@ -96,7 +102,7 @@ def survey(model: nn.Module) -> list[Finding]:
         class_name, leaf = type(module).__name__, name.rpartition(".")[2]
         if findings and name.startswith(f"{findings[-1].name}."):
             continue
-        if isinstance(module, OffloadedExperts):
+        if isinstance(module, PackedLinearExperts):
             findings.append(Finding(name, class_name, reason="it is offloaded already"))
         elif class_name == "ParamWrapper" and leaf == "experts":
             findings.append(Finding(name, class_name, reason="PEFT has wrapped it; offload before adding adapters"))

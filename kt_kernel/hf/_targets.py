@@ -15,11 +15,14 @@ from typing import Any, NamedTuple, TypeVar
 from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+from peft.utils.constants import SEQ_CLS_HEAD_NAMES
 from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from kt_kernel import _core
-from kt_kernel.hf._experts import OffloadedExperts, offloaded_modules
-from kt_kernel.hf._peft_hooks import Extras, all_linear_names, attach, extras_of
+from kt_kernel.hf._experts import PackedLinearExperts, offloaded_modules
+from kt_kernel.hf._lora_layer import Extras, attach, extras_of
 from kt_kernel.ops._packed import Projection
 
 Value = TypeVar("Value")
@@ -67,15 +70,33 @@ def stock_modules(model: nn.Module) -> dict[str, nn.Module]:
     return modules
 
 
+def has_adapters(model: nn.Module) -> bool:
+    return any(isinstance(module, BaseTunerLayer) for module in model.modules())
+
+
+def _linear_names(model: Any, config: LoraConfig, modules: dict[str, nn.Module]) -> list[str]:
+    """What PEFT means by "all-linear", less the routers."""
+    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+    if isinstance(head, BaseTunerLayer):
+        head = head.get_base_layer()
+    classifiers = SEQ_CLS_HEAD_NAMES if head is None and config.task_type == "SEQ_CLS" else ()
+    linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D) and module is not head]
+    return [name for name in linear if name not in classifiers and not _is_router(name, modules)]
+
+
 def _parameter_names(modules: dict[str, nn.Module]) -> list[str]:
     return [f"{name}.{key}" for name, module in modules.items() for key, _ in module.named_parameters(recurse=False)]
+
+
+def _is_stack(parameter: str, modules: dict[str, nn.Module]) -> bool:
+    return isinstance(modules[parameter.rpartition(".")[0]], PackedLinearExperts)
 
 
 def _is_router(name: str, modules: dict[str, nn.Module]) -> bool:
     """A router that does more than `nn.Linear` can be adapted only through its weight."""
     module, experts = modules[name], modules.get(f"{name.rpartition('.')[0]}.experts")
     is_matrix = getattr(getattr(module, "weight", None), "ndim", 0) == 2
-    return isinstance(experts, OffloadedExperts) and is_matrix and type(module).forward is not nn.Linear.forward
+    return isinstance(experts, PackedLinearExperts) and is_matrix and type(module).forward is not nn.Linear.forward
 
 
 def _aliases(module: str, expert: int, projection: Projection) -> list[str]:
@@ -131,7 +152,7 @@ def _matrix_size(
 
 
 def _reach_experts(
-    config: LoraConfig, patterns: Patterns, module: str, experts: OffloadedExperts, targets: Targets
+    config: LoraConfig, patterns: Patterns, module: str, experts: PackedLinearExperts, targets: Targets
 ) -> None:
     for parameter, projections in experts.layout.parameters.items():
         name = f"{module}.{parameter}"
@@ -171,21 +192,28 @@ def resolve(model: Any, config: Any, *, modules_reach_experts: bool = True) -> T
         default = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type, ())
         config.target_modules = set(() if config.target_parameters else default)
     elif isinstance(config.target_modules, str) and config.target_modules.lower() == "all-linear":
-        linear = all_linear_names(config, model)
-        candidates = [name for name in modules if name in linear and not _is_router(name, modules)]
+        candidates = _linear_names(model, config, modules)
         config.target_modules = {name.rpartition(".")[2] for name in candidates} | {n for n, _ in _LEAVES.values()}
     for name in candidates:
-        if not isinstance(modules[name], OffloadedExperts) and _selects(config, [name]):
+        if not isinstance(modules[name], PackedLinearExperts) and _selects(config, [name]):
             if _is_router(name, modules):
                 targets.parameters.setdefault(f"{name}.weight", patterns.size([name, f"{name}.weight"]))
             else:
                 targets.modules[name] = patterns.size([name])
     if modules_reach_experts:
         for name, experts in offloaded_modules(model).items():
-            _reach_experts(config, patterns, name, experts, targets)
+            if experts.options.adapt_experts:
+                _reach_experts(config, patterns, name, experts, targets)
         if patterns.unused:
             warnings.warn(f"these rank or alpha patterns match no target: {sorted(patterns.unused)}", stacklevel=3)
     return targets
+
+
+def names_some_stacks(model: nn.Module, config: LoraConfig) -> bool:
+    """Whether its `target_parameters` has some of the experts' stacks, and not all."""
+    named = tuple(f".{entry}" for entry in config.target_parameters or ())
+    stacks = [f".{name}.{key}" for name, each in offloaded_modules(model).items() for key in each.layout.parameters]
+    return len({stack.endswith(named) for stack in stacks}) == 2
 
 
 def scales_of(model: nn.Module, config: LoraConfig) -> dict[str, float]:
@@ -208,7 +236,7 @@ def shortest_suffixes(values: Mapping[str, Value], wanted: Iterable[str], parts:
     return {next((s for s in suffixes(name) if len(seen[s]) == 1), name): values[name] for name in wanted}
 
 
-def _check(config: LoraConfig, targets: Targets, experts: dict[str, OffloadedExperts]) -> None:
+def _check(config: LoraConfig, targets: Targets, experts: dict[str, PackedLinearExperts]) -> None:
     """Before PEFT changes the model."""
     if not targets.modules and not targets.parameters:
         raise ValueError(f"the LoraConfig targets nothing in this model: target_modules={config.target_modules}")
@@ -235,9 +263,26 @@ def _check(config: LoraConfig, targets: Targets, experts: dict[str, OffloadedExp
 
 
 def as_config(model: nn.Module, config: LoraConfig, targets: Targets, extras: Extras | None = None) -> LoraConfig:
-    """A copy of `config` that names exactly `targets`, with our wrapper registered."""
+    """A copy of `config` that names exactly `targets`, for stock PEFT too."""
+    _check(config, targets, offloaded_modules(model))
+    result = _naming(model, config, targets)
+    extras = extras or extras_of(config)
+    # A half qualifies an entry of target_parameters, and goes with it when a copied config is edited.
+    named = tuple(f".{entry}" for entry in config.target_parameters or ())
+    halves = {name: half for name, half in extras.halves.items() if f".{name}".endswith(named)}
+    attach(result, Extras(extras.skip_lora, halves | targets.halves))
+    return result
+
+
+def without_experts(model: nn.Module, config: LoraConfig) -> Any:
+    """A copy of a config that `as_config` made, with only its other targets."""
+    modules, targets = stock_modules(model), resolve(model, config, modules_reach_experts=False)
+    targets.parameters = {name: size for name, size in targets.parameters.items() if not _is_stack(name, modules)}
+    return _naming(model, config, targets)
+
+
+def _naming(model: nn.Module, config: LoraConfig, targets: Targets) -> LoraConfig:
     modules, experts = stock_modules(model), offloaded_modules(model)
-    _check(config, targets, experts)
     # Stock PEFT takes a bare "gate_proj" to mean the experts too, in some families, and then changes their rank.
     aliases = [alias for name in experts for projection in _LEAVES for alias in _aliases(name, 0, projection)]
     is_module_target = {name: name in targets.modules for name in [*modules, *aliases]}
@@ -252,9 +297,4 @@ def as_config(model: nn.Module, config: LoraConfig, targets: Targets, extras: Ex
     result.rank_pattern = shortest_suffixes(ranks, [name for name in sizes if ranks[name] != config.r])
     result.alpha_pattern = shortest_suffixes(alphas, [name for name in sizes if alphas[name] != config.lora_alpha])
     result.exclude_modules = result.layers_to_transform = result.layers_pattern = None
-    extras = extras or extras_of(config)
-    # A half qualifies an entry of target_parameters, and goes with it when a copied config is edited.
-    named = tuple(f".{entry}" for entry in config.target_parameters or ())
-    halves = {name: half for name, half in extras.halves.items() if f".{name}".endswith(named)}
-    attach(result, Extras(extras.skip_lora, halves | targets.halves))
     return result

@@ -11,11 +11,11 @@ from kt_kernel.hybrid._halves import Halves
 from kt_kernel.hybrid._pools import Pools
 from kt_kernel.hybrid._resident import ResidentPass, Residents
 from kt_kernel.hybrid._transfer import host_buffer, to_device, to_host
-from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
 from kt_kernel.ops._moe import moe, refuse_second_derivative
+from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._step import Call, Rule
-from kt_kernel.ops._tensors import empty_like, restored, snapshot
+from kt_kernel.ops._tensors import empty_like, snapshot
 
 
 class State(NamedTuple):
@@ -49,7 +49,6 @@ class HybridLayer:
         return self.residents.ids if self.residents else ()
 
     def keep_resident(self, ids: Sequence[int]) -> None:
-        """Also drops the device's copies, which is needed when the packed weights change."""
         self.residents = Residents(self.pools.packed, ids, self.pools.own.start) if ids else None
         self.routed = np.zeros(self.pools.num_experts, np.int64)  # slots of each expert, while there are residents
 
@@ -71,14 +70,8 @@ class HybridLayer:
         if self.residents is None and type(self.pools) is Pools and all(getattr(t, "is_cpu", True) for t in inputs):
             return moe(packed, *inputs, adapters, rule=rule, dropout=dropout)
         # What follows branches on the routing and starts a thread, so a compiled model leaves its graph for it.
-        run = torch.compiler.disable(self._differentiable) if torch.compiler.is_compiling() else self._differentiable
-        output = run(_step.normalise(packed.hidden_size, *inputs), adapters or Adapters(), rule, dropout)
-        return restored(output, x.shape, x.dtype)
-
-    def _differentiable(self, inputs: Sequence[Tensor], adapters: Adapters, rule: Rule, dropout: float) -> Tensor:
-        tensors, scales, layout = adapters.flatten()
-        trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*inputs, *tensors))
-        return _Function.apply(self, (scales, layout, dropout), rule, trains, *inputs, *tensors)
+        run = torch.compiler.disable(moe) if torch.compiler.is_compiling() else moe
+        return run(packed, *inputs, adapters, rule=rule, dropout=dropout, runner=_Runner(self))
 
     def start_forward(
         self, call: Call, saves: bool, copies: bool = False, detached: bool = False
@@ -153,31 +146,27 @@ def _resident_pass(state: State) -> ResidentPass:
     return ResidentPass(state.residents, state.call, state.positions, state.device)
 
 
-class _Function(torch.autograd.Function):
-    """One node for the whole layer. Autograd has a thread for each device, and would order several as it pleased."""
+class _Runner:
+    """See `Runner`. It keeps the host's copies of the inputs, so nothing stays on the device for backward."""
 
-    @staticmethod
-    def forward(ctx: Any, layer: HybridLayer, options: Any, rule: Rule, trains: bool, *tensors: Any) -> Tensor:
-        scales, layout, dropout = options
-        x, expert_ids, routing_weights, *adapters = tensors
-        call = Call(x, expert_ids, routing_weights, adapters, scales, layout, dropout, _step.draw_seed(dropout))
-        output, state = layer.start_forward(call, trains).result()
-        if trains:
-            ctx.save_for_backward(*state.call[:3], *adapters, call.seed, state.positions, *state.saved)
-            ctx.layer, ctx.options, ctx.rule, ctx.placement = layer, options, rule, state[3:]
-        return output
+    def __init__(self, layer: HybridLayer) -> None:
+        self._layer = layer
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> Any:
-        x, expert_ids, routing_weights, *rest = ctx.saved_tensors
-        adapters, (seed, positions, *saved) = rest[:6], rest[6:]
-        scales, layout, dropout = ctx.options
-        call = Call(x, expert_ids, routing_weights, adapters, scales, layout, dropout, seed)
-        state = State(call, positions, saved, *ctx.placement)
-        if state.residents is not ctx.layer.residents:
+    def forward(self, experts: PackedExperts, call: Call, trains: bool) -> tuple[Tensor, Sequence[Tensor | None]]:
+        output, state = self._layer.start_forward(call, trains).result()
+        self._placement: tuple[Any, ...] = state[3:]
+        return output, (*state.call[:3], state.positions, *state.saved)
+
+    def backward(
+        self, call: Call, kept: Sequence[Any], grad_output: Tensor, rule: Rule, wanted: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        state = State(call, kept[3], kept[4:], *self._placement)
+        if state.residents is not self._layer.residents:
             raise RuntimeError("the resident experts changed between a forward and its backward")
         if torch.is_grad_enabled():
             refuse_second_derivative()
-        grads = [empty_like(t) if want else None for t, want in zip(adapters, ctx.needs_input_grad[-6:], strict=True)]
-        grad_x, grad_routing = ctx.layer.start_backward(state, grad_output, ctx.rule, grads).result()
-        return None, None, None, None, grad_x, None, grad_routing, *grads
+        grads = [
+            empty_like(t) if t is not None and want else None for t, want in zip(call.adapters, wanted, strict=True)
+        ]
+        input_grads = self._layer.start_backward(state, grad_output, rule, grads).result()
+        return *input_grads, *(grad for grad in grads if grad is not None)

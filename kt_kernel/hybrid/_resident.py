@@ -31,7 +31,7 @@ class Residents:
     def __init__(self, packed: PackedExperts, ids: Sequence[int], first_packed: int = 0) -> None:
         self.packed, self.ids, self._first_packed = packed, tuple(ids), first_packed
         self.index = torch.from_numpy(np.array(ids, np.int64))
-        self._copy: tuple[torch.device, Weights] | None = None
+        self._copy: tuple[tuple[torch.device, int], Weights] | None = None
 
     def positions(self, expert_ids: Tensor) -> Tensor:
         """Each id's place among the residents, or -1."""
@@ -40,12 +40,12 @@ class Residents:
         return torch.from_numpy(table[expert_ids.numpy().clip(-1, len(table) - 1)])
 
     def weights(self, device: torch.device) -> Weights:
-        """Copied at first use. They follow the input from device to device."""
-        copy = self._copy
-        if copy is None or copy[0] != device:
+        """Copied at first use. They follow the input from device to device, and the packed weights as they change."""
+        copy, source = self._copy, (device, int(self.packed.handle))
+        if copy is None or copy[0] != source:
             copy = self._copy = None
             with torch.inference_mode(False):
-                copy = self._copy = device, {name: self._upload(name, device) for name in self.packed.projections}
+                copy = self._copy = source, {name: self._upload(name, device) for name in self.packed.projections}
         return copy[1]
 
     def _upload(self, projection: Projection, device: torch.device) -> tuple[Tensor, Tensor | None]:

@@ -1,6 +1,7 @@
-"""The layer as functional `torch.library` ops, with fake kernels and autograd."""
+"""The layer as functional `torch.library` ops with fake kernels, and the one autograd node for any use of it."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,9 +16,9 @@ from kt_kernel.ops._tensors import empty_like, restored
 _CALL = (
     "Tensor handle, Tensor x, Tensor expert_ids, Tensor routing_weights, "
     "Tensor? a0, Tensor? b0, Tensor? a1, Tensor? b1, Tensor? a2, Tensor? b2, Tensor? seed, "
-    "float[] scales, int layout, float dropout, str rule"
+    "float[] scales, int layout, float dropout"
 )
-_CALL_TENSORS, _CALL_LENGTH = 11, 15
+_CALL_LENGTH = 14
 _ADAPTERS = slice(4, 10)
 
 # A preactivation_width of zero means that no backward follows: nothing is saved.
@@ -25,13 +26,19 @@ torch.library.define("kt_moe::forward", f"({_CALL}, int preactivation_width) -> 
 # Returns the gradients of x, of the routing weights and of each wanted adapter.
 torch.library.define(
     "kt_moe::backward",
-    f"({_CALL}, Tensor preactivations, Tensor lora_products, Tensor grad_output, bool[] wanted) -> Tensor[]",
+    f"({_CALL}, str rule, Tensor preactivations, Tensor lora_products, Tensor grad_output, bool[] wanted) -> Tensor[]",
 )
 
 
 def _call(arguments: tuple[Any, ...]) -> Call:
-    _, x, expert_ids, routing_weights, *adapters, seed, scales, layout, dropout, _ = arguments[:_CALL_LENGTH]
+    _, x, expert_ids, routing_weights, *adapters, seed, scales, layout, dropout = arguments[:_CALL_LENGTH]
     return Call(x, expert_ids, routing_weights, adapters, scales, layout, dropout, seed)
+
+
+def _arguments(call: Call) -> tuple[Any, ...]:
+    """The inverse of `_call`, less the handle."""
+    inputs = call.x, call.expert_ids, call.routing_weights
+    return *inputs, *call.adapters, call.seed, call.scales, call.layout, call.dropout
 
 
 def _plain_saved(call: Call, preactivation_width: int) -> Saved:
@@ -58,7 +65,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 
 @torch.library.impl("kt_moe::backward", "cpu")
 def _backward(*arguments: Any) -> list[Tensor]:
-    rule, preactivations, lora_products, grad_output, wanted = arguments[_CALL_LENGTH - 1 :]
+    rule, preactivations, lora_products, grad_output, wanted = arguments[_CALL_LENGTH:]
     grads = [empty_like(adapter) if want else None for adapter, want in zip(arguments[_ADAPTERS], wanted, strict=True)]
     saved = Saved(preactivations, lora_products)
     input_grads = _step.backward(layer_of(arguments[0]), _call(arguments), saved, grad_output, rule, grads)
@@ -72,30 +79,64 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
     return [t.new_empty(t.shape) for t in (call.x, call.routing_weights)] + [torch.empty_like(t) for t in wanted]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:_CALL_TENSORS], *output[1:])
-    ctx.options = inputs[_CALL_TENSORS:_CALL_LENGTH]
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
+class Runner(Protocol):
+    """How one call is computed. Its `forward` gives the output, and the tensors that its `backward` gets as `kept`."""
+
+    def forward(self, experts: PackedExperts, call: Call, trains: bool) -> tuple[Tensor, Sequence[Tensor | None]]: ...
+
+    def backward(
+        self, call: Call, kept: Sequence[Any], grad_output: Tensor, rule: Rule, wanted: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        """`call` has the first three of `kept` as its inputs. The result is as that of `kt_moe::backward`."""
 
 
-def _differentiate(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    result: list[Tensor | None] = [None] * (_CALL_LENGTH + 1)
-    if grad_output is not None:
-        *tensors, preactivations, lora_products = ctx.saved_tensors
-        wanted = list(ctx.needs_input_grad[_ADAPTERS])
-        result[1], result[3], *grads = torch.ops.kt_moe.backward(
-            *tensors, *ctx.options, preactivations, lora_products, grad_output, wanted
-        )
-        result[_ADAPTERS] = [grads.pop(0) if want else None for want in wanted]
-    return tuple(result)
+class _OpRunner:
+    """On the host, through the ops, so that `torch.compile` keeps the layer in its graph."""
+
+    def forward(self, experts: PackedExperts, call: Call, trains: bool) -> tuple[Tensor, Sequence[Tensor | None]]:
+        handle, width = experts.handle, experts.preactivation_width if trains else 0
+        output, *saved = torch.ops.kt_moe.forward(handle, *_arguments(call), width)
+        return output, (call.x, call.expert_ids, call.routing_weights, handle, *saved)
+
+    def backward(
+        self, call: Call, kept: Sequence[Any], grad_output: Tensor, rule: Rule, wanted: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        handle, *saved = kept[3:]
+        return torch.ops.kt_moe.backward(handle, *_arguments(call), rule, *saved, grad_output, wanted)
+
+
+class _Layer(torch.autograd.Function):
+    """One node for the whole layer. Autograd has a thread for each device, and would order several as it pleased."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, runner: Runner, experts: PackedExperts, options: Any, rule: Rule, trains: bool, *tensors: Any
+    ) -> Tensor:
+        x, expert_ids, routing_weights, *adapters, seed = tensors
+        scales, layout, dropout = options
+        call = Call(x, expert_ids, routing_weights, adapters, scales, layout, dropout, seed)
+        output, kept = runner.forward(experts, call, trains)
+        if trains:
+            ctx.save_for_backward(*adapters, seed, *kept)
+            ctx.runner, ctx.options, ctx.rule = runner, options, rule
+            ctx.wanted = [adapter is not None and adapter.requires_grad for adapter in adapters]
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> Any:
+        saved = ctx.saved_tensors
+        adapters, seed, kept = saved[:6], saved[6], saved[7:]
+        scales, layout, dropout = ctx.options
+        call = Call(kept[0], kept[1], kept[2], adapters, scales, layout, dropout, seed)
+        grad_x, grad_routing, *grads = ctx.runner.backward(call, kept, grad_output, ctx.rule, ctx.wanted)
+        grads = [grads.pop(0) if want else None for want in ctx.wanted]
+        return *[None] * 5, grad_x, None, grad_routing, *grads, None
 
 
 def refuse_second_derivative(*_: Any) -> None:
     raise RuntimeError("the expert layer has no second derivative")
 
 
-torch.library.register_autograd("kt_moe::forward", _differentiate, setup_context=_save)
 torch.library.register_autograd("kt_moe::backward", refuse_second_derivative)
 
 
@@ -108,8 +149,9 @@ def moe(
     *,
     rule: Rule = "exact",
     dropout: float = 0.0,
+    runner: Runner | None = None,
 ) -> Tensor:
-    """The routed experts' weighted sum, in the shape and dtype of `x`. All tensors are on the host.
+    """The routed experts' weighted sum, in the shape and dtype of `x`. Without a `runner`, all are on the host.
 
     Gradients reach `x`, `routing_weights` and the adapters. Ids -1 and `num_experts` contribute zero.
     `dropout` masks each adapter's input, element by element.
@@ -117,21 +159,9 @@ def moe(
     rows, expert_ids, routing_weights = _step.normalise(experts.hidden_size, x, expert_ids, routing_weights)
     tensors, scales, layout = (adapters or Adapters()).flatten()
     floats = [t for t in (rows, routing_weights, *tensors) if t is not None]
-    # PyTorch would give a custom op's output a tangent of zero.
     if not torch.compiler.is_compiling() and any(unpack_dual(t).tangent is not None for t in floats):
         raise NotImplementedError("the expert layer has no forward-mode derivative")
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in floats)
-    output, _, _ = torch.ops.kt_moe.forward(
-        experts.handle,
-        rows,
-        expert_ids,
-        routing_weights,
-        *tensors,
-        _step.draw_seed(dropout),
-        scales,
-        layout,
-        dropout,
-        rule,
-        experts.preactivation_width if trains else 0,
-    )
+    inputs = rows, expert_ids, routing_weights, *tensors, _step.draw_seed(dropout)
+    output = _Layer.apply(runner or _OpRunner(), experts, (scales, layout, dropout), rule, trains, *inputs)
     return restored(output, x.shape, x.dtype)

@@ -1,10 +1,12 @@
 """One layer's frozen experts, packed once for forward and backward."""
 
 import itertools
+import os
+import warnings
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import torch
 
@@ -13,6 +15,8 @@ from kt_kernel.ops._formats import SCALE_DTYPES, WeightFormat
 from kt_kernel.ops._tensors import as_core_float, share
 
 Projection = Literal["gate", "up", "down"]
+
+SEGMENT_ALIGNMENT = 2 << 20  # in a file that a layer maps: a huge page
 
 _layers: weakref.WeakValueDictionary[int, _core.Layer] = weakref.WeakValueDictionary()
 _layer_ids = itertools.count()
@@ -166,20 +170,51 @@ class PackedExperts:
     def unpack_bias(self, expert: int, projection: Projection) -> torch.Tensor:
         return torch.tensor(self.core.bias(expert, projection), dtype=torch.float32, device="cpu")
 
-    def dequantise(self) -> None:
-        """From now on, hold the same values in BF16. Graphs that were built before keep the old copy."""
-        if not self.weight_format.quantised:
-            return
-        sizes = self.num_experts, self.hidden_size, self.intermediate_size
-        plain = PackedExperts(*sizes, epilogue=self.epilogue, has_bias=self.has_bias, placement=self.placement)
-        for expert, projection in itertools.product(range(self.num_experts), self.projections):
-            plain.store(expert, projection, self.unpack(expert, projection))
-            if self.has_bias:
-                plain.store_bias(expert, projection, self.unpack_bias(expert, projection))
-        vars(self).update(vars(plain))
+    def _settings(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        names = ("num_experts", "hidden_size", "intermediate_size", "epilogue", "has_bias", "placement")
+        return {name: getattr(self, name) for name in names}
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("packed experts cannot be pickled or deep-copied: load the model again instead")
+    def empty_bf16(self) -> "PackedExperts":
+        return PackedExperts(**self._settings())
+
+    def take_over(self, other: "PackedExperts") -> None:
+        """From now on, hold the weights of `other`. Copies, and graphs that were built before, keep the old ones."""
+        vars(self).update(vars(other))
+
+    def __copy__(self) -> "PackedExperts":
+        """Shares the memory, which nothing writes once it is complete."""
+        twin = object.__new__(PackedExperts)
+        twin.take_over(self)
+        return twin
+
+    def __deepcopy__(self, memo: Any) -> "PackedExperts":
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The packed bytes as they are. Each pool has a slice of them, so the number of pools goes along."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            segments = [torch.frombuffer(part, dtype=torch.uint8) if part else None for part in self.core.segments()]
+        placement = Placement(self.placement.threads, len(segments) - 1)
+        settings = self._settings() | {"placement": placement, "weight_format": self.weight_format}
+        return _unpickle, (_core.PACKED_LAYOUT_VERSION, settings, segments)
+
+
+def _unpickle(version: int, settings: dict[str, Any], segments: list[torch.Tensor | None]) -> PackedExperts:
+    packed = PackedExperts(**settings)
+    sizes = [0 if segment is None else len(segment) for segment in segments]
+    if version != _core.PACKED_LAYOUT_VERSION or sizes != [len(part) for part in packed.core.segments()]:
+        raise ValueError("these experts were pickled in another packed layout: use save_pretrained to keep a model")
+    with open(os.memfd_create("kt-moe"), "wb") as file:
+        offsets = []
+        for segment in segments:
+            offsets.append(file.seek(-(-file.tell() // SEGMENT_ALIGNMENT) * SEGMENT_ALIGNMENT))
+            if segment is not None:
+                file.write(segment.cpu().numpy().data)
+        file.truncate()
+        packed.core.map(file.fileno(), offsets)
+    return packed
 
 
 def layer_of(handle: torch.Tensor) -> Any:

@@ -32,9 +32,16 @@ def trackers(settings: Settings) -> list[str]:
     return names
 
 
+class _OneDeviceConfig(SFTConfig):
+    @property
+    def n_gpu(self) -> int:
+        """With more, the trainer would use DataParallel, which refuses host adapters."""
+        return min(super().n_gpu, 1)
+
+
 def _config(run: Run) -> SFTConfig:
     settings = run.settings
-    config = SFTConfig(
+    return _OneDeviceConfig(
         output_dir=str(run.folder),
         run_name=run.folder.resolve().name,
         num_train_epochs=settings.epochs,
@@ -60,8 +67,6 @@ def _config(run: Run) -> SFTConfig:
         disable_tqdm=True,
         report_to=trackers(settings),
     )
-    config._n_gpu = min(config.n_gpu, 1)  # With more, the trainer would use DataParallel, which refuses host adapters.
-    return config
 
 
 def log_probs(model: Any, batch: Batch) -> Tensor:

@@ -16,10 +16,10 @@ from tiny_models import tiny_model, write_tiny_checkpoint
 import kt_kernel
 from kt_kernel import _core
 from kt_kernel.distributed import _packed_file
-from kt_kernel.distributed._packed_file import _ALIGNMENT, map_or_pack
+from kt_kernel.distributed._packed_file import map_or_pack
 from kt_kernel.formats._shards import StoredTensor
 from kt_kernel.ops._formats import FORMATS
-from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.ops._packed import SEGMENT_ALIGNMENT, PackedExperts, Placement
 
 CASE = Case(has_bias=True)
 TOKENS = torch.arange(3, 27).view(2, 12)
@@ -94,7 +94,7 @@ def test_the_packed_bytes_change_only_with_their_version(request):
     assert (_core.PACKED_LAYOUT_VERSION, _packed_file.digest(digests)) == (2, "65cd5ed59860196ecc396d999d717331")
 
 
-@pytest.mark.parametrize("size", [0, 10, 40, _ALIGNMENT + 4096, -1])
+@pytest.mark.parametrize("size", [0, 10, 40, SEGMENT_ALIGNMENT + 4096, -1])
 def test_a_truncated_file_is_packed_again_with_a_warning(size, tmp_path, caplog):
     packs(tmp_path)
     path = the_file(tmp_path)
@@ -105,7 +105,9 @@ def test_a_truncated_file_is_packed_again_with_a_warning(size, tmp_path, caplog)
     assert not packs(tmp_path)
 
 
-@pytest.mark.parametrize("offset", [3, 17, 21, 30, 200, _ALIGNMENT + 5, 2 * _ALIGNMENT + 999, 3 * _ALIGNMENT + 2])
+@pytest.mark.parametrize(
+    "offset", [3, 17, 21, 30, 200, SEGMENT_ALIGNMENT + 5, 2 * SEGMENT_ALIGNMENT + 999, 3 * SEGMENT_ALIGNMENT + 2]
+)
 def test_one_wrong_bit_in_the_header_a_slice_or_the_biases_is_found(offset, tmp_path):
     packs(tmp_path)
     with the_file(tmp_path).open("r+b") as file:
@@ -150,7 +152,7 @@ def test_each_pools_segment_is_first_written_and_read_on_its_node(tmp_path, monk
     monkeypatch.setattr(_core, "describe_machine", lambda *_: machine)
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: setattr(thread, "cpus", tuple(cpus)))
     monkeypatch.setattr(_packed_file, "_CHUNK", 1 << 16)
-    _packed_file._Image(packed).checksum(lambda _, offset: seen.update([(offset // _ALIGNMENT, thread.cpus)]))
+    _packed_file._Image(packed).checksum(lambda _, offset: seen.update([(offset // SEGMENT_ALIGNMENT, thread.cpus)]))
     assert {place for place in seen if place[0] < 3} == {(1, (2, 3)), (2, (0, 1))}
 
 

@@ -3,11 +3,14 @@
 import json
 import subprocess
 import sys
+import weakref
 
 import peft
 import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import tiny_model
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kt_kernel
 
@@ -21,9 +24,26 @@ def relative_error(actual, expected):
     return float((actual.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
 
 
+class _Choices(TorchFunctionMode):
+    """For each of TOKENS, the sets of experts that routers pick for it."""
+
+    def __init__(self):
+        super().__init__()
+        self.of_token = [set() for _ in TOKENS.flatten()]
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function in (torch.topk, torch.Tensor.topk) and result[1].shape[:-1].numel() == TOKENS.numel():
+            for choices, ids in zip(self.of_token, result[1].flatten(0, -2).tolist(), strict=True):
+                choices.add(tuple(sorted(ids)))
+        return result
+
+
 def logits(model):
-    with torch.no_grad():
-        return model.eval()(input_ids=TOKENS, use_cache=False).logits.float()
+    with torch.no_grad(), _Choices() as choices:
+        result = model.eval()(input_ids=TOKENS, use_cache=False).logits.float()
+    result.choices = choices.of_token
+    return result
 
 
 def token_errors(actual, expected):
@@ -31,8 +51,12 @@ def token_errors(actual, expected):
 
 
 def assert_same_logits(actual, expected):
-    """Rounding can tip a later router's near tie, so a tenth of the tokens may differ by more."""
-    assert token_errors(actual, expected).quantile(0.9) < BF16_ERROR
+    """Every token, unless rounding tipped a later router's near tie and it went to other experts. Few may."""
+    same_route = torch.tensor([one == other for one, other in zip(actual.choices, expected.choices, strict=True)])
+    errors = token_errors(actual, expected)[same_route]
+    assert (~same_route).sum() <= 2
+    assert errors.quantile(0.9) < BF16_ERROR
+    assert errors.max() < 2 * BF16_ERROR
 
 
 def assert_other_logits(actual, expected):
@@ -90,3 +114,22 @@ def edit_json(file, **changes):
 def run_python(code, *arguments):
     command = [sys.executable, "-c", f"import sys; sys.path[:0] = {sys.path!r}\n{code}", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+
+
+class DenseStacks(TorchDispatchMode):
+    """Counts the plain tensors that ops allocate in the shape of a stack of `model`'s experts, either way round."""
+
+    def __init__(self, model):
+        super().__init__()
+        stacks = [parameter.shape for parameter in model.parameters() if parameter.dim() == 3]
+        self.shapes = {*stacks, *((experts, columns, rows) for experts, rows, columns in stacks)}
+        self.count, self.most_alive, self.alive = 0, 0, weakref.WeakValueDictionary()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        is_new = type(result) is torch.Tensor and not result.is_meta and not op.is_view and id(result) not in self.alive
+        if is_new and result.shape in self.shapes:
+            self.count += 1
+            self.alive[id(result)] = result
+            self.most_alive = max(self.most_alive, len(self.alive))
+        return result

@@ -25,6 +25,7 @@ from transformers.activations import ACT2FN
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import kt_kernel
+from kt_kernel.formats._shards import Shards
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.hf._survey import meta_model, survey
 from kt_kernel.ops._packed import Epilogue
@@ -81,7 +82,11 @@ def tokens_away_from_the_clamps(stock, layout):
     return smooth[:, None]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def quick_only(quick, families):
+    return [pytest.param(family, marks=() if family in quick else pytest.mark.slow) for family in families]
+
+
+@pytest.mark.parametrize("family", quick_only(END_TO_END, FAMILIES))
 def test_experts_loaded_from_disk_match_stock_in_output_and_all_gradients(family, tmp_path):
     stock = tiny_model(model_type(family))
     stock.save_pretrained(tmp_path)
@@ -92,6 +97,9 @@ def test_experts_loaded_from_disk_match_stock_in_output_and_all_gradients(family
     for name, experts in modules.items():
         for key, tensor in experts.unpack().items():
             assert torch.equal(tensor, stock.get_parameter(f"{name}.{key}")), f"{name}.{key}"
+
+    ours.save_pretrained(tmp_path / "again")
+    assert Shards.open_local(tmp_path / "again").tensors.keys() == Shards.open_local(tmp_path).tensors.keys()
 
     block, _, _ = name.rpartition(".")
     targets = [f"experts.{parameter}" for parameter in experts.layout.parameters]
@@ -107,7 +115,7 @@ def test_experts_loaded_from_disk_match_stock_in_output_and_all_gradients(family
         assert relative_error(actual[key], expected[key]) < BF16_ERROR, key
 
 
-@pytest.mark.parametrize("family", END_TO_END)
+@pytest.mark.parametrize("family", quick_only(["gpt_oss", "granitemoe", "llama4", "qwen3_moe"], END_TO_END))
 def test_a_checkpoint_trains_and_its_adapter_gives_the_same_logits_in_stock_peft(family, tmp_path):
     checkpoint = write_tiny_checkpoint(tmp_path / "model", model_type(family), max_shard_size="60KB")
     model = kt_kernel.from_pretrained(checkpoint, threads=1)
@@ -140,6 +148,7 @@ def test_a_checkpoint_trains_and_its_adapter_gives_the_same_logits_in_stock_peft
         assert_same_logits(logits(again), after)
 
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert Shards.open_local(tmp_path / "merged").tensors.keys() == Shards.open_local(checkpoint).tensors.keys()
     merged, report = type(stock).from_pretrained(
         tmp_path / "merged", experts_implementation="eager", output_loading_info=True
     )

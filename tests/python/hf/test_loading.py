@@ -18,7 +18,7 @@ from tiny_models import EXPERTS, HIDDEN, INTERMEDIATE, tiny_config, tiny_model, 
 import kt_kernel
 from kt_kernel import _core
 from kt_kernel.formats._checkpoint import load_layer
-from kt_kernel.formats._shards import StoredTensor
+from kt_kernel.formats._shards import Shards, StoredTensor
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.hf._options import Options
 from kt_kernel.ops._packed import PackedExperts
@@ -80,10 +80,12 @@ def test_threads_and_pools_reach_the_packed_experts(sharded_checkpoint):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_vl_moe", "gpt_oss"])
-def test_experts_stacked_as_in_memory_are_read_too(family, tmp_path):
+def test_experts_stacked_as_in_memory_are_read_and_saved_so(family, tmp_path):
     stock = tiny_model(family)
     stock.save_pretrained(tmp_path, save_original_format=False)
-    assert_same_logits(logits(kt_kernel.from_pretrained(tmp_path)), logits(stock))
+    assert_same_logits(logits(model := kt_kernel.from_pretrained(tmp_path)), logits(stock))
+    model.save_pretrained(tmp_path / "again")
+    assert Shards.open_local(tmp_path / "again").tensors.keys() == Shards.open_local(tmp_path).tensors.keys()
 
 
 @pytest.mark.parametrize("intermediate", [INTERMEDIATE, HIDDEN, HIDDEN // 2])
@@ -211,6 +213,7 @@ def test_counts_may_be_numpy_integers(sharded_checkpoint):
     assert json.dumps([placement.threads, placement.pools]) == "[3, 2]"
 
 
+@pytest.mark.slow
 def test_loading_peaks_near_the_final_memory_and_leaves_no_file_mapped():
     script = Path(__file__).parents[3] / "bench" / "loading_memory.py"
     output = subprocess.run([sys.executable, script, "--gigabytes", "0.2"], capture_output=True, text=True, check=True)

@@ -280,9 +280,7 @@ def test_the_callers_config_is_not_changed_and_an_unused_pattern_is_reported():
     assert config == before
 
 
-def test_mixing_up_the_stock_functions_and_ours_is_an_error_that_says_what_to_call():
-    with pytest.raises(TypeError, match=r"call kt_kernel\.get_peft_model"):
-        peft.get_peft_model(offloaded(), lora_config())
+def test_calls_in_the_wrong_order_are_errors_that_say_what_to_call():
     with pytest.raises(ValueError, match="offload_experts first"):
         kt_kernel.get_peft_model(tiny_model(), lora_config())
     with pytest.raises(ValueError, match="offload before adding adapters"):

@@ -61,21 +61,24 @@ def adapters(model):
 @pytest.mark.parametrize("kind", ["plain", "sft", "dpo"])
 def test_the_curve_follows_stock_peft_with_accumulation_clipping_and_either_checkpointing(kind, tmp_path):
     options = {"router_aux_loss_coef": 0.0}  # reentrant checkpointing drops that loss's gradient, in stock too
+    options["num_experts_per_tok"] = EXPERTS  # no near tie for rounding to tip
+    # With a small epsilon, Adam would turn the rounding of a tiny gradient into a whole step.
+    smooth = {"adam_epsilon": 0.01, "learning_rate": 0.2}
     stock = randomise_adapters(peft.get_peft_model(tiny_model(**options), lora_config()))
     start = adapters(stock)
-    expected_losses, expected_norms = train(kind, stock, tmp_path)
+    expected_losses, expected_norms = train(kind, stock, tmp_path, **smooth)
     assert min(expected_norms) > 0.1  # so the clipping acts
     results = []
     for reentrant in (None, True, False):
         model = adapted(model_options=options)
-        losses, norms = train(kind, model, tmp_path, reentrant)
-        assert losses == pytest.approx(expected_losses, rel=0.03)
-        assert norms == pytest.approx(expected_norms, rel=0.1)
+        losses, norms = train(kind, model, tmp_path, reentrant, **smooth)
+        assert losses == pytest.approx(expected_losses, rel=0.01)
+        assert norms == pytest.approx(expected_norms, rel=0.02)
         results.append(adapters(model))
     if kind == "dpo":
         assert losses[0] == pytest.approx(math.log(2), abs=1e-3)  # the reference is the policy at its start
     ours, theirs = (torch.cat([(end[n] - start[n]).flatten() for n in start]) for end in (results[0], adapters(stock)))
-    assert relative_error(ours, theirs) < 0.3
+    assert relative_error(ours, theirs) < 0.02
     for checkpointed in results[1:]:
         torch.testing.assert_close(checkpointed, results[0], rtol=0, atol=0)
 

@@ -63,3 +63,5 @@ for _op in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.st
 _library.impl(
     "_copy_from", lambda source, target, non_blocking=False: _run(aten.copy_.default, target, source), "PrivateUse1"
 )
+_every_op = torch.library.Library("_", "IMPL")
+_every_op.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # autocast can be on, and casts nothing

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from reference import assert_close
-from tiny_models import EXPERTS, tiny_model, write_tiny_checkpoint
+from tiny_models import EXPERTS, HIDDEN, tiny_model, write_tiny_checkpoint
 from torch.nn.parallel import DistributedDataParallel
 
 import kt_kernel
@@ -28,6 +28,10 @@ def hybrid(device, gpu_experts, family="qwen3_moe", **options):
     """One layer, so that no router sees the experts' rounding."""
     model = tiny_model(family, num_hidden_layers=1)
     return adapt(kt_kernel.offload_experts(model, threads=1, gpu_experts=gpu_experts, **options)).to(device)
+
+
+def routed_rows(device):
+    return torch.ones(1, HIDDEN).to(device), torch.tensor([[0, 1]]).to(device), torch.ones(1, 2).to(device)
 
 
 def trained(model):
@@ -118,6 +122,16 @@ def test_the_busiest_experts_become_resident_and_the_logits_stay(device):
     assert kt_kernel.choose_gpu_experts(model) == {name: busiest}
     model.zero_grad()
     assert_close(step(model, device), before, MODEL_ERROR)
+
+
+def test_float16_mixed_precision_is_refused_since_its_scaler_cannot_reach_the_host(device):
+    if device.type == "cpu":
+        pytest.skip("on one device the scaler is right")
+    model = hybrid(device, 0)
+    with torch.autocast(device.type, torch.float16), pytest.raises(RuntimeError, match="Use BF16"):
+        model.get_base_model().model.layers[0].mlp.experts(*routed_rows(device))
+    with torch.autocast(device.type, torch.bfloat16):
+        assert model.get_base_model().model.layers[0].mlp.experts(*routed_rows(device)).requires_grad
 
 
 def test_a_merge_reaches_the_residents(device):

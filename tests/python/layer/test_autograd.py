@@ -145,19 +145,12 @@ def test_the_ops_pass_opcheck(trains):
     packed = case.pack()
     case.lora["down_lora_b"] = case.lora["down_lora_b"].float().permute(1, 2, 0).contiguous().permute(2, 0, 1)
 
-    def arguments(requires_grad):
-        x, routing, *lora = (
-            t.clone().requires_grad_(requires_grad) for t in (case.x, case.routing, *case.lora.values())
-        )
-        return packed.handle, x, case.ids, routing, *lora, torch.tensor(7), [2.0] * 3, 0, 0.1, "exact"
-
-    width = packed.preactivation_width * trains
-    assert set(torch.library.opcheck(torch.ops.kt_moe.forward.default, (*arguments(trains), width)).values()) == {
-        "SUCCESS"
-    }
+    call = packed.handle, case.x, case.ids, case.routing, *case.lora.values(), torch.tensor(7), [2.0] * 3, 0, 0.1
+    forward = (*call, packed.preactivation_width * trains)
+    assert set(torch.library.opcheck(torch.ops.kt_moe.forward.default, forward).values()) == {"SUCCESS"}
     if trains:
-        _, *saved = torch.ops.kt_moe.forward(*arguments(False), width)
-        backward = (*arguments(False), *saved, case.grad_output, [True] * 6)
+        _, *saved = torch.ops.kt_moe.forward(*forward)
+        backward = (*call, "exact", *saved, case.grad_output, [True] * 6)
         assert set(torch.library.opcheck(torch.ops.kt_moe.backward.default, backward).values()) == {"SUCCESS"}
 
 

@@ -1,0 +1,53 @@
+"""Every private name of another library that we use. tests/python/test_private_names.py has a test for each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+CONVERSION = torch.ops.aten._to_copy.default  # what `Tensor.to` reaches
+
+
+def tensor_without_data(cls: type, like: Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has the shape, strides and dtype of `like`."""
+    make: Any = Tensor._make_wrapper_subclass
+    return make(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+class HostLinear(nn.Linear):
+    """An expert adapter's factor. `to`, `cuda` and `half` change its dtype but never its device."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def stay(tensor: Tensor) -> Tensor:
+            moved = fn(tensor.new_empty(0))
+            if moved.is_cpu:
+                return fn(tensor)
+            return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor.to(moved.dtype)
+
+        return super()._apply(stay, recurse)
+
+
+def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
+    """Before DDP wraps `model`: it will neither broadcast these parameters nor average their gradients."""
+    hidden = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = sorted({*hidden, *names})
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
+    """The activation of a transformers experts module."""
+    return experts._apply_gate(gate_and_up)
+
+
+def post_expert_norm(experts: nn.Module) -> Callable[[nn.Module, Tensor, Tensor], Tensor]:
+    """Of a transformers experts module, unbound. It takes the module, the experts' outputs and their ids."""
+    return type(experts)._apply_post_expert_norm  # type: ignore[attr-defined]
+
+
+def set_checkpoint_conversions(model: nn.Module, rules: list[Any]) -> None:
+    """The rules that transformers undoes when it saves `model`."""
+    vars(model)["_weight_conversions"] = rules

@@ -1,0 +1,20 @@
+"""`kt-moe run`: another program, unchanged, with our experts in every MoE model that it or its children load."""
+
+import argparse
+import os
+from typing import NoReturn
+
+from kt_kernel.launch._enable import environment
+
+
+def run(options: argparse.Namespace) -> NoReturn:
+    """Becomes the program, so that its signals, terminal and exit status are its own."""
+    command = vars(options).pop("program")
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        raise ValueError("name the program to run, as in: kt-moe run llamafactory-cli train config.yaml")
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    try:
+        os.execvpe(command[0], command, environment(given))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, command[0]) from None

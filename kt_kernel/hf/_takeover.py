@@ -1,0 +1,86 @@
+"""What transformers' `from_pretrained` does after `enable`."""
+
+import copy
+import os
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedConfig
+
+from kt_kernel.formats._shards import INDEX_FILE, SINGLE_FILE
+from kt_kernel.hf._loading import ADAPTER_CONFIG, load, read_config
+from kt_kernel.hf._names import HUB_OPTIONS, fetch
+from kt_kernel.hf._notice import announce
+from kt_kernel.hf._offload import offload
+from kt_kernel.hf._options import Options
+from kt_kernel.hf._survey import survey
+
+_SAYS_MOE = re.compile(r"expert|(?<![a-z])moe(?![a-z])")
+
+
+def _mentions_experts(settings: dict[str, Any]) -> bool:
+    return any(
+        _mentions_experts(value) if isinstance(value, dict) else value and _SAYS_MOE.search(str(key))
+        for key, value in settings.items()
+    )
+
+
+def _obstacle(skeleton: Any) -> str | None:
+    """Why the model's experts must stay in PyTorch, or None if we can take them."""
+    findings = survey(skeleton)
+    if any(finding.layout for finding in findings):
+        return next((finding.reason for finding in findings if finding.on_interface and not finding.layout), None)
+    return findings[0].reason if findings else "it has no module that transformers calls experts"
+
+
+def from_pretrained(
+    stock: Callable[..., Any],
+    settings: dict[str, Any],
+    cls: Any,
+    pretrained_model_name_or_path: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    def as_stock() -> Any:
+        return stock(cls, pretrained_model_name_or_path, *args, **kwargs)
+
+    def build(config: Any) -> Any:
+        with torch.device("meta"):
+            return cls(copy.deepcopy(config))
+
+    if pretrained_model_name_or_path is None:  # as from our own loader
+        return as_stock()
+    name, rest = os.fspath(pretrained_model_name_or_path), dict(kwargs)
+    hub = {option: value for option in HUB_OPTIONS if (value := rest.pop(option, None))}
+    trust = rest.pop("trust_remote_code", None)
+    if not isinstance(config := rest.pop("config", None), PreTrainedConfig):
+        try:
+            config, rest = read_config(cls.config_class, config or name, hub | {"trust_remote_code": trust}, rest)
+        except (OSError, AttributeError):  # transformers has other places to look, and better words for the fault
+            return as_stock()
+    if not _mentions_experts(config.to_dict()):
+        return as_stock()
+
+    obstacle = _obstacle(build(config))
+    if set(rest.get("adapter_kwargs") or ()).difference(HUB_OPTIONS) or fetch(name, ADAPTER_CONFIG, hub):
+        obstacle = "it comes with an adapter; load the base model, and then call PeftModel.from_pretrained"
+    if obstacle:
+        family = f"{config.model_type} in transformers {transformers.__version__}"
+        warnings.warn(f"kt-moe leaves the experts of {family} in PyTorch: {obstacle}", stacklevel=4)
+        return as_stock()
+    if rest.pop("quantization_config", None) not in (None, getattr(config, "quantization_config", None)):
+        raise ValueError("kt-moe takes no quantization_config: leave it out, and choose the experts' `weights`")
+
+    options = Options(**settings, announces=True)
+    is_plain = not (args or rest.get("gguf_file") or rest.get("variant") or rest.get("use_safetensors") is False)
+    if is_plain and (fetch(name, SINGLE_FILE, hub) or fetch(name, INDEX_FILE, hub)):
+        result = load(name, config, build, options, hub, rest, complete=False)
+    else:  # only transformers can read these, so for a while the experts are in memory as it holds them
+        result = as_stock()
+        offload(result[0] if isinstance(result, tuple) else result, options)
+    announce(result[0] if isinstance(result, tuple) else result, "their own weights stay frozen")
+    return result

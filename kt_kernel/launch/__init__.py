@@ -1,0 +1,1 @@
+"""Switches us on inside programs that know nothing of us."""

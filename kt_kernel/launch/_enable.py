@@ -1,0 +1,64 @@
+"""`enable`. Nothing heavy is imported before a model loads: `take_over` may run in the midst of importing PEFT."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kt_kernel.base._patching import around
+
+OPTIONS_VARIABLE = "KT_MOE_OPTIONS"  # a JSON object with the arguments of `enable`
+
+_options: dict[str, Any] | None = None
+
+
+def take_over(model_class: type, options: dict[str, Any]) -> None:
+    global _options
+    is_first, _options = _options is None, options
+    if is_first:
+        around(model_class, "from_pretrained")(_from_pretrained)
+
+
+def _from_pretrained(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+    from kt_kernel.hf._takeover import from_pretrained
+
+    return from_pretrained(stock, _options or {}, cls, *args, **kwargs)
+
+
+def enable(
+    weights: str = "auto",
+    threads: int | None = None,
+    pools: int | None = None,
+    gpu_experts: int = 0,
+    *,
+    expert_parallel: bool = False,
+    packed_cache: str | os.PathLike[str] | bool | None = None,
+    adapt_experts: bool = True,
+) -> None:
+    """From now on, transformers' own `from_pretrained` gives a MoE model packed experts, and leaves others alone.
+
+    The options are those of `kt_kernel.from_pretrained`, and a later call replaces them. With `adapt_experts=False`
+    a LoraConfig reaches the experts only through its `target_parameters`.
+    """
+    options = dict(locals())
+    from transformers import PreTrainedModel
+
+    from kt_kernel.hf._options import Options
+
+    Options(**options)
+    take_over(PreTrainedModel, options)
+
+
+def options_from_environment() -> dict[str, Any]:
+    text = os.environ.get(OPTIONS_VARIABLE) or "{}"
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise ValueError(f"{OPTIONS_VARIABLE} must be a JSON object, not {text!r}") from None
+
+
+def environment(options: dict[str, Any]) -> dict[str, str]:
+    """This process's, but such that every Python started in it runs as after `enable(**options)`."""
+    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders)), OPTIONS_VARIABLE: json.dumps(options)}

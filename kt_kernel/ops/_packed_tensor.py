@@ -1,0 +1,207 @@
+"""The tensor that PyTorch sees in place of a stack of experts: the true shape and values, over packed memory."""
+
+import copy
+import mmap
+import operator
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.fx.node import map_aggregate
+
+from kt_kernel.base._private import CONVERSION, tensor_without_data
+from kt_kernel.ops._stacks import Stacks
+
+aten = torch.ops.aten
+
+# These read only the shape, the dtype and the device.
+_FACTORIES = {
+    aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like,
+    aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full,
+}  # fmt: skip
+
+
+class _ReadOnly(Tensor):
+    """Any op gets the plain values. A view of them is read-only too, since a write to it would be lost."""
+
+    def unpack(self) -> Tensor:
+        raise NotImplementedError
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        values = self.unpack().numpy(force=force)
+        values.flags.writeable = False
+        return values
+
+    def tolist(self) -> Any:
+        return self.unpack().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def unpack(value: Any) -> Any:
+            return value.unpack() if isinstance(value, _ReadOnly) else value
+
+        def refuse(value: Any) -> None:
+            if isinstance(value, _ReadOnly):
+                raise RuntimeError(f"{op} cannot write packed experts: only copy_, add_ and sub_ of a whole stack can")
+
+        kwargs = kwargs or {}
+        if op.overloadpacket.__name__.endswith("_"):
+            map_aggregate(args[0], refuse)
+        map_aggregate(kwargs.get("out"), refuse)
+        result = op(*map_aggregate(args, unpack), **map_aggregate(kwargs, unpack))
+        if not op.is_view:
+            return result
+        return _Unpacked(result) if isinstance(result, Tensor) else [_Unpacked(view) for view in result]
+
+
+class _Unpacked(_ReadOnly):
+    plain: Tensor
+
+    @staticmethod
+    def __new__(cls: type, plain: Tensor) -> Any:
+        self = tensor_without_data(cls, plain, plain.device)
+        self.plain = plain
+        return self
+
+    def unpack(self) -> Tensor:
+        return self.plain
+
+    def data_ptr(self) -> int:
+        return self.plain.data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self.plain.untyped_storage()
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(self.plain)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain.__reduce_ex__(protocol)
+
+
+class PackedStack(_ReadOnly):
+    """One parameter of `stacks`. `dtype` and `device` say what reading gives: the packed memory is on the host.
+
+    `detach`, `clone` and `to` unpack nothing. `copy_`, `add_` and `sub_` pack the result.
+    """
+
+    stacks: Stacks
+    key: str
+
+    @staticmethod
+    def __new__(cls: type, stacks: Stacks, key: str, dtype: torch.dtype, device: torch.device) -> Any:
+        self = tensor_without_data(cls, torch.empty(stacks.layout.shapes[key], dtype=dtype, device="meta"), device)
+        self.stacks, self.key = stacks, key
+        return self
+
+    def unpack(self) -> Tensor:
+        return self.unpack_to(self.device)
+
+    def unpack_to(self, device: torch.device | str) -> Tensor:
+        return self._unpack_into(torch.empty(self.shape, dtype=self.dtype, device=device))
+
+    def _unpack_into(self, target: Tensor) -> Tensor:
+        for expert in range(len(self)):
+            target[expert] = self._expert(expert)
+        return target
+
+    def _expert(self, expert: int) -> Tensor:
+        return self.stacks.read(self.key, expert).to(self.dtype)
+
+    def _write(self, op: Any, other: Any, *args: Any, **kwargs: Any) -> "PackedStack":
+        if isinstance(other, PackedStack) and other.shape == self.shape:
+            operand: Callable[[int], Tensor] = other._expert
+        else:
+            operand = torch.as_tensor(other).expand(self.shape).__getitem__
+        self.stacks.write(self.key, lambda expert: op(self._expert(expert), operand(expert).cpu(), *args, **kwargs))
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, kind, self = kwargs or {}, op.overloadpacket, args[0]
+        if isinstance(self, PackedStack):
+            dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device") or self.device
+            if kind in (aten.detach, aten.alias):
+                return PackedStack(self.stacks, self.key, dtype, device)
+            if kind is aten.clone or (op is CONVERSION and dtype.is_floating_point):
+                return PackedStack(self.stacks.snapshot(), self.key, dtype, device)
+            if kind in (aten.copy_, aten.add_, aten.sub_):
+                return self._write(kind, *args[1:], **kwargs)
+            if kind in _FACTORIES:
+                return op(self.shape_only(), *args[1:], **kwargs | {"device": device})
+            if op is aten.select.int and args[1] == 0 and -len(self) <= args[2] < len(self):
+                return _Unpacked(self._expert(args[2] % len(self)).to(device))
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def shape_only(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad" and value:
+            self._refuse_gradient()
+        if name == "data":  # PyTorch would take the dtype and the device, and leave us on the old weights
+            if value.shape != self.shape:
+                raise ValueError(f"packed experts have the shape {list(self.shape)}, not {list(value.shape)}")
+            if not self._shares_values_with(value):
+                self._write(aten.copy_, value.detach())
+            value = PackedStack(self.stacks, self.key, value.dtype, value.device)
+        super().__setattr__(name, value)
+
+    def _state(self) -> tuple[Any, ...]:
+        """Changes whenever the values may have."""
+        return self.key, self.stacks.packed.handle, self.stacks.merged
+
+    def _shares_values_with(self, other: Tensor) -> bool:
+        return isinstance(other, PackedStack) and _same(self._state(), other._state())
+
+    def requires_grad_(self, requires_grad: bool = True) -> "PackedStack":
+        self.requires_grad = requires_grad
+        return self
+
+    def _refuse_gradient(self) -> NoReturn:
+        raise NotImplementedError(
+            f"the packed experts' {self.key} cannot require a gradient: kt-moe trains routed experts through LoRA only"
+        )
+
+    def _spooled(self) -> Tensor:
+        """The values in a nameless file, whose pages the system can drop: savers hold every tensor at once."""
+        state, values = vars(self).get("spool", (None, None))
+        if state is None or not _same(state, self._state()):
+            with tempfile.TemporaryFile() as file:
+                os.posix_fallocate(file.fileno(), 0, self.nbytes)  # a full disk is then an error, and no SIGBUS
+                values = torch.frombuffer(mmap.mmap(file.fileno(), self.nbytes), dtype=self.dtype).view(self.shape)
+            vars(self)["spool"] = self._state(), self._unpack_into(values)
+        return values
+
+    # Libraries ask for a parameter's address to tell it from others, and for that of a `state_dict` entry to save it.
+
+    def data_ptr(self) -> int:
+        return super().data_ptr() if isinstance(self, nn.Parameter) else self._spooled().data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return super().untyped_storage() if isinstance(self, nn.Parameter) else self._spooled().untyped_storage()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A model's parameter stays packed. A `state_dict` entry becomes a plain tensor, which any program can load."""
+        if isinstance(self, nn.Parameter):
+            return packed_parameter, (self.stacks, self.key, self.dtype, self.device)
+        return self._spooled().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        make = packed_parameter if isinstance(self, nn.Parameter) else PackedStack
+        return make(copy.deepcopy(self.stacks, memo), self.key, self.dtype, self.device)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"PackedStack({list(self.shape)}, {self.stacks.packed.weight_format}, dtype={self.dtype})"
+
+
+def _same(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+    return one[0] == other[0] and all(map(operator.is_, one[1:], other[1:]))
+
+
+def packed_parameter(stacks: Stacks, key: str, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
+    return nn.Parameter(PackedStack(stacks, key, dtype, device), requires_grad=False)

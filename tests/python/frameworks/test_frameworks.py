@@ -1,0 +1,131 @@
+"""LLaMA-Factory, ms-swift and Axolotl, each as published, from its own command line and in its own environment."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from frameworks import FRAMEWORKS, GRANITE, ROOT
+from safetensors.torch import load_file
+from tiny_models import write_tiny_checkpoint
+from transformers.utils import cached_file
+
+from kt_kernel.formats._shards import Shards
+
+pytestmark = pytest.mark.slow
+STEPS = 4
+
+
+@pytest.fixture(scope="module", params=FRAMEWORKS)
+def framework(request, tmp_path_factory):
+    work = tmp_path_factory.mktemp(request.param)
+    # The transformers that LLaMA-Factory pins lays Granite's experts out otherwise.
+    model = write_tiny_checkpoint(work / "model", dtype=torch.bfloat16) if request.param == "llamafactory" else GRANITE
+    yield FRAMEWORKS[request.param](model, work)
+    shutil.rmtree(work)
+
+
+def learning(framework):
+    """Fast enough that a few steps move the loss by far more than the 2% allowed."""
+    return {"learning_rate": 0.001 if framework.model == GRANITE else 0.02}
+
+
+@pytest.fixture(scope="module")
+def first(framework):
+    return framework.train("first", STEPS, save_steps=2, **learning(framework))
+
+
+def adapter(run):
+    return load_file(run.checkpoint / "adapter_model.safetensors")
+
+
+def test_pip_finds_no_conflict(framework):
+    assert "No broken requirements" in framework.call("python", "-m", "pip", "check")
+
+
+def test_its_all_target_trains_the_experts_and_one_line_says_so(first):
+    on_experts = {name: tensor for name, tensor in adapter(first).items() if ".experts." in name}
+    assert len(on_experts) == 4 * len({name.partition(".experts.")[0] for name in on_experts}) >= 8
+    assert all(tensor.any() for tensor in on_experts.values())
+    assert first.log.count(f"has {sum(tensor.numel() for tensor in on_experts.values()):,} values on them") == 1
+
+
+def test_its_resume_ends_where_the_unbroken_run_did(framework, first):
+    halfway = str(first.checkpoint.with_name("checkpoint-2"))
+    resumed = framework.train("resumed", STEPS, resume_from_checkpoint=halfway, **learning(framework))
+    assert resumed.losses == pytest.approx(first.losses, rel=1e-4)
+    torch.testing.assert_close(adapter(resumed), adapter(first))
+
+
+def test_the_loss_follows_the_same_run_without_us(framework, first):
+    ours, stock = framework.with_and_without_us(
+        first.checkpoint.with_name("checkpoint-2"), STEPS, **learning(framework)
+    )
+    print(framework.name, ours.losses, stock.losses)
+    assert ("kt-moe runs" in ours.log, "kt-moe runs" in stock.log) == (True, False)
+    assert adapter(ours).keys() == adapter(stock).keys() == adapter(first).keys()
+    assert ours.losses == pytest.approx(stock.losses, rel=0.02)
+    assert stock.losses[-1] < 0.95 * stock.losses[0]
+
+
+COMPARE = """
+import json, sys, peft, torch, transformers
+def load(name): return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+torch.set_grad_enabled(False)
+merged, base = load(sys.argv[3]).state_dict(), load(sys.argv[1])
+key = next(key for key in merged if key.endswith("experts.gate_up_proj"))
+before = base.state_dict()[key].float().clone()
+expected = peft.PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().state_dict()[key].float()
+print(json.dumps([float((merged[key] - expected).norm() / (expected - before).norm()), "kt_kernel" in sys.modules]))
+"""
+
+
+def test_its_merge_is_that_of_stock_peft_under_the_checkpoints_names(framework, first):
+    merged = framework.merge(first.checkpoint)
+    log = framework.call("python", "-c", COMPARE, framework.model, first.checkpoint, merged)
+    error, used_us = json.loads(log.splitlines()[-1])
+    print(framework.name, error)
+    assert error < 0.1  # of the adapter's own change, which BF16 rounds coarsely
+    assert not used_us
+    origin = Path(cached_file(framework.model, "config.json")).parent
+    assert Shards.open_local(merged).tensors.keys() == Shards.open_local(origin).tensors.keys()
+
+
+only_llamafactory = pytest.mark.parametrize("framework", ["llamafactory"], indirect=True)
+
+
+@only_llamafactory
+def test_dpo_follows_the_same_run_without_us(framework, first, tmp_path):
+    pairs = [{"prompt": f"{n} weeks?", "chosen": f"{7 * n} days.", "rejected": "Who knows."} for n in range(8)]
+    (tmp_path / "pairs.json").write_text(json.dumps(pairs))
+    columns = {name: name for name in pairs[0]}
+    info = {"chats": {"file_name": "pairs.json", "ranking": True, "columns": columns}}
+    (tmp_path / "dataset_info.json").write_text(json.dumps(info))
+    new = framework.train("dpo", 2, data=tmp_path, stage="dpo", learning_rate=0.002)
+    assert new.losses[0] == pytest.approx(math.log(2), abs=1e-3)  # the reference is the policy at its start
+    ours, stock = framework.with_and_without_us(new.checkpoint, STEPS, data=tmp_path, stage="dpo", learning_rate=0.002)
+    print(ours.losses, stock.losses)
+    assert ours.losses == pytest.approx(stock.losses, rel=0.02)
+    assert stock.losses[-1] < 0.95 * math.log(2)
+
+
+@only_llamafactory
+def test_two_processes_follow_the_same_run_without_us(framework, first):
+    ours, stock = framework.with_and_without_us(first.checkpoint, STEPS, processes=2, **learning(framework))
+    print(ours.losses, stock.losses)
+    assert ours.log.count("values on them") == 1
+    assert len(list(ours.checkpoint.glob("rng_state_*.pth"))) == 2
+    assert ours.losses == pytest.approx(stock.losses, rel=0.02)
+
+
+@only_llamafactory
+def test_our_own_tests_pass_on_the_oldest_transformers_and_peft(framework):
+    versions = framework.call("python", "-m", "pip", "freeze").split()
+    assert {"transformers==5.6.0", "peft==0.18.1"} <= set(versions)
+    files = [ROOT / "tests/python/hf" / f"test_{name}.py" for name in ("stock_peft", "packed_tensors", "enable")]
+    files.append(ROOT / "tests/python/test_private_names.py")
+    families = f"{ROOT}/tests/python/hf/test_families.py"
+    families += "::test_experts_loaded_from_disk_match_stock_in_output_and_all_gradients"
+    assert " passed" in framework.call("pytest", "-q", "-p", "no:cacheprovider", *files, families).splitlines()[-1]
