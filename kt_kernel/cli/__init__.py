@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, show_traceback = vars(options).pop("command"), vars(options).pop("traceback")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL would report every run.
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # `datasets` would report a folder of the user's own.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own reserves 1 GB, which `ulimit -v` counts.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Paths and tokens, on a terminal that only has ASCII.
     try:

@@ -30,6 +30,7 @@ def run_samples(page, checkpoint, monkeypatch):
     module.__file__ = str(page)
     for block in blocks(page, "python|py"):
         exec(compile(block.replace(MODEL, str(checkpoint)), str(page), "exec"), vars(module))
+    return [name for name in vars(module) if not name.startswith("__")]
 
 
 def pages_with(language):
@@ -44,7 +45,7 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.parametrize("page", pages_with("python|py"))
 def test_the_python_samples_run(page, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_samples(page, checkpoint, monkeypatch)
+    assert run_samples(page, checkpoint, monkeypatch), "the samples have defined nothing"
 
 
 def test_the_commands_shown_have_only_options_that_exist():

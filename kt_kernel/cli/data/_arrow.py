@@ -34,14 +34,19 @@ def _without_padding(value: Any, feature: Any) -> Any:
 
 def _rows(source: str, schema: pa.Schema, names: list[str], batches: Iterable[Any]) -> Rows:
     described = datasets.Features.from_arrow_schema(schema)
-    features, number = datasets.Features({name: described[name] for name in names}), 0
-    for batch in batches:
-        for index in range(batch.num_rows):
-            place, row = Place(source, number := number + 1, "row"), batch.slice(index, 1).select(names)
+    features, place = datasets.Features({name: described[name] for name in names}), Place(source, 1, "row")
+    try:
+        for row in (batch.slice(index, 1).select(names) for batch in batches for index in range(batch.num_rows)):
             if row.nbytes > _MOST_BYTES and row.take([0]).nbytes > _MOST_BYTES:  # A slice counts what it shares.
                 raise DataError(place, TOO_LONG)
             values = features.decode_example(row.to_pylist()[0])
             yield place, {name: _without_padding(value, features[name]) for name, value in values.items()}
+            place = place._replace(number=place.number + 1)
+    except (pa.ArrowException, OSError, UnicodeError, MemoryError) as error:
+        cause = (
+            f"too large to hold; the limit is {LONGEST:,} characters" if isinstance(error, MemoryError) else "damaged"
+        )
+        raise DataError(place, f"this row or one soon after it is {cause} ({error})") from error
 
 
 def _parquet_rows(path: Path, file: Any, is_known: Callable[[str], bool]) -> Rows:
@@ -69,7 +74,7 @@ def file_rows(path: Path, is_parquet: bool, is_known: Callable[[str], bool]) -> 
     with path.open("rb") as file:
         try:
             yield from (_parquet_rows if is_parquet else _arrow_rows)(path, file, is_known)
-        except (pa.ArrowException, OSError, UnicodeError) as error:
+        except (pa.ArrowException, OSError) as error:
             raise ValueError(f"{path} cannot be read as {'Parquet' if is_parquet else 'Arrow'}: {error}") from error
     pa.default_memory_pool().release_unused()
 

@@ -155,7 +155,7 @@ class Chat:
     def _after(self, index: int, count: int, is_prompt: bool = False) -> str | None:
         """What follows the words of a turn, or the name of its last call, when the chat has `count` turns."""
         one = dict(self.turns[index])
-        if calls := one.get("tool_calls"):
+        if (calls := one.get("tool_calls")) and (index, _CALLS) not in self.omissions:
             last = _with_calls({"tool_calls": calls[-1:]}, "name", lambda name: name + _MARK)
             one["tool_calls"] = calls[:-1] + last["tool_calls"]
         else:

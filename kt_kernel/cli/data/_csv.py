@@ -14,8 +14,8 @@ from typing import Any
 from kt_kernel.cli._report import Tally
 from kt_kernel.cli.data._json import TURNS_START
 from kt_kernel.cli.data._limits import LONGEST, TOO_LONG, DataError, Place
+from kt_kernel.cli.data._records import Layouts
 
-_SEPARATORS = ",\t;|"
 _HEADER_WITHIN, _LONGEST_HEADER = 20, 100_000
 # A spreadsheet shows none of these, and each gives other tokens.
 _UNSEEN: dict[str, Callable[[str], bool]] = {
@@ -25,19 +25,16 @@ _UNSEEN: dict[str, Callable[[str], bool]] = {
 }
 
 
-def _find_header(source: str, text: str, is_known: Callable[[str], bool]) -> tuple[int, str, list[str]]:
-    """The line and the separator that give the most known columns, and the line's cells."""
-    lines = text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
-    readings = [
-        (number, separator, next(csv.reader([line[:_LONGEST_HEADER]], delimiter=separator, skipinitialspace=True), []))
-        for number, line in enumerate(lines, 1)
-        for separator in _SEPARATORS
-    ]
-    best = max(readings, key=lambda reading: len({cell for cell in reading[2] if is_known(cell)}))
-    if not any(map(is_known, best[2])):
-        cause = f"no known column is named in the first lines, which begin {text.lstrip()[:80]!r}"
-        raise DataError(Place(source, 1), f"{cause}; add a header, or name the columns with --columns")
-    return best
+def _find_header(source: str, text: str, layouts: Layouts) -> tuple[int, str, list[str]]:
+    """The first line that names the columns of a layout: its number, its separator and its cells."""
+    separators = "\t,;|" if ".tsv" in source[-7:].lower() else ",\t;|"  # A single column shows none.
+    for number, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN], 1):
+        for separator in separators:
+            names = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=separator, skipinitialspace=True), [])
+            if layouts.suffice(names):
+                return number, separator, names
+    cause = f"no header names the columns of a layout; the file begins {text.lstrip()[:80]!r}"
+    raise DataError(Place(source, 1), f"{cause}; add a header, or name the columns with --columns")
 
 
 def _value(cell: str) -> Any:
@@ -50,8 +47,8 @@ def _value(cell: str) -> Any:
 class CsvRows:
     """A row with too many cells is given as the error that it deserves."""
 
-    def __init__(self, source: str, chunks: Iterator[str], is_known: Callable[[str], bool], tally: Tally) -> None:
-        self._chunks, self._is_known, self._tally = chunks, is_known, tally
+    def __init__(self, source: str, chunks: Iterator[str], layouts: Layouts, tally: Tally) -> None:
+        self._chunks, self._layouts, self._tally = chunks, layouts, tally
         self._place, self._length = Place(source, 1), 0  # of the row that is being read
 
     def _lines(self, first: str) -> Iterator[str]:
@@ -71,13 +68,13 @@ class CsvRows:
         if not first.strip():
             return
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
-        header_line, separator, names = _find_header(source, first, self._is_known)
+        header_line, separator, names = _find_header(source, first, self._layouts)
         lines = self._lines(first)
         *titles, header = (next(lines) for _ in range(header_line))
         for number, title in enumerate(titles, 1):
             if title.strip(f"{separator} \n"):
                 self._tally.add("left out, as they stand above the header", Place(source, number))
-        read = [name for name in names if self._is_known(name)]
+        read = [name for name in names if self._layouts.reads(name)]
         if len(set(read)) < len(read):
             raise DataError(Place(source, header_line), "two columns have the same name")
         rows = csv.reader(lines, delimiter=separator, skipinitialspace=f"{separator} " in header, strict=True)
@@ -101,6 +98,6 @@ class CsvRows:
             return ValueError("a Markdown fence is no row")
         row = dict(zip(names, cells, strict=False))
         for oddity, has_it in _UNSEEN.items():
-            if any(has_it(cell) for name, cell in row.items() if self._is_known(name)):
+            if any(has_it(cell) for name, cell in row.items() if self._layouts.reads(name)):
                 self._tally.add(f"with {oddity}, learned as written", self._place)
         return dict.fromkeys(names) | {name: _value(cell) for name, cell in row.items()}

@@ -3,6 +3,7 @@
 The JSON reader of `datasets` gives no lines, holds a whole array in memory, and turns "2024-01-02" into a date.
 """
 
+import gc
 import json
 import re
 from collections.abc import Iterator
@@ -148,7 +149,7 @@ class JsonValues:
     def _decode(self, start: int) -> tuple[Any, int]:
         text = self._tidied or self._text
         try:
-            value, end = self._decoder.raw_decode(text, start)
+            value, end = self._raw_decode(text, start)
         except json.JSONDecodeError as error:
             if self._tidied is None and text.startswith(("/", ",", "]", "}"), error.pos):
                 # Blanks keep every position. Strict files never pay for this pass.
@@ -163,6 +164,14 @@ class JsonValues:
         if end - start > LONGEST:
             raise _TooLong(self._place, TOO_LONG)
         return value, end
+
+    def _raw_decode(self, text: str, start: int) -> tuple[Any, int]:
+        """Over millions of small lists, the search for cycles would take four times as long as the parsing."""
+        gc.disable()
+        try:
+            return self._decoder.raw_decode(text, start)
+        finally:
+            gc.enable()
 
     def _describe(self, error: json.JSONDecodeError) -> str:
         line = self._place.number + self._text.count("\n", self._at, error.pos)

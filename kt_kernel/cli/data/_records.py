@@ -76,6 +76,13 @@ class Layouts:
     def reads(self, column: str) -> bool:
         return plain_name(column) in (*FIELDS, *self._columns.values())
 
+    def suffice(self, columns: list[str]) -> bool:
+        """Whether they can make a record. A named column that is missing is reported later, with the record."""
+        found = set(map(plain_name, columns))
+        fields = found - self._replaced | {field for field, column in self._columns.items() if column in found}
+        is_answered = fields & {*_QUESTIONS, "input"} and fields & {*_ANSWERS}
+        return bool(is_answered or fields & {*_TURNS, "text"} or fields >= {*_SIDES})
+
     def parse(self, place: Place, value: Any) -> Record:
         if isinstance(within_limits(value), list):
             value = {"messages": value}

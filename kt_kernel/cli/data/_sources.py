@@ -51,7 +51,7 @@ def _values(source: Path | Split, settings: Settings, layouts: Layouts, tally: T
     first = next(chunks)
     chunks = chain([first], chunks)
     if suffix in _CSV:
-        return iter(CsvRows(str(source), chunks, layouts.reads, tally))
+        return iter(CsvRows(str(source), chunks, layouts, tally))
     if suffix in _JSON or starts_as_json(first):
         return iter(JsonValues(str(source), chunks))
     return _plain_text(Place(str(source), 1), chunks, layouts)

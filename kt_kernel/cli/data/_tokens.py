@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-_PIECE, _CONTEXT, _TRIES = 2**16, 256, 64
+_PIECE, _CONTEXT, _TRIES = 2**14, 256, 64
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:

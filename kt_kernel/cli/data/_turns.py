@@ -15,8 +15,8 @@ _ROLES = {
     "observation": "tool",
 }
 _SPEAKERS, _BODIES = ("role", "from"), ("content", "value", "text")
-# As OpenAI, Axolotl and ms-swift name it.
-_WEIGHTS = ("weight", "train", "training", "loss")
+# What Axolotl and ms-swift have in place of OpenAI's "weight".
+_SWITCHES = ("train", "training", "loss")
 
 
 def plain_name(key: str) -> str:
@@ -115,7 +115,7 @@ def _call(value: Any) -> Fields:
 
 
 def full_turn(item: Any) -> Fields:
-    """A plain turn whose "tool_calls" are in transformers' form, and whose "weight", if it has one, is 0 or 1."""
+    """A plain turn whose "tool_calls" are in transformers' form, and whose "weight" is 0 if it is not learned."""
     fields = fields_of(item) if isinstance(item, dict) else {}
     speaker, body = first_of(fields, _SPEAKERS), first_of(fields, _BODIES)
     if speaker and fields[speaker] == "function":
@@ -127,10 +127,10 @@ def full_turn(item: Any) -> Fields:
         calls = [calls]
     if calls:
         fields["tool_calls"] = [_call(call) for call in listed("tool_calls", calls)]
-    if name := first_of(fields, _WEIGHTS):
-        if fields[name] not in (0, 1, "0", "1"):
-            raise ValueError(f'"{name}" must be 0 or 1, not {shown(fields[name])}')
-        fields["weight"] = int(fields[name])
+    if fields.get("weight", 1) not in (0, 1, "0", "1"):
+        raise ValueError(f'"weight" must be 0 or 1, not {shown(fields["weight"])}')
+    if fields.get("weight") == "0" or any(fields.get(name) is False for name in _SWITCHES):
+        fields["weight"] = 0
     return plain_turn(fields)
 
 

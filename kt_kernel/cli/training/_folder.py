@@ -19,7 +19,7 @@ from kt_kernel.cli._settings import Settings, new_settings, resumed_settings
 
 _VERSION = 2
 _RUNS = Path("output")
-_LOCK = ".lock"
+_LOCK = ".kt-moe.lock"
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Run:
     def sweep(self) -> None:
         """Removes the drafts of a process that was killed. Version 1 called them .partial."""
         for folder in (self.folder, self.checkpoints, self.folder / "adapter"):
-            for draft in (*folder.glob(f"{UNFINISHED}*"), *folder.glob(".partial-*")):
+            for draft in filter(Path.is_dir, (*folder.glob(f"{UNFINISHED}*"), *folder.glob(".partial-*"))):
                 shutil.rmtree(draft)
 
 
@@ -89,7 +89,7 @@ def _new_folder() -> Path:
 def require_unused(run: Run) -> None:
     if (run.folder / "run.json").exists():
         raise ValueError(f"{run.folder} already holds a run: continue it with {run.resume_command}, or change --output")
-    for path in (run.folder / "adapter", run.checkpoints):
+    for path in (run.folder / name for name in ("adapter", "checkpoints", "loss.csv", "loss.png")):
         if path.is_file() or (path.is_dir() and any(path.iterdir())):
             raise ValueError(f"{path} would be overwritten: change --output")
 

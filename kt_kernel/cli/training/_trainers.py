@@ -123,10 +123,15 @@ class Trainer(SFTTrainer):
 
     @torch.no_grad()
     def held_out_scores(self, examples: Examples) -> dict[str, float]:
+        self.model.eval()
+        with self.accelerator.autocast():  # The model does this itself only once it has been trained.
+            return self._scores(examples)
+
+    def _scores(self, examples: Examples) -> dict[str, float]:
         """The mean over tokens. `evaluate` would average over batches and add the routers' balancing loss."""
         total, count = 0.0, 0
         for batch in self.batches(examples):
-            total -= float(log_probs(self.model.eval(), batch).double().sum())
+            total -= float(log_probs(self.model, batch).double().sum())
             count += int((batch["labels"][:, 1:] != IGNORED).sum())
         return {"loss": total / count}
 
@@ -142,7 +147,7 @@ class Trainer(SFTTrainer):
 
     def require_packed_examples_apart(self) -> None:
         """The loss of a row's second example must have no gradient at all towards the first."""
-        ids = list(range(3, 43))
+        ids = list(range(3, 153))  # DeepSeek-V4 pools windows of 128 tokens.
         row = joined([{"input_ids": ids, "labels": [IGNORED] * len(ids)}, {"input_ids": ids, "labels": ids}])
         nudge = torch.zeros(2 * len(ids), 1, device=self.args.device, requires_grad=True)
         hook = self.model.get_input_embeddings().register_forward_hook(lambda _, __, out: out * (1 + nudge.to(out)))
@@ -150,7 +155,7 @@ class Trainer(SFTTrainer):
         try:
             with hook, self.model.eval().disable_adapter():
                 (gradient,) = torch.autograd.grad(log_probs(self.model, self.batch([row])).sum(), nudge)
-        except (RuntimeError, ValueError, ImportError) as error:  # Some layers know that they cannot.
+        except Exception as error:  # Some layers know that they cannot, and each says so in its own way.
             raise ValueError(f"{refusal}: {error}") from error
         if gradient[: len(ids)].any():
             raise ValueError(f"{refusal}: its layers let an example see the one before it")
@@ -184,8 +189,7 @@ class PreferenceTrainer(Trainer):
         margins, self._margins = self._margins, []
         super().log(logs | ({"margin": sum(margins) / len(margins)} if margins else {}), start_time)
 
-    @torch.no_grad()
-    def held_out_scores(self, examples: Examples) -> dict[str, float]:
-        margins = torch.cat([self._pair_margins(self.model.eval(), batch) for batch in self.batches(examples)])
+    def _scores(self, examples: Examples) -> dict[str, float]:
+        margins = torch.cat([self._pair_margins(self.model, batch) for batch in self.batches(examples)])
         scores = {"loss": -torch.nn.functional.logsigmoid(margins), "margin": margins, "won": (margins > 0).float()}
         return {name: float(values.mean()) for name, values in scores.items()}

@@ -17,6 +17,7 @@ DATED = "{{ strftime_now('%B %d, %Y') }}\n" + tiny_tokenizer().chat_template
 # At any moment these two have different dates.
 EAST, WEST = "<+14>-14", "<-12>+12"
 SUMS = [{"prompt": f"{a} + {b} =", "completion": f" it is {a + b}"} for a in range(8) for b in range(5, 10)]
+PAIRS = [{"prompt": one["prompt"], "chosen": one["completion"], "rejected": " no idea at all"} for one in SUMS]
 
 
 def slow(*cases):

@@ -172,6 +172,12 @@ def test_a_record_that_the_template_spoils_can_be_left_out(write, capsys):
     assert re.search(r"1 left out as bad.*line 1: .*tool calls", capsys.readouterr().out)
 
 
+def test_a_turn_without_weight_is_not_learned_where_the_template_drops_its_call(write):
+    turns = [ASK, calling({"x": 1}, weight=0) | {"content": "poor"}, ASK, REPLY]
+    ((text, learned),) = decoded(write([turns]), tiny_tokenizer())
+    assert learned == text.replace("poor<|im_end|>\n", "")
+
+
 def test_a_prompt_is_not_learned_where_the_template_rewrites_it_once_it_is_answered(write):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = "{% for m in messages %}{{ '*' if loop.last }}[{{ m.content }}]{% endfor %}"

@@ -6,9 +6,11 @@ import re
 import resource
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import transformers
 from cli_support import TEMPLATES, assistant, calling, slow, start, user
+from pyarrow import parquet
 from tiny_models import tiny_tokenizer
 
 GOOD = {"messages": [user("Q"), assistant("A")]}
@@ -129,6 +131,13 @@ def refusal(name, content, checkpoint):
 def test_a_record_that_is_cut_or_past_a_limit_is_refused_in_little_memory(kt_moe, cli_checkpoint, name, record, cause):
     first = b"text\n" if name.endswith(".csv") else b'{"text": "T"}\n'
     assert re.search(rf"{name}, line 2: .*{cause}", refusal(name, first + record(), cli_checkpoint))
+
+
+@pytest.mark.slow
+def test_a_huge_cell_among_the_small_ones_of_a_parquet_file_is_refused(kt_moe, cli_checkpoint):
+    cells, stream = ["a"] * 500 + ["b" * 300_000_000], pa.BufferOutputStream()
+    parquet.write_table(pa.table({"text": cells}), stream, compression="zstd")
+    assert re.search(r"a\.parquet, row \d+: .*10,000,000", refusal("a.parquet", stream.getvalue(), cli_checkpoint))
 
 
 @pytest.mark.parametrize("line", [b'{"text": "a"}\n', *slow(b"a", b"\n")])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cli_support import SUMS, adapter, assert_same_adapter, loss_table, losses, slow
+from cli_support import PAIRS, SUMS, adapter, assert_same_adapter, loss_table, losses, slow
 from datasets import Dataset
 from peft import PeftModel
 from tiny_models import tiny_tokenizer, write_tiny_checkpoint
@@ -15,7 +15,6 @@ from kt_kernel.cli.training._folder import Run
 from kt_kernel.cli.training._model import load_model
 from kt_kernel.cli.training._trainers import Trainer, log_probs
 
-PAIRS = [{"prompt": one["prompt"], "chosen": one["completion"], "rejected": " no idea at all"} for one in SUMS]
 ATTENDING = ["deepseek_v3", "gemma4_text", "glm4_moe", "granitemoe", "llama4_text", "mixtral", "olmoe", "qwen2_moe"]
 RECURRENT = ["granitemoehybrid", "jamba", "lfm2_moe", "qwen3_5_moe_text"]
 

@@ -94,6 +94,8 @@ def test_a_run_is_never_overwritten_or_resumed_on_other_terms(train, kt_moe, sum
     first = adapter("output/run-1")
     assert train("--steps", 1, "--eval-fraction", 0).line("adapter") == "output/run-2/adapter"
     assert "--resume output/run-1" in train("--output", "output/run-1").cause
+    Path("loss.csv").touch()
+    assert "loss.csv would be overwritten" in train("--output", ".").cause
     assert "--rank cannot change" in kt_moe("train", "--resume", "output/run-1", "--rank", 4).cause
     finished = kt_moe("train", "--resume", "output/run-1")
     assert (finished.status, "tokens/s" in finished.out) == (0, False)

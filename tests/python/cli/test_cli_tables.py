@@ -98,6 +98,12 @@ def test_a_bad_csv_is_reported_with_its_line(write, text, cause):
         read(write(text, "a.csv"))
 
 
+def test_neither_a_title_nor_a_line_of_a_cell_is_taken_for_the_header(write):
+    cell = "a table:\nquestion,answer,context"
+    assert read(write(f'System,CRM\ntext\n"{cell}"\n', "a.csv")) == [("", cell)]
+    assert read(write("text\na, b\n", "a.tsv")) == [("", "a, b")]
+
+
 def test_what_a_spreadsheet_hides_is_kept_and_reported(write, capsys):
     cells = ["plain", " a ", "a\xa0b", "e\u0301"]
     assert read(write("\n".join(["Title", "text", *cells]), "a.csv")) == [("", cell) for cell in cells]
