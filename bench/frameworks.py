@@ -75,9 +75,9 @@ class Framework:
         settings = {"output_dir": str(output), "max_steps": steps, "save_steps": steps, "seed": 1} | settings
         return Run(self.start(name, ours, data, settings), output / f"checkpoint-{steps}")
 
-    def with_and_without_us(self, adapter: Path, steps: int, **settings: Any) -> list[Run]:
+    def with_and_without_us(self, name: str, adapter: Path, steps: int, **settings: Any) -> list[Run]:
         settings |= self.comparable | {self.adapter_setting: str(adapter)}
-        return [self.train(name, steps, name == "ours", **settings) for name in ("ours", "stock")]
+        return [self.train(f"{name}-{who}", steps, who == "ours", **settings) for who in ("ours", "stock")]
 
     def start(self, name: str, ours: bool, data: Path, settings: dict[str, Any]) -> str:
         raise NotImplementedError
@@ -163,7 +163,10 @@ def measure(name: str, work: Path, steps: int) -> list[float]:
     _write_long_chats(work, steps)
     framework = FRAMEWORKS[name](model, work)
     start = framework.train("start", 1, data=work, **settings).checkpoint
-    return [steps * TOKENS / run.seconds for run in framework.with_and_without_us(start, steps, data=work, **settings)]
+    return [
+        steps * TOKENS / run.seconds
+        for run in framework.with_and_without_us("timed", start, steps, data=work, **settings)
+    ]
 
 
 def main() -> None:

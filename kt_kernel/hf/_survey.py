@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,17 +49,12 @@ def _is_llama4(module: nn.Module) -> bool:
     return type(module).__name__ == "Llama4TextExperts"
 
 
-def _is_interleaved(module: nn.Module) -> bool:
-    """Before transformers had the flag, only gpt-oss and its kin alternated gate and up, and only they had biases."""
-    return not getattr(module, "is_concatenated", not module.has_bias)
-
-
-def _activation(module: Any, gate: Tensor, up: Tensor) -> Tensor:
+def _activation(module: Any, interleaved: bool, gate: Tensor, up: Tensor) -> Tensor:
     if _is_llama4(module):
         return module.act_fn(gate) * up
     if not module.has_gate:
         return module.act_fn(up)
-    fused = torch.stack([gate, up], dim=1 if _is_interleaved(module) else 0)
+    fused = torch.stack([gate, up], dim=int(interleaved))
     return apply_gate(module, fused.reshape(1, -1))[0]
 
 
@@ -70,8 +66,11 @@ def _layout(module: Any) -> Layout:
         raise _RefusedError("another library has quantised its weights; load it with kt_kernel.from_pretrained")
     if hasattr(down, "device_mesh") or getattr(getattr(module, "config", None), "distributed_config", None):
         raise _RefusedError("transformers has sharded its weights over several processes")
-    epilogue = recognise(lambda gate, up: _activation(module, gate, up), llama4 or module.has_gate)
-    if epilogue is None:
+    # Older transformers have no flag for the order of gate and up, and then the activation shows it.
+    for interleaved in [not module.is_concatenated] if hasattr(module, "is_concatenated") else [False, True]:
+        if epilogue := recognise(partial(_activation, module, interleaved), llama4 or module.has_gate):
+            break
+    else:
         raise _RefusedError(
             "its activation is none of those that the kernels have "
             "(SwiGLU, GeGLU with tanh, clamped SwiGLU, gpt-oss's clamped swish, squared ReLU)"
@@ -85,7 +84,7 @@ def _layout(module: Any) -> Layout:
         epilogue,
         has_bias=not llama4 and module.has_bias,
         transposed=transposed,
-        interleaved=not llama4 and _is_interleaved(module),
+        interleaved=interleaved,
         scales_input=llama4,
     )
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}

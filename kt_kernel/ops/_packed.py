@@ -1,7 +1,7 @@
 """One layer's frozen experts, packed once for forward and backward."""
 
 import itertools
-import os
+import tempfile
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -206,7 +206,7 @@ def _unpickle(version: int, settings: dict[str, Any], segments: list[torch.Tenso
     sizes = [0 if segment is None else len(segment) for segment in segments]
     if version != _core.PACKED_LAYOUT_VERSION or sizes != [len(part) for part in packed.core.segments()]:
         raise ValueError("these experts were pickled in another packed layout: use save_pretrained to keep a model")
-    with open(os.memfd_create("kt-moe"), "wb") as file:
+    with tempfile.TemporaryFile() as file:
         offsets = []
         for segment in segments:
             offsets.append(file.seek(-(-file.tell() // SEGMENT_ALIGNMENT) * SEGMENT_ALIGNMENT))

@@ -45,6 +45,7 @@ _SIZES = [
 ]
 _SPARSE = {"mlp_layer_types": ["sparse", "sparse"]}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+_ATTENTION = "attention" if transformers.__version__.startswith("5.6.") else "full_attention"
 _SPECIAL_CASES = {
     "bailing_hybrid": _HYBRID,
     "beam": _SPARSE,
@@ -54,6 +55,7 @@ _SPECIAL_CASES = {
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [INTERMEDIATE, 12], "hidden_size": 256},
     "flint": {"mlp_only_layers": []},
     "gemma4_text": {"enable_moe_block": True},
+    "glm_moe_dsa": _SPARSE,
     "glm5_next_text": _SPARSE | {"qk_rope_head_dim": 0},
     "granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_state": 8},
     "hy_v4_vl_text": {"qk_rope_head_dim": 64},
@@ -63,7 +65,7 @@ _SPECIAL_CASES = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8},
     "muse_spark_text": _SPARSE | {"moe_hidden_size": 36},
-    "nemotron_h": {"layers_block_type": ["full_attention", "moe", "moe"], "num_hidden_layers": None},
+    "nemotron_h": {"layers_block_type": [_ATTENTION, "moe", "moe"], "num_hidden_layers": None},
     "qwen3_next": _HYBRID,
     "qwen3_5_moe_text": _HYBRID,
     "step3p5": _SPARSE | {"swiglu_limits": [0, 7]},

@@ -22,7 +22,8 @@ STEPS = 4
 def framework(request, tmp_path_factory):
     work = tmp_path_factory.mktemp(request.param)
     # The transformers that LLaMA-Factory pins lays Granite's experts out otherwise.
-    model = write_tiny_checkpoint(work / "model", dtype=torch.bfloat16) if request.param == "llamafactory" else GRANITE
+    sizes = {"dtype": torch.bfloat16, "moe_intermediate_size": 32}  # stock's grouped product needs a multiple of 8
+    model = write_tiny_checkpoint(work / "model", **sizes) if request.param == "llamafactory" else GRANITE
     yield FRAMEWORKS[request.param](model, work)
     shutil.rmtree(work)
 
@@ -61,7 +62,7 @@ def test_its_resume_ends_where_the_unbroken_run_did(framework, first):
 
 def test_the_loss_follows_the_same_run_without_us(framework, first):
     ours, stock = framework.with_and_without_us(
-        first.checkpoint.with_name("checkpoint-2"), STEPS, **learning(framework)
+        "sft", first.checkpoint.with_name("checkpoint-2"), STEPS, **learning(framework)
     )
     print(framework.name, ours.losses, stock.losses)
     assert ("kt-moe runs" in ours.log, "kt-moe runs" in stock.log) == (True, False)
@@ -105,7 +106,9 @@ def test_dpo_follows_the_same_run_without_us(framework, first, tmp_path):
     (tmp_path / "dataset_info.json").write_text(json.dumps(info))
     new = framework.train("dpo", 2, data=tmp_path, stage="dpo", learning_rate=0.002)
     assert new.losses[0] == pytest.approx(math.log(2), abs=1e-3)  # the reference is the policy at its start
-    ours, stock = framework.with_and_without_us(new.checkpoint, STEPS, data=tmp_path, stage="dpo", learning_rate=0.002)
+    ours, stock = framework.with_and_without_us(
+        "dpo", new.checkpoint, STEPS, data=tmp_path, stage="dpo", learning_rate=0.002
+    )
     print(ours.losses, stock.losses)
     assert ours.losses == pytest.approx(stock.losses, rel=0.02)
     assert stock.losses[-1] < 0.95 * math.log(2)
@@ -113,7 +116,7 @@ def test_dpo_follows_the_same_run_without_us(framework, first, tmp_path):
 
 @only_llamafactory
 def test_two_processes_follow_the_same_run_without_us(framework, first):
-    ours, stock = framework.with_and_without_us(first.checkpoint, STEPS, processes=2, **learning(framework))
+    ours, stock = framework.with_and_without_us("two", first.checkpoint, STEPS, processes=2, **learning(framework))
     print(ours.losses, stock.losses)
     assert ours.log.count("values on them") == 1
     assert len(list(ours.checkpoint.glob("rng_state_*.pth"))) == 2
@@ -128,4 +131,6 @@ def test_our_own_tests_pass_on_the_oldest_transformers_and_peft(framework):
     files.append(ROOT / "tests/python/test_private_names.py")
     families = f"{ROOT}/tests/python/hf/test_families.py"
     families += "::test_experts_loaded_from_disk_match_stock_in_output_and_all_gradients"
-    assert " passed" in framework.call("pytest", "-q", "-p", "no:cacheprovider", *files, families).splitlines()[-1]
+    others = ["-k", "not dpo"]  # that TRL's DPOTrainer imports only after LLaMA-Factory has mended it
+    log = framework.call("pytest", "-q", "--disable-warnings", "-p", "no:cacheprovider", *others, *files, families)
+    assert " passed" in log.splitlines()[-1]

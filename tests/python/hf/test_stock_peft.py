@@ -179,8 +179,8 @@ def test_our_get_peft_model_takes_stocks_arguments():
 
 def test_other_kinds_of_adapter_are_left_to_peft(tmp_path):
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    (stock := peft.get_peft_model(tiny_model(), config)).save_pretrained(tmp_path)
-    model = peft.PeftModel.from_pretrained(offloaded(), tmp_path)
+    (stock := peft.get_peft_model(tiny_model(**ONE_LAYER), config)).save_pretrained(tmp_path)
+    model = peft.PeftModel.from_pretrained(offloaded(**ONE_LAYER), tmp_path)
     assert relative_error(logits(model), logits(stock)) < BF16_ERROR
 
 
