@@ -1,6 +1,7 @@
 """Makes stock PEFT work on packed experts. Importing this installs it; a model without them is left to PEFT."""
 
 import copy
+import inspect
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -28,7 +29,7 @@ Stock = Callable[..., Any]
 _TARGETING = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
 
 
-def _takes_lora(model: Any, config: PeftConfig) -> bool:
+def _takes_lora(model: Any, config: PeftConfig | PeftModel) -> bool:
     return config.peft_type == peft.PeftType.LORA and bool(offloaded_modules(model))
 
 
@@ -67,9 +68,8 @@ def _wrapper_of(model: nn.Module, module: str, parameter: str) -> ParamWrapper:
         if wrapper.parameter_name == parameter:
             return wrapper
         wrapper = wrapper.base_layer
-    model.set_submodule(
-        module, wrapper := ParamWrapper(model.get_submodule(module), parameter, f"{module}.{parameter}")
-    )
+    wrapper = ParamWrapper(model.get_submodule(module), parameter, f"{module}.{parameter}")
+    model.set_submodule(module, wrapper)
     return wrapper
 
 
@@ -170,8 +170,8 @@ def _load_adapter(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
     ) -> Any:
         saved = SavedAdapter(model.get_base_model(), model_id, is_trainable, _hub_options(options))
         if is_new := adapter_name not in model.peft_config:
-            model.peft_config[adapter_name] = saved.config
-            model.base_model.inject_adapter(model.get_base_model(), adapter_name)
+            casts = "autocast_adapter_dtype" in inspect.signature(model.add_adapter).parameters  # not in PEFT 0.18
+            model.add_adapter(adapter_name, saved.config, **({"autocast_adapter_dtype": False} if casts else {}))
             cast_adapter_dtype(model, adapter_name, autocast_adapter_dtype)
         try:
             result = saved.load_into(model, adapter_name)

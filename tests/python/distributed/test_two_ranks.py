@@ -20,6 +20,7 @@ from tiny_models import EXPERTS, tiny_model, write_tiny_checkpoint
 
 from kt_kernel.cli import main
 
+pytestmark = pytest.mark.slow
 TIME_LIMIT = 900
 LARGE = {"hidden_size": 1024, "moe_intermediate_size": 2048}
 ONE_COPY = 2 * EXPERTS * 3 * 1024 * 2048 * 2

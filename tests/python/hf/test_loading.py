@@ -189,7 +189,9 @@ def test_a_dropped_model_gives_its_memory_back_before_the_next_is_refused(sharde
         _core.empty([2**20], [], "float32")
         is_full = lambda: first() is not None or _core.recycled_memory()["cached"] > 0  # noqa: E731
         monkeypatch.setattr(_core, "available_memory", lambda: 0 if is_full() else 2**40)
+        assert is_full()
         kt_kernel.from_pretrained(sharded_checkpoint)
+        assert first() is None
     finally:
         gc.enable()
 

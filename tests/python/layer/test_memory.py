@@ -42,6 +42,7 @@ def test_a_loaded_layer_takes_little_more_than_its_weights(shape):
 
 
 @pytest.mark.skipif(_core.available_memory() < 7 * 2**30, reason="needs 7 GiB of free memory")
+@pytest.mark.slow
 def test_the_last_expert_of_a_layer_beyond_4_gib():
     case = Case(experts=1, top_k=1, hidden=1024, intermediate=1024, tokens=16)
     case.lora = {}
