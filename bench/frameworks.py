@@ -9,6 +9,7 @@ Both runs continue from one adapter that covers the experts, since not every fra
 import argparse
 import json
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -22,6 +23,7 @@ from transformers import AutoTokenizer
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples" / "frameworks"
+TOKENS = 512  # in a step
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _QUIET = {"AXOLOTL_DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -108,6 +110,7 @@ class Swift(Framework):
 
     def start(self, name: str, ours: bool, data: Path, settings: dict[str, Any]) -> str:
         settings = {"model": self.model, "dataset": data / "chats.jsonl", "add_version": "false"} | settings
+        settings["truncation_strategy"] = "right"
         flags = [word for key, value in settings.items() for word in (f"--{key}", value)]
         (nothing := self.work / "no_plugin.py").touch()
         return self.call(EXAMPLES / "ms-swift.sh", *flags, *["--external_plugins", nothing] * (not ours))
@@ -127,6 +130,7 @@ class Axolotl(Framework):
     def _config(self, name: str, data: Path, settings: dict[str, Any]) -> Path:
         datasets = [{"path": str(data / "chats.jsonl"), "type": "chat_template"}]
         settings = {"base_model": self.model, "datasets": datasets, "dataset_num_proc": 1} | settings
+        settings["excess_length_strategy"] = "truncate"
         return self.config(name, settings, "axolotl.yaml")
 
     def start(self, name: str, ours: bool, data: Path, settings: dict[str, Any]) -> str:
@@ -139,45 +143,37 @@ class Axolotl(Framework):
 
 
 FRAMEWORKS = {framework.name: framework for framework in (LlamaFactory, Swift, Axolotl)}
-TOKENS = 512  # in a step
 
 
-def _write_long_chats(folder: Path, count: int) -> None:
-    """Each is cut to TOKENS."""
-    text = (ROOT / "LICENSE").read_text().split()
-    with (folder / "chats.jsonl").open("w") as file:
-        for first in range(0, 50 * count, 50):
-            answer = " ".join(text[first : first + 2 * TOKENS])
-            turns = [{"role": "user", "content": "Go on."}, {"role": "assistant", "content": answer}]
-            print(json.dumps({"messages": turns}), file=file)
-    shutil.copy(EXAMPLES / "dataset_info.json", folder)
+def compare(framework: Framework, steps: int, **settings: Any) -> list[Run]:
+    """With and without us, on one chat that is cut to TOKENS."""
+    words = random.Random(0).choices((ROOT / "LICENSE").read_text().split(), k=2 * TOKENS)
+    turns = [{"role": "user", "content": "Go on."}, {"role": "assistant", "content": " ".join(words)}]
+    (framework.work / "chats.jsonl").write_text(steps * f"{json.dumps({'messages': turns})}\n")
+    shutil.copy(EXAMPLES / "dataset_info.json", framework.work)
+    settings |= framework.comparable | {"data": framework.work}
+    start = framework.train("start", 1, **settings).checkpoint
+    return framework.with_and_without_us("compared", start, steps, **settings)
 
 
-def measure(name: str, work: Path, steps: int) -> list[float]:
-    cuts = {"swift": {"truncation_strategy": "right"}, "axolotl": {"excess_length_strategy": "truncate"}}
-    model, settings = GRANITE, cuts.get(name, {})
-    if name == "llamafactory":  # its transformers lays Granite's experts out otherwise
-        model, settings = work / "model", {"template": "default"}
-        write_checkpoint(model, num_hidden_layers=2, vocab_size=49160)
-        AutoTokenizer.from_pretrained(GRANITE).save_pretrained(model)
-    _write_long_chats(work, steps)
-    framework = FRAMEWORKS[name](model, work)
-    start = framework.train("start", 1, data=work, **settings).checkpoint
-    return [
-        steps * TOKENS / run.seconds
-        for run in framework.with_and_without_us("timed", start, steps, data=work, **settings)
-    ]
+def describe(name: str, runs: list[Run]) -> str:
+    ours, stock = (len(run.losses) * TOKENS / run.seconds for run in runs)
+    return f"{name}: {ours:.0f} tokens/s with kt-moe, {stock:.0f} without ({ours / stock:.1f} times)"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(FRAMEWORKS), metavar="FRAMEWORK")
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
     for name in options.names:
         with tempfile.TemporaryDirectory() as work:
-            ours, stock = measure(name, Path(work), options.steps)
-        print(f"{name}: {ours:.0f} tokens/s with kt-moe, {stock:.0f} without ({ours / stock:.1f}x)", flush=True)
+            model, settings = GRANITE, {}
+            if name == "llamafactory":  # its transformers lays Granite's experts out otherwise
+                model, settings = Path(work, "model"), {"template": "default"}
+                write_checkpoint(model, num_hidden_layers=2, vocab_size=49160)
+                AutoTokenizer.from_pretrained(GRANITE).save_pretrained(model)
+            print(describe(name, compare(FRAMEWORKS[name](model, Path(work)), options.steps, **settings)), flush=True)
 
 
 if __name__ == "__main__":

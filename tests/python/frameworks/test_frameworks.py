@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from frameworks import FRAMEWORKS, GRANITE, ROOT
+from frameworks import FRAMEWORKS, GRANITE, ROOT, compare, describe
 from safetensors.torch import load_file
 from tiny_models import write_tiny_checkpoint
 from transformers.utils import cached_file
@@ -60,13 +60,12 @@ def test_its_resume_ends_where_the_unbroken_run_did(framework, first):
     torch.testing.assert_close(adapter(resumed), adapter(first))
 
 
-def test_the_loss_follows_the_same_run_without_us(framework, first):
-    ours, stock = framework.with_and_without_us(
-        "sft", first.checkpoint.with_name("checkpoint-2"), STEPS, **learning(framework)
-    )
-    print(framework.name, ours.losses, stock.losses)
+def test_the_loss_follows_the_same_run_without_us(framework):
+    ours, stock = runs = compare(framework, STEPS, learning_rate=learning(framework)["learning_rate"] / 2)
+    print(describe(framework.name, runs), ours.losses, stock.losses)
     assert ("kt-moe runs" in ours.log, "kt-moe runs" in stock.log) == (True, False)
-    assert adapter(ours).keys() == adapter(stock).keys() == adapter(first).keys()
+    assert adapter(ours).keys() == adapter(stock).keys()
+    assert any(".experts." in name for name in adapter(stock))
     assert ours.losses == pytest.approx(stock.losses, rel=0.02)
     assert stock.losses[-1] < 0.95 * stock.losses[0]
 
