@@ -57,9 +57,8 @@ def train(run: Run, name: str, records: list[Records], device: torch.device, is_
     if step > trainer.total_steps:
         raise ValueError(f"{run.folder} is at step {step}, beyond the {trainer.total_steps} steps asked for")
     if is_resumed:
-        say(
-            "resuming", f"after step {step}, from {checkpoint}" if checkpoint else "from the start: no whole checkpoint"
-        )
+        where = f"after step {step}, from {checkpoint}" if checkpoint else "from the start: it has no whole checkpoint"
+        say("resuming", where)
     if held_out:
         say("held-out loss", f"{run.loss_before:.4f} before training")
     from_first_rank(run.save)
