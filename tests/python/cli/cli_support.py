@@ -3,6 +3,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,9 @@ from tiny_models import tiny_tokenizer
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 COMMAND = [sys.executable, "-m", "kt_kernel.cli", "train"]
 DATED = "{{ strftime_now('%B %d, %Y') }}\n" + tiny_tokenizer().chat_template
-# At any moment these two have different dates.
-EAST, WEST = "<+14>-14", "<-12>+12"
+# Time zones a day apart. It is about noon in both, so neither's date changes while the tests run.
+_AHEAD = (12 - time.gmtime().tm_hour) % 24
+EAST, WEST = f"EAST-{_AHEAD}:30", f"WEST+{23 - _AHEAD}:30"
 SUMS = [{"prompt": f"{a} + {b} =", "completion": f" it is {a + b}"} for a in range(8) for b in range(5, 10)]
 PAIRS = [{"prompt": one["prompt"], "chosen": one["completion"], "rejected": " no idea at all"} for one in SUMS]
 
