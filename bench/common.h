@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "kernels/tiers.h"
-#include "weights/expert_weights.h"
+#include "moe/expert_weights.h"
 
 namespace kt::bench {
 

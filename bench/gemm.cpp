@@ -1,87 +1,99 @@
-// Each tier's bare products, streaming weights from memory, beside oneDNN's matmul on prepacked weights.
+// Each tier's three products, streaming from memory, beside oneDNN's matmul.
 //
-// Names are MODEL/PROJECTION/DIRECTION/TIER. oneDNN gets a packed copy for each direction, and FP32 where the CPU has
-// no BF16 instructions. The two take turns, so that noise hits both alike, and `speedup` is the median of their ratios.
+// Names are MODEL/PROJECTION/PRODUCT/TIER. oneDNN gets a prepacked copy of the weights for each direction, and FP32
+// where the CPU has no BF16 instructions. Weight gradients are written as FP32. The two take turns, so that noise hits
+// both alike, and `speedup` is the median of their ratios.
+#include "gemm/gemm.h"
+
 #include <algorithm>
 #include <chrono>
 #include <dnnl.hpp>
 #include <thread>
 
 #include "common.h"
-#include "moe/engine.h"
-#include "moe/sweep.h"
 
 namespace kt::bench {
 namespace {
 
-struct Product {
+enum class Kind : std::uint8_t { kXWt, kDyW, kDytX };
+
+constexpr std::array kKindNames{"x_wt", "dy_w", "dyt_x"};
+
+// One for each expert, of a [rows, depth] by a [depth, width].
+struct Case {
   Model model;
   Projection projection;
-  Direction direction;
+  Kind kind;
 
-  Index depth() const { return makes_hidden(projection, direction) ? model.intermediate : model.hidden; }
-  Index width() const { return makes_hidden(projection, direction) ? model.hidden : model.intermediate; }
-  Index flops() const { return 2 * expert_count(model) * model.rows * depth() * width(); }
+  ExpertShape shape() const { return {expert_count(model), model.hidden, model.intermediate}; }
+  Index out() const { return shape().out(projection); }
+  Index in() const { return shape().in(projection); }
+  bool is_gradient() const { return kind == Kind::kDytX; }
+  Index rows() const { return is_gradient() ? out() : model.rows; }
+  Index depth() const { return is_gradient() ? model.rows : (kind == Kind::kXWt ? in() : out()); }
+  Index width() const { return kind == Kind::kXWt ? out() : in(); }
+  Index results() const { return is_gradient() ? expert_count(model) : 1; }
+  Index flops() const { return 2 * expert_count(model) * rows() * depth() * width(); }
 };
 
 class Ours {
  public:
-  Ours(const Product& product, const Kernels& kernels)
-      : product_(product),
-        weights_({expert_count(product.model), product.model.hidden, product.model.intermediate},
-                 Runtime::get({0, 1, {}}), kernels),
-        a_(kernels.operand, {product.model.rows + kRowMultiple, product.depth() + 32}),
-        c_(DType::kF32, {product.model.rows, product.width() + 16}) {
-    fill(weights_, product.projection, matrix_for(weights_.shape(), product.projection));
+  Ours(const Case& of, const Kernels& kernels)
+      : case_(of),
+        weights_(of.shape(), Runtime::get({0, 1, {}}), kernels),
+        x_(of.is_gradient() ? DType::kBf16 : kernels.operand, {of.model.rows, of.in() + 32}),
+        dy_(kernels.operand, {of.model.rows, of.out() + 32}),
+        c_(DType::kF32, {of.results(), of.rows(), of.width() + 16}) {
+    if (!of.is_gradient()) fill(weights_, of.projection, matrix_for(of.shape(), of.projection));
   }
 
   // As in oneDNN, each thread owns some columns of every expert's result.
   void operator()() const {
     Runtime::Lease lease(weights_.runtime());
-    const Index threads = std::ssize(lease.plan().seats);
+    const Index threads = std::ssize(lease.plan().threads);
     lease.run("gemm", even_tasks(threads, 1), [&](Worker& worker) {
-      Engine engine(weights_.kernels(), worker);
+      Gemm gemm(weights_.kernels(), worker);
       while (const Task* task = worker.tasks.take()) {
-        multiply(engine, Range{0, product_.width() / kPanel}.part(task->item, threads));
+        multiply(gemm, Range{0, case_.width() / kPanel}.part(task->item, threads));
       }
     });
   }
 
  private:
-  void multiply(Engine& engine, Range panels) const {
-    const Index rows = product_.model.rows;
-    const Projection projection = product_.projection;
-    const Streaming stage{weights_, {&projection, 1}, product_.direction};
-    Queues queue(1);
-    for (Index expert = 0; expert < weights_.shape().experts; ++expert)
-      queue[0].push_back({0, expert, {0, rows}, panels});
-    Dispatcher dispatcher(queue);
-    TaskStream tasks(dispatcher, 0);
-    while (const Task* task = tasks.take()) {
-      Sweep sweep(stage, *task);
-      do {
-        for (Index panel = panels.begin; panel < panels.end; ++panel) {
-          engine.multiply(
-              sweep.strip(projection, panel),
-              {a_.view().rows(), c_.view().rows().from(0, panel * kPanel), rows, !sweep.starts_depth(), rows},
-              [&] { return sweep.strip_after(projection, panel, tasks); });
-        }
-      } while (sweep.advance());
+  Term term_of(Index expert) const {
+    if (case_.is_gradient())
+      return dyt_x(dy_.view().rows(), Matrix::plain(x_.view().rows(), case_.depth(), case_.in()));
+    const Matrix matrix = weights_.matrix(0, expert, case_.projection);
+    return case_.kind == Kind::kXWt ? x_wt(x_.view().rows(), matrix) : dy_w(dy_.view().rows(), matrix);
+  }
+
+  void multiply(Gemm& gemm, Range panels) const {
+    const Index experts = weights_.shape().experts;
+    for (Index expert = 0; expert < experts; ++expert) {
+      const Term term = term_of(expert);
+      gemm.run({.terms = {&term, 1},
+                .rows = case_.rows(),
+                .width = case_.width(),
+                .panels = panels,
+                .c = c_.view().matrix(expert % case_.results()),
+                .upcoming = [&] { return Upcoming{term_of((expert + 1) % experts).b, term.direction, panels}; }});
     }
   }
 
-  Product product_;
+  Case case_;
   ExpertWeights weights_;
-  Tensor a_;
+  Tensor x_;
+  Tensor dy_;
   Tensor c_;
 };
 
 using Memory = dnnl::memory;
 
-dnnl::matmul::primitive_desc plan_matmul(const Product& product, Memory::data_type type, const dnnl::engine& engine) {
-  const Memory::desc a({product.model.rows, product.depth()}, type, Memory::format_tag::ab);
-  const Memory::desc b({product.depth(), product.width()}, type, Memory::format_tag::any);
-  const Memory::desc c({product.model.rows, product.width()}, Memory::data_type::f32, Memory::format_tag::ab);
+dnnl::matmul::primitive_desc plan_matmul(const Case& of, Memory::data_type type, const dnnl::engine& engine) {
+  using Tag = Memory::format_tag;
+  const Memory::desc a({of.rows(), of.depth()}, type, of.is_gradient() ? Tag::ba : Tag::ab);
+  const Memory::desc b({of.depth(), of.width()}, type, of.is_gradient() ? Tag::ab : Tag::any);
+  const Memory::desc c({of.rows(), of.width()}, Memory::data_type::f32, Tag::ab);
 #if DNNL_VERSION_MAJOR < 3
   return {dnnl::matmul::desc(a, b, c), engine, true};
 #else
@@ -97,7 +109,7 @@ double seconds_of(const auto& run) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-void race(benchmark::State& state, const Product& product, const Kernels& kernels) {
+void race(benchmark::State& state, const Case& product, const Kernels& kernels) {
   const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
   dnnl::stream stream(engine);
   const bool has_bf16 = available_tiers().front()->operand == DType::kBf16;
@@ -110,13 +122,14 @@ void race(benchmark::State& state, const Product& product, const Kernels& kernel
   // The values are arbitrary, so they are as good as packed already. Both engines get huge pages.
   const Index packed_size = round_up(static_cast<Index>(plan.weights_desc().get_size()), kCacheLine) / size_of(type);
   const Tensor weights(type, {expert_count(product.model), packed_size});
-  const Tensor rows(type, {product.model.rows, product.depth()});
+  const Tensor rows(type, {product.rows(), product.depth()});
+  const Tensor results(DType::kF32, {product.results(), product.rows(), product.width()});
   const Memory a(plan.src_desc(), engine, rows.view().data);
-  const Memory c(plan.dst_desc(), engine);
   const dnnl::matmul matmul(plan);
   const auto onednn = [&] {
     for (Index expert = 0; expert < expert_count(product.model); ++expert) {
-      const Memory b(plan.weights_desc(), engine, weights.view().rows().from(expert).data);
+      const Memory b(plan.weights_desc(), engine, weights.view().rows().from(product.is_gradient() ? 0 : expert).data);
+      const Memory c(plan.dst_desc(), engine, results.view().matrix(expert % product.results()).data);
       matmul.execute(stream, {{DNNL_ARG_SRC, a}, {DNNL_ARG_WEIGHTS, b}, {DNNL_ARG_DST, c}});
     }
     stream.wait();
@@ -133,17 +146,17 @@ void race(benchmark::State& state, const Product& product, const Kernels& kernel
   std::ranges::sort(speedups);
   state.counters["FLOP"] = rate(product.flops());
   state.counters["speedup"] = speedups[speedups.size() / 2];
-  state.SetLabel(concat(plan.impl_info_str(), has_bf16 ? " bf16" : " f32"));
+  state.SetLabel(concat(products_of(kernels), " beside ", plan.impl_info_str(), has_bf16 ? " bf16" : " f32"));
 }
 
 void register_all() {
   constexpr int kTurns = 15;
   for (const Model& model : kModels) {
     for (const Projection projection : {kUp, kDown}) {
-      for (const Direction direction : {Direction::kForward, Direction::kBackward}) {
-        const Product product{model, projection, direction};
-        const std::string name = concat(model.name, "/", kProjectionNames[projection],
-                                        direction == Direction::kForward ? "/forward/" : "/backward/");
+      for (const Kind kind : {Kind::kXWt, Kind::kDyW, Kind::kDytX}) {
+        const Case product{model, projection, kind};
+        const std::string name =
+            concat(model.name, "/", kProjectionNames[projection], "/", kKindNames[static_cast<int>(kind)], "/");
         for (const Kernels* tier : available_tiers()) {
           benchmark::RegisterBenchmark((name + tier->name).c_str(),
                                        [=](benchmark::State& state) { race(state, product, *tier); })

@@ -39,7 +39,7 @@ void time_fork_join(benchmark::State& state, const ForkJoin& fork_join) {
 void fork_join_pools(benchmark::State& state) {
   const auto runtime = Runtime::get({});
   Runtime::Lease lease(*runtime);
-  const int threads = static_cast<int>(lease.plan().seats.size());
+  const int threads = static_cast<int>(lease.plan().threads.size());
   const Queues queues = even_tasks(threads, 1);
   time_fork_join(state, [&] {
     std::atomic<int> arrived = 0;
@@ -49,7 +49,7 @@ void fork_join_pools(benchmark::State& state) {
 
 // As it would be under PyTorch: a team led from a thread of our own, while the main thread's is parked.
 void fork_join_openmp(benchmark::State& state) {
-  const int threads = static_cast<int>(Runtime::get({})->plan().seats.size());
+  const int threads = static_cast<int>(Runtime::get({})->plan().threads.size());
   const auto region = [threads] {
     std::atomic<int> arrived = 0;
 #pragma omp parallel num_threads(threads)

@@ -1,6 +1,6 @@
-"""What an option costs: a training step of one layer in each variant, as a ratio to the plain one.
+"""What an option costs: a training step of one layer in each variant, as a ratio to the baseline.
 
-The variants take turns, so that noise hits all alike. The plain one has BF16 experts, six BF16 adapters,
+The variants take turns, so that noise hits all alike. The baseline has packed BF16 experts, six BF16 adapters,
 one pool and every core.
 """
 
@@ -39,6 +39,15 @@ def make_step(experts: PackedExperts, batch: Batch, tensors: list[torch.Tensor],
     return step
 
 
+def borrow(layer: Layer) -> PackedExperts:
+    """Experts that stay in ordinary row-major tensors."""
+    shape = layer.shape
+    experts = PackedExperts(shape.experts, shape.hidden, shape.intermediate, placement=Placement(pools=1), plain=True)
+    for projection in experts.projections:
+        experts.borrow(projection, torch.stack([layer.matrix(expert, projection) for expert in range(shape.experts)]))
+    return experts
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", nargs="?", default="qwen3-30b", help="as for kt-moe bench")
@@ -53,21 +62,22 @@ def main() -> None:
     gate_b, up_b = (half.contiguous() for half in b.chunk(2, dim=1))
     separate = [a, gate_b, a.clone(), up_b, down_a, down_b]
     peft_b, peft_down_b = (t.float().permute(1, 2, 0).contiguous().permute(2, 0, 1) for t in (b, down_b))
-    plain = pack(layer, Placement(pools=1))
+    baseline = pack(layer, Placement(pools=1))
     steps = {
-        "plain": make_step(plain, batch, separate),
+        "baseline": make_step(baseline, batch, separate),
         "two pools": make_step(pack(layer, Placement(pools=2)), batch, separate),
-        "FP32 adapters in PEFT's layout": make_step(plain, batch, [a.float(), peft_b, down_a.float(), peft_down_b]),
-        "SkipLoRA": make_step(plain, batch, separate, "skip"),
+        "FP32 adapters in PEFT's layout": make_step(baseline, batch, [a.float(), peft_b, down_a.float(), peft_down_b]),
+        "SkipLoRA": make_step(baseline, batch, separate, "skip"),
         "one thread": make_step(pack(layer, Placement(threads=1, pools=1)), batch, separate),
     }
-    for weights in ("fp8", "int8", "int4"):
+    for weights in ("fp8", "int8", "int4", "mxfp4"):
         steps[f"{weights} experts"] = make_step(pack(layer, Placement(pools=1), weights), batch, separate)
+    steps["plain BF16 experts"] = make_step(borrow(layer), batch, separate)
 
     times = [{name: step() for name, step in steps.items()} for _ in range(arguments.rounds + 1)][1:]
     print(f"{'variant':<32}{'ms':>9}{'step':>8}{'backward':>10}")
     for name in steps:
-        step, backward = (statistics.median(t[name][i] / t["plain"][i] for t in times) for i in range(2))
+        step, backward = (statistics.median(t[name][i] / t["baseline"][i] for t in times) for i in range(2))
         print(f"{name:<32}{statistics.median(1e3 * t[name][0] for t in times):>9.1f}{step:>8.3f}{backward:>10.3f}")
     one, every = _core.measure_ceilings(1, 1), _core.measure_ceilings(0, 1)
     print("all threads over one, ceilings: " + ", ".join(f"{key} {every[key] / one[key]:.2f}" for key in one))

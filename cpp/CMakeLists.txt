@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS base/*.cpp runtime/*.cpp kernels/*.cpp weights/*.cpp moe/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS base/*.cpp runtime/*.cpp kernels/*.cpp gemm/*.cpp moe/*.cpp)
 add_library(kt_core STATIC ${sources})
 add_library(kt_moe::core ALIAS kt_core)
 target_compile_features(kt_core PUBLIC cxx_std_20)
@@ -6,7 +6,7 @@ target_include_directories(kt_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOUR
                                           $<INSTALL_INTERFACE:include/kt_moe>)
 
 # GCC would copy the small structs of each step with wide loads, which stall on the narrow stores before them.
-set_source_files_properties(weights/strip.cpp PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
+set_source_files_properties(gemm/gemm.cpp PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 kt_add_tier(kt_core kernels/portable)
 if(KT_X86)
   set(avx2 -mavx2 -mfma)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kt_kernel._core import isa
+from kt_kernel._core import isa, products
 from kt_kernel.experts import KTMoEWrapper
 from kt_kernel.launch._enable import enable
 from kt_kernel.ops._profile import profile
@@ -25,6 +25,7 @@ __all__ = [
     "isa",
     "load_adapter",
     "offload_experts",
+    "products",
     "profile",
 ]
 

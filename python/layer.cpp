@@ -56,7 +56,7 @@ Format make_format(std::string_view code, std::string_view scale_type, Index gro
 
 std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediate, std::string_view activation,
                                   float limit, float up_limit, float alpha, bool has_bias, int threads, int pools,
-                                  std::vector<int> numa_nodes, const Format& format) {
+                                  std::vector<int> numa_nodes, const Format& format, bool plain) {
   constexpr std::array kKinds{"silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2", "softcapped"};
   const LayerConfig config{
       .experts = experts,
@@ -65,7 +65,8 @@ std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediat
       .activation = {parse<Activation::Kind>("activation", activation, kKinds), limit, alpha, up_limit},
       .has_bias = has_bias,
       .placement = {threads, pools, std::move(numa_nodes)},
-      .format = format};
+      .format = format,
+      .plain = plain};
   std::unique_ptr<Layer> layer;
   without_gil([&] { layer = std::make_unique<Layer>(config); });
   return layer;
@@ -76,6 +77,11 @@ template <auto Member>
 void with_part(Layer& layer, Index expert, std::string_view projection, const py::object& tensor) {
   const View view = view_of(tensor);
   without_gil([&] { (layer.weights().*Member)(expert, parse_projection(projection), view); });
+}
+
+void borrow(Layer& layer, std::string_view projection, const py::object& stack) {
+  const View view = view_of(stack);
+  without_gil([&] { layer.weights().borrow(parse_projection(projection), view); });
 }
 
 void store_codes(Layer& layer, Index expert, std::string_view projection, const py::object& codes,
@@ -133,10 +139,11 @@ void bind_layer(py::module_& module) {
   py::class_<Layer>(module, "Layer")
       .def(py::init(&make_layer), py::kw_only(), arg("experts"), arg("hidden"), arg("intermediate"), arg("activation"),
            arg("limit"), arg("up_limit"), arg("alpha"), arg("has_bias"), arg("threads"), arg("pools"),
-           arg("numa_nodes"), arg("format") = Format{})
+           arg("numa_nodes"), arg("format") = Format{}, arg("plain") = false)
       .def_property_readonly("preactivation_width", &Layer::preactivation_width)
       .def_property_readonly("bytes", [](const Layer& layer) { return layer.weights().bytes(); })
       .def("store", with_part<&ExpertWeights::store>)
+      .def("borrow", borrow, py::keep_alive<1, 3>())
       .def("store_codes", store_codes)
       .def("store_bias", with_part<&ExpertWeights::store_bias>)
       .def("unpack", with_part<&ExpertWeights::unpack>)

@@ -17,6 +17,12 @@ std::string isa() {
   return name;
 }
 
+std::string products() {
+  std::string name;
+  without_gil([&] { name = products_of(active_tier()); });
+  return name;
+}
+
 std::vector<std::string> available_isas() {
   std::vector<std::string> names;
   without_gil([&] {
@@ -35,10 +41,10 @@ py::dict describe_machine(int threads, int pools, std::vector<int> numa_nodes) {
   }
   py::list planned;
   for (const Pool& pool : plan.pools) planned.append(py::dict("nodes"_a = pool.nodes, "threads"_a = pool.threads));
-  py::list seats;
-  for (const Seat& seat : plan.seats) seats.append(seat.cpus);
+  py::list affinities;
+  for (const Affinity& thread : plan.threads) affinities.append(thread.cpus);
   return py::dict("hwloc"_a = machine.has_hwloc, "nodes"_a = nodes, "cpu_quota"_a = machine.cpu_quota,
-                  "pools"_a = planned, "seats"_a = seats, "pins"_a = plan.pin);
+                  "pools"_a = planned, "affinities"_a = affinities, "pins"_a = plan.pin);
 }
 
 py::dict ceilings(int threads, int pools) {
@@ -60,6 +66,7 @@ py::tuple finish_profile() {
 
 void bind_machine(py::module_& module) {
   module.def("isa", isa, "The instruction-set tier that new layers use.");
+  module.def("products", products, "What new layers multiply in: int16, bf16 or fp32.");
   module.def("available_isas", available_isas);
   module.def("force_isa", [](std::string_view name) { without_gil([name] { force_tier(name); }); });
   module.def("describe_machine", describe_machine, "threads"_a = 0, "pools"_a = 0, "numa_nodes"_a = std::vector<int>());

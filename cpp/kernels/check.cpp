@@ -4,7 +4,6 @@
 #include <cmath>
 #include <vector>
 
-#include "kernels/panel_of.h"
 #include "kernels/scope.h"
 #include "kernels/tables.h"
 
@@ -38,7 +37,7 @@ class Bench {
   }
 
   float* floats(Index count) { return matrix(DType::kF32, 1, count).row<float>(0); }
-  Bf16* halves(Index count) { return matrix(DType::kBf16, 1, count).row<Bf16>(0); }
+  Bf16* bf16s(Index count) { return matrix(DType::kBf16, 1, count).row<Bf16>(0); }
 
   // Each from `least` to `least + mask`.
   std::byte* bytes(Index count, int mask = 0xff, int least = 0) {
@@ -88,7 +87,7 @@ Blocks blocks_at(const Bf16* first, Index count) {
 
 void try_multiply(Bench& bench) {
   const Rows a = bench.matrix(bench.kernels.operand, 3 * kRowMultiple, 2 * kPanel);
-  const Bf16* panel = bench.halves(2 * kBlockElements);
+  const Bf16* panel = bench.bf16s(2 * kBlockElements);
   for (const Index rows : {1, 2, 3, 4, 11, 23, 40}) {
     for (const Index width : {kWidthMultiple * (1 + rows % 3), kPanel}) {
       const Index depth = rows % 4 == 3 ? 96 : 2 * kPanel;
@@ -99,27 +98,24 @@ void try_multiply(Bench& bench) {
   }
 }
 
-void try_multiply_turning(Bench& bench) {
+void try_multiply_pipelined(Bench& bench) {
   const Kernels& kernels = bench.kernels;
-  const Rows a = bench.matrix(kernels.operand, 2 * kRowMultiple, kPanel);
-  const Bf16* panel = bench.halves(kBlockElements);
+  const Rows a = bench.matrix(kernels.operand, 2 * kRowMultiple, 2 * kPanel);
+  const Blocks weights = blocks_at(bench.bf16s(2 * kBlockElements), 2);
+  std::vector<Bf16> panel(2 * kBlockElements);
+  Prefetcher nothing;
   for (const Index rows : {9, 29}) {
-    const Gemm gemm{a, panel, bench.matrix(DType::kF32, rows, kPanel), rows, kPanel, kPanel, true};
-    const Turning next{blocks_at(panel, 1), bench.halves(kBlockElements)};
-    Prefetcher nothing;
-    if (kernels.multiply_turning != nullptr) {
-      kernels.multiply_turning(gemm, next, nothing);
+    const PanelProduct product{a,      panel.data(), bench.matrix(DType::kF32, rows, kPanel), rows, 2 * kPanel,
+                               kPanel, true};
+    kernels.pack_blocks({weights}, true, panel.data(), nothing);
+    if (kernels.multiply_pipelined != nullptr) {
+      std::fill(panel.begin() + kBlockElements, panel.end(), Bf16{});
+      kernels.multiply_pipelined(product,
+                                 {{{weights}, 1}, {}, true, kPanel, 0, {panel.data(), panel.data() + kBlockElements}});
     } else {
-      kernels.multiply(gemm, nothing);
-      kernels.turn(next.blocks, next.panel, nothing);
+      kernels.multiply(product, nothing);
     }
   }
-}
-
-void try_turn(Bench& bench) {
-  const Blocks blocks = blocks_at(bench.halves(2 * kBlockElements), 2);
-  Prefetcher prefetcher(blocks, 2);
-  bench.kernels.turn(blocks, bench.halves(2 * kBlockElements), prefetcher);
 }
 
 constexpr Index kGroupColumns = 32;
@@ -145,39 +141,55 @@ CodedBlocks coded_block(Bench& bench, const Format& format) {
            .column_step = kPanel}};
 }
 
-template <auto Decode>
-void try_decode(Bench& bench) {
+// Calls `body(weights, transposed)` for each kind of block that has to be packed.
+template <class Body>
+void for_each_packing(Bench& bench, const Body& body) {
+  body(CodedBlocks{blocks_at(bench.bf16s(kBlockElements), 1)}, true);
   for (const Format& format : kFormats) {
     const CodedBlocks coded = coded_block(bench, format);
-    Prefetcher nothing;
-    (bench.kernels.*Decode)(coded, bench.halves(kBlockElements), nothing);
+    for (const bool transposed : {false, true}) body(coded, transposed);
   }
 }
 
+void try_pack_blocks(Bench& bench) {
+  for_each_packing(bench, [&](const CodedBlocks& weights, bool transposed) {
+    Prefetcher prefetcher(weights.blocks, 2);
+    bench.kernels.pack_blocks(weights, transposed, bench.bf16s(kBlockElements), prefetcher);
+  });
+}
+
 // Each row of the left side picks one step of the depth, so the sums are exact whatever the weights.
-void try_multiply_widening(Bench& bench) {
+void try_multiply_packing(Bench& bench) {
   constexpr Index kRows = 7;
   const Kernels& kernels = bench.kernels;
-  std::vector<float> picks(kRowMultiple * kPanel);
+  std::vector<float> picks(kRows * kPanel);
   for (Index row = 0; row < kRows; ++row) picks[row * (kPanel + 9)] = 1;
-  const Rows a = bench.matrix(kernels.operand, kRowMultiple, kPanel);
-  kernels.copy({picks.data(), DType::kF32, kPanel}, a, kRowMultiple, kPanel, kPanel, 1);
-  std::vector<CodedBlocks> all{{blocks_at(bench.halves(kBlockElements), 1)}};
-  for (const Format& format : kFormats) all.push_back(coded_block(bench, format));
-  std::vector<Bf16> scratch(kBlockElements);
-  for (const CodedBlocks& weights : all) {
-    for (const bool turned : {false, true}) {
-      if (weights.code == Code::kBf16 && !turned) continue;
-      Gemm gemm{a, nullptr, bench.matrix(DType::kF32, kRows, kPanel), kRows, kPanel, kPanel, false};
-      Prefetcher nothing;
-      if (kernels.multiply_widening != nullptr) {
-        kernels.multiply_widening(gemm, weights, turned, nothing);
-      } else {
-        gemm.panel = panel_of(kernels, weights, turned, scratch.data(), nothing);
-        kernels.multiply(gemm, nothing);
-      }
-    }
-  }
+  const Rows a = bench.matrix(kernels.operand, kRows, kPanel);
+  kernels.copy({picks.data(), DType::kF32, kPanel}, a, kRows, kPanel, kPanel, 1);
+  std::vector<Bf16> panel(kBlockElements);
+  for_each_packing(bench, [&](const CodedBlocks& weights, bool transposed) {
+    const Rows c = bench.matrix(DType::kF32, kRows, kPanel);
+    const PanelProduct product{a, panel.data(), c, kRows, kPanel, kPanel, false};
+    Prefetcher nothing;
+    if (kernels.multiply_packing != nullptr) return kernels.multiply_packing(product, weights, transposed, nothing);
+    kernels.pack_blocks(weights, transposed, panel.data(), nothing);
+    kernels.multiply(product, nothing);
+  });
+}
+
+void try_int16(Bench& bench) {
+  constexpr Index kRows = 13;
+  constexpr Index kDepth = 2 * kPanel;
+  const Kernels& kernels = bench.kernels;
+  const Rows a = bench.matrix(DType::kF32, kRows, kDepth);
+  const Bf16* panel = bench.bf16s(kDepth * kPanel);
+  const PanelProduct product{a, panel, bench.matrix(DType::kF32, kRows, kPanel), kRows, kDepth, kPanel, true};
+  Prefetcher nothing;
+  if (kernels.int16 == nullptr) return kernels.multiply(product, nothing);
+  std::vector<Int16Row> codes(kRows);
+  kernels.int16->pack(a, kRows, kDepth, codes.data());
+  std::uint8_t missed[kRows] = {};
+  kernels.int16->multiply(product, codes.data(), missed, nothing);
 }
 
 void try_multiply_codes(Bench& bench) {
@@ -212,7 +224,7 @@ template <auto Pack>
 void try_pack(Bench& bench) {
   for (const DType type : kFloatTypes) {
     (bench.kernels.*Pack)({bench.matrix(type, kOddColumns, kOddColumns), kOddColumns, kOddRows,
-                           bench.halves(kBlockElements / 2), kPanel, kPanel / 2});
+                           bench.bf16s(kBlockElements / 2), kPanel, kPanel / 2});
   }
 }
 
@@ -257,7 +269,7 @@ void try_activations(Bench& bench) {
   const auto tile = [&] { return bench.floats(kRows * kPanel); };
   for (const Activation::Kind kind : {kSilu, kGeluTanh, kClampedSilu, kClampedSwish, kRelu2, kSoftcapped}) {
     const Activation activation{kind, 2, 1.702F};
-    Bf16* saved = bench.halves(kRows * activation.saved_width());
+    Bf16* saved = bench.bf16s(kRows * activation.saved_width());
     if constexpr (Backward) {
       bench.kernels.activate_backward(activation, {saved, tile(), tile(), bench.floats(kRows), kRows, operand(),
                                                    operand(), operand(), bench.floats(kRows)});
@@ -272,18 +284,22 @@ struct Trial {
   const char* kernel;
   void (*run)(Bench&);
   float tolerance = 0;
+  bool (*applies)(const Kernels&) = nullptr;  // for a kernel that not every tier has
 };
 
 // For results that are inexact, and may be rounded to BF16 on one side only.
 constexpr float kBf16Step = 1.0F / 128;
 
+// Sums of about 60, from codes of about twelve bits.
+constexpr float kInt16Error = 0.1F;
+
 constexpr Trial kTrials[] = {
     {"multiply", try_multiply},
-    {"turn", try_turn},
-    {"multiply_turning", try_multiply_turning},
-    {"decode", try_decode<&Kernels::decode>},
-    {"decode_turned", try_decode<&Kernels::decode_turned>},
-    {"multiply_widening", try_multiply_widening},
+    {"multiply_pipelined", try_multiply_pipelined, 0,
+     [](const Kernels& of) { return of.multiply_pipelined != nullptr; }},
+    {"multiply_packing", try_multiply_packing, 0, [](const Kernels& of) { return of.multiply_packing != nullptr; }},
+    {"int16", try_int16, kInt16Error, [](const Kernels& of) { return of.int16 != nullptr; }},
+    {"pack_blocks", try_pack_blocks},
     {"multiply_codes", try_multiply_codes, kBf16Step},
     {"quantise", try_quantise},
     {"pack_rows", try_pack<&Kernels::pack_rows>},
@@ -301,6 +317,7 @@ constexpr Trial kTrials[] = {
 const char* first_faulty_kernel(const Kernels& kernels) {
   const KernelScope scope(kernels);
   for (const Trial& trial : kTrials) {
+    if (trial.applies != nullptr && !trial.applies(kernels)) continue;
     Bench tier(kernels);
     Bench portable(kPortableKernels);
     trial.run(tier);

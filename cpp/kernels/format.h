@@ -43,6 +43,8 @@ struct Format {
   Index group_rows = 1;
   Index group_columns = 0;   // a multiple of kGroupMultiple, or zero for a whole row
   bool zero_points = false;  // one with each scale; kInt4 only
+
+  KT_INLINE bool operator==(const Format&) const = default;
 };
 
 // What a block needs for one group of its columns: one scale, or one for each of its rows, then as many bytes of zero

@@ -72,6 +72,30 @@ KT_INLINE void prefetch_line(const void* address) {
 KT_INLINE void prefetch_to_l1(const void* address) { prefetch_line<3>(address); }
 KT_INLINE void prefetch_to_l2(const void* address) { prefetch_line<2>(address); }
 
+// Scattered cache lines that will be needed after the present product. Its tiles fetch a few at a time.
+class LineQueue {
+ public:
+  KT_INLINE void push(const void* line) {
+    if (end_ - next_ == kCapacity) fetch(1);
+    lines_[end_++ % kCapacity] = line;
+  }
+
+  KT_INLINE void fetch(std::size_t count) {
+    const std::size_t end = end_ - next_ < count ? end_ : next_ + count;
+    for (std::size_t i = next_; i < end; ++i) prefetch_to_l1(lines_[i % kCapacity]);
+    next_ = end;
+  }
+
+  KT_INLINE std::size_t size() const { return end_ - next_; }
+
+ private:
+  static constexpr std::size_t kCapacity = 2048;
+
+  std::size_t next_ = 0;
+  std::size_t end_ = 0;
+  const void* lines_[kCapacity];
+};
+
 // Spreads one run of the prefetcher over `Times` calls, without a branch. A call must stand for at most a cache line.
 template <Index Times>
 class Pacer {

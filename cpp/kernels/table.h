@@ -16,11 +16,11 @@ inline constexpr Index kPanel = 64;
 inline constexpr Index kBlockElements = kPanel * kPanel;
 inline constexpr Index kWidthMultiple = 16;
 inline constexpr Index kMaxDepthStep = 1024;
-// A kernel may read, and ignore, the rows of `Gemm::a` up to the next multiple of this.
+// Rows are shared out in multiples of this, an AMX tile's height.
 inline constexpr Index kRowMultiple = 16;
 
-// c[rows, width] = a[rows, depth] x panel, plus c's old value if `accumulate`.
-struct Gemm {
+// What a micro-kernel computes: c[rows, width] = a[rows, depth] x panel, plus c's old value if `accumulate`.
+struct PanelProduct {
   Rows a;  // of the tier's operand type; with an index only if the tier `takes_index`
   const Bf16* panel;
   Rows c;  // FP32, without an index
@@ -28,17 +28,31 @@ struct Gemm {
   Index depth;  // a positive multiple of the tier's depth_multiple
   Index width;  // a multiple of kWidthMultiple, at most kPanel
   bool accumulate;
-  Index strip_depth = 0;  // how much of a's rows is read before this part is needed again, if known
+  Index whole_depth = 0;  // how much of a's rows is read before this part is needed again, if known
+  LineQueue* queue = nullptr;
+  Index queue_pace = 0;  // lines to fetch for each tile and block of the depth
 };
 
-// Weights are multiplied where they lie, or from a panel that has just been written.
-enum class PanelSource : std::uint8_t { kInPlace, kTurned, kDecoded };
+inline constexpr Index kMaxPipelinedStep = 4 * kPanel;
+// A pipeline's groups of codes must be multiples of this.
+inline constexpr Index kPipelinedGroupMultiple = 16;
 
-// BF16 blocks to transpose into `panel`, one after the other.
-struct Turning {
-  Blocks blocks;
-  Bf16* panel;
-  Blocks later{};  // those to be turned next, to prefetch
+// The blocks of `count` panels. Several must be transposed ones, whose columns of blocks lie side by side.
+struct AdjacentPanels {
+  CodedBlocks first;
+  Index count = 0;
+};
+
+// A step takes `step` of the depth of one panel, and the next step the same of the next panel. The first of `panels`
+// holds the first step, packed. They then alternate, and the one after the last to be used gets the first step of
+// `following`, which has the same code or is empty.
+struct Pipeline {
+  AdjacentPanels weights;
+  AdjacentPanels following;
+  bool transposed;
+  Index step;
+  Index c_step;  // elements from one panel's sums to the next
+  Bf16* panels[2];
 };
 
 // Up to this many rows, codes are better decoded in registers than into a panel.
@@ -107,6 +121,8 @@ struct DropMask {
   const std::uint32_t* row_keys = nullptr;
   Index first_column = 0;
   std::uint32_t threshold = 0;
+
+  KT_INLINE DropMask from(Index row, Index column) const { return {row_keys + row, first_column + column, threshold}; }
 };
 
 // What a tier changes in a thread, as it was before.
@@ -114,43 +130,61 @@ struct alignas(64) ThreadState {
   std::byte bytes[64];
 };
 
+// The depth that shares one scale in a product of 16-bit integers.
+inline constexpr Index kInt16Depth = 256;
+
+// Up to kInt16Depth values of one row of A.
+struct alignas(64) Int16Row {
+  std::int16_t codes[kInt16Depth];
+  float scale;
+  float energy;  // the sum of the codes' squares; infinite if the codes cannot hold the values
+};
+
+// The same product in 16-bit integers, with a scale for each row of A and for each column of the panel.
+struct Int16Kernels {
+  // `depth` is a multiple of kPanel.
+  void (*pack)(Rows a, Index rows, Index depth, Int16Row* to);
+  // Takes `a` in place of `product.a`, and a panel of whole blocks, which it converts as it reads. It adds nothing
+  // where the codes are not precise enough, and sets a bit of `missed[row]` for each kWidthMultiple such columns.
+  void (*multiply)(const PanelProduct& product, const Int16Row* a, std::uint8_t* missed, Prefetcher& prefetcher);
+  Index (*passes)(Index rows);
+};
+
+// The most that a micro-kernel keeps in registers.
+struct TileShape {
+  Index rows;
+  Index columns;
+};
+
+// gemm/plan.cpp chooses among the ways to multiply. Those that a tier lacks are null.
 struct Kernels {
   const char* name;
-  DType operand;  // of Gemm::a
+  DType operand;  // of PanelProduct::a
   Index depth_multiple;
   bool takes_index;
+  TileShape tile;
+  const Int16Kernels* int16 = nullptr;
 
-  void (*multiply)(const Gemm& gemm, Prefetcher& prefetcher);
+  void (*multiply)(const PanelProduct& product, Prefetcher& prefetcher);
   // How many times `multiply` walks a full-width panel, for the prefetcher.
   Index (*passes)(Index rows);
-  // The depth that `multiply` is best given at a time: a multiple of kPanel, at most kMaxDepthStep.
-  Index (*depth_step)(Index rows, PanelSource source);
-  // Transposes each BF16 block into `panel`, one after the other, in one pass.
-  void (*turn)(const Blocks& blocks, Bf16* panel, Prefetcher& prefetcher);
-  // `multiply` on whole blocks, and `turn` on the units that its products leave idle. Only some tiers gain by that.
-  // `turning_step` is the depth to give it at a time, or zero if the rows are too few for it.
-  void (*multiply_turning)(const Gemm& gemm, const Turning& next, Prefetcher& prefetcher) = nullptr;
-  Index (*turning_step)(Index rows) = nullptr;
-
-  // Decodes each block into `panel`, one after the other, in one pass.
-  void (*decode)(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher);
-  // The same for each block's transpose.
-  void (*decode_turned)(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher);
-  // `multiply` with `turn`, `decode` or `decode_turned` in place of `gemm.panel`; that pass writes FP32. Weights that
-  // can stay where they lie would not repay it. `widening_step` is the depth to give it at a time, or zero if this CPU
-  // would not gain.
-  void (*multiply_widening)(const Gemm& gemm, const CodedBlocks& weights, bool turned,
-                            Prefetcher& prefetcher) = nullptr;
-  Index (*widening_step)(PanelSource source) = nullptr;
+  // These two take weights in place of the product's panel. The first packs each step's panel during the step before,
+  // on the units that the products leave idle. The second is `pack_blocks` and `multiply` in one, within L1.
+  void (*multiply_pipelined)(const PanelProduct& product, const Pipeline& pipeline) = nullptr;
+  void (*multiply_packing)(const PanelProduct& product, const CodedBlocks& weights, bool transposed,
+                           Prefetcher& prefetcher) = nullptr;
   // For a row of blocks and at most kFewRows rows, in one pass.
   void (*multiply_codes)(const CodedBlocks& coded, const CodedProduct& product, Prefetcher& prefetcher);
-  // False if a weight is not finite, or reaches kScaleLimit.
-  bool (*quantise)(const Quantising& quantising);
 
+  // Decodes each block, or its transpose, into `panel`, one after the other, in one pass. BF16 blocks that are not
+  // transposed are a panel already, and must not be given.
+  void (*pack_blocks)(const CodedBlocks& weights, bool transposed, Bf16* panel, Prefetcher& prefetcher);
   // The source has a row for each step of the depth.
   void (*pack_rows)(const Packing& packing);
   // The source has a row for each column of the panel.
   void (*pack_columns)(const Packing& packing);
+  // False if a weight is not finite, or reaches kScaleLimit.
+  bool (*quantise)(const Quantising& quantising);
 
   // These take BF16 or FP32 on both sides. `copy` multiplies by `scale`, and zeroes columns up to `padded_columns`.
   void (*copy)(Rows from, Rows to, Index rows, Index columns, Index padded_columns, float scale);

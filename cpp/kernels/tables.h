@@ -11,6 +11,11 @@ extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
 extern const Kernels kAvx512Bf16Kernels;
 
+// For `Kernels::int16`, which the tables above leave null.
+extern const Int16Kernels kAvx2Int16Kernels;
+extern const Int16Kernels kAvxVnniInt16Kernels;
+extern const Int16Kernels kAvx512VnniInt16Kernels;
+
 // `vectors`, whose operands must be BF16, with its products moved to tiles.
 Kernels with_amx(const Kernels& vectors);
 #endif

@@ -8,7 +8,7 @@
 
 namespace kt {
 
-// The tiers that this machine can run, the fastest first.
+// The tiers that this machine can run, the fastest first. KT_PRODUCTS=float leaves out their integer products.
 std::vector<const Kernels*> available_tiers();
 
 // The tier that new layers get: the forced one, else KT_ISA's, else the fastest that works.
@@ -16,6 +16,9 @@ const Kernels& active_tier();
 
 // Throws as `choose_tier` does.
 const Kernels& tier_named(std::string_view name);
+
+// "int16", "bf16" or "fp32": what the tier multiplies most weights in.
+const char* products_of(const Kernels& tier);
 
 // An empty name returns to the default.
 void force_tier(std::string_view name);

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "moe/pass.h"
-#include "moe/row_fetcher.h"
 
 namespace kt {
 
@@ -13,7 +12,7 @@ namespace kt {
 //   grad A   = scale (grad_out B)^T x dropout(input)
 //   grad B^T = scale (dropout(input) A^T)^T x grad_out
 //
-// A task owns some columns of one expert's gradient, and adds the rows in order, in blocks of kRowBlock.
+// A task owns some columns of one expert's gradient, and adds the rows in order.
 class AdapterGradients {
  public:
   // Each gives rows from a first one on.
@@ -30,7 +29,7 @@ class AdapterGradients {
   void finish(bool zero_all);
 
  private:
-  struct Term {
+  struct Gradient {
     Projection projection;
     bool is_b;
     Restrided target;
@@ -41,21 +40,12 @@ class AdapterGradients {
     Buffer carry;  // FP32 [rank][width in whole panels], for an expert that continues in the next wave
   };
 
-  // Some columns of one block of an expert's rows.
-  struct Piece {
-    const Term* term;
-    const Segment* segment;
-    Range rows;
-    Range columns;
-  };
-
-  void run(Engine& engine, const Task& task) const;
-  Piece piece_of(const Task& task, Index column, Index row) const;
-  void accumulate(Engine& engine, const Piece& piece, Rows narrow, RowFetcher next) const;
-  Rows transpose_narrow(Engine& engine, const Term& term, Range rows) const;
+  const Gradient& gradient_of(const Task& task) const { return gradients_[task.item % std::ssize(gradients_)]; }
+  Matrix wide_of(const Task& task) const;
+  void run(Gemm& gemm, const Task& task) const;
 
   Pass& pass_;
-  std::vector<Term> terms_;
+  std::vector<Gradient> gradients_;
 };
 
 }  // namespace kt

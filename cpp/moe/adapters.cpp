@@ -62,9 +62,9 @@ void Adapters::draw_keys(Runtime::Lease& lease, const Inputs& inputs, const Rout
   });
 }
 
-DropMask Adapters::mask(Projection projection, Index first_row, Index first_column) const {
+DropMask Adapters::mask(Projection projection, Index first_row) const {
   if (threshold_ == 0) return {};
-  return {keys_.as<std::uint32_t>() + projection * rows_ + first_row, first_column, threshold_};
+  return {keys_.as<std::uint32_t>() + projection * rows_ + first_row, 0, threshold_};
 }
 
 }  // namespace kt

@@ -7,23 +7,6 @@
 
 namespace kt {
 
-// A matrix that is packed as it is used: the right-hand side of a product with an adapter or with activations.
-struct Dense {
-  Rows rows;
-  Index depth;
-  Index width;
-  bool transposed = false;  // `rows` has a row for each column, rather than for each step of the depth
-
-  Index row_count() const { return transposed ? width : depth; }
-  Index row_length() const { return transposed ? depth : width; }
-
-  // Up to one panel of its columns.
-  Dense panel(Index index) const {
-    const Index first = index * kPanel;
-    return {transposed ? rows.from(first) : rows.from(0, first), depth, lesser(kPanel, width - first), transposed};
-  }
-};
-
 struct Adapter {
   View a_stack;
   View b_stack;
@@ -36,10 +19,8 @@ struct Adapter {
 
   explicit operator bool() const { return rank > 0; }
 
-  Dense a(Index expert) const { return {a_stack.matrix(expert), rank, a_stack.shape[2]}; }
-  Dense b(Index expert) const { return {b_stack.matrix(expert), b_stack.shape[1], rank}; }
-  Dense a_transposed(Index expert) const { return {a_stack.matrix(expert), a_stack.shape[2], rank, true}; }
-  Dense b_transposed(Index expert) const { return {b_stack.matrix(expert), rank, b_stack.shape[1], true}; }
+  Matrix a(Index expert) const { return Matrix::plain(a_stack.matrix(expert), rank, a_stack.shape[2]); }
+  Matrix b(Index expert) const { return Matrix::plain(b_stack.matrix(expert), b_stack.shape[1], rank); }
 };
 
 // One call's adapters, ready for the kernels.
@@ -53,9 +34,8 @@ class Adapters {
   Index product_width() const { return product_width_; }
   Index operand_width() const { return operand_width_; }
 
-  // For rows from `first_row` on and columns from `first_column` on, of the input of the projection that owns an A.
-  // Without dropout it has no keys.
-  DropMask mask(Projection projection, Index first_row, Index first_column = 0) const;
+  // For rows from `first_row` on, of the input of the projection that owns an A. Without dropout it has no keys.
+  DropMask mask(Projection projection, Index first_row) const;
 
  private:
   void draw_keys(Runtime::Lease& lease, const Inputs& inputs, const Routing& routing);

@@ -26,8 +26,6 @@ float dot(const float* a, const T* b, Index size) {
   return std::accumulate(sums.begin(), sums.end(), 0.0F);
 }
 
-Dense b_of(const Adapter& adapter, Index expert) { return adapter ? adapter.b(expert) : Dense(); }
-
 class Backward : Pass {
  public:
   Backward(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const Saved& saved, const View& grad_output,
@@ -65,19 +63,12 @@ class Backward : Pass {
   //   h . (grad_y W)  +  scale (grad_y B) . (A h)  +  grad_y . bias,
   // whose last two terms are taken here, and whose first comes panel by panel in the next stage.
   void gather_gradients() {
-    for_each_rows("backward.gather", shape.hidden, [this](Engine& engine, Index expert, Range rows) {
+    for_each_rows("backward.gather", shape.hidden, [this](Gemm& gemm, Index expert, Range rows) {
       const Adapter& adapter = adapters[kDown];
       const float* bias = weights.bias(expert, kDown);
       gather(rows);
-      if (adapter) {
-        const Rows products = grad_products(adapter, rows.begin);
-        engine.multiply({.a = gathered.from(rows.begin),
-                         .b = adapter.b(expert),
-                         .c = products,
-                         .rows = rows.size(),
-                         .next = factor_after(engine, shape.projections().last(1), kDown, expert, b_of)});
-        scale_products(adapter, products, rows);
-      }
+      const Projecting stage{shape.projections().last(1), Direction::kBackward, expert, rows};
+      if (adapter) project(gemm, stage, kDown, gathered, grad_products(adapter, rows.begin));
       for (Index row = rows.begin; row < rows.end; ++row) {
         float term = bias != nullptr ? dot(bias, token_rows(grad_output_, row).row<Bf16>(0), shape.hidden) : 0;
         if (adapter) {
@@ -91,70 +82,62 @@ class Backward : Pass {
 
   // 2. h's gradient, then the gate's and the up projection's, a panel at a time. h itself is recomputed.
   void through_down() {
-    for_each_panel("backward.down", shape.projections().last(1), Direction::kBackward, [this](const PanelStep& step) {
-      Engine& engine = step.engine();
-      const Adapter& adapter = adapters[kDown];
-      const bool through_adapter = adapter && rule_ == Rule::kExact;
-      const auto a = [&] { return adapter.a(step.expert()).panel(step.panel()); };
-      if (through_adapter) prefetch(a());
-      step.multiply(kDown, gathered.from(step.row()), engine.tile(0), false);
-      if (through_adapter) {
-        if (a().width < kPanel) std::fill_n(engine.space().tiles[1], step.rows() * kPanel, 0.0F);
-        engine.multiply({.a = lora_operand(adapter, step.row()), .b = a(), .c = engine.tile(1), .rows = step.rows()});
-        const DropMask mask = adapters.mask(kDown, step.row(), step.column());
-        if (mask.row_keys != nullptr) kernels.drop(engine.tile(1), step.rows(), kPanel, mask);
-      }
-      std::array<float, kRowBlock> dots;  // NOLINT(*-member-init): written by the kernel
-      kernels.activate_backward(layer.activation(), {.saved = preactivations(saved_, step),
-                                                     .grad_base = engine.space().tiles[0],
-                                                     .grad_lora = through_adapter ? engine.space().tiles[1] : nullptr,
-                                                     .row_weights = routing.weight_of_row() + step.row(),
-                                                     .rows = step.rows(),
-                                                     .hidden = activated.from(step.row(), step.column()),
-                                                     .grad_gate = grad_inward_[kGate].from(step.row(), step.column()),
-                                                     .grad_up = grad_inward_[kUp].from(step.row(), step.column()),
-                                                     .dots = dots.data()});
-      for (Index i = 0; i < step.rows(); ++i) routing_terms_.floats(step.row() + i)[step.panel()] = dots[i];
+    const Adapter& adapter = adapters[kDown];
+    const bool through_adapter = adapter && rule_ == Rule::kExact;
+    for_each_block("backward.down", shape.projections().last(1), Direction::kBackward, [&](ExpertBlock& block) {
+      block.add_weights(kDown, gathered);
+      if (through_adapter) add_adapter(block, kDown).output = 1;
+      const auto epilogue = [&](const Tile& tile) { through_activation(block, tile, through_adapter); };
+      block.multiply({}, std::cref(epilogue));
     });
+  }
+
+  void through_activation(const ExpertBlock& block, const Tile& tile, bool through_adapter) const {
+    const Index row = block.row();
+    const Index column = tile.panel * kPanel;
+    std::array<float, kRowBlock> dots;  // NOLINT(*-member-init): written by the kernel
+    kernels.activate_backward(layer.activation(), {.saved = preactivations(saved_, block, tile.panel),
+                                                   .grad_base = tile.sums[0].row<float>(0),
+                                                   .grad_lora = through_adapter ? tile.sums[1].row<float>(0) : nullptr,
+                                                   .row_weights = routing.weight_of_row() + row,
+                                                   .rows = block.rows(),
+                                                   .hidden = activated.from(row, column),
+                                                   .grad_gate = grad_inward_[kGate].from(row, column),
+                                                   .grad_up = grad_inward_[kUp].from(row, column),
+                                                   .dots = dots.data()});
+    for (Index i = 0; i < block.rows(); ++i) routing_terms_.floats(row + i)[tile.panel] = dots[i];
   }
 
   // 3. grad B for the gate and up adapters; their sum, where they share an A.
   void project_inward() {
     if (rule_ == Rule::kSkip || (!adapters[kGate] && !adapters[kUp])) return;
-    for_each_rows("backward.project", shape.intermediate, [this](Engine& engine, Index expert, Range rows) {
+    for_each_rows("backward.project", shape.intermediate, [this](Gemm& gemm, Index expert, Range rows) {
+      const Projecting stage{shape.inward(), Direction::kBackward, expert, rows};
       for (const Projection projection : shape.inward()) {
         const Adapter& adapter = adapters[projection];
-        if (!adapter) continue;
-        const Rows products = grad_products(adapter, rows.begin);
-        engine.multiply({.a = grad_inward_[projection].from(rows.begin),
-                         .b = adapter.b(expert),
-                         .c = products,
-                         .rows = rows.size(),
-                         .accumulate = !adapter.owns_a,
-                         .next = factor_after(engine, shape.inward(), projection, expert, b_of)});
-        scale_products(adapter, products, rows);
+        if (adapter) project(gemm, stage, projection, grad_inward_[projection], grad_products(adapter, rows.begin));
       }
     });
   }
 
   // 4. Each pool's share of x's gradient.
   void through_gate_and_up() {
-    for_each_panel("backward.gate_up", shape.inward(), Direction::kBackward, [this](const PanelStep& step) {
-      const Rows sums = results[step.pool()].from(step.row(), step.column());
-      for (const Projection projection : step.sweep().projections()) {
-        const Adapter& adapter = adapters[projection];
-        const bool through_adapter =
-            adapter.owns_a && rule_ != Rule::kSkip && step.adds_whole_terms() && step.sweep().ends_depth();
-        const auto a = [&] { return adapter.a(step.expert()).panel(step.panel()); };
-        if (through_adapter) prefetch(a());
-        step.multiply(projection, grad_inward_[projection].from(step.row()), sums,
-                      projection != shape.inward().front());
-        if (through_adapter) {
-          step.engine().add_masked(lora_operand(adapter, step.row()), a(), sums, step.rows(),
-                                   adapters.mask(projection, step.row(), step.column()));
-        }
+    for_each_block("backward.gate_up", shape.inward(), Direction::kBackward, [this](ExpertBlock& block) {
+      for (const Projection projection : shape.inward()) block.add_weights(projection, grad_inward_[projection]);
+      for (const Projection projection : shape.inward()) {
+        if (adapters[projection].owns_a && rule_ != Rule::kSkip && block.adds_whole_terms())
+          add_adapter(block, projection);
       }
+      block.multiply(results[block.pool()].from(block.row()));
     });
+  }
+
+  // dropout(scale (grad B) A)
+  Term& add_adapter(ExpertBlock& block, Projection projection) const {
+    const Adapter& adapter = adapters[projection];
+    Term& term = block.add_adapter(lora_operand(adapter, block.row()), adapter.a(block.expert()));
+    term.mask = adapters.mask(projection, block.row());
+    return term;
   }
 
   void sum_routing_gradient(Index row, const View& grad_routing_weights) const {

@@ -24,7 +24,7 @@ double best_rate(const Round& round) {
 
 double measure_flops(Runtime::Lease& lease, const Kernels& kernels) {
   constexpr Index kTasksPerThread = 4;
-  const Queues queues = even_tasks(kTasksPerThread * std::ssize(lease.plan().seats), 1);
+  const Queues queues = even_tasks(kTasksPerThread * std::ssize(lease.plan().threads), 1);
   return best_rate([&] {
     std::atomic<Index> flops = 0;
     lease.for_each("ceilings", queues, [&](const Task&) { flops += kernels.peak(); });
@@ -34,7 +34,7 @@ double measure_flops(Runtime::Lease& lease, const Kernels& kernels) {
 
 double measure_bytes(Runtime& runtime, Runtime::Lease& lease) {
   constexpr Index kChunk = Index{8} << 20;
-  const Index threads = std::ssize(lease.plan().seats);
+  const Index threads = std::ssize(lease.plan().threads);
   const Index pools = std::ssize(lease.plan().pools);
   const Index chunks = ceil_div(std::max<Index>(128, 8 * threads), pools);
   require_memory("measuring the bandwidth", pools * chunks * kChunk);

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstring>
 
 #include "moe/pass.h"
@@ -12,13 +13,15 @@ class Forward : Pass {
       : Pass(layer, lease, inputs, inputs.x, true), saved_(saved) {}
 
   void run(const View& output) {
-    for_each_wave({{&unsaved_products_, DType::kF32, saved_.lora_products ? 0 : adapters.product_width()}}, [&] {
-      gather_inputs();
-      gate_and_up();
-      project_activated();
-      down();
-      combine("forward.combine", output, true);
-    });
+    for_each_wave({{&unsaved_products_, DType::kF32, saved_.lora_products ? 0 : adapters.product_width()},
+                   {&gate_remainders_, DType::kBf16, remainder_width()}},
+                  [&] {
+                    gather_inputs();
+                    gate_and_up();
+                    project_activated();
+                    down();
+                    combine("forward.combine", output, true);
+                  });
     clear_unrouted(output);
     clear_spare_rows(saved_.preactivations);
     clear_spare_rows(saved_.lora_products);
@@ -27,73 +30,97 @@ class Forward : Pass {
  private:
   // 1. Each row gets its token's x, and A x for the gate and up adapters.
   void gather_inputs() {
-    for_each_rows("forward.gather", shape.hidden, [this](Engine& engine, Index expert, Range rows) {
+    for_each_rows("forward.gather", shape.hidden, [this](Gemm& gemm, Index expert, Range rows) {
       gather(rows);
-      project(engine, shape.inward(), gathered, expert, rows);
+      project_all(gemm, {shape.inward(), Direction::kForward, expert, rows}, gathered);
     });
   }
 
   // 2. h = act(gate(x), up(x)), a panel at a time, while both tiles are hot.
   void gate_and_up() {
-    for_each_panel("forward.gate_up", shape.inward(), Direction::kForward, [this](const PanelStep& step) {
-      Engine& engine = step.engine();
-      for (const Projection projection : shape.inward())
-        apply(step, projection, gathered, engine.tile(projection), true);
-      kernels.activate(layer.activation(), {.gate = engine.tile(kGate).row<float>(0),
-                                            .up = engine.tile(kUp).row<float>(0),
-                                            .rows = step.rows(),
-                                            .saved = preactivations(saved_, step),
-                                            .hidden = activated.from(step.row(), step.column())});
+    for_each_block("forward.gate_up", shape.inward(), Direction::kForward, [this](ExpertBlock& block) {
+      for (const Projection projection : shape.inward()) {
+        Term& term = block.add_weights(projection, gathered);
+        term.output = projection;
+        term.bias = weights.bias(block.expert(), projection);
+      }
+      for (const Projection projection : shape.inward()) {
+        if (adapters[projection]) add_adapter(block, projection).output = projection;
+      }
+      if (has_gate_remainders(block)) {
+        block.add_adapter(gate_remainders_.from(block.row()), adapters[kGate].b(block.expert())).output = kGate;
+      }
+      block.multiply({}, [this, &block](const Tile& tile) {
+        kernels.activate(layer.activation(), {.gate = tile.sums[kGate].row<float>(0),
+                                              .up = tile.sums[kUp].row<float>(0),
+                                              .rows = block.rows(),
+                                              .saved = preactivations(saved_, block, tile.panel),
+                                              .hidden = activated.from(block.row(), tile.panel * kPanel)});
+      });
     });
   }
 
   // 3. A h for the down adapter, which needs all of h.
   void project_activated() {
     if (!adapters[kDown]) return;
-    for_each_rows("forward.project", shape.intermediate, [this](Engine& engine, Index expert, Range rows) {
-      project(engine, shape.projections().last(1), activated, expert, rows);
+    for_each_rows("forward.project", shape.intermediate, [this](Gemm& gemm, Index expert, Range rows) {
+      project_all(gemm, {shape.projections().last(1), Direction::kForward, expert, rows}, activated);
     });
   }
 
   // 4. Each pool's share of down(h).
   void down() {
-    for_each_panel("forward.down", shape.projections().last(1), Direction::kForward, [this](const PanelStep& step) {
-      apply(step, kDown, activated, results[step.pool()].from(step.row(), step.column()), step.adds_whole_terms());
+    for_each_block("forward.down", shape.projections().last(1), Direction::kForward, [this](ExpertBlock& block) {
+      Term& term = block.add_weights(kDown, activated);
+      if (block.adds_whole_terms()) {
+        term.bias = weights.bias(block.expert(), kDown);
+        if (adapters[kDown]) add_adapter(block, kDown);
+      }
+      block.multiply(results[block.pool()].from(block.row()));
     });
   }
 
-  void project(Engine& engine, std::span<const Projection> projections, const WaveRows& input, Index expert,
-               Range rows) const {
-    const Rows all =
-        saved_.lora_products ? saved_.lora_products.rows().from(rows.begin) : unsaved_products_.from(rows.begin);
-    const auto a = [](const Adapter& adapter, Index of) { return adapter.owns_a ? adapter.a_transposed(of) : Dense(); };
-    for (const Projection projection : projections) {
+  void project_all(Gemm& gemm, const Projecting& stage, const WaveRows& input) const {
+    const Index row = stage.rows.begin;
+    const Rows all = saved_.lora_products ? saved_.lora_products.rows().from(row) : unsaved_products_.from(row);
+    for (const Projection projection : stage.projections) {
       const Adapter& adapter = adapters[projection];
-      if (!adapter.owns_a) continue;
-      const Rows products = all.from(0, adapter.product_column);
-      engine.multiply({.a = input.from(rows.begin),
-                       .b = a(adapter, expert),
-                       .c = products,
-                       .rows = rows.size(),
-                       .a_mask = adapters.mask(projection, rows.begin),
-                       .next = factor_after(engine, projections, projection, expert, a)});
-      scale_products(adapter, products, rows);
+      if (adapter.owns_a) project(gemm, stage, projection, input, all.from(0, adapter.product_column));
+      if (projection == kGate) keep_gate_remainders(all.from(0, adapter.product_column), stage.rows);
     }
   }
 
-  // One panel of W v, and with `whole` of bias + B (scale A v), in one FP32 accumulator.
-  void apply(const PanelStep& step, Projection projection, const WaveRows& input, Rows sums, bool whole) const {
-    const Adapter& adapter = adapters[projection];
-    const bool adds_adapter = whole && adapter && step.sweep().ends_depth();
-    const float* bias = whole && step.sweep().starts_depth() ? weights.bias(step.expert(), projection) : nullptr;
-    const auto b = [&] { return adapter.b_transposed(step.expert()).panel(step.panel()); };
-    if (adds_adapter) prefetch(b());
-    if (bias != nullptr) step.engine().broadcast(bias + step.column(), sums, step.rows());
-    step.multiply(projection, input.from(step.row()), sums, bias != nullptr);
-    if (adds_adapter) {
-      step.engine().multiply(
-          {.a = lora_operand(adapter, step.row()), .b = b(), .c = sums, .rows = step.rows(), .accumulate = true});
+  // The gate's gradient turns on its sign, so its absolute error counts. Where a row's rank-wide products are large,
+  // what their rounding to BF16 lost becomes a term of its own. Other rows get zeros, which change no bit.
+  void keep_gate_remainders(Rows products, Range rows) const {
+    constexpr float kLarge = 64;
+    const Adapter& adapter = adapters[kGate];
+    for (Index i = 0; remainder_width() > 0 && i < rows.size(); ++i) {
+      const float* exact = products.row<float>(i);
+      const Bf16* rounded = lora_operand(adapter, rows.begin + i).row<Bf16>(0);
+      Bf16* remainder = gate_remainders_.from(rows.begin + i).row<Bf16>(0);
+      std::fill_n(remainder, remainder_width(), Bf16{});
+      if (!any_reaches<std::uint16_t>(rounded, adapter.rank, 0x7fff, static_cast<std::uint16_t>(to_bf16(kLarge))))
+        continue;
+      for (Index j = 0; j < adapter.rank; ++j) remainder[j] = to_bf16(exact[j] * adapter.scale - to_float(rounded[j]));
     }
+  }
+
+  bool has_gate_remainders(const ExpertBlock& block) const {
+    for (Index row = block.row(); remainder_width() > 0 && row < block.row() + block.rows(); ++row) {
+      if (any_reaches<std::uint16_t>(gate_remainders_.from(row).data, remainder_width(), 0x7fff, 1)) return true;
+    }
+    return false;
+  }
+
+  Index remainder_width() const {
+    return kernels.operand == DType::kBf16 ? round_up(adapters[kGate].rank, kernels.depth_multiple) : 0;
+  }
+
+  // B (scale A v) goes into the accumulator of W v.
+  Term& add_adapter(ExpertBlock& block, Projection projection) const {
+    const Adapter& adapter = adapters[projection];
+    return block.add_adapter(lora_operand(adapter, block.row()), adapter.b(block.expert()));
   }
 
   // Slots that are not here leave rows over at the end of a saved tensor.
@@ -109,6 +136,7 @@ class Forward : Pass {
 
   const Saved& saved_;
   WaveRows unsaved_products_;
+  WaveRows gate_remainders_;
 };
 
 }  // namespace

@@ -91,9 +91,9 @@ Index lora_product_width(const Inputs& inputs) {
 Layer::Layer(const LayerConfig& config, const Kernels* kernels)
     : activation_(checked(config.activation)),
       scratch_budget_(config.scratch_budget),
-      weights_(
-          {config.experts, config.hidden, config.intermediate, activation_.has_gate(), config.has_bias, config.format},
-          Runtime::get(config.placement), kernels != nullptr ? *kernels : active_tier()) {}
+      weights_({config.experts, config.hidden, config.intermediate, activation_.has_gate(), config.has_bias,
+                config.format, config.plain},
+               Runtime::get(config.placement), kernels != nullptr ? *kernels : active_tier()) {}
 
 void Layer::forward(const Inputs& inputs, const View& output, const Saved& saved) const {
   check_inputs(weights_.shape(), inputs);

@@ -9,7 +9,7 @@
 #include <array>
 #include <cstdint>
 
-#include "weights/expert_weights.h"
+#include "moe/expert_weights.h"
 
 namespace kt {
 
@@ -26,6 +26,8 @@ struct LayerConfig {
   Format format{};
   // What one call may use of one pool's scratch. Only a shape whose kRowBlock rows alone need more gets more.
   Index scratch_budget = Index{96} << 20;
+  // The weights stay in the caller's row-major BF16 tensors: see ExpertWeights::borrow.
+  bool plain = false;
 };
 
 // A is [experts, rank, in] and B is [experts, out, rank]: BF16 or FP32, with any strides.

@@ -5,9 +5,33 @@
 
 namespace kt {
 
-void PanelStep::multiply(Projection projection, Rows a, Rows c, bool accumulate) const {
-  engine_.multiply(sweep_.strip(projection, panel_), {a, c, rows(), accumulate || !sweep_.starts_depth(), expert_rows_},
-                   [this, projection] { return sweep_.strip_after(projection, panel_, engine_.tasks()); });
+Term& ExpertBlock::add_weights(Projection projection, const WaveRows& a) {
+  Term& term = add_adapter(a.from(row()), weights_.matrix(pool(), expert(), projection));
+  const Index elements = task_.panels.size() * kPanel * term.b.depth(direction_).size();
+  gemm_.worker().work.weight_bytes += elements * bits_of(term.b.format().code) / 8;
+  return term;
+}
+
+Term& ExpertBlock::add_adapter(Rows a, const Matrix& factor) {
+  Term& term = terms_[term_count_++] = direction_ == Direction::kForward ? x_wt(a, factor) : dy_w(a, factor);
+  term.a_is_padded = true;
+  return term;
+}
+
+void ExpertBlock::multiply(Rows c, std::function<void(const Tile&)> epilogue) const {
+  const auto upcoming = [this]() -> Upcoming {
+    const Task* next = gemm_.worker().tasks.peek();
+    if (next == nullptr) return {};
+    return {weights_.matrix(next->pool, next->item, first_), direction_, next->panels};
+  };
+  gemm_.run({.terms = std::span(terms_).first(term_count_),
+             .rows = rows(),
+             .width = terms_[0].b.panels(direction_).end * kPanel,
+             .panels = task_.panels,
+             .all_rows = expert_rows_,
+             .c = c,
+             .epilogue = std::move(epilogue),
+             .upcoming = upcoming});
 }
 
 Pass::Pass(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const View& tokens,
@@ -45,39 +69,28 @@ void Pass::for_each_wave(std::vector<WaveScratch::Request> buffers, const std::f
   wave_ = nullptr;
 }
 
-void Pass::for_each_task(const char* stage, const Queues& queues,
-                         const std::function<void(Engine&, const Task&)>& body) {
+void Pass::for_each_task(const char* stage, const Queues& queues, const std::function<void(Gemm&, const Task&)>& body) {
   lease.run(stage, queues, [&](Worker& worker) {
-    Engine engine(kernels, worker);
-    while (const Task* task = worker.tasks.take()) body(engine, *task);
+    Gemm gemm(kernels, worker);
+    while (const Task* task = worker.tasks.take()) body(gemm, *task);
   });
 }
 
-void Pass::for_each_rows(const char* stage, Index depth, const std::function<void(Engine&, Index, Range)>& body) {
-  const Queues queues = cut_stage(wave(), {{{0, 1}, depth}}, std::ssize(lease.plan().seats));
-  for_each_task(stage, queues, [&body](Engine& engine, const Task& task) { body(engine, task.item, task.rows); });
+void Pass::for_each_rows(const char* stage, Index depth, const std::function<void(Gemm&, Index, Range)>& body) {
+  const Queues queues = cut_stage(wave(), {{{0, 1}, depth}}, std::ssize(lease.plan().threads));
+  for_each_task(stage, queues, [&body](Gemm& gemm, const Task& task) { body(gemm, task.item, task.rows); });
 }
 
-void Pass::for_each_panel(const char* stage, std::span<const Projection> projections, Direction direction,
-                          const std::function<void(const PanelStep&)>& body) {
-  const Streaming streaming{weights, projections, direction};
-  const bool makes_hidden = streaming.makes_hidden();
-  std::vector<Share> shares;
+void Pass::for_each_block(const char* stage, std::span<const Projection> projections, Direction direction,
+                          const std::function<void(ExpertBlock&)>& body) {
+  std::vector<PoolWork> work;
   for (int pool = 0; pool < weights.slice_count(); ++pool) {
-    const Range hidden{0, shape.hidden_panels()};
-    const Range slice = weights.slice_panels(pool);
-    const Index depth = (makes_hidden ? slice : hidden).size() * kPanel * std::ssize(projections);
-    shares.push_back({makes_hidden ? hidden : slice, depth});
+    const Matrix slice = weights.matrix(pool, 0, projections.front());
+    work.push_back({slice.panels(direction), slice.depth(direction).size() * std::ssize(projections)});
   }
-  const Queues queues = cut_stage(wave(), shares, std::ssize(lease.plan().seats));
-  for_each_task(stage, queues, [&](Engine& engine, const Task& task) {
-    const Index expert_rows = routing.rows_of_expert(task.item).size();
-    Sweep sweep(streaming, task);
-    do {
-      for (Index panel = task.panels.begin; panel < task.panels.end; ++panel) {
-        body(PanelStep(sweep, engine, panel, expert_rows));
-      }
-    } while (sweep.advance());
+  for_each_task(stage, cut_stage(wave(), work, std::ssize(lease.plan().threads)), [&](Gemm& gemm, const Task& task) {
+    ExpertBlock block(weights, direction, projections.front(), gemm, task, routing.rows_of_expert(task.item).size());
+    body(block);
   });
 }
 
@@ -91,30 +104,53 @@ void Pass::gather(Range rows) const {
                shape.hidden_panels() * kPanel, 1);
 }
 
-Dense Pass::factor_after(Engine& engine, std::span<const Projection> projections, Projection projection, Index expert,
-                         Factor factor) const {
-  const Dense last = projection != projections.back() ? factor(adapters[projections.back()], expert) : Dense();
-  const Task* next = last.depth == 0 ? engine.tasks().peek() : nullptr;
-  return next != nullptr ? factor(adapters[projections.front()], next->item) : last;
+// Empty if the adapter has no such factor of its own.
+Matrix Pass::factor(Projection projection, Direction direction, Index expert) const {
+  const Adapter& adapter = adapters[projection];
+  if (direction == Direction::kForward) return adapter.owns_a ? adapter.a(expert) : Matrix();
+  return adapter ? adapter.b(expert) : Matrix();
 }
 
-void Pass::scale_products(const Adapter& adapter, Rows products, Range rows) const {
+void Pass::project(Gemm& gemm, const Projecting& stage, Projection projection, const WaveRows& input,
+                   Rows products) const {
+  const Adapter& adapter = adapters[projection];
+  const auto [projections, direction, expert, rows] = stage;
+  const auto upcoming = [&]() -> Upcoming {
+    Matrix next;
+    if (projection != stage.projections.back()) next = factor(stage.projections.back(), stage.direction, stage.expert);
+    const Task* task = next.is_plain() ? nullptr : gemm.worker().tasks.peek();
+    if (task != nullptr) next = factor(stage.projections.front(), stage.direction, task->item);
+    return {next, stage.direction, next.panels(stage.direction)};
+  };
+  Term term{.a = input.from(rows.begin),
+            .b = factor(projection, direction, expert),
+            .direction = direction,
+            .a_is_padded = true};
+  if (direction == Direction::kForward) term.a_mask = adapters.mask(projection, rows.begin);
+  gemm.run({.terms = {&term, 1},
+            .rows = rows.size(),
+            .width = adapter.rank,
+            .panels = term.b.panels(direction),
+            .all_rows = routing.rows_of_expert(expert).size(),
+            .c = products,
+            .accumulate = !adapter.owns_a,
+            .upcoming = std::cref(upcoming)});
   kernels.copy(products, lora_operand(adapter, rows.begin), rows.size(), adapter.rank,
                round_up(adapter.rank, kernels.depth_multiple), adapter.scale);
 }
 
-Bf16* Pass::preactivations(const Saved& saved, const PanelStep& step) const {
+Bf16* Pass::preactivations(const Saved& saved, const ExpertBlock& block, Index panel) const {
   if (!saved.preactivations) return nullptr;
-  const Range all = routing.rows_of_expert(step.expert());
-  const Index within = step.panel() * all.size() + step.row() - all.begin;
+  const Range all = routing.rows_of_expert(block.expert());
+  const Index within = panel * all.size() + block.row() - all.begin;
   return static_cast<Bf16*>(saved.preactivations.data) + all.begin * layer.preactivation_width() +
          within * layer.activation().saved_width();
 }
 
 // A running FP32 sum survives a trip through memory unchanged, so neither waves nor batches of terms show in the bits.
-void Pass::combine_token(Index first_row, const View& output, bool weighted, Engine& engine) const {
+void Pass::combine_token(Index first_row, const View& output, bool weighted, Gemm& gemm) const {
   constexpr Index kTermsAtOnce = 32;
-  static_assert(sizeof(Workspace::masked) >= kMaxFeatures * sizeof(float));
+  static_assert(sizeof(Workspace::left) >= kMaxFeatures * sizeof(float));
   std::array<const float*, kTermsAtOnce> terms{};
   std::array<float, kTermsAtOnce> factors{};
   Index count = 0;
@@ -133,8 +169,8 @@ void Pass::combine_token(Index first_row, const View& output, bool weighted, Eng
   for (; row != Routing::kNone && row < wave().rows.end; row = routing.next_row()[row]) {
     for (const WaveRows& partial : results) {
       if (count == kTermsAtOnce) {
-        flush({engine.space().masked, DType::kF32});
-        add(engine.space().masked, 1);
+        flush({gemm.spare().data(), DType::kF32});
+        add(gemm.spare().data(), 1);
       }
       add(partial.floats(row), weighted ? routing.weight_of_row()[row] : 1);
     }
@@ -146,10 +182,10 @@ void Pass::combine(const char* stage, const View& output, bool weighted, const s
   constexpr Index kElementsPerTask = Index{1} << 14;
   const Range rows = wave().rows;
   const Queues queues = even_tasks(rows.size(), ceil_div(kElementsPerTask, shape.hidden));
-  for_each_task(stage, queues, [&](Engine& engine, const Task& task) {
+  for_each_task(stage, queues, [&](Gemm& gemm, const Task& task) {
     for (Index row = rows.begin + task.rows.begin; row < rows.begin + task.rows.end; ++row) {
       // A token's first row in the wave owns its sum.
-      if (routing.previous_row()[row] < rows.begin) combine_token(row, output, weighted, engine);
+      if (routing.previous_row()[row] < rows.begin) combine_token(row, output, weighted, gemm);
       if (on_row) on_row(row);
     }
   });

@@ -3,39 +3,44 @@
 #include <functional>
 #include <span>
 
-#include "moe/engine.h"
+#include "gemm/gemm.h"
+#include "moe/adapters.h"
+#include "moe/schedule.h"
 #include "moe/scratch.h"
-#include "moe/sweep.h"
 
 namespace kt {
 
-// Some rows of one expert and one panel of output columns, in one sweep.
-class PanelStep {
+// Some rows of one expert, and some panels of their product with one pool's slice of its weights.
+class ExpertBlock {
  public:
-  PanelStep(const Sweep& sweep, Engine& engine, Index panel, Index expert_rows)
-      : sweep_(sweep), engine_(engine), panel_(panel), expert_rows_(expert_rows) {}
+  ExpertBlock(const ExpertWeights& weights, Direction direction, Projection first, Gemm& gemm, const Task& task,
+              Index expert_rows)
+      : weights_(weights), direction_(direction), first_(first), gemm_(gemm), task_(task), expert_rows_(expert_rows) {}
 
-  const Sweep& sweep() const { return sweep_; }
-  Engine& engine() const { return engine_; }
-  int pool() const { return sweep_.task().pool; }
-  Index expert() const { return sweep_.task().item; }
-  Index row() const { return sweep_.task().rows.begin; }
-  Index rows() const { return sweep_.task().rows.size(); }
-  Index panel() const { return panel_; }
-  Index column() const { return panel_ * kPanel; }
+  int pool() const { return task_.pool; }
+  Index expert() const { return task_.item; }
+  Index row() const { return task_.rows.begin; }
+  Index rows() const { return task_.rows.size(); }
 
-  // Pools hold partial sums of a hidden-wide panel. One of them, in turn, adds the terms that belong to no slice.
-  bool adds_whole_terms() const { return expert() % sweep_.weights().slice_count() == pool(); }
+  // Pools hold partial sums of a hidden-wide panel. One of them, in rotation, adds the terms that belong to no slice.
+  bool adds_whole_terms() const { return expert() % weights_.slice_count() == pool(); }
 
-  // c (+)= a x this pool's weights, adding also to the sweeps before. Call it for each of the sweep's projections, in
-  // their order.
-  void multiply(Projection projection, Rows a, Rows c, bool accumulate) const;
+  // Each returns its term, for the caller to add to. The base weights come first.
+  Term& add_weights(Projection projection, const WaveRows& a);
+  Term& add_adapter(Rows a, const Matrix& factor);
+
+  // Into `c`, or through `epilogue`.
+  void multiply(Rows c, std::function<void(const Tile&)> epilogue = {}) const;
 
  private:
-  const Sweep& sweep_;
-  Engine& engine_;
-  Index panel_;
+  const ExpertWeights& weights_;
+  Direction direction_;
+  Projection first_;
+  Gemm& gemm_;
+  const Task& task_;
   Index expert_rows_;
+  std::array<Term, kMaxTerms> terms_;
+  Index term_count_ = 0;
 };
 
 // What forward and backward share: the routing, the adapters, and the ways to run a stage on the current wave.
@@ -52,28 +57,29 @@ class Pass {
   const Wave& wave() const { return *wave_; }
 
   // `body` gets some rows of one expert, and does about `depth` x kPanel multiply-adds for each.
-  void for_each_rows(const char* stage, Index depth,
-                     const std::function<void(Engine&, Index expert, Range rows)>& body);
-  void for_each_panel(const char* stage, std::span<const Projection> projections, Direction direction,
-                      const std::function<void(const PanelStep&)>& body);
-  void for_each_task(const char* stage, const Queues& queues, const std::function<void(Engine&, const Task&)>& body);
+  void for_each_rows(const char* stage, Index depth, const std::function<void(Gemm&, Index expert, Range rows)>& body);
+  void for_each_block(const char* stage, std::span<const Projection> projections, Direction direction,
+                      const std::function<void(ExpertBlock&)>& body);
+  void for_each_task(const char* stage, const Queues& queues, const std::function<void(Gemm&, const Task&)>& body);
 
   // Makes the rows' tokens readable through `gathered`, by copying them unless the tier can take them where they lie.
   void gather(Range rows) const;
   // The rows of `tokens`, where they lie.
   Rows token_rows(const View& tokens, Index first_row) const;
 
-  // In a stage over rows that takes a factor of each of `projections`: the one that follows that of `projection`.
-  using Factor = Dense (*)(const Adapter&, Index expert);
-  Dense factor_after(Engine& engine, std::span<const Projection> projections, Projection projection, Index expert,
-                     Factor factor) const;
-
-  // Scales an adapter's FP32 rank-wide products into `lora_operands`.
-  void scale_products(const Adapter& adapter, Rows products, Range rows) const;
+  // Rank-wide FP32 `products` of some rows with a factor of `projection`'s adapter: going forward A, and backward B.
+  // They are also scaled into `lora_operands`. The stage takes that factor of each of `projections`.
+  struct Projecting {
+    std::span<const Projection> projections;
+    Direction direction;
+    Index expert;
+    Range rows;
+  };
+  void project(Gemm& gemm, const Projecting& stage, Projection projection, const WaveRows& input, Rows products) const;
   Rows lora_operand(const Adapter& adapter, Index row) const { return lora_operands.from(row, adapter.operand_column); }
 
-  // Where a row's panel lies among the saved pre-activations: [expert][panel][row][saved width].
-  Bf16* preactivations(const Saved& saved, const PanelStep& step) const;
+  // Where a block's panel lies among the saved pre-activations: [expert][panel][row][saved width].
+  Bf16* preactivations(const Saved& saved, const ExpertBlock& block, Index panel) const;
 
   // Adds this wave's `results` to their tokens, in expert order, each times its routing weight if `weighted`.
   // A token goes to `output` with its last row. `on_row` is called once for each row.
@@ -96,7 +102,8 @@ class Pass {
   std::vector<WaveRows> results;  // FP32, hidden-wide, for each pool
 
  private:
-  void combine_token(Index first_row, const View& output, bool weighted, Engine& engine) const;
+  Matrix factor(Projection projection, Direction direction, Index expert) const;
+  void combine_token(Index first_row, const View& output, bool weighted, Gemm& gemm) const;
 
   const View& tokens_;
   bool reads_in_place_;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/table.h"
-
 namespace kt {
 namespace {
 
@@ -13,7 +11,7 @@ constexpr Index kLeastMultiplyAdds = Index{1} << 19;
 // Rows are never cut finer, so kernels for very few rows see an expert whole.
 constexpr Index kLeastRows = 8;
 
-// One of `parts` nearly equal pieces, cut at multiples of kRowMultiple if they are that long. The last piece has the
+// One of `parts` nearly equal parts, cut at multiples of kRowMultiple if they are that long. The last part has the
 // ragged end, so the larger ones come last.
 Range part_of_rows(Range rows, Index index, Index parts) {
   const Index unit = rows.size() >= parts * kRowMultiple ? kRowMultiple : kLeastRows;
@@ -78,19 +76,19 @@ std::vector<Task> cut_tasks(std::span<const Task> items, const Cutting& cutting)
   return tasks;
 }
 
-Queues cut_stage(const Wave& wave, const std::vector<Share>& shares, Index threads) {
+Queues cut_stage(const Wave& wave, const std::vector<PoolWork>& work, Index threads) {
   // A pool's threads help the others once their own queue is empty, so even a lone thread's tasks must shrink.
-  const Index workers = std::max(ceil_div(threads, std::ssize(shares)), lesser(threads, 2));
+  const Index workers = std::max(ceil_div(threads, std::ssize(work)), lesser(threads, 2));
   Queues queues;
-  for (int pool = 0; pool < std::ssize(shares); ++pool) {
+  for (int pool = 0; pool < std::ssize(work); ++pool) {
     std::vector<Task> items;
     for (const auto& [expert, rows] : wave.segments) {
       const Index blocks = ceil_div(rows.size(), kRowBlock);
       for (Index block = 0; block < blocks; ++block) {
-        items.push_back({pool, expert, part_of_rows(rows, block, blocks), shares[pool].panels});
+        items.push_back({pool, expert, part_of_rows(rows, block, blocks), work[pool].panels});
       }
     }
-    queues.push_back(cut_tasks(mix_large_and_small(std::move(items)), {workers, shares[pool].depth}));
+    queues.push_back(cut_tasks(mix_large_and_small(std::move(items)), {workers, work[pool].depth}));
   }
   return queues;
 }

@@ -4,12 +4,10 @@
 #include <span>
 #include <vector>
 
+#include "gemm/product.h"
 #include "runtime/tasks.h"
 
 namespace kt {
-
-// The most rows that meet a panel of weights at once.
-inline constexpr Index kRowBlock = 256;
 
 // One expert's rows within a wave.
 struct Segment {
@@ -41,12 +39,12 @@ inline Index cost_of(const Task& task) { return (task.rows.size() + 4) * task.pa
 std::vector<Task> cut_tasks(std::span<const Task> items, const Cutting& cutting);
 
 // What one pool does for every row of a stage.
-struct Share {
+struct PoolWork {
   Range panels;
   Index depth;
 };
 
-// A queue for each share, covering every expert of the wave. A task's `item` is the expert.
-Queues cut_stage(const Wave& wave, const std::vector<Share>& shares, Index threads);
+// A queue for each pool, covering every expert of the wave. A task's `item` is the expert.
+Queues cut_stage(const Wave& wave, const std::vector<PoolWork>& work, Index threads);
 
 }  // namespace kt

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/table.h"
 #include "moe/schedule.h"
 
 namespace kt {
@@ -18,15 +17,14 @@ Index row_bytes(const WaveScratch::Request& request) {
 Index WaveScratch::divide(Runtime::Lease& lease, const std::vector<Request>& requests, Index slots, Index budget) {
   std::vector<Index> bytes_per_row(lease.plan().pools.size());
   for (const Request& request : requests) bytes_per_row[request.pool] += row_bytes(request);
-  const Index fitting = budget / std::ranges::max(bytes_per_row) - kRowMultiple;
+  const Index fitting = budget / std::ranges::max(bytes_per_row);
   const Index capacity = lesser(slots, std::max(fitting, kRowBlock));
-  const Index readable = capacity + kRowMultiple;
 
   std::vector<std::byte*> next(bytes_per_row.size());
-  for (int pool = 0; pool < std::ssize(next); ++pool) next[pool] = lease.scratch(pool, bytes_per_row[pool] * readable);
+  for (int pool = 0; pool < std::ssize(next); ++pool) next[pool] = lease.scratch(pool, bytes_per_row[pool] * capacity);
   for (const Request& request : requests) {
     *request.buffer = {{next[request.pool], request.type, row_bytes(request) / size_of(request.type)}, &first_row_};
-    next[request.pool] += row_bytes(request) * readable;
+    next[request.pool] += row_bytes(request) * capacity;
   }
   return capacity;
 }

@@ -45,6 +45,18 @@ bool cpu_has_amx() {
   return has;
 }
 
+// Clang 14 has no name for this feature.
+bool cpu_has_avx_vnni() {
+  static const bool has = [] {
+    unsigned eax = 0;
+    unsigned unused = 0;
+    return cpu_has_avx2() && __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) != 0 && (eax >> 4 & 1) != 0;
+  }();
+  return has;
+}
+
+bool cpu_has_avx512_vnni() { return cpu_has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+
 bool cpu_is_intel() { return __builtin_cpu_is("intel"); }
 
 bool offers_amx(const AmxReport& report) {
@@ -66,5 +78,9 @@ const char* request_amx() {
 }
 
 }  // namespace kt
+
+#else
+
+bool kt::cpu_is_intel() { return false; }
 
 #endif

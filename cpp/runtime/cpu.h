@@ -10,6 +10,9 @@ bool cpu_has_avx512();  // F, BW, DQ and VL
 bool cpu_has_avx512_bf16();
 bool cpu_has_amx();  // tiles and their BF16 product
 
+bool cpu_has_avx_vnni();
+bool cpu_has_avx512_vnni();
+
 bool cpu_is_intel();
 
 // The registers that tell of AMX. A virtual machine may pass on some and not others.

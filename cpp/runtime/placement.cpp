@@ -51,7 +51,7 @@ PoolPlan plan_pools(const Machine& whole, const Placement& placement) {
           kMaxThreads, ", not ", placement.threads);
   require(placement.pools >= 0 && placement.pools <= kMaxPools, "the pool count must be from 0 (one a node) to ",
           kMaxPools, ", not ", placement.pools);
-  PoolPlan plan{.pools = assign_nodes(machine, placement), .seats = {}, .pin = machine.is_real};
+  PoolPlan plan{.pools = assign_nodes(machine, placement), .threads = {}, .pin = machine.is_real};
 
   std::map<int, NodeUse> uses;
   int cores = 0;
@@ -82,7 +82,7 @@ PoolPlan plan_pools(const Machine& whole, const Placement& placement) {
     for (int thread = 0; thread < use.threads; ++thread) {
       const int pool = use.pools[thread * use.pools.size() / use.threads];
       ++plan.pools[pool].threads;
-      plan.seats.push_back({pool, one_each ? std::vector{cpus[thread]} : cpus});
+      plan.threads.push_back({pool, one_each ? std::vector{cpus[thread]} : cpus});
     }
   }
   return plan;

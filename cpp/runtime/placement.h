@@ -25,18 +25,18 @@ struct Pool {
   bool operator==(const Pool&) const = default;
 };
 
-struct Seat {
+struct Affinity {
   int pool = 0;
   // One CPU if the threads fill the node. Otherwise all of the node's, so that two small jobs do not pick the same
   // cores.
   std::vector<int> cpus;
 
-  bool operator==(const Seat&) const = default;
+  bool operator==(const Affinity&) const = default;
 };
 
 struct PoolPlan {
   std::vector<Pool> pools;
-  std::vector<Seat> seats;  // one for each thread
+  std::vector<Affinity> threads;  // one for each thread
   bool pin = true;
   bool oversubscribed = false;
 

@@ -57,7 +57,7 @@ Pages Runtime::allocate(int pool, Index bytes) const {
 Runtime::Lease::Lease(Runtime& runtime) : runtime_(runtime), state_(runtime.state()), lock_(state_.in_use) {
   if (state_.team) return;
   state_.pool_scratch.resize(plan().pools.size());
-  while (state_.worker_scratch.size() <= plan().seats.size()) state_.worker_scratch.emplace_back(kWorkerScratchBytes);
+  while (state_.worker_scratch.size() <= plan().threads.size()) state_.worker_scratch.emplace_back(kWorkerScratchBytes);
   state_.team.emplace(plan());
 }
 

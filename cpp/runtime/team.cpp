@@ -50,9 +50,9 @@ void run_in_float_mode(const Team::Job& job, int worker, int pool) { job(worker,
 
 #endif
 
-void pin(std::thread& thread, const Seat& seat) {
+void pin(std::thread& thread, const Affinity& affinity) {
   CpuSet mask;
-  for (const int cpu : seat.cpus) mask.insert(cpu);
+  for (const int cpu : affinity.cpus) mask.insert(cpu);
   if (const int error = pthread_setaffinity_np(thread.native_handle(), CpuSet::kBytes, mask.get()); error != 0) {
     warn_binding_refused("threads to CPUs", error);
   }
@@ -61,12 +61,12 @@ void pin(std::thread& thread, const Seat& seat) {
 }  // namespace
 
 Team::Team(PoolPlan plan) : plan_(std::move(plan)) {
-  if (plan_.seats.size() == 1) return;
+  if (plan_.threads.size() == 1) return;
   try {
-    for (int seat = 0; seat < std::ssize(plan_.seats); ++seat) {
-      std::thread& thread = threads_.emplace_back(&Team::serve, this, seat);
+    for (int index = 0; index < std::ssize(plan_.threads); ++index) {
+      std::thread& thread = threads_.emplace_back(&Team::serve, this, index);
       pthread_setname_np(thread.native_handle(), "kt-moe");
-      if (plan_.pin) pin(thread, plan_.seats[seat]);
+      if (plan_.pin) pin(thread, plan_.threads[index]);
     }
   } catch (...) {
     stop();
@@ -78,8 +78,8 @@ Team::~Team() { stop(); }
 
 void Team::stop() {
   stopping_ = true;
-  caller_seat_ = -1;
-  caller_seat_.notify_all();
+  caller_index_ = -1;
+  caller_index_.notify_all();
   ++jobs_started_;
   jobs_started_.notify_all();
   for (std::thread& thread : threads_) thread.join();
@@ -94,24 +94,24 @@ int Team::await_change(const std::atomic<int>& word, int old) const {
   return word;
 }
 
-void Team::serve(int seat) {
+void Team::serve(int index) {
   int seen = 0;
   while (true) {
     seen = await_change(jobs_started_, seen);
-    caller_seat_.wait(seat);
+    caller_index_.wait(index);
     if (stopping_) return;
     ++inside_;
-    if (open_ && caller_seat_ != seat) run_in_float_mode(*job_, seat, plan_.seats[seat].pool);
+    if (open_ && caller_index_ != index) run_in_float_mode(*job_, index, plan_.threads[index].pool);
     if (--inside_ == 0) inside_.notify_one();
   }
 }
 
-int Team::seat_of_caller() const {
+int Team::index_of_caller() const {
   const int cpu = sched_getcpu();
-  const auto seat = std::ranges::find_if(plan_.seats, [cpu](const Seat& candidate) {
+  const auto index = std::ranges::find_if(plan_.threads, [cpu](const Affinity& candidate) {
     return std::ranges::find(candidate.cpus, cpu) != candidate.cpus.end();
   });
-  return seat == plan_.seats.end() ? 0 : static_cast<int>(seat - plan_.seats.begin());
+  return index == plan_.threads.end() ? 0 : static_cast<int>(index - plan_.threads.begin());
 }
 
 void Team::run(const Job& job, bool alone) {
@@ -120,14 +120,14 @@ void Team::run(const Job& job, bool alone) {
     run_in_float_mode(job, caller, 0);
     return;
   }
-  const int seat = seat_of_caller();
+  const int index = index_of_caller();
   job_ = &job;
-  const int seat_before = caller_seat_.exchange(seat);
+  const int index_before = caller_index_.exchange(index);
   open_ = true;
   ++jobs_started_;
-  if (seat_before != seat) caller_seat_.notify_all();
+  if (index_before != index) caller_index_.notify_all();
   jobs_started_.notify_all();
-  run_in_float_mode(job, caller, plan_.seats[seat].pool);
+  run_in_float_mode(job, caller, plan_.threads[index].pool);
   open_ = false;
   for (int inside = inside_; inside != 0;) inside = await_change(inside_, inside);
 }

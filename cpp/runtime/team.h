@@ -25,21 +25,21 @@ class Team {
   ~Team();
 
   // One more than the threads: the last is the caller's.
-  int worker_count() const { return static_cast<int>(plan_.seats.size()) + 1; }
+  int worker_count() const { return static_cast<int>(plan_.threads.size()) + 1; }
 
   // One call at a time. With `alone`, the job is too small to share.
   void run(const Job& job, bool alone = false);
 
  private:
-  void serve(int seat);
+  void serve(int index);
   void stop();
-  int seat_of_caller() const;
+  int index_of_caller() const;
   int await_change(const std::atomic<int>& word, int old) const;
 
   PoolPlan plan_;
   const Job* job_ = nullptr;
   alignas(kCacheLine) std::atomic<int> jobs_started_ = 0;
-  std::atomic<int> caller_seat_ = -1;
+  std::atomic<int> caller_index_ = -1;
   std::atomic<bool> stopping_ = false;
   alignas(kCacheLine) std::atomic<int> inside_ = 0;
   std::atomic<bool> open_ = false;

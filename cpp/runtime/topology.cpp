@@ -59,7 +59,10 @@ hwloc_topology_t topology() {
   static hwloc_topology* const loaded = []() -> hwloc_topology_t {
     hwloc_topology_t result = nullptr;
     if (hwloc_topology_init(&result) != 0) return nullptr;
+#if HWLOC_API_VERSION >= 0x00020500
+    // Older versions move this thread from CPU to CPU as they look, and then move it back.
     hwloc_topology_set_flags(result, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+#endif
     if (hwloc_topology_load(result) == 0) return result;
     hwloc_topology_destroy(result);
     return nullptr;

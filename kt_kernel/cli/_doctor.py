@@ -59,6 +59,8 @@ def advise(facts: Facts) -> Iterator[str]:
         yield f"KT_ISA forces the {facts.tier} tier. Unset it to get the fastest that this CPU has."
     elif facts.tier == "portable":
         yield "No tuned tier fits this CPU. The portable one gives the same answers, more slowly."
+    if facts.environment.get("KT_PRODUCTS") == "float":
+        yield "KT_PRODUCTS forces floating-point products. Unset it to get 16-bit integers where they are faster."
     if "amx_bf16" in facts.flags and "amx" not in facts.tiers:
         yield "The CPU has AMX, but it cannot be used. It needs Linux 5.16 or later, and a sandbox that permits it."
     if not facts.topology["hwloc"]:
@@ -90,6 +92,7 @@ def run(options: Namespace) -> int:
     facts = gather(options.threads or 0, options.pools or 0)
     say("CPU", f"{cpu_name()} ({' '.join(name for name in _FEATURES if name in facts.flags) or 'baseline'})")
     say("tier", f"{facts.tier} (available: {', '.join(facts.tiers)})")
+    say("products", _core.products())
     say("dense layers", choose_dtype("auto")[1])
     for node, cpus in facts.topology["nodes"].items():
         say(f"node {node}", f"usable cores: {len(cpus)}, CPUs {_spans(cpus)}")

@@ -82,7 +82,7 @@ class _Image:
             return xxhash.xxh3_128_hexdigest(chunk)
 
         chunks = sorted((start, i) for i, part in enumerate(self.segments) for start in range(0, len(part), _CHUNK))
-        with ThreadPoolExecutor(len(machine["seats"]), thread_name_prefix="kt-moe-file") as threads:
+        with ThreadPoolExecutor(len(machine["affinities"]), thread_name_prefix="kt-moe-file") as threads:
             return digest(list(threads.map(lambda chunk: read(chunk[1], chunk[0]), chunks)))
 
 

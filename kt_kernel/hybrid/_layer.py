@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kt_kernel.hybrid._halves import Halves
+from kt_kernel.hybrid._overlap import Overlap
 from kt_kernel.hybrid._pools import Pools
 from kt_kernel.hybrid._resident import ResidentPass, Residents
 from kt_kernel.hybrid._transfer import host_buffer, to_device, to_host
@@ -75,7 +75,7 @@ class HybridLayer:
 
     def start_forward(
         self, call: Call, saves: bool, copies: bool = False, detached: bool = False
-    ) -> Halves[tuple[Tensor, State]]:
+    ) -> Overlap[tuple[Tensor, State]]:
         """With `copies` the caller may reuse its inputs at once. With `detached` the pools start without `result`."""
         x, residents, positions = call.x, self.residents, None
         ids = _fetch(call.expert_ids, copies)
@@ -93,7 +93,7 @@ class HybridLayer:
         def resident() -> Tensor:
             return _resident_pass(state).forward(x)
 
-        return Halves(
+        return Overlap(
             "forward",
             lambda: self.pools.forward(on_host, output, saves),
             resident if residents else None,
@@ -109,7 +109,7 @@ class HybridLayer:
         rule: str,
         adapter_grads: Sequence[Tensor | None],
         detached: bool = False,
-    ) -> Halves[tuple[Tensor, Tensor]]:
+    ) -> Overlap[tuple[Tensor, Tensor]]:
         """The gradients of x and the routing weights, each on its own device. Overwrites `adapter_grads`."""
         call, residents, device = state.call, state.residents, state.device
         if residents:
@@ -131,7 +131,7 @@ class HybridLayer:
             routing_part = routing_part.to(state.routing_device)
             return _sum(grad_x, x_part, device), _sum(grad_routing, routing_part, state.routing_device)
 
-        return Halves(
+        return Overlap(
             "backward",
             lambda: self.pools.backward(call, state.saved, grad_on_host, rule, adapter_grads, grad_x),
             resident if residents else None,

@@ -79,7 +79,7 @@ def _as_bytes(matrix: torch.Tensor) -> torch.Tensor:
 
 
 class PackedExperts:
-    """Construction reserves the memory; every matrix must then be stored before the first forward."""
+    """Construction reserves the memory. Before the first forward, store every matrix, or borrow it if `plain`."""
 
     def __init__(
         self,
@@ -91,6 +91,7 @@ class PackedExperts:
         has_bias: bool = False,
         placement: Placement | None = None,
         weight_format: WeightFormat | None = None,
+        plain: bool = False,
     ) -> None:
         self.num_experts = num_experts
         self.hidden_size = hidden_size
@@ -112,6 +113,7 @@ class PackedExperts:
             pools=self.placement.pools,
             numa_nodes=self.placement.numa_nodes,
             format=self.weight_format.for_core(),
+            plain=plain,
         )
         self.preactivation_width: int = self.core.preactivation_width
         # Ops take the layer as a tensor: compiled code then serves every layer, and a graph that
@@ -139,6 +141,10 @@ class PackedExperts:
         """Pack one `[out, in]` matrix of any float dtype and strides, quantised to the format. No reference is kept."""
         weight = as_core_float(f"the {projection} weight", weight)
         self.core.store(expert, projection, share(weight if 1 in weight.stride() else weight.contiguous()))
+
+    def borrow(self, projection: Projection, stack: torch.Tensor) -> None:
+        """Use a BF16 `[experts, out, in]` where it lies, and keep it alive. Every call reads its current values."""
+        self.core.borrow(projection, share(stack))
 
     def store_codes(
         self,

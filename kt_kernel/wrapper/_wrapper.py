@@ -13,8 +13,8 @@ from torch import Tensor
 
 from kt_kernel import _core
 from kt_kernel.formats._checkpoint import load_layer
-from kt_kernel.hybrid._halves import Halves
 from kt_kernel.hybrid._layer import HybridLayer, State
+from kt_kernel.hybrid._overlap import Overlap
 from kt_kernel.hybrid._pools import Pools
 from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
@@ -124,7 +124,7 @@ class KTMoEWrapper:
         self._layer: HybridLayer | None = None
         self._bound: BoundAdapters | None = None
         self._records: list[_Record] = []
-        self._in_flight: tuple[str, Halves[Any]] | None = None
+        self._in_flight: tuple[str, Overlap[Any]] | None = None
         self._warned = False
         self._lock = threading.Lock()
 
@@ -303,7 +303,7 @@ class KTMoEWrapper:
                 f"{self._max_cache_depth}: call backward or clear_saved, or pass save_for_backward=False"
             )
 
-    def _start_forward(self, x: Tensor, ids: Tensor, weights: Tensor, saves: bool, detached: bool) -> Halves[Tensor]:
+    def _start_forward(self, x: Tensor, ids: Tensor, weights: Tensor, saves: bool, detached: bool) -> Overlap[Tensor]:
         """The caller may reuse its tensors once it has the result or, if `detached`, at once."""
         layer, adapters = self._require_ready(ids)
         if saves:
@@ -336,7 +336,7 @@ class KTMoEWrapper:
             )
         return "contract"
 
-    def _start_backward(self, grad_output: Tensor, detached: bool) -> Halves[_Gradients]:
+    def _start_backward(self, grad_output: Tensor, detached: bool) -> Overlap[_Gradients]:
         if not self._records:
             raise RuntimeError("backward has no saved forward: call forward with save_for_backward=True first")
         record = self._records[-1]

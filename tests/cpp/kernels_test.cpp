@@ -1,4 +1,5 @@
 // Each kernel of each tier, over its remainders, against a slow reference.
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/scope.h"
@@ -33,11 +34,9 @@ bool holds(const Tensor& tensor, const Values& wanted, double tolerance = 0) {
 
 class Kernel : public TierTest {
  protected:
-  // The rows of `a` that a kernel may read beyond its own are NaN.
-  Tensor multiply(Values a, const Tensor& panel, const Values& old_c, Index rows, Index width, bool accumulate) {
+  Tensor multiply(const Values& a, const Tensor& panel, const Values& old_c, Index rows, Index width, bool accumulate) {
     const Index depth = std::ssize(a) / rows;
-    a.resize(round_up(rows, kRowMultiple) * depth, NAN);
-    const Tensor left(tier().operand, {round_up(rows, kRowMultiple), depth}, a, Layout::kPadded);
+    const Tensor left(tier().operand, {rows, depth}, a, Layout::kPadded);
     Tensor c(DType::kF32, {rows, width}, accumulate ? old_c : Values(old_c.size(), NAN), Layout::kPadded);
     Prefetcher prefetcher(blocks_of(panel, 1), 1 + random.below(8));
     tier().multiply({left.rows(), panel.as<Bf16>(), c.rows(), rows, depth, width, accumulate}, prefetcher);
@@ -100,30 +99,6 @@ TEST_P(Kernel, MultiplyReadsRowsThroughAnIndex) {
   }
 }
 
-TEST_P(Kernel, MultiplyTurningGivesTheBitsOfMultiplyAndOfTurn) {
-  if (tier().multiply_turning == nullptr) GTEST_SKIP() << "this tier turns in a pass of its own";
-  constexpr Index kMostBlocks = 3;
-  const Tensor weights(DType::kBf16, {2 * kMostBlocks * kBlockElements}, random.bf16(2 * kMostBlocks * kBlockElements));
-  for (Index rows = 1; rows < 70; rows += rows < 26 ? 1 : 7) {
-    if (tier().turning_step(rows) == 0) continue;
-    const Index depth = (1 + random.below(kMostBlocks)) * kPanel;
-    const Blocks blocks = blocks_of(weights, random.below(kMostBlocks + 1), 2);
-    const Values a = random.bf16(rows * depth);
-    const Values old_c = random.floats(rows * kPanel);
-    const Tensor left(tier().operand, {rows, depth}, a, Layout::kPadded);
-    const Tensor c(DType::kF32, {rows, kPanel}, old_c, Layout::kPadded);
-    const Values ones(kMostBlocks * kBlockElements, 1);
-    const Tensor turned(DType::kBf16, {std::ssize(ones)}, ones);
-    const Tensor wanted(DType::kBf16, {std::ssize(ones)}, ones);
-    Prefetcher prefetcher(blocks, 1 + random.below(16));
-    tier().multiply_turning({left.rows(), weights.as<Bf16>(), c.rows(), rows, depth, kPanel, true},
-                            {blocks, turned.as<Bf16>(), blocks}, prefetcher);
-    tier().turn(blocks, wanted.as<Bf16>(), prefetcher);
-    ASSERT_TRUE(holds(turned, wanted.values())) << rows << " " << depth << " " << blocks.count;
-    ASSERT_TRUE(holds(c, multiply(a, weights, old_c, rows, kPanel, true).values())) << rows << " " << depth;
-  }
-}
-
 TEST_P(Kernel, MultiplyTakesAsManyPrefetchRunsAsItsPassesSay) {
   constexpr Index kRows = 64;
   constexpr Index kRuns = 256;
@@ -136,14 +111,10 @@ TEST_P(Kernel, MultiplyTakesAsManyPrefetchRunsAsItsPassesSay) {
     tier().multiply({a.rows(), panel.as<Bf16>(), c.rows(), rows, 2 * kPanel, kPanel, false}, prefetcher);
     for (Index run = 0; run < 2 * tier().passes(rows); ++run) wanted.next_run();
     EXPECT_EQ(prefetcher.next_run().address, wanted.next_run().address) << rows;
-    for (const PanelSource source : {PanelSource::kInPlace, PanelSource::kTurned, PanelSource::kDecoded}) {
-      const Index step = tier().depth_step(rows, source);
-      EXPECT_TRUE(step > 0 && step % kPanel == 0 && step <= kMaxDepthStep) << rows;
-    }
   }
 }
 
-TEST_P(Kernel, TurnTransposesEachBlock) {
+TEST_P(Kernel, PackingBf16BlocksTransposesEach) {
   Values blocks;
   Values wanted;
   for (Index block = 0; block < 3; ++block) {
@@ -157,7 +128,7 @@ TEST_P(Kernel, TurnTransposesEachBlock) {
   const Tensor source(DType::kBf16, {3 * kBlockElements}, blocks);
   const Tensor panel(DType::kBf16, {2 * kBlockElements});
   Prefetcher prefetcher(blocks_of(source, 2), 2);
-  tier().turn(blocks_of(source, 2, 2), panel.as<Bf16>(), prefetcher);
+  tier().pack_blocks({blocks_of(source, 2, 2)}, true, panel.as<Bf16>(), prefetcher);
   EXPECT_TRUE(holds(panel, wanted));
 }
 
@@ -313,7 +284,85 @@ TEST_P(Kernel, EveryEpilogueAndItsDerivativesAreRightFromTinyInputsToHugeOnes) {
   }
 }
 
+class Int16Kernel : public Kernel {
+ protected:
+  void SetUp() override {
+    if (tier().int16 == nullptr) GTEST_SKIP() << "this tier has no integer products";
+  }
+
+  // Adds to `c`, and returns each row's missed columns.
+  static std::vector<std::uint8_t> multiply(const Values& a, const Values& b, const Tensor& c,
+                                            DType type = DType::kF32) {
+    const Index depth = std::ssize(b) / kPanel;
+    const Index rows = std::ssize(a) / depth;
+    std::vector<Int16Row> codes(rows);
+    tier().int16->pack(Tensor(type, {rows, depth}, a, Layout::kPadded).rows(), rows, depth, codes.data());
+    const Tensor panel(DType::kBf16, {depth * kPanel}, as_panel(b, depth, kPanel, depth, kPanel));
+    std::vector<std::uint8_t> missed(rows);
+    Prefetcher nothing;
+    tier().int16->multiply({{}, panel.as<Bf16>(), c.rows(), rows, depth, kPanel, true}, codes.data(), missed.data(),
+                           nothing);
+    return missed;
+  }
+};
+
+TEST_P(Int16Kernel, IsRightForEveryHeightAndDepth) {
+  for (Index rows = 1; rows <= 27; ++rows) {
+    const Index depth = (1 + rows % 4) * kPanel;
+    const Values a = random.bf16(rows * depth, std::ldexp(1, static_cast<int>(rows) - 20));
+    const Values b = random.bf16(depth * kPanel, 0.02);
+    const Tensor c(DType::kF32, {rows, kPanel}, Values(rows * kPanel), Layout::kPadded);
+    ASSERT_EQ(multiply(a, b, c, kTypes[rows % 2]), std::vector<std::uint8_t>(rows));
+    ASSERT_TRUE(holds(c, product_of(a, b, depth), 4e-4)) << rows;
+  }
+}
+
+TEST_P(Int16Kernel, TheLargestSumsDoNotOverflow) {
+  for (const Index filled : {Index{1}, Index{15}, Index{16}, Index{17}, Index{100}, kInt16Depth}) {
+    for (const double sign : {1, -1}) {
+      Values a(kInt16Depth);
+      std::fill_n(a.begin(), filled, sign * 1.9921875);
+      const Values b(kInt16Depth * kPanel, 1.9921875);
+      const Tensor c(DType::kF32, {1, kPanel}, Values(kPanel));
+      ASSERT_EQ(multiply(a, b, c)[0], 0);
+      EXPECT_TRUE(holds(c, product_of(a, b, kInt16Depth), 3e-4)) << filled;
+    }
+  }
+}
+
+TEST_P(Int16Kernel, LeavesOutOnlyWhatItCannotComputePrecisely) {
+  struct Channel {
+    double in_a, in_b;
+    bool missed;
+  };
+  const Values row = random.bf16(kInt16Depth);
+  const Values panel = random.bf16(kInt16Depth * kPanel);
+  for (const auto& [in_a, in_b, missed] : {Channel{0, 1, false},
+                                           {1, 0, false},
+                                           {0x1p9, 1, false},
+                                           {0x1p14, 1, true},
+                                           {1, -0x1p14, false},
+                                           {0x1p14, 0x1p-14, true},
+                                           {0x1p-14, 0x1p14, true},
+                                           {0x1p100, 1, true},
+                                           {NAN, 1, true},
+                                           {1, -INFINITY, true}}) {
+    Values a = row;
+    Values b = panel;
+    a[7] = in_a;
+    std::fill_n(b.begin() + 7 * kPanel, kPanel, in_b);
+    const Tensor c(DType::kF32, {1, kPanel}, Values(kPanel));
+    EXPECT_EQ(multiply(a, b, c)[0], missed ? 0xf : 0) << in_a << " " << in_b;
+    EXPECT_TRUE(holds(c, missed ? Values(kPanel) : product_of(a, b, kInt16Depth), 0.0015)) << in_a << " " << in_b;
+  }
+  const Tensor c(DType::kF32, {1, kPanel}, Values(kPanel));
+  EXPECT_EQ(multiply(Values(kInt16Depth), panel, c)[0], 0);
+  EXPECT_EQ(multiply(row, Values(panel.size()), c)[0], 0);
+  EXPECT_TRUE(holds(c, Values(kPanel)));
+}
+
 KT_FOR_EVERY_TIER(Kernel);
+KT_FOR_EVERY_TIER(Int16Kernel);
 
 }  // namespace
 }  // namespace kt::test

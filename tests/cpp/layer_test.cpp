@@ -182,9 +182,8 @@ TEST_P(WholeLayer, TheThreadCountDoesNotChangeTheBits) {
   }
 }
 
-TEST_P(WholeLayer, SweepsOverPartsOfTheDepthDoNotChangeTheBits) {
-  const Index intermediate = 4400 / size_of(tier().operand);
-  ASSERT_GT(depth_parts(tier(), kRowBlock, intermediate), 1);
+TEST_P(WholeLayer, DeepProductsInGroupsOfPanelsDoNotChangeTheBits) {
+  const Index intermediate = 1100;
   const Problem problem(
       {.experts = 1, .top_k = 1, .hidden = 70, .intermediate = intermediate, .tokens = kRowBlock, .has_bias = true});
   const auto run = [&](int threads) {
@@ -192,9 +191,9 @@ TEST_P(WholeLayer, SweepsOverPartsOfTheDepthDoNotChangeTheBits) {
     call.result_type = call.adapter_type = DType::kF32;
     return run_layer(tier(), problem, call);
   };
-  const Results in_parts = run(1);
-  EXPECT_EQ(mismatches(in_parts, reference(problem)), "");
-  EXPECT_EQ(mismatches(run(4), in_parts, 0), "");  // their tasks have too few rows for parts
+  const Results whole = run(1);
+  EXPECT_EQ(mismatches(whole, reference(problem)), "");
+  EXPECT_EQ(mismatches(run(4), whole, 0), "");
 }
 
 TEST_P(WholeLayer, WavesDoNotChangeTheBits) {
@@ -261,6 +260,56 @@ TEST_P(WholeLayer, RandomCombinationsOfEveryOptionMeetTheContract) {
     call.adapter_layout = static_cast<Layout>(random.below(4));
     call.adapter_type = random.below(2) == 0 ? DType::kBf16 : DType::kF32;
     EXPECT_EQ(faults(problem, call), "") << "seed " << seed;
+  }
+}
+
+// Where an outlier channel's weights are as much smaller, the other channels still count.
+TEST_P(WholeLayer, ChannelsFarAboveTheRestCostNoAccuracy) {
+  constexpr Index kHidden = 320;
+  for (const double factor : {128, 8192}) {
+    for (const bool offset_by_weights : {false, true}) {
+      Problem problem({.experts = 2, .hidden = kHidden, .intermediate = 128, .tokens = 24});
+      const auto scale_channels = [](Values& values, double by) {
+        for (Index i = 0; i < std::ssize(values); ++i) values[i] *= i % kHidden % 97 == 5 ? by : 1;
+      };
+      scale_channels(problem.x, factor);
+      scale_channels(problem.grad_output, factor);
+      for (const Projection projection : {kGate, kUp}) {
+        scale_channels(problem.weights[projection], offset_by_weights ? 1 / factor : 1);
+        scale_channels(problem.a[projection], offset_by_weights ? 1 / factor : 1);
+      }
+      Call call;
+      call.result_type = call.adapter_type = DType::kF32;
+      EXPECT_EQ(mismatches(run_layer(tier(), problem, call), reference(problem), 0.005), "")
+          << factor << " " << offset_by_weights;
+    }
+  }
+}
+
+TEST_P(WholeLayer, PlainWeightsAreReadWhereTheyLieAtEveryCall) {
+  for (const auto& [hidden, intermediate] : {std::pair<Index, Index>{67, 151}, {128, 192}}) {
+    Problem problem({.hidden = hidden, .intermediate = intermediate});
+    LayerConfig config = layer_config(problem, on(2, 2));
+    config.plain = true;
+    Layer layer(config, &tier());
+    EXPECT_THROW(run_layer(layer, problem), std::runtime_error);
+    std::array<Tensor, 3> stacks;
+    for (const Projection projection : kProjections) {
+      const std::vector<Index> shape{problem.spec.experts, problem.shape().out(projection),
+                                     problem.shape().in(projection)};
+      stacks[projection] = Tensor(DType::kBf16, shape, problem.weights[projection], Layout::kPadded);
+      layer.weights().borrow(projection, stacks[projection].view());
+    }
+    EXPECT_EQ(mismatches(run_layer(layer, problem), reference(problem)), "") << hidden;
+    problem.weights[kUp][0] = 4;
+    *stacks[kUp].as<Bf16>() = to_bf16(4);
+    EXPECT_EQ(mismatches(run_layer(layer, problem), reference(problem)), "") << hidden;
+    const Tensor unpacked(DType::kBf16, {intermediate, hidden});
+    layer.weights().unpack(0, kUp, unpacked.view());
+    EXPECT_TRUE(std::equal(problem.weights[kUp].begin(), problem.weights[kUp].begin() + intermediate * hidden,
+                           unpacked.values().begin()));
+    EXPECT_EQ(layer.weights().bytes(), 0);
+    EXPECT_THROW(layer.weights().store(0, kUp, unpacked.view()), std::invalid_argument);
   }
 }
 

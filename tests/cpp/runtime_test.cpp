@@ -30,7 +30,7 @@ Machine machine_of(const std::vector<int>& ids, int cores) {
 TEST(Placement, TheDefaultPinsOneThreadToEachCoreInItsNodesPool) {
   const PoolPlan plan = plan_pools(machine_of({0, 2}, 3), {});
   EXPECT_EQ(plan.pools, (std::vector<Pool>{{{0}, 3}, {{2}, 3}}));
-  EXPECT_EQ(plan.seats, (std::vector<Seat>{{0, {0}}, {0, {1}}, {0, {2}}, {1, {6}}, {1, {7}}, {1, {8}}}));
+  EXPECT_EQ(plan.threads, (std::vector<Affinity>{{0, {0}}, {0, {1}}, {0, {2}}, {1, {6}}, {1, {7}}, {1, {8}}}));
   EXPECT_FALSE(plan.oversubscribed);
 }
 
@@ -38,14 +38,15 @@ TEST(Placement, AQuotaLimitsTheDefaultButNotAnExplicitCount) {
   Machine machine = machine_of({0, 1}, 8);
   machine.cpu_quota = 4.5;
   EXPECT_EQ(plan_pools(machine, {}).pools, (std::vector<Pool>{{{0}, 2}, {{1}, 2}}));
-  EXPECT_EQ(plan_pools(machine, {9, 0, {}}).seats.size(), 9);
+  EXPECT_EQ(plan_pools(machine, {9, 0, {}}).threads.size(), 9);
   machine.cpu_quota = 0.5;
-  EXPECT_EQ(plan_pools(machine, {}).seats.size(), 1);
+  EXPECT_EQ(plan_pools(machine, {}).threads.size(), 1);
 }
 
 TEST(Placement, ThreadsThatDoNotFillANodeMayUseAllOfIt) {
   const Machine machine = machine_of({0}, 8);
-  for (const Seat& seat : plan_pools(machine, {3, 0, {}}).seats) EXPECT_EQ(seat.cpus, machine.nodes[0].cpus);
+  for (const Affinity& affinity : plan_pools(machine, {3, 0, {}}).threads)
+    EXPECT_EQ(affinity.cpus, machine.nodes[0].cpus);
 }
 
 TEST(Placement, ANodeWithoutCpusIsRefusedByName) {
@@ -58,10 +59,11 @@ TEST(Placement, AnyCountsGiveThoseThreadsAndPoolsOnTheirOwnNodes) {
   for (const int threads : {1, 3, 16, 41}) {
     for (const int pools : {1, 2, 3, 4, 8, 50}) {
       const PoolPlan plan = plan_pools(machine, {threads, pools, {}});
-      ASSERT_EQ(std::ssize(plan.seats), threads);
+      ASSERT_EQ(std::ssize(plan.threads), threads);
       ASSERT_EQ(std::ssize(plan.pools), pools);
-      for (const Seat& seat : plan.seats) {
-        for (const int cpu : seat.cpus) EXPECT_EQ(std::ranges::count(plan.pools[seat.pool].nodes, cpu % 1000 / 4), 1);
+      for (const Affinity& affinity : plan.threads) {
+        for (const int cpu : affinity.cpus)
+          EXPECT_EQ(std::ranges::count(plan.pools[affinity.pool].nodes, cpu % 1000 / 4), 1);
       }
     }
   }

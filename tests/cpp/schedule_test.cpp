@@ -49,7 +49,7 @@ TEST(Schedule, WavesAndTasksCoverEveryRowAndPanelOnce) {
 }
 
 // Replays a stage through the real dispatcher, with tasks that take their modelled time, and returns how long it lasts.
-double replay(const Queues& queues, const std::vector<Share>& shares, int threads, double& busy) {
+double replay(const Queues& queues, const std::vector<PoolWork>& work, int threads, double& busy) {
   using Free = std::pair<double, int>;  // when, and in which pool
   std::priority_queue<Free, std::vector<Free>, std::greater<>> workers;
   for (int thread = 0; thread < threads; ++thread) workers.emplace(0, thread % queues.size());
@@ -57,7 +57,7 @@ double replay(const Queues& queues, const std::vector<Share>& shares, int thread
   double end = 0;
   while (const Task* task = dispatcher.take(workers.top().second)) {
     const auto [start, pool] = workers.top();
-    const auto seconds = static_cast<double>(cost_of(*task) * shares[task->pool].depth);
+    const auto seconds = static_cast<double>(cost_of(*task) * work[task->pool].depth);
     workers.pop();
     workers.emplace(start + seconds, pool);
     busy += seconds;
@@ -75,19 +75,19 @@ struct Model {
 double idle_share(const Model& model, const std::vector<Index>& rows, int threads, Index pools) {
   // About what a backward gets from 96 MiB with FP32 operands, which gives the smallest waves.
   const Index capacity = (Index{96} << 20) / (8 * model.hidden + 12 * model.intermediate);
-  std::vector<Share> inward;
-  std::vector<Share> outward;
+  std::vector<PoolWork> inward;
+  std::vector<PoolWork> outward;
   for (Index pool = 0; pool < pools; ++pool) {
     const Range slice = Range{0, model.intermediate / kPanel}.part(pool, pools);
     inward.push_back({slice, 2 * model.hidden});
     outward.push_back({{0, model.hidden / kPanel}, slice.size() * kPanel});
   }
-  const std::vector<std::vector<Share>> stages{
+  const std::vector<std::vector<PoolWork>> stages{
       {{{0, 1}, model.hidden}}, inward, {{{0, 1}, model.intermediate}}, outward};
   double busy = 0;
   double elapsed = 0;
   for (const Wave& wave : cut_waves(offsets_of(rows), capacity)) {
-    for (const auto& shares : stages) elapsed += replay(cut_stage(wave, shares, threads), shares, threads, busy);
+    for (const auto& work : stages) elapsed += replay(cut_stage(wave, work, threads), work, threads, busy);
   }
   return 1 - busy / (elapsed * threads);
 }

@@ -24,10 +24,8 @@ void do_nothing() {}
 
 // It walks the table's bytes, so a kernel that is added without a trial fails here.
 TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelThatDoesNothing) {
-  const std::vector<std::size_t> without_a_result{offsetof(Kernels, passes), offsetof(Kernels, depth_step),
-                                                  offsetof(Kernels, turning_step), offsetof(Kernels, widening_step)};
   for (std::size_t at = offsetof(Kernels, multiply); at < offsetof(Kernels, peak); at += sizeof(void (*)())) {
-    if (std::count(without_a_result.begin(), without_a_result.end(), at) != 0) continue;
+    if (at == offsetof(Kernels, passes)) continue;
     Kernels broken = kPortableKernels;
     const auto idle = do_nothing;
     std::memcpy(reinterpret_cast<char*>(&broken) + at, static_cast<const void*>(&idle), sizeof(idle));
@@ -37,9 +35,9 @@ TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelThatDoesNothing) {
 
 TEST(FirstUseCheckOfABrokenTier, NoticesOneWrongElement) {
   Kernels broken = kPortableKernels;
-  broken.multiply = [](const Gemm& gemm, Prefetcher& prefetcher) {
-    kPortableKernels.multiply(gemm, prefetcher);
-    if (gemm.rows > 32) gemm.c.row<float>(gemm.rows - 1)[gemm.width - 1] += 0.001F;
+  broken.multiply = [](const PanelProduct& product, Prefetcher& prefetcher) {
+    kPortableKernels.multiply(product, prefetcher);
+    if (product.rows > 32) product.c.row<float>(product.rows - 1)[product.width - 1] += 0.001F;
   };
   EXPECT_STREQ(first_faulty_kernel(broken), "multiply");
 
@@ -49,6 +47,14 @@ TEST(FirstUseCheckOfABrokenTier, NoticesOneWrongElement) {
     if (!activation.has_gate()) io.hidden.row<float>(0)[7] = NAN;
   };
   EXPECT_STREQ(first_faulty_kernel(broken), "activate");
+}
+
+TEST(FirstUseCheckOfABrokenTier, NoticesIntegerProductsThatAddNothing) {
+  const Int16Kernels idle{[](Rows, Index, Index, Int16Row*) {},
+                          [](const PanelProduct&, const Int16Row*, std::uint8_t*, Prefetcher&) {}, nullptr};
+  Kernels broken = kPortableKernels;
+  broken.int16 = &idle;
+  EXPECT_STREQ(first_faulty_kernel(broken), "int16");
 }
 
 class ChoosingATier : public testing::Test {

@@ -71,28 +71,32 @@ void leave(const ThreadState& found) {
 // R tiles of rows, each starting where `rows` says, by C tiles of columns. Two tiles may overlap: both are loaded
 // before either is stored, and they get the same values.
 template <int R, int C, bool KeepPanel>
-[[gnu::noinline]] void multiply_block(const Gemm& gemm, const Index (&rows)[R], Index column, Prefetcher& prefetcher) {
-  const Index a_stride = gemm.a.stride * Index{sizeof(Bf16)};
-  const Index b_stride = gemm.width * 2 * Index{sizeof(Bf16)};
-  const Index c_stride = gemm.c.stride * Index{sizeof(float)};
+[[gnu::noinline]] void multiply_block(const PanelProduct& product, const Index (&rows)[R], Index column,
+                                      Prefetcher& prefetcher) {
+  const Index a_stride = product.a.stride * Index{sizeof(Bf16)};
+  const Index b_stride = product.width * 2 * Index{sizeof(Bf16)};
+  const Index c_stride = product.c.stride * Index{sizeof(float)};
   const Bf16* a[R];
   float* c[R];
   unrolled<R>(KT_EACH(r) {
-    a[r] = static_cast<const Bf16*>(gemm.a.data) + rows[r] * gemm.a.stride;
-    c[r] = static_cast<float*>(gemm.c.data) + rows[r] * gemm.c.stride + column;
+    a[r] = static_cast<const Bf16*>(product.a.data) + rows[r] * product.a.stride;
+    c[r] = static_cast<float*>(product.c.data) + rows[r] * product.c.stride + column;
   });
-  if (gemm.accumulate) {
+  if (product.accumulate) {
     unrolled<R * C>(KT_EACH(sum) { load_tile<sum>(c[sum / C] + sum % C * kTileWidth, c_stride); });
   } else {
     unrolled<R * C>(KT_EACH(sum) { zero_tile<sum>(); });
   }
 
-  const Bf16* b = gemm.panel + 2 * column;
-  const Index b_step = kTileDepth * gemm.width;
-  const Index depth = gemm.depth;
+  const Bf16* b = product.panel + 2 * column;
+  const Index b_step = kTileDepth * product.width;
+  const Index depth = product.depth;
   Prefetcher::Run run{};
   for (Index k = 0; k < depth; k += kTileDepth, b += b_step) {
-    if (k % kPanel == 0) run = prefetcher.next_run();
+    if (k % kPanel == 0) {
+      run = prefetcher.next_run();
+      if (product.queue_pace > 0) product.queue->fetch(product.queue_pace);
+    }
     const Index half_run = run.step * Prefetcher::kSteps / 2;
     for (Index offset = 0; offset < half_run; offset += kCacheLine) prefetch_to_l2(run.address + offset);
     run.address += half_run;
@@ -111,46 +115,42 @@ template <int R, int C, bool KeepPanel>
 
 // Covers the columns from `column` on with blocks of C tiles, then with a narrower one.
 template <int R, int C, bool KeepPanel>
-KT_INLINE void multiply_columns(const Gemm& gemm, const Index (&rows)[R], Index column, Prefetcher& prefetcher) {
-  for (; column + C * kTileWidth <= gemm.width; column += C * kTileWidth) {
-    multiply_block<R, C, KeepPanel>(gemm, rows, column, prefetcher);
+KT_INLINE void multiply_columns(const PanelProduct& product, const Index (&rows)[R], Index column,
+                                Prefetcher& prefetcher) {
+  for (; column + C * kTileWidth <= product.width; column += C * kTileWidth) {
+    multiply_block<R, C, KeepPanel>(product, rows, column, prefetcher);
   }
-  if constexpr (C > 1) multiply_columns<R, C - 1, KeepPanel>(gemm, rows, column, prefetcher);
+  if constexpr (C > 1) multiply_columns<R, C - 1, KeepPanel>(product, rows, column, prefetcher);
 }
 
 // Blocks of 2 x 2 tiles, after one of 1 x 4 if the tiles of rows are odd in number. The last tile moves up to end with
 // the last row, so only a product of under 16 rows needs another configuration.
 template <bool KeepPanel>
-KT_INLINE void multiply_rows(const Gemm& gemm, Prefetcher& prefetcher) {
+KT_INLINE void multiply_rows(const PanelProduct& product, Prefetcher& prefetcher) {
   Index row = 0;
-  if (ceil_div(gemm.rows, kTileRows) % 2 != 0) {
-    multiply_columns<1, 4, KeepPanel>(gemm, {0}, 0, prefetcher);
+  if (ceil_div(product.rows, kTileRows) % 2 != 0) {
+    multiply_columns<1, 4, KeepPanel>(product, {0}, 0, prefetcher);
     row = kTileRows;
   }
-  for (; row < gemm.rows; row += 2 * kTileRows) {
-    multiply_columns<2, 2, KeepPanel>(gemm, {row, lesser(row + kTileRows, gemm.rows - kTileRows)}, 0, prefetcher);
+  for (; row < product.rows; row += 2 * kTileRows) {
+    multiply_columns<2, 2, KeepPanel>(product, {row, lesser(row + kTileRows, product.rows - kTileRows)}, 0, prefetcher);
   }
 }
 
 // One operand stays in L1 and the other streams past it. With one block of rows, each weight is used only once.
 KT_INLINE bool keeps_panel(Index rows) { return rows > 2 * kTileRows; }
 
-void multiply(const Gemm& gemm, Prefetcher& prefetcher) {
-  if (gemm.rows == 0) return;
-  configure(lesser(gemm.rows, kTileRows));
-  if (keeps_panel(gemm.rows)) {
-    multiply_rows<true>(gemm, prefetcher);
+void multiply(const PanelProduct& product, Prefetcher& prefetcher) {
+  if (product.rows == 0) return;
+  configure(lesser(product.rows, kTileRows));
+  if (keeps_panel(product.rows)) {
+    multiply_rows<true>(product, prefetcher);
   } else {
-    multiply_rows<false>(gemm, prefetcher);
+    multiply_rows<false>(product, prefetcher);
   }
 }
 
 Index passes(Index rows) { return ceil_div(rows, kTileRows); }
-
-// What stays in L1 takes 32 of its 48 KiB. A shallower step would load and store the sums more often.
-Index depth_step(Index rows, PanelSource source) {
-  return source != PanelSource::kInPlace || keeps_panel(rows) ? 4 * kPanel : 8 * kPanel;
-}
 
 Index peak() {
   constexpr Index kRounds = 8192;
@@ -173,11 +173,12 @@ Kernels with_amx(const Kernels& vectors) {
   kernels.name = "amx";
   kernels.depth_multiple = amx::kTileDepth;
   kernels.takes_index = false;
+  kernels.tile = {2 * amx::kTileRows, 2 * amx::kTileWidth};
+  kernels.int16 = nullptr;
   kernels.multiply = amx::multiply;
   kernels.passes = amx::passes;
-  kernels.depth_step = amx::depth_step;
-  kernels.multiply_turning = nullptr;
-  kernels.turning_step = nullptr;
+  kernels.multiply_pipelined = nullptr;
+  kernels.multiply_packing = nullptr;
   kernels.peak = amx::peak;
   kernels.unlock = request_amx;
   kernels.enter = amx::enter;

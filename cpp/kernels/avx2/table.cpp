@@ -1,7 +1,6 @@
 #include "kernels/vector/table.h"
 
 #include "kernels/tables.h"
-#include "runtime/cpu.h"
 
 namespace kt {
 namespace {
@@ -12,9 +11,6 @@ struct Avx2 {
   static constexpr int kLanes = 8;
   static constexpr int kRows = 6;
   static constexpr int kVectors = 2;
-
-  // Zen widens on units that the products leave idle.
-  KT_INLINE static bool widens_ahead() { return cpu_is_intel(); }
 };
 
 }  // namespace

@@ -11,8 +11,6 @@ struct Avx512 {
   static constexpr int kLanes = 16;
   static constexpr int kRows = 6;
   static constexpr int kVectors = 4;
-
-  KT_INLINE static bool widens_ahead() { return true; }
 };
 
 }  // namespace

@@ -54,6 +54,26 @@ KT_INLINE void multiply_add([[maybe_unused]] int number, Sum& sum, Sum a, Sum b)
   sum += a * b;
 }
 
+#ifdef __AVX2__
+// The same for pairs of 16-bit integers, with VNNI. Its 256-bit form has an encoding of its own.
+template <class Sum>
+KT_INLINE void dot_add_int16(int number, Sum& sum, Sum a, Sum b) {
+#ifdef __AVX512F__
+  KT_PINNED("vpdpwssd")
+#else
+  KT_PINNED("%{vex%} vpdpwssd")
+#endif
+}
+
+// Without VNNI the products go through a register first.
+template <class Sum>
+KT_INLINE void multiply_then_add_int16(int number, Sum& sum, Sum a, Sum b) {
+  asm volatile("vpmaddwd %2, %1, %0" : "=x"(a) : "x"(a), "x"(b));
+  b = sum;
+  KT_PINNED("vpaddd")
+}
+#endif
+
 #ifdef __AVX512BF16__
 // The same for pairs of BF16 values.
 template <class Sum, class Pairs>

@@ -1,11 +1,12 @@
 // One decoder for each code. It takes a vector of words, a lane for each row of a block, and gives the codes' values
 // two steps of the depth at a time:
 //
-//   kPairs   pairs of codes in a word
-//   kUnit    what a value must be multiplied by, besides its scale
-//   kExact   whether a value times its scale is a BF16 number already
-//   of       the decoder of a vector
-//   turned   the decoder of four rows in the block's transpose: it has a lane for each of N steps, and two pairs
+//   kPairs       pairs of codes in a word
+//   kUnit        what a value must be multiplied by, besides its scale
+//   kExact       whether a value times its scale is a BF16 number already
+//   of           the decoder of a vector
+//   transposed   the decoder of `read_quads`, four rows of the block's transpose: a lane for each of N steps, and two
+//   pairs
 #pragma once
 
 #include "kernels/table.h"
@@ -130,7 +131,7 @@ KT_INLINE Words<N> read_quads(const std::uint32_t* words) {
 
 // Quads of signed bytes, read with a lane for each step.
 template <int N>
-struct TurnedBytes {
+struct TransposedBytes {
   Bytes<N> quads;
 
   KT_INLINE Pair<N> pair(int i) const {
@@ -147,8 +148,8 @@ struct Int8Decoder {
   Words<N> words;
 
   KT_INLINE static Int8Decoder of(Words<N> words, const std::uint32_t* /*zero_points*/) { return {words}; }
-  KT_INLINE static TurnedBytes<N> turned(const std::uint32_t* words, Words<N> /*zero_points*/) {
-    return {bits<Bytes<N>>(read_quads<N, false>(words))};
+  KT_INLINE static TransposedBytes<N> transposed(Words<N> quads, Words<N> /*zero_points*/) {
+    return {bits<Bytes<N>>(quads)};
   }
   KT_INLINE Pair<N> pair(int i) const { return {signed_byte<N>(words, 2 * i), signed_byte<N>(words, 2 * i + 1)}; }
 };
@@ -163,9 +164,9 @@ struct Nibbles {
 
   KT_INLINE static Bytes<N> low_nibbles(Words<N> words) { return bits<Bytes<N>>(words & 0x0f0f0f0f); }
 
-  KT_INLINE static Bytes<N> quads(const std::uint32_t* words) {
+  KT_INLINE static Bytes<N> spread(Words<N> quads) {
     static constexpr std::uint32_t kShifts[16] = {0, 0, 0, 0, 4, 4, 4, 4, 0, 0, 0, 0, 4, 4, 4, 4};
-    return low_nibbles(read_quads<N, true>(words) >> read<Words<N>>(kShifts));
+    return low_nibbles(quads >> read<Words<N>>(kShifts));
   }
 
   template <class ToSigned>
@@ -187,8 +188,8 @@ struct Int4Decoder : Nibbles<N> {
     return {Nibbles<N>::of(words, [=](Bytes<N> codes) KT_LAMBDA { return codes - zero; })};
   }
 
-  KT_INLINE static TurnedBytes<N> turned(const std::uint32_t* words, Words<N> zero_points) {
-    return {Nibbles<N>::quads(words) - bits<Bytes<N>>(zero_points)};
+  KT_INLINE static TransposedBytes<N> transposed(Words<N> quads, Words<N> zero_points) {
+    return {Nibbles<N>::spread(quads) - bits<Bytes<N>>(zero_points)};
   }
 };
 
@@ -214,8 +215,8 @@ struct Fp4Decoder : Nibbles<N> {
     return {Nibbles<N>::of(words, [](Bytes<N> codes) KT_LAMBDA { return doubled(codes); })};
   }
 
-  KT_INLINE static TurnedBytes<N> turned(const std::uint32_t* words, Words<N> /*zero_points*/) {
-    return {doubled(Nibbles<N>::quads(words))};
+  KT_INLINE static TransposedBytes<N> transposed(Words<N> quads, Words<N> /*zero_points*/) {
+    return {doubled(Nibbles<N>::spread(quads))};
   }
 };
 
@@ -254,8 +255,8 @@ struct Fp8Table {
     const Bytes<N> magnitude = codes & 0x7f;
     const Bytes<N> normal = (codes & 7) | 8;
     const Bytes<N> index = magnitude < normal ? magnitude : normal;
-    const auto looked_up = bits<Halves<2 * N>>(interleave<N>(lookup<N>(low, index), lookup<N>(high, index), i));
-    const auto shifted = bits<Halves<2 * N>>(bits<Signed>(interleave<N>(codes, codes, i)) >> 4);
+    const auto looked_up = bits<Shorts<2 * N>>(interleave<N>(lookup<N>(low, index), lookup<N>(high, index), i));
+    const auto shifted = bits<Shorts<2 * N>>(bits<Signed>(interleave<N>(codes, codes, i)) >> 4);
     return bits<Words<N>>(looked_up + (shifted & 0x8780));
   }
 };
@@ -273,9 +274,9 @@ struct Fp8Decoder {
     return {bits<Bytes<N>>(words)};
   }
 
-  KT_INLINE static Fp8Decoder turned(const std::uint32_t* words, Words<N> /*zero_points*/) {
+  KT_INLINE static Fp8Decoder transposed(Words<N> quads, Words<N> /*zero_points*/) {
     const Bytes<4> order{0, 2, 1, 3, 8, 10, 9, 11, 4, 6, 5, 7, 12, 14, 13, 15};
-    return {lookup<N>(bits<Bytes<N>>(read_quads<N, false>(words)), repeat<N>(order))};
+    return {lookup<N>(bits<Bytes<N>>(quads), repeat<N>(order))};
   }
 
   KT_INLINE Pair<N> pair(int i) const {

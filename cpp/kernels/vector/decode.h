@@ -3,7 +3,7 @@
 
 #include "base/pages.h"
 #include "kernels/vector/groups.h"
-#include "kernels/vector/turn.h"
+#include "kernels/vector/transpose.h"
 
 namespace kt::vector {
 namespace {
@@ -42,7 +42,7 @@ struct OddFromSecond {
 };
 
 template <int N>
-struct ZipHalves {
+struct ZipShorts {
   static constexpr int of(int lane) { return lane / 2 + (lane & 1) * N; }
 };
 
@@ -55,14 +55,14 @@ KT_INLINE auto to_panel(Floats<N> even, Floats<N> odd) {
   } else {
 #ifdef __AVX512BF16__
     if constexpr (N == 16 && !Exact) {
-      const auto even_then_odd = bits<Halves<2 * N>>(_mm512_cvtne2ps_pbh(odd, even));
-      return bits<Words<N>>(shuffle<ZipHalves<N>>(even_then_odd, even_then_odd));
+      const auto even_then_odd = bits<Shorts<2 * N>>(_mm512_cvtne2ps_pbh(odd, even));
+      return bits<Words<N>>(shuffle<ZipShorts<N>>(even_then_odd, even_then_odd));
     }
 #endif
     const Words<N> low = (Exact ? bits<Words<N>>(even) : round_upper_halves<N>(even)) >> 16;
     const Words<N> high = Exact ? bits<Words<N>>(odd) : round_upper_halves<N>(odd);
     if constexpr (kHasLookup<N>) {
-      return bits<Words<N>>(shuffle<OddFromSecond<N>>(bits<Halves<2 * N>>(low), bits<Halves<2 * N>>(high)));
+      return bits<Words<N>>(shuffle<OddFromSecond<N>>(bits<Shorts<2 * N>>(low), bits<Shorts<2 * N>>(high)));
     } else {
       return low | (high & 0xffff0000);
     }
@@ -75,12 +75,12 @@ constexpr Index kWordsInLine = kCacheLine / sizeof(std::uint32_t);
 template <int N>
 constexpr Index kRowsAtOnce = N == 16 ? kPanel : 16;
 
-// Calls `sweep(to_pairs)`. `to_pairs(decoder, i, even_scale, odd_scale)` gives pair i as a vector of the panel.
-template <int N, class T, class Decoder, class Sweep>
-KT_INLINE void with_scaling(const Records& records, const Group& group, const Sweep& sweep) {
+// Calls `body(to_pairs)`. `to_pairs(decoder, i, even_scale, odd_scale)` gives pair i as a vector of the panel.
+template <int N, class T, class Decoder, class Body>
+KT_INLINE void with_scaling(const Records& records, const Group& group, const Body& body) {
   if constexpr (std::is_same_v<Decoder, Fp8Decoder<N>> && kHasLookup<N>) {
     if (!records.per_row && group.scales[0] >= kLeastScale) {
-      return sweep(
+      return body(
           [table = Fp8Table<N>::of(group.scales[0])](const Decoder& decoder, int i, const Scale<N>&, const Scale<N>&)
               KT_LAMBDA { return table.pairs(decoder.codes, i); });
     }
@@ -88,17 +88,47 @@ KT_INLINE void with_scaling(const Records& records, const Group& group, const Sw
   if constexpr (kRoundsByMultiplying<N> && !Decoder::kExact) {
     // Eight bits of scale leave room for the rounding's factors, which then cost nothing for each weight.
     if (records.type == ScaleType::kBf16) {
-      return sweep([](const auto& decoder, int i, const Scale<N>& even_scale, const Scale<N>& odd_scale) KT_LAMBDA {
+      return body([](const auto& decoder, int i, const Scale<N>& even_scale, const Scale<N>& odd_scale) KT_LAMBDA {
         const Pair<N> values = decoder.pair(i);
         return to_panel<N, T, true>(rounded_product<N>(values.even, even_scale),
                                     rounded_product<N>(values.odd, odd_scale));
       });
     }
   }
-  sweep([](const auto& decoder, int i, const Scale<N>& even_scale, const Scale<N>& odd_scale) KT_LAMBDA {
+  body([](const auto& decoder, int i, const Scale<N>& even_scale, const Scale<N>& odd_scale) KT_LAMBDA {
     const Pair<N> values = decoder.pair(i);
     return to_panel<N, T, Decoder::kExact>(values.even * even_scale.value, values.odd * odd_scale.value);
   });
+}
+
+// The words of N rows, whose place in their group is `first_scale`.
+template <int N, class Decoder, class T>
+KT_INLINE void decode_vector(const std::uint32_t* words, const float* first_scale, const Scale<N>& scale, T* to,
+                             const auto& to_pairs) {
+  const auto decoder = Decoder::of(read<Words<N>>(words), Group::zero_point_of(first_scale));
+  KT_UNROLL
+  for (int i = 0; i < Decoder::kPairs; ++i) put<N>(to + i * kPanelRow, to_pairs(decoder, i, scale, scale));
+}
+
+// Of four rows.
+template <int N>
+struct QuadScales {
+  Scale<N> scales[4];
+  Words<N> zero_points;
+
+  KT_INLINE static QuadScales of(const float* first) {
+    using Row = Scale<N>;
+    return {{Row::of_row(first), Row::of_row(first + 1), Row::of_row(first + 2), Row::of_row(first + 3)},
+            repeat_quad<N>(Group::zero_point_of(first))};
+  }
+};
+
+// N inputs of four rows, transposed.
+template <int N, class Decoder, class T>
+KT_INLINE void transpose_quad(Words<N> quads, const QuadScales<N>& quad, T* to, const auto& to_pairs) {
+  const auto decoder = Decoder::transposed(quads, quad.zero_points);
+  put<N>(to, to_pairs(decoder, 0, quad.scales[0], quad.scales[1]));
+  put<N>(to + kPanelRow, to_pairs(decoder, 1, quad.scales[2], quad.scales[3]));
 }
 
 // The lines of `words` into the same steps of a panel.
@@ -110,9 +140,7 @@ KT_INLINE void decode_stretch(const std::uint32_t* words, const Group& group, In
   _Pragma("GCC unroll 1") for (Index row = 0; row < kPanel; row += kRowsAtOnce<N>) {
     Scale<N> scales[kRowsAtOnce<N> / N];
     KT_UNROLL
-    for (Index v = 0; v < kRowsAtOnce<N> / N; ++v) {
-      scales[v] = Scale<N>::of(group, [=](const float* values) KT_LAMBDA { return load<N>(values + row + v * N); });
-    }
+    for (Index v = 0; v < kRowsAtOnce<N> / N; ++v) scales[v] = Scale<N>::of_rows(group.scales + row + v * N);
     const std::uint32_t* from = words + row;
     const std::uint32_t* const end = from + depth / (2 * kPairs) * kPanel;
     T* to = panel + row * kColumnStep<T>;
@@ -120,11 +148,8 @@ KT_INLINE void decode_stretch(const std::uint32_t* words, const Group& group, In
       KT_UNROLL
       for (Index at = 0; at < kRowsAtOnce<N>; at += N) {
         if (at % kWordsInLine == 0) pacer.fetch();
-        const auto decoder = Decoder::of(read<Words<N>>(from + at), group.zero_points + row + at);
-        KT_UNROLL
-        for (int i = 0; i < kPairs; ++i) {
-          put<N>(to + i * kPanelRow + at * kColumnStep<T>, to_pairs(decoder, i, scales[at / N], scales[at / N]));
-        }
+        decode_vector<N, Decoder>(from + at, group.scales + row + at, scales[at / N], to + at * kColumnStep<T>,
+                                  to_pairs);
       }
       from += kPanel;
       to += kPairs * kPanelRow;
@@ -136,15 +161,10 @@ KT_INLINE void decode_stretch(const std::uint32_t* words, const Group& group, In
 
 // The lines of `words` into the same columns of a panel. `depth` is a multiple of kWordsInLine.
 template <int N, class Decoder, class T, class ToPairs, class Pacing>
-KT_INLINE void turn_stretch(const std::uint32_t* words, const Group& group, Index depth, T* panel,
-                            const ToPairs& to_pairs, Pacing& pacer) {
+KT_INLINE void transpose_stretch(const std::uint32_t* words, const Group& group, Index depth, T* panel,
+                                 const ToPairs& to_pairs, Pacing& pacer) {
   _Pragma("GCC unroll 1") for (Index row = 0; row < kPanel; row += 4) {
-    Scale<N> scales[4];
-    KT_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      scales[i] = Scale<N>::of(group, [=](const float* values) KT_LAMBDA { return splat<Floats<N>>(values[row + i]); });
-    }
-    const Words<N> zero_points = repeat_quad<N>(group.zero_points + row);
+    const auto quad = QuadScales<N>::of(group.scales + row);
     const std::uint32_t* from = words + row;
     T* to = panel + row * kPanel;
     T* const end = to + depth * kColumnStep<T>;
@@ -152,9 +172,8 @@ KT_INLINE void turn_stretch(const std::uint32_t* words, const Group& group, Inde
       pacer.fetch();
       KT_UNROLL
       for (Index step = 0; step < kWordsInLine; step += N) {
-        const auto decoder = Decoder::turned(from + step / (2 * Decoder::kPairs) * kPanel, zero_points);
-        put<N>(to + step * kColumnStep<T>, to_pairs(decoder, 0, scales[0], scales[1]));
-        put<N>(to + kPanelRow + step * kColumnStep<T>, to_pairs(decoder, 1, scales[2], scales[3]));
+        const Words<N> quads = read_quads<N, Decoder::kPairs == 4>(from + step / (2 * Decoder::kPairs) * kPanel);
+        transpose_quad<N, Decoder>(quads, quad, to + step * kColumnStep<T>, to_pairs);
       }
       from += kWordsInLine / (2 * Decoder::kPairs) * kPanel;
       to += kWordsInLine * kColumnStep<T>;
@@ -164,24 +183,24 @@ KT_INLINE void turn_stretch(const std::uint32_t* words, const Group& group, Inde
   }
 }
 
-template <int N, class Decoder, bool Turned, class Sink>
+template <int N, class Decoder, bool Transposed, class Sink>
 [[gnu::noinline]] void decode_blocks(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
   using T = typename Sink::Element;
   GroupWalk<N, true> walk(coded.records, Decoder::kUnit);
   for (Index block = 0; block < coded.blocks.count; ++block, sink.next()) {
     const auto* words = reinterpret_cast<const std::uint32_t*>(coded.blocks.first + block * coded.blocks.stride);
-    Pacer<(Turned ? kPanel / 4 : kLinesOf<Decoder>)*kPanel / kWordsInLine> pacer(prefetcher);
+    Pacer<(Transposed ? kPanel / 4 : kLinesOf<Decoder>)*kPanel / kWordsInLine> pacer(prefetcher);
     T* to = sink.block();
     walk.for_each_stretch([&](Index depth) KT_LAMBDA {
       with_scaling<N, T, Decoder>(coded.records, walk.group(), [&](const auto& to_pairs) KT_LAMBDA {
-        if constexpr (Turned) {
-          turn_stretch<N, Decoder>(words, walk.group(), depth, to, to_pairs, pacer);
+        if constexpr (Transposed) {
+          transpose_stretch<N, Decoder>(words, walk.group(), depth, to, to_pairs, pacer);
         } else {
           decode_stretch<N, Decoder>(words, walk.group(), depth, to, to_pairs, pacer);
         }
       });
       words += depth / (2 * Decoder::kPairs) * kPanel;
-      to += depth * (Turned ? kColumnStep<T> : kPanel);
+      to += depth * (Transposed ? kColumnStep<T> : kPanel);
     });
   }
 }
@@ -192,15 +211,10 @@ void decode_into(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
                                   KT_LAMBDA { decode_blocks<N, Decoder, false>(coded, sink, prefetcher); });
 }
 
-template <int N>
-void decode(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
-  PanelSink sink{panel};
-  decode_into<N>(coded, sink, prefetcher);
-}
-
-// Codes turn almost for free as they are read, given a byte shuffle and groups that fill a cache line of the panel.
+// Codes are transposed almost for free as they are read, given a byte shuffle and groups that fill a cache line of the
+// panel.
 template <int N, class Sink>
-void decode_turned_into(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
+void decode_transposed_into(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
   if constexpr (kHasLookup<N>) {
     if (coded.records.group_columns % kWordsInLine == 0) {
       return with_decoder<N>(coded.code, [&]<class Decoder>(Decoder*)
@@ -210,15 +224,23 @@ void decode_turned_into(const CodedBlocks& coded, Sink& sink, Prefetcher& prefet
   alignas(kCacheLine) Bf16 upright[kBlockElements];
   Prefetcher nothing;
   for (Index block = 0; block < coded.blocks.count; ++block) {
-    decode<N>(coded.some({block, block + 1}), upright, prefetcher);
-    turn_into<N>({reinterpret_cast<std::byte*>(upright), 0, sizeof(upright), 1}, sink, nothing);
+    PanelSink staging{upright};
+    decode_into<N>(coded.some({block, block + 1}), staging, prefetcher);
+    transpose_into<N>({reinterpret_cast<std::byte*>(upright), 0, sizeof(upright), 1}, sink, nothing);
   }
 }
 
+template <int N, class Sink>
+KT_INLINE void pack_into(const CodedBlocks& weights, bool transposed, Sink& sink, Prefetcher& prefetcher) {
+  if (weights.code == Code::kBf16) return transpose_into<N>(weights.blocks, sink, prefetcher);
+  if (transposed) return decode_transposed_into<N>(weights, sink, prefetcher);
+  decode_into<N>(weights, sink, prefetcher);
+}
+
 template <int N>
-void decode_turned(const CodedBlocks& coded, Bf16* panel, Prefetcher& prefetcher) {
+void pack_blocks(const CodedBlocks& weights, bool transposed, Bf16* panel, Prefetcher& prefetcher) {
   PanelSink sink{panel};
-  decode_turned_into<N>(coded, sink, prefetcher);
+  pack_into<N>(weights, transposed, sink, prefetcher);
 }
 
 }  // namespace

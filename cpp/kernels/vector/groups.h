@@ -23,7 +23,7 @@ KT_INLINE Floats<N> load_scales(ScaleType type, const std::byte* from) {
   if (type == ScaleType::kBf16) return load<N>(reinterpret_cast<const Bf16*>(from));
   if (type == ScaleType::kF32) return read<Floats<N>>(from);
   if (type == ScaleType::kE8M0) return bits<Floats<N>>(load_bytes<N>(from) << 23);
-  const Words<N> half = widen<N>(read<Halves<N>>(from));
+  const Words<N> half = widen<N>(read<Shorts<N>>(from));
   const Words<N> magnitude = half & 0x7fff;
   const auto subnormal = bits<Words<N>>(to_floats<N>(magnitude) * 0x1p-24F);
   const Words<N> value = bits<Ints<N>>(magnitude) < 0x400 ? subnormal : (magnitude << 13) + (112 << 23);
@@ -42,11 +42,18 @@ constexpr int kFusedLanes = 8;
 template <int N>
 constexpr bool kRoundsByMultiplying = N == kFusedLanes;
 
-// One record, ready for the decoders.
-struct alignas(kCacheLine) Group {
+// One record, ready for the decoders. They hold one pointer, to a row's scale, and find the rest of the row from there.
+struct alignas(kPanel * sizeof(float)) Group {
   float scales[kPanel];
   std::uint32_t zero_points[kPanel];
   float rounding[2][kPanel];  // the scales times kRounding, if a panel is wanted and kRoundsByMultiplying
+
+  KT_INLINE void set_default_zero_points() { __builtin_memset(zero_points, 8, sizeof(zero_points)); }
+
+  KT_INLINE static const std::uint32_t* zero_point_of(const float* scale) {
+    return reinterpret_cast<const std::uint32_t*>(scale + kPanel);
+  }
+  KT_INLINE static const float* rounding_of(const float* scale, int i) { return scale + (2 + i) * kPanel; }
 };
 
 constexpr float kRounding[2] = {65535, 65536};
@@ -56,20 +63,48 @@ struct Scale {
   Floats<N> value;
   Floats<N> rounding[2];
 
-  // `get(values)` picks from an array of the group. What is never used is never loaded.
-  template <class Get>
-  KT_INLINE static Scale of(const Group& group, const Get& get) {
-    if constexpr (kRoundsByMultiplying<N>) return {get(group.scales), {get(group.rounding[0]), get(group.rounding[1])}};
-    return {get(group.scales), {}};
+  // What is never used is never loaded.
+  KT_INLINE static Scale of(const float* scale, const auto& get) {
+    if constexpr (kRoundsByMultiplying<N>)
+      return {get(scale), {get(Group::rounding_of(scale, 0)), get(Group::rounding_of(scale, 1))}};
+    return {get(scale), {}};
+  }
+
+  KT_INLINE static Scale of_rows(const float* first) {
+    return of(first, [](const float* values) KT_LAMBDA { return load<N>(values); });
+  }
+
+  KT_INLINE static Scale of_row(const float* scale) {
+    return of(scale, [](const float* value) KT_LAMBDA { return splat<Floats<N>>(*value); });
   }
 };
+
+template <int N, bool ForPanel>
+KT_INLINE void load_group(const Records& records, const std::byte* record, float unit, Group& group) {
+  const ScaleType type = records.type;
+  const auto put = [&group](Index row, Floats<N> scales) KT_LAMBDA {
+    write(group.scales + row, scales);
+    if constexpr (ForPanel && kRoundsByMultiplying<N>) {
+      for (int i = 0; i < 2; ++i) write(group.rounding[i] + row, scales * kRounding[i]);
+    }
+  };
+  if (!records.per_row) {
+    const auto scale = splat<Floats<N>>(load_scales<1>(type, record)[0] * unit);
+    for (Index row = 0; row < kPanel; row += N) put(row, scale);
+    return;
+  }
+  for (Index row = 0; row < kPanel; row += N) put(row, load_scales<N>(type, record + row * size_of(type)) * unit);
+  for (Index row = 0; records.zero_points && row < kPanel; row += N) {
+    write(group.zero_points + row, load_bytes<N>(record + kPanel * size_of(type) + row) * 0x01010101);
+  }
+}
 
 // Walks along the depth of some blocks, a stretch of one group and one block at a time.
 template <int N, bool ForPanel>
 class GroupWalk {
  public:
   KT_INLINE GroupWalk(const Records& records, float unit) : records_(records), unit_(unit) {
-    for (Index row = 0; row < kPanel; row += N) write(group_.zero_points + row, splat<Words<N>>(0x08080808U));
+    group_.set_default_zero_points();
     record_ = records.at(0);
     left_ = first_left_ = records.group_columns - records.first_column % records.group_columns;
     column_record_ = record_;
@@ -97,27 +132,7 @@ class GroupWalk {
   }
 
  private:
-  [[gnu::noinline]] void load_record() {
-    const std::byte* const record = loaded_ = record_;
-    const ScaleType type = records_.type;
-    const float unit = unit_;
-    const auto put = [this](Index row, Floats<N> scales) KT_LAMBDA {
-      write(group_.scales + row, scales);
-      if constexpr (ForPanel && kRoundsByMultiplying<N>) {
-        for (int i = 0; i < 2; ++i) write(group_.rounding[i] + row, scales * kRounding[i]);
-      }
-    };
-    if (!records_.per_row) {
-      const auto scale = splat<Floats<N>>(load_scales<1>(type, record)[0] * unit);
-      for (Index row = 0; row < kPanel; row += N) put(row, scale);
-      return;
-    }
-    for (Index row = 0; row < kPanel; row += N) put(row, load_scales<N>(type, record + row * size_of(type)) * unit);
-    if (!records_.zero_points) return;
-    for (Index row = 0; row < kPanel; row += N) {
-      write(group_.zero_points + row, load_bytes<N>(record + kPanel * size_of(type) + row) * 0x01010101);
-    }
-  }
+  [[gnu::noinline]] void load_record() { load_group<N, ForPanel>(records_, loaded_ = record_, unit_, group_); }
 
   Group group_;
   Records records_;

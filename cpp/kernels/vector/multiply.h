@@ -102,11 +102,12 @@ KT_INLINE void with_height(Index height, const Body& body) {
 // Whether the left side is worth prefetching. Tiers that multiply pairs outrun anything but L2, which it has often
 // left by the time that the next panel needs it. The others gain only once it is far beyond L2.
 template <class Tier>
-KT_INLINE bool outruns_left_side(const Gemm& gemm) {
+KT_INLINE bool outruns_left_side(const PanelProduct& product) {
   constexpr Index kManyRows = 40;
   constexpr Index kManyFloats = Index{1} << 19;
-  if constexpr (std::is_same_v<typename Tier::Operand, Bf16>) return gemm.rows >= kManyRows || gemm.width < kPanel;
-  return gemm.rows * gemm.strip_depth >= kManyFloats && gemm.width == kPanel;
+  if constexpr (std::is_same_v<typename Tier::Operand, Bf16>)
+    return product.rows >= kManyRows || product.width < kPanel;
+  return product.rows * product.whole_depth >= kManyFloats && product.width == kPanel;
 }
 
 // A tile's loop over the depth is a `Walk`. It calls `step(i)` for pair i from `k` on, and moves `k` over at least
@@ -129,11 +130,12 @@ template <class Tier>
 constexpr int kUnrolled = std::is_same_v<typename Tier::Operand, Bf16> ? 4 : 2;
 
 // Over whole blocks, prefetching `Lines` cache lines for each pair. More than one means few rows and so shallow steps,
-// whose weights can go straight to L1.
+// whose weights can go straight to L1. Zen 5 falls far behind on scattered blocks with any other hint.
 template <class Tier, int Lines, bool FullWidth = true>
 struct PrefetchingWalk {
   static constexpr bool kFullWidth = FullWidth;
   static constexpr bool kByBlocks = true;
+  static constexpr bool kToL1 = Lines > 1 || std::is_same_v<typename Tier::Operand, Bf16>;
 
   Prefetcher& prefetcher;
 
@@ -144,7 +146,7 @@ struct PrefetchingWalk {
       for (int pair = 0; pair < kUnrolled<Tier>; ++pair) {
         KT_UNROLL
         for (int line = 0; line < Lines; ++line) {
-          (Lines > 1 ? prefetch_to_l1 : prefetch_to_l2)(run.address + (pair * Lines + line) * kCacheLine);
+          (kToL1 ? prefetch_to_l1 : prefetch_to_l2)(run.address + (pair * Lines + line) * kCacheLine);
         }
         step(pair);
       }
@@ -155,9 +157,15 @@ struct PrefetchingWalk {
   }
 };
 
+// On Zen 5 a tile that starts by loading c waits about 70 cycles behind the stores of the tile before. Adding c at the
+// end uses idle units there, and makes shallow steps nearly free.
+template <class Tier>
+constexpr bool kAddsLast = std::is_same_v<typename Tier::Operand, Bf16>;
+
 // Tiles of R rows by V vectors, across `panel`, which stands in for the product's own. An FP32 one has the full width.
 template <class Tier, int R, int V, class Weight, class Walk>
-[[gnu::noinline]] void multiply_tiles(const Gemm& gemm, const Weight* panel, Tiles tiles, const Walk& first_walk) {
+[[gnu::noinline]] void multiply_tiles(const PanelProduct& product, const Weight* panel, Tiles tiles,
+                                      const Walk& first_walk) {
   using Operand = typename Tier::Operand;
   constexpr Index kLanes = Tier::kLanes;
   // The inner loop needs every register, so the rest of the state stays in memory. GCC would park it in vector
@@ -170,21 +178,25 @@ template <class Tier, int R, int V, class Weight, class Walk>
     float* c;
     Index a_stride, c_stride, depth, width, rows, row, end, column;
     bool accumulate, fetches;
+    LineQueue* queue;
+    Index queue_pace;
   } at{first_walk,
        panel,
-       static_cast<const Operand*>(gemm.a.data),
-       gemm.a.index,
-       static_cast<float*>(gemm.c.data) + tiles.row * gemm.c.stride,
-       gemm.a.stride,
-       gemm.c.stride,
-       gemm.depth,
-       gemm.width,
-       gemm.rows,
+       static_cast<const Operand*>(product.a.data),
+       product.a.index,
+       static_cast<float*>(product.c.data) + tiles.row * product.c.stride,
+       product.a.stride,
+       product.c.stride,
+       product.depth,
+       product.width,
+       product.rows,
        tiles.row,
        tiles.row + tiles.count * R,
        0,
-       gemm.accumulate,
-       outruns_left_side<Tier>(gemm)};
+       product.accumulate,
+       outruns_left_side<Tier>(product),
+       product.queue,
+       product.queue_pace};
   const auto forget = [&at]() KT_LAMBDA { asm volatile("" : "+m"(at)); };
   const auto for_each_row = [&at](Index first, Index column, const auto& body) KT_LAMBDA {
     const Index stride = at.a_stride;
@@ -222,8 +234,10 @@ template <class Tier, int R, int V, class Weight, class Walk>
         for (int v = 0; v < V; ++v) body(sums[r][v], c + v * kLanes);
       }
     };
-    if (at.accumulate) {
+    if (at.accumulate && !kAddsLast<Tier>) {
       for_each_sum([](auto& sum, const float* c) KT_LAMBDA { sum = load<kLanes>(c); });
+    } else if (at.accumulate) {
+      for_each_sum([](auto& sum, const float*) KT_LAMBDA { sum = Floats<kLanes>{}; });
     } else {
       for_each_sum([](auto& sum, const float* c) KT_LAMBDA {
         sum = Floats<kLanes>{};
@@ -234,14 +248,15 @@ template <class Tier, int R, int V, class Weight, class Walk>
     Index k = 0;
     do {
       forget();
+      if (at.queue_pace > 0) at.queue->fetch(at.queue_pace);
       if (Walk::kByBlocks && at.fetches) {
         // The tile below, or the first one of the next call. The tiles across a panel share the block's lines.
-        constexpr Index kShare = Walk::kFullWidth ? V * kLanes : kPanel;
+        constexpr Index kColumns = Walk::kFullWidth ? V * kLanes : kPanel;
         const bool last = at.row + R == at.rows;
-        const Index column = k + (last ? at.depth : 0) + (kShare < kPanel ? at.column : 0);
+        const Index column = k + (last ? at.depth : 0) + (kColumns < kPanel ? at.column : 0);
         for_each_row(last ? 0 : lesser(at.row + R, at.rows - R), column, [](int, const Operand* start) KT_LAMBDA {
           KT_UNROLL
-          for (Index i = 0; i < kShare; i += kCacheLine / sizeof(Operand)) {
+          for (Index i = 0; i < kColumns; i += kCacheLine / sizeof(Operand)) {
             (std::is_same_v<Operand, Bf16> ? prefetch_to_l1 : prefetch_to_l2)(start + i);
           }
         });
@@ -252,7 +267,11 @@ template <class Tier, int R, int V, class Weight, class Walk>
       });
       forget();
     } while (k != at.depth);
-    for_each_sum([](const auto& sum, float* c) KT_LAMBDA { store(c, sum); });
+    if (at.accumulate && kAddsLast<Tier>) {
+      for_each_sum([](const auto& sum, float* c) KT_LAMBDA { store(c, sum + load<kLanes>(c)); });
+    } else {
+      for_each_sum([](const auto& sum, float* c) KT_LAMBDA { store(c, sum); });
+    }
 
     if constexpr (!kOneColumn) {
       at.column += V * kLanes;
@@ -278,45 +297,46 @@ template <class Tier>
 constexpr int kNarrowRows = kNarrowVectors<Tier> == 1 ? 8 : Tier::kRows;
 
 template <class Tier, class Weight, class Walk>
-KT_INLINE void multiply_wide(const Gemm& gemm, const Weight* panel, Tiles tiles, Walk walk) {
+KT_INLINE void multiply_wide(const PanelProduct& product, const Weight* panel, Tiles tiles, Walk walk) {
   with_height<1, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
-    multiply_tiles<Tier, R, wide_vectors<Tier>(R)>(gemm, panel, tiles, walk);
+    multiply_tiles<Tier, R, wide_vectors<Tier>(R)>(product, panel, tiles, walk);
   });
 }
 
 // For a panel of whole blocks.
 template <class Tier, class Weight>
-void multiply_prefetching(const Gemm& gemm, const Weight* panel, Tiles tiles, Prefetcher& prefetcher) {
+void multiply_prefetching(const PanelProduct& product, const Weight* panel, Tiles tiles, Prefetcher& prefetcher) {
   // An FP32 panel shares the prefetching with the pass that wrote it.
   constexpr int kMostLines = std::is_same_v<Weight, float> ? 2 : 4;
   if (prefetcher.step() <= kCacheLine) {
-    multiply_wide<Tier>(gemm, panel, tiles, PrefetchingWalk<Tier, 1>{prefetcher});
+    multiply_wide<Tier>(product, panel, tiles, PrefetchingWalk<Tier, 1>{prefetcher});
   } else if (prefetcher.step() <= 2 * kCacheLine) {
-    multiply_wide<Tier>(gemm, panel, tiles, PrefetchingWalk<Tier, 2>{prefetcher});
+    multiply_wide<Tier>(product, panel, tiles, PrefetchingWalk<Tier, 2>{prefetcher});
   } else {
-    multiply_wide<Tier>(gemm, panel, tiles, PrefetchingWalk<Tier, kMostLines>{prefetcher});
+    multiply_wide<Tier>(product, panel, tiles, PrefetchingWalk<Tier, kMostLines>{prefetcher});
   }
 }
 
 template <class Tier>
-void multiply(const Gemm& gemm, Prefetcher& prefetcher) {
-  if (gemm.rows == 0) return;
-  const Tiling tiling = gemm.width == kPanel ? Tiling(gemm.rows, Tier::kRows) : Tiling(gemm.rows, kNarrowRows<Tier>);
+void multiply(const PanelProduct& product, Prefetcher& prefetcher) {
+  if (product.rows == 0) return;
+  const Tiling tiling =
+      product.width == kPanel ? Tiling(product.rows, Tier::kRows) : Tiling(product.rows, kNarrowRows<Tier>);
   tiling.for_each({0, tiling.count()}, [&](Tiles tiles) KT_LAMBDA {
-    const bool whole_blocks = gemm.depth % kPanel == 0;
-    if (gemm.width < kPanel) {
+    const bool whole_blocks = product.depth % kPanel == 0;
+    if (product.width < kPanel) {
       with_height<1, kNarrowRows<Tier>>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
         if (whole_blocks) {
-          multiply_tiles<Tier, R, kNarrowVectors<Tier>>(gemm, gemm.panel, tiles,
+          multiply_tiles<Tier, R, kNarrowVectors<Tier>>(product, product.panel, tiles,
                                                         PrefetchingWalk<Tier, 1, false>{prefetcher});
         } else {
-          multiply_tiles<Tier, R, kNarrowVectors<Tier>>(gemm, gemm.panel, tiles, PlainWalk());
+          multiply_tiles<Tier, R, kNarrowVectors<Tier>>(product, product.panel, tiles, PlainWalk());
         }
       });
     } else if (!whole_blocks) {
-      multiply_wide<Tier>(gemm, gemm.panel, tiles, PlainWalk());
+      multiply_wide<Tier>(product, product.panel, tiles, PlainWalk());
     } else {
-      multiply_prefetching<Tier>(gemm, gemm.panel, tiles, prefetcher);
+      multiply_prefetching<Tier>(product, product.panel, tiles, prefetcher);
     }
   });
 }

@@ -9,12 +9,12 @@ namespace {
 
 // BF16 values in the low halves of words.
 template <int N>
-KT_INLINE Words<N> load_halves(const Bf16* from) {
-  return widen<N>(read<Halves<N>>(from));
+KT_INLINE Words<N> load_bf16_bits(const Bf16* from) {
+  return widen<N>(read<Shorts<N>>(from));
 }
 
 template <int N>
-KT_INLINE Words<N> load_halves(const float* from) {
+KT_INLINE Words<N> load_bf16_bits(const float* from) {
   return round_to_bf16<N>(load<N>(from));
 }
 
@@ -31,14 +31,20 @@ struct EveryOther {
 
 template <int N>
 KT_INLINE Words<N> load_pairs(const float* from) {
-  const Words<N> first = load_halves<N>(from);
-  const Words<N> second = load_halves<N>(from + N);
+  const Words<N> first = load_bf16_bits<N>(from);
+  const Words<N> second = load_bf16_bits<N>(from + N);
   if constexpr (N == 1) {
     return first | second << 16;
   } else {
     return shuffle<EveryOther<0>>(first, second) | shuffle<EveryOther<1>>(first, second) << 16;
   }
 }
+
+// Lanes of two vectors in turns, from the lower or the upper half of each.
+template <int Count, bool Upper>
+struct Zip {
+  static constexpr int of(int lane) { return lane / 2 + (Upper ? Count / 2 : 0) + (lane & 1) * Count; }
+};
 
 KT_INLINE Bf16* pair_at(const Packing& packing, Index pair, Index column) {
   return packing.panel + 2 * (pair * packing.padded_width + column);
@@ -59,9 +65,22 @@ void pack_rows(const Packing& arguments) {
       const T* even = packing.source.row<T>(step);
       const T* odd = step + 1 < packing.depth ? packing.source.row<T>(step + 1) : nullptr;
       Bf16* to = pair_at(packing, step / 2, 0);
-      cover<N>({0, packing.width}, [=]<int L>(Lanes<L>, Index column) KT_LAMBDA {
-        const Words<L> low = load_halves<L>(even + column);
-        write(to + 2 * column, odd != nullptr ? low | load_halves<L>(odd + column) << 16 : low);
+      Range rest{0, packing.width};
+      const auto zip = [&]<int L>(Lanes<L>) KT_LAMBDA {
+        for (; rest.size() >= 2 * L; rest.begin += 2 * L) {
+          const auto low = read<Shorts<2 * L>>(even + rest.begin);
+          const auto high = read<Shorts<2 * L>>(odd + rest.begin);
+          write(to + 2 * rest.begin, shuffle<Zip<2 * L, false>>(low, high));
+          write(to + 2 * (rest.begin + L), shuffle<Zip<2 * L, true>>(low, high));
+        }
+      };
+      if (std::is_same_v<T, Bf16> && odd != nullptr) {
+        zip(Lanes<N>());
+        if constexpr (N > 8) zip(Lanes<8>());
+      }
+      cover<N>(rest, [=]<int L>(Lanes<L>, Index column) KT_LAMBDA {
+        const Words<L> low = load_bf16_bits<L>(even + column);
+        write(to + 2 * column, odd != nullptr ? low | load_bf16_bits<L>(odd + column) << 16 : low);
       });
     }
   });
@@ -84,7 +103,7 @@ void pack_columns(const Packing& packing) {
     });
     if (packing.depth % 2 == 0) return;
     for (Index column = 0; column < packing.width; ++column) {
-      write(pair_at(packing, pairs, column), load_halves<1>(packing.source.row<T>(column) + 2 * pairs));
+      write(pair_at(packing, pairs, column), load_bf16_bits<1>(packing.source.row<T>(column) + 2 * pairs));
     }
   });
 }

@@ -98,7 +98,7 @@ KT_INLINE float store_scale(ScaleType type, float scale, std::byte* to) {
 }
 
 template <int N>
-KT_INLINE void write_low_bytes(std::uint8_t* to, Halves<N> halves) {
+KT_INLINE void write_low_bytes(std::uint8_t* to, Shorts<N> halves) {
   write(to, __builtin_convertvector(halves, typename VectorOf<std::uint8_t, N>::Type));
 }
 
@@ -141,7 +141,7 @@ bool quantise(const Quantising& arguments) {
     auto* codes = job.codes.row<std::uint8_t>(row);
     codes[job.columns] = 0;
     for (Index column = 0; column < job.columns; column += Index{4} * N) {
-      const auto pairs = read<Halves<2 * N>>(codes + column);
+      const auto pairs = read<Shorts<2 * N>>(codes + column);
       write_low_bytes<2 * N>(codes + column / 2, pairs | pairs >> 4);
     }
   }

@@ -23,7 +23,7 @@ void copy(Rows from, Rows to, Index rows, Index columns, Index padded_columns, f
         __builtin_memcpy(target, source, columns * sizeof(To));
       } else {
         cover<N>({0, columns}, [=]<int L>(Lanes<L>, Index column)
-                                   KT_LAMBDA { store(target + column, load<L>(source + column) * scale); });
+                                   KT_LAMBDA { store_flushing(target + column, load<L>(source + column) * scale); });
       }
       if (padded_columns > columns) __builtin_memset(target + columns, 0, (padded_columns - columns) * sizeof(To));
     }
@@ -39,7 +39,7 @@ void transpose(Rows from, Rows to, Index rows, Index columns) {
       for (int i = 0; i < L; ++i) square[i] = load<L>(from.row<From>(row + i) + column);
       transpose_square(square);
       KT_UNROLL
-      for (int i = 0; i < L; ++i) store(to.row<To>(column + i) + row, square[i]);
+      for (int i = 0; i < L; ++i) store_flushing(to.row<To>(column + i) + row, square[i]);
     });
   });
 }

@@ -13,7 +13,6 @@
 #endif
 
 #define KT_UNROLL _Pragma("GCC unroll 32")
-#define KT_LAMBDA __attribute__((always_inline))
 
 namespace kt::vector {
 namespace {
@@ -28,7 +27,7 @@ using Floats = typename VectorOf<float, N>::Type;
 template <int N>
 using Words = typename VectorOf<std::uint32_t, N>::Type;
 template <int N>
-using Halves = typename VectorOf<std::uint16_t, N>::Type;
+using Shorts = typename VectorOf<std::uint16_t, N>::Type;
 
 template <int N>
 using Lanes = std::integral_constant<int, N>;
@@ -78,28 +77,28 @@ KT_INLINE V shuffle(V a, V b) {
 
 // GCC splits these two conversions into halves unless it is given the instruction.
 template <int N>
-KT_INLINE Words<N> widen(Halves<N> halves) {
+KT_INLINE Words<N> widen(Shorts<N> shorts) {
 #ifdef __AVX512F__
-  if constexpr (N == 16) return bits<Words<N>>(_mm512_maskz_cvtepu16_epi32(0xffff, bits<__m256i>(halves)));
+  if constexpr (N == 16) return bits<Words<N>>(_mm512_maskz_cvtepu16_epi32(0xffff, bits<__m256i>(shorts)));
 #endif
 #ifdef __AVX2__
-  if constexpr (N == 8) return bits<Words<N>>(_mm256_cvtepu16_epi32(bits<__m128i>(halves)));
+  if constexpr (N == 8) return bits<Words<N>>(_mm256_cvtepu16_epi32(bits<__m128i>(shorts)));
 #endif
-  return __builtin_convertvector(halves, Words<N>);
+  return __builtin_convertvector(shorts, Words<N>);
 }
 
 template <int N>
-KT_INLINE Halves<N> narrow(Words<N> words) {
+KT_INLINE Shorts<N> narrow(Words<N> words) {
 #ifdef __AVX512F__
-  if constexpr (N == 16) return bits<Halves<N>>(_mm512_maskz_cvtepi32_epi16(0xffff, bits<__m512i>(words)));
+  if constexpr (N == 16) return bits<Shorts<N>>(_mm512_maskz_cvtepi32_epi16(0xffff, bits<__m512i>(words)));
 #endif
 #ifdef __AVX2__
   if constexpr (N == 8) {
     const auto both = bits<__m256i>(words);
-    return bits<Halves<N>>(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+    return bits<Shorts<N>>(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
   }
 #endif
-  return __builtin_convertvector(words, Halves<N>);
+  return __builtin_convertvector(words, Shorts<N>);
 }
 
 // BF16 values in the low halves of words.
@@ -117,7 +116,7 @@ KT_INLINE Floats<N> load(const float* from) {
 
 template <int N>
 KT_INLINE Floats<N> load(const Bf16* from) {
-  return bits<Floats<N>>(widen<N>(read<Halves<N>>(from)) << 16);
+  return bits<Floats<N>>(widen<N>(read<Shorts<N>>(from)) << 16);
 }
 
 template <class V>
@@ -175,7 +174,7 @@ KT_INLINE float sum_lanes(Floats<N> values) {
 template <int N>
 constexpr int kNarrower = N > 4 ? N / 2 : 1;
 
-// Calls `body(Lanes<n>, i)` on pieces that cover `range`.
+// Calls `body(Lanes<n>, i)` on vectors that cover `range`.
 template <int N, class Body>
 KT_INLINE void cover(Range range, const Body& body) {
   for (; range.size() >= N; range.begin += N) body(Lanes<N>(), range.begin);

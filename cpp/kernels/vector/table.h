@@ -5,24 +5,14 @@
 #include "kernels/vector/decode.h"
 #include "kernels/vector/multiply.h"
 #include "kernels/vector/multiply_codes.h"
-#include "kernels/vector/multiply_turning.h"
-#include "kernels/vector/multiply_widening.h"
+#include "kernels/vector/multiply_packing.h"
+#include "kernels/vector/multiply_pipelined.h"
 #include "kernels/vector/pack.h"
 #include "kernels/vector/quantise.h"
 #include "kernels/vector/rows.h"
 
 namespace kt::vector {
 namespace {
-
-// Deep steps start and end a tile less often. With few rows, writing a panel to scratch is much of the work, and it
-// matters more that the panel stays in L1, unless narrow vectors decode it too slowly for that to show. So it does for
-// a few tiles, which may walk the panel several times.
-template <class Tier>
-Index depth_step(Index rows, PanelSource source) {
-  if (source == PanelSource::kInPlace) return rows <= 3 * Tier::kRows ? 2 * kPanel : kMaxDepthStep;
-  if (rows > 8 * Tier::kRows || (source == PanelSource::kDecoded && Tier::kLanes < 16)) return kMaxDepthStep;
-  return rows > 4 * Tier::kRows ? 8 * kPanel : 2 * kPanel;
-}
 
 // The table of a tier that has only vectors. See multiply.h for what `Tier` holds.
 template <class Tier>
@@ -34,16 +24,14 @@ constexpr Kernels make_table(const char* name) {
       .operand = std::is_same_v<Operand, Bf16> ? DType::kBf16 : DType::kF32,
       .depth_multiple = 2,
       .takes_index = true,
+      .tile = {Tier::kRows, Index{Tier::kVectors} * kLanes},
       .multiply = multiply<Tier>,
       .passes = passes<Tier>,
-      .depth_step = depth_step<Tier>,
-      .turn = turn<kLanes>,
-      .decode = decode<kLanes>,
-      .decode_turned = decode_turned<kLanes>,
       .multiply_codes = multiply_codes<kLanes>,
-      .quantise = quantise<kLanes>,
+      .pack_blocks = pack_blocks<kLanes>,
       .pack_rows = pack_rows<kLanes>,
       .pack_columns = pack_columns<kLanes>,
+      .quantise = quantise<kLanes>,
       .copy = copy<kLanes>,
       .transpose = transpose<kLanes>,
       .drop = drop<kLanes>,
@@ -52,13 +40,8 @@ constexpr Kernels make_table(const char* name) {
       .activate_backward = activate_backward<kLanes, Operand>,
       .peak = peak<Tier>,
   };
-  if constexpr (std::is_same_v<Operand, Bf16>) {
-    kernels.multiply_turning = multiply_turning<Tier>;
-    kernels.turning_step = turning_step<Tier>;
-  } else if constexpr (requires { Tier::widens_ahead(); }) {
-    kernels.multiply_widening = multiply_widening<Tier>;
-    kernels.widening_step = widening_step<Tier>;
-  }
+  if constexpr (std::is_same_v<Operand, Bf16>) kernels.multiply_pipelined = multiply_pipelined<Tier>;
+  if constexpr (kLanes > 4) kernels.multiply_packing = multiply_packing<Tier>;
   return kernels;
 }
 

@@ -43,14 +43,14 @@ Values matmul(const Values& a, const Values& b, Index rows, Index depth) {
 
 using OneDnn = TierTest;
 
-TEST_P(OneDnn, AgreesOnPackedAndOnTurnedWeights) {
+TEST_P(OneDnn, AgreesOnPackedAndOnTransposedWeights) {
   const KernelScope scope(tier());
   Random random(3);
   for (const auto& [rows, depth] : {std::pair<Index, Index>{1, kMaxDepthStep}, {19, 5 * kPanel}, {70, 2 * kPanel}}) {
-    const Values a = random.bf16(round_up(rows, kRowMultiple) * depth);
+    const Values a = random.bf16(rows * depth);
     const Values b = random.bf16(depth * kPanel);
     const Values wanted = matmul(a, b, rows, depth);
-    const Tensor left(tier().operand, {round_up(rows, kRowMultiple), depth}, a);
+    const Tensor left(tier().operand, {rows, depth}, a);
     const auto error_with = [&, rows = rows, depth = depth](const Tensor& panel) {
       const Tensor c(DType::kF32, {rows, kPanel});
       Prefetcher nothing;
@@ -70,10 +70,10 @@ TEST_P(OneDnn, AgreesOnPackedAndOnTurnedWeights) {
       tier().pack_columns(
           {backward_weights.rows().from(out), kPanel, kPanel, packed.as<Bf16>() + out * kPanel, kPanel, kPanel});
     }
-    const Tensor turned(DType::kBf16, {depth * kPanel});
+    const Tensor panel(DType::kBf16, {depth * kPanel});
     Prefetcher nothing;
-    tier().turn(blocks_of(packed, depth / kPanel), turned.as<Bf16>(), nothing);
-    EXPECT_LT(error_with(turned), 2e-6) << rows;
+    tier().pack_blocks({blocks_of(packed, depth / kPanel)}, true, panel.as<Bf16>(), nothing);
+    EXPECT_LT(error_with(panel), 2e-6) << rows;
   }
 }
 

@@ -20,6 +20,9 @@ inline Values transposed(const Values& matrix, Index rows, Index columns) {
   return result;
 }
 
+// Of row-major matrices.
+Values product_of(const Values& a, const Values& b, Index depth);
+
 inline Blocks blocks_of(const Tensor& weights, Index count, Index blocks_apart = 1) {
   constexpr Index kBytes = kBlockElements * sizeof(Bf16);
   return {weights.as<std::byte>(), blocks_apart * kBytes, kBytes, count};

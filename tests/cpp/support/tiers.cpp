@@ -1,5 +1,7 @@
 #include "kernels/tiers.h"
 
+#include <list>
+
 #include "kernels/tables.h"
 #include "runtime/cpu.h"
 #include "wide/tables.h"
@@ -27,13 +29,36 @@ const Kernels* emulated_amx() {
 #endif
 
 std::vector<const Kernels*> tiers_under_test() {
-  std::vector<const Kernels*> tiers = available_tiers();
+  static const std::vector<const Kernels*> all = [] {
+    static std::list<Kernels> variants;
+    std::vector<const Kernels*> tiers;
+    [[maybe_unused]] const auto add = [&](bool runs, const char* name, const Kernels& base,
+                                          const Int16Kernels* int16 = nullptr) {
+      if (!runs) return;
+      Kernels& variant = variants.emplace_back(base);
+      variant.name = name;
+      variant.int16 = int16;
+      tiers.push_back(&variant);
+    };
 #ifdef __x86_64__
-  if (emulated_amx() != nullptr) tiers.push_back(emulated_amx());
-  if (cpu_has_avx2() && !cpu_has_avx512()) tiers.push_back(&kWideKernels);
-  if (cpu_has_avx2() && !cpu_has_avx512_bf16()) tiers.push_back(&kWideBf16Kernels);
+    if (cpu_has_amx() && request_amx() == nullptr) tiers.push_back(&tier_named("amx"));
+    if (emulated_amx() != nullptr) tiers.push_back(emulated_amx());
+    const bool vnni = cpu_has_avx512_vnni();
+    add(cpu_has_avx512_bf16(), "avx512_bf16", kAvx512Bf16Kernels);
+    add(cpu_has_avx512_bf16() && vnni, "avx512_bf16_int16", kAvx512Bf16Kernels, &kAvx512VnniInt16Kernels);
+    add(cpu_has_avx512(), "avx512", kAvx512Kernels);
+    add(vnni, "avx512_int16", kAvx512Kernels, &kAvx512VnniInt16Kernels);
+    add(cpu_has_avx2(), "avx2", kAvx2Kernels);
+    add(cpu_has_avx2(), "avx2_int16", kAvx2Kernels, &kAvx2Int16Kernels);
+    add(cpu_has_avx_vnni(), "avx2_vnni", kAvx2Kernels, &kAvxVnniInt16Kernels);
+    add(cpu_has_avx2() && !cpu_has_avx512(), "wide", kWideKernels);
+    add(cpu_has_avx2() && !cpu_has_avx512_bf16(), "wide_bf16", kWideBf16Kernels);
+    add(cpu_has_avx2() && !vnni, "wide_int16", kWideBf16Kernels, &kWideInt16Kernels);
 #endif
-  return tiers;
+    tiers.push_back(&kPortableKernels);
+    return tiers;
+  }();
+  return all;
 }
 
 }  // namespace kt::test

@@ -9,7 +9,7 @@
 
 namespace kt::test {
 
-// The tiers of this CPU, and stand-ins for those that it lacks.
+// The tiers of this CPU, with each kind of product that it has, and stand-ins for those that it lacks.
 std::vector<const Kernels*> tiers_under_test();
 
 // The AMX tier under the emulator, on x86. Null on a CPU that has AMX, or lacks AVX2.

@@ -2,6 +2,7 @@
 
 #ifdef __x86_64__
 
+#include "kernels/vector/int16.h"
 #include "kernels/vector/table.h"
 
 namespace kt::test {
@@ -12,8 +13,6 @@ struct Wide {
   static constexpr int kLanes = 16;
   static constexpr int kRows = 6;
   static constexpr int kVectors = 4;
-
-  static bool widens_ahead() { return true; }
 };
 
 struct WideBf16 : Wide {
@@ -28,8 +27,21 @@ struct WideBf16 : Wide {
   }
 };
 
+struct WideInt16 {
+  using Sum = vector::Words<16>;
+  static constexpr int kLanes = 16;
+  static constexpr int kRows = 12;
+  static constexpr int kVectors = 2;
+
+  [[gnu::noinline]] static void dot(int /*number*/, Sum& sum, Sum a, Sum b) {
+    const auto high = [](Sum words) { return vector::bits<vector::Ints<kLanes>>(words) >> 16; };
+    sum += vector::bits<Sum>(high(a) * high(b)) + vector::bits<Sum>(high(a << 16) * high(b << 16));
+  }
+};
+
 }  // namespace
 
+constinit const Int16Kernels kWideInt16Kernels = vector::make_int16_table<WideInt16>();
 constinit const Kernels kWideKernels = vector::make_table<Wide>("wide");
 constinit const Kernels kWideBf16Kernels = vector::make_table<WideBf16>("wide_bf16");
 

@@ -5,6 +5,7 @@
 
 namespace kt::test {
 
+extern const Int16Kernels kWideInt16Kernels;
 extern const Kernels kWideKernels;
 extern const Kernels kWideBf16Kernels;
 

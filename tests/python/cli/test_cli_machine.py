@@ -32,6 +32,7 @@ def test_doctor_runs_as_a_module_and_describes_this_machine():
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     facts = {line[:14].strip(): line[14:] for line in lines}
     assert facts["tier"].startswith(f"{_core.isa()} (")
+    assert facts["products"] == _core.products()
     assert sorted(facts[f"pool {number}"][:10] for number in (0, 1)) == ["threads: 1", "threads: 2"]
     assert torch.__version__.partition("+")[0] in facts["versions"]
     assert {"CPU", "huge pages", "advice"} <= facts.keys()
@@ -42,6 +43,7 @@ def test_doctor_runs_as_a_module_and_describes_this_machine():
     [
         ({"tier": "portable"}, "No tuned tier"),
         ({"environment": {"KT_ISA": "avx2"}}, "KT_ISA"),
+        ({"environment": {"KT_PRODUCTS": "float"}}, "KT_PRODUCTS"),
         ({"environment": {"OMP_NUM_THREADS": "1"}}, "OMP_NUM_THREADS"),
         ({"flags": {"amx_bf16"}}, "has AMX"),
         ({"huge_pages": "never"}, "Huge pages"),

@@ -147,7 +147,7 @@ def test_a_store_into_a_mapped_layer_leaves_the_file_and_other_layers_alone(tmp_
 
 def test_each_pools_segment_is_first_written_and_read_on_its_node(tmp_path, monkeypatch):
     pools = [{"nodes": [1]}, {"nodes": [0]}]
-    machine = {"pins": True, "nodes": {0: [0, 1], 1: [2, 3]}, "pools": pools, "seats": [[0], [2]]}
+    machine = {"pins": True, "nodes": {0: [0, 1], 1: [2, 3]}, "pools": pools, "affinities": [[0], [2]]}
     thread, seen, packed = threading.local(), Counter(), fill(allocate())
     monkeypatch.setattr(_core, "describe_machine", lambda *_: machine)
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: setattr(thread, "cpus", tuple(cpus)))

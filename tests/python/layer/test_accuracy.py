@@ -68,8 +68,12 @@ def test_slots_that_are_not_here_contribute_zero():
 def test_every_epilogue_with_biases(epilogue):
     case = Case(epilogue=epilogue, has_bias=True, rank=16)
     if "clamped" in epilogue.kind:
-        # A clamp's gradient jumps, so a rounded adapter term would flip the elements that lie on the edge.
+        # A clamp's gradient jumps, so any rounding would flip the elements that lie on the edge.
         case.lora = {name: tensor for name, tensor in case.lora.items() if name.startswith("down")}
+        for name, limit in (("gate", epilogue.limit), ("up", epilogue.up_limit)):
+            values = torch.einsum("th,tkih->tki", case.x.double(), case.weights[name][case.ids].double())
+            on_edge = ((values + case.biases[name][case.ids]).abs() - limit).abs().lt(0.002).any(-1)
+            case.routing = case.routing.masked_fill(on_edge, 0)
     assert_close(case.run(case.pack(pools=2)), case.oracle())
 
 

@@ -37,14 +37,15 @@ def test_idle_experts_add_no_work():
 
 def test_ten_times_the_tokens_take_at_most_ten_times_the_work_and_memory():
     def figures(repeats):
-        case = Case(tokens=256 * repeats, **SIZES)
+        case = Case(tokens=8192 * repeats, **SIZES)  # enough that every buffer is large, and so counted
         case.ids = (torch.arange(2 * case.tokens) % 4).view(-1, 2)
         _core.release_recycled_memory()
         live = _core.recycled_memory()["live"]
         profile = profile_of(case)
         return profile.flops, profile.weight_bytes, profile.scratch_bytes + _core.recycled_memory()["peak"] - live
 
-    assert all(small < large <= 10 * small for small, large in zip(figures(1), figures(10), strict=True))
+    for small, large in zip(figures(1), figures(10), strict=True):
+        assert small < large <= 10 * small
 
 
 def test_skip_lora_does_none_of_the_adapters_backward_work():

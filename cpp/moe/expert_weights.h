@@ -3,9 +3,9 @@
 #include <memory>
 #include <vector>
 
+#include "gemm/coded_matrix.h"
+#include "moe/shape.h"
 #include "runtime/runtime.h"
-#include "weights/grid.h"
-#include "weights/shape.h"
 
 namespace kt {
 
@@ -15,7 +15,7 @@ inline constexpr int kPackedLayoutVersion = 2;
 // The one copy of a layer's frozen weights.
 //
 // Each pool holds, on its own node, a slice of whole panels of every expert's intermediate dimension: rows of gate and
-// up, columns of down. A slice is one allocation, with a Grid for each matrix. A BF16 block is [in / 2][out][2].
+// up, columns of down. A slice is one allocation, of packed matrices. Plain weights take none.
 class ExpertWeights {
  public:
   // Reserves the memory. Every matrix and bias must be stored before the weights are used.
@@ -25,6 +25,9 @@ class ExpertWeights {
   void store(Index expert, Projection projection, const View& matrix);
   // Keeps the codes and scales as they are.
   void store_codes(Index expert, Projection projection, const CodedMatrix& matrix);
+  // For a plain layer: `stack` is BF16 [experts, out, in], with a unit stride along its rows. It is neither copied nor
+  // checked for values that are not finite. It must outlive its use, and may change between calls.
+  void borrow(Projection projection, const View& stack);
   void store_bias(Index expert, Projection projection, const View& bias);
   // Into a dense BF16 [out, in].
   void unpack(Index expert, Projection projection, const View& matrix) const;
@@ -48,8 +51,8 @@ class ExpertWeights {
   int slice_count() const { return static_cast<int>(slices_.size()); }
   Range slice_panels(int pool) const { return slices_[pool].panels; }
 
-  // `panel` counts the product's columns across the whole matrix.
-  Strip strip(int pool, Index expert, Projection projection, Direction direction, Index panel) const;
+  // One pool's slice.
+  Matrix matrix(int pool, Index expert, Projection projection) const;
 
   // Padded to whole panels. Null if the layer has no biases.
   const float* bias(Index expert, Projection projection) const;
@@ -60,14 +63,14 @@ class ExpertWeights {
     Pages memory;
   };
 
-  Grid layout(Range panels, Projection projection) const;
+  Matrix sliced(const Matrix& whole, Range panels, Projection projection) const;
+  Matrix layout(Range panels, Projection projection) const;
   Index expert_bytes(Range panels) const;
-  Grid grid(int pool, Index expert, Projection projection) const;
   Queues block_rows(Index expert, Projection projection) const;
-  bool pack(Runtime::Lease& lease, Index expert, Projection projection, const View& matrix);
   void pack_codes(Runtime::Lease& lease, Index expert, Projection projection, const CodedMatrix& matrix);
   Index bias_offset(Index expert, Projection projection) const;
   void require_part(Index expert, Projection projection, bool is_bias) const;
+  void require_packed() const;
   void require_stored(Index expert, Projection projection, bool is_bias) const;
   void mark_stored(Index expert, Projection projection, bool is_bias, bool is_stored = true);
 
@@ -75,6 +78,7 @@ class ExpertWeights {
   std::shared_ptr<Runtime> runtime_;
   const Kernels* kernels_;
   std::vector<Slice> slices_;
+  std::array<View, 3> borrowed_;
   std::vector<float> biases_;
   std::vector<bool> stored_;  // [expert][projection][matrix, bias]
   Index missing_ = 0;

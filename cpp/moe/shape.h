@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/table.h"
+#include "gemm/matrix.h"
 
 namespace kt {
 
@@ -15,7 +15,6 @@ inline constexpr std::array kProjections{kGate, kUp, kDown};
 inline constexpr std::array kProjectionNames{"gate", "up", "down"};
 
 inline constexpr Index kMaxExperts = Index{1} << 16;
-inline constexpr Index kMaxFeatures = Index{1} << 17;
 
 struct ExpertShape {
   Index experts = 0;
@@ -24,6 +23,7 @@ struct ExpertShape {
   bool has_gate = true;
   bool has_bias = false;
   Format format{};
+  bool plain = false;  // the weights are the caller's row-major BF16 tensors
 
   Index in(Projection projection) const { return projection == kDown ? intermediate : hidden; }
   Index out(Projection projection) const { return projection == kDown ? hidden : intermediate; }

@@ -18,7 +18,7 @@ def _without_autocast(device_type: str) -> AbstractContextManager[Any]:
     return torch.autocast(device_type, enabled=False) if is_on else nullcontext()
 
 
-class Halves(Generic[T]):
+class Overlap(Generic[T]):
     """`join` gets the results of `host` and `resident`. With neither `resident` nor `detached`, no thread is used."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Halves(Generic[T]):
             self.wait()  # the host's half may be writing into the caller's tensors
             raise
 
-    def then(self, finish: Callable[..., U]) -> "Halves[U]":
+    def then(self, finish: Callable[..., U]) -> "Overlap[U]":
         """Makes `finish(*result)` this step's result."""
         join = self._join
         following: Any = self

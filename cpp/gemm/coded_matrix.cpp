@@ -1,10 +1,10 @@
-#include "weights/coded_matrix.h"
+#include "gemm/coded_matrix.h"
 
 #include <atomic>
 #include <bit>
 
 #include "base/error.h"
-#include "weights/shape.h"
+#include "gemm/matrix.h"
 
 namespace kt {
 namespace {

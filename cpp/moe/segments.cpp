@@ -8,7 +8,7 @@
 #include <system_error>
 
 #include "base/error.h"
-#include "weights/expert_weights.h"
+#include "moe/expert_weights.h"
 
 namespace kt {
 namespace {
@@ -20,6 +20,7 @@ void require_system(bool succeeded) {
 }  // namespace
 
 std::vector<std::span<const std::byte>> ExpertWeights::segments() const {
+  require_packed();
   std::vector<std::span<const std::byte>> result;
   result.reserve(slices_.size() + 1);
   for (const Slice& slice : slices_) result.emplace_back(slice.memory.data(), slice.memory.bytes());

@@ -50,19 +50,19 @@ KT_INLINE Squares<N> read_halves(const Bf16* lower, const Bf16* upper) {
 // Transposes each square.
 template <int N>
 KT_INLINE Words<N> swap_middle(Squares<N> squares) {
-  return bits<Words<N>>(shuffle<SwapMiddle>(bits<Halves<2 * N>>(squares), bits<Halves<2 * N>>(squares)));
+  return bits<Words<N>>(shuffle<SwapMiddle>(bits<Shorts<2 * N>>(squares), bits<Shorts<2 * N>>(squares)));
 }
 
 // Before the CPUs with BF16 arithmetic, one shuffle of 16-bit lanes from two vectors costs more than two simpler ones.
 #ifdef __AVX512BF16__
-constexpr bool kShufflesHalves = true;
+constexpr bool kShufflesShorts = true;
 #else
-constexpr bool kShufflesHalves = false;
+constexpr bool kShufflesShorts = false;
 #endif
 
-// Turns a vector's worth of squares down by half as many across.
+// Transposes a vector's worth of squares down by half as many across.
 template <int N, class T>
-KT_INLINE void turn_patch(const Bf16* from, T* to) {
+KT_INLINE void transpose_patch(const Bf16* from, T* to) {
   constexpr int kCount = N / 4;
   Squares<N> patch[kCount];
   KT_UNROLL
@@ -73,12 +73,12 @@ KT_INLINE void turn_patch(const Bf16* from, T* to) {
     patch[i + 1] = shuffle<Butterfly<N / 2, 1, true>>(patch[i], patch[i + 1]);
     patch[i] = lower;
   }
-  const auto weights = [&patch](int i) KT_LAMBDA { return bits<Halves<2 * N>>(patch[i]); };
+  const auto weights = [&patch](int i) KT_LAMBDA { return bits<Shorts<2 * N>>(patch[i]); };
   KT_UNROLL
   for (int i = 0; i < (kCount > 1 ? 2 : 1); ++i, to += kPanelRow) {
     if constexpr (N < 16) {
       put<N>(to, swap_middle<N>(patch[i]));
-    } else if constexpr (kShufflesHalves) {
+    } else if constexpr (kShufflesShorts) {
       put<N>(to, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<false>>(weights(i), weights(i + 2))));
       put<N>(to + 2 * kPanelRow, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<true>>(weights(i), weights(i + 2))));
     } else {
@@ -93,51 +93,45 @@ constexpr Index kBands = 4;
 constexpr Index kBandElements = kBlockElements / kBands;
 constexpr Index kLineElements = kCacheLine / sizeof(Bf16);
 
-// A piece is four columns of a band's squares.
-constexpr Index kPiecesInBand = 8;
+// A tile is four columns of a band's squares.
+constexpr Index kTilesInBand = 8;
 
 template <int N, class T>
-KT_INLINE void turn_piece(const Bf16* from, T* to) {
+KT_INLINE void transpose_tile(const Bf16* from, T* to) {
   KT_UNROLL
   for (Index column = 0; column < 4; column += N / 4) {
     KT_UNROLL
     for (Index row = 0; row < 8; row += N / 2) {
-      turn_patch<N>(from + row * kPanelRow + 4 * column, to + column * kPanelRow + 2 * row * kColumnStep<T>);
+      transpose_patch<N>(from + row * kPanelRow + 4 * column, to + column * kPanelRow + 2 * row * kColumnStep<T>);
     }
   }
 }
 
 template <class T>
-KT_INLINE void to_next_piece(const Bf16*& from, T*& to) {
-  from += kPanelRow / kPiecesInBand;
+KT_INLINE void to_next_tile(const Bf16*& from, T*& to) {
+  from += kPanelRow / kTilesInBand;
   to += 4 * kPanelRow;
   opaque(from);
   opaque(to);
 }
 
 template <int N, class Sink>
-void turn_into(const Blocks& blocks, Sink& sink, Prefetcher& prefetcher) {
+void transpose_into(const Blocks& blocks, Sink& sink, Prefetcher& prefetcher) {
   using T = typename Sink::Element;
-  constexpr Index kLinesInPiece = 4;
+  constexpr Index kLinesInTile = 4;
   for (Index block = 0; block < blocks.count; ++block, sink.next()) {
     // The product that follows takes at least half of the prefetching.
-    Pacer<kBands * kPiecesInBand * kLinesInPiece / 2> pacer(prefetcher);
+    Pacer<kBands * kTilesInBand * kLinesInTile / 2> pacer(prefetcher);
     for (Index band = 0; band < kBands; ++band) {
       const Bf16* from = reinterpret_cast<const Bf16*>(blocks.first + block * blocks.stride) + band * kBandElements;
       T* to = sink.block() + band * (kPanel / kBands) * kColumnStep<T>;
-      for (Index piece = 0; piece < kPiecesInBand; ++piece) {
-        for (Index line = 0; line < kLinesInPiece / 2; ++line) pacer.fetch();
-        turn_piece<N>(from, to);
-        to_next_piece(from, to);
+      for (Index tile = 0; tile < kTilesInBand; ++tile) {
+        for (Index line = 0; line < kLinesInTile / 2; ++line) pacer.fetch();
+        transpose_tile<N>(from, to);
+        to_next_tile(from, to);
       }
     }
   }
-}
-
-template <int N>
-void turn(const Blocks& blocks, Bf16* panel, Prefetcher& prefetcher) {
-  PanelSink sink{panel};
-  turn_into<N>(blocks, sink, prefetcher);
 }
 
 }  // namespace

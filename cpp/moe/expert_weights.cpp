@@ -1,10 +1,11 @@
-#include "weights/expert_weights.h"
+#include "moe/expert_weights.h"
 
 #include <algorithm>
 #include <atomic>
 
 #include "base/error.h"
 #include "base/process.h"
+#include "gemm/store.h"
 
 namespace kt {
 namespace {
@@ -29,6 +30,7 @@ ExpertWeights::ExpertWeights(const ExpertShape& shape, std::shared_ptr<Runtime> 
   require_size("the hidden size", shape.hidden, kMaxFeatures);
   require_size("the intermediate size", shape.intermediate, kMaxFeatures);
   require_supported(shape.format);
+  require(!shape.plain || shape.format.code == Code::kBf16, "plain weights are BF16, and cannot have another format");
   const Range panels{0, shape.intermediate_panels()};
   require_memory("a layer's experts", shape.experts * expert_bytes(panels));
 
@@ -48,29 +50,31 @@ Index ExpertWeights::bytes() const {
   return total;
 }
 
-Grid ExpertWeights::layout(Range panels, Projection projection) const {
+Matrix ExpertWeights::sliced(const Matrix& whole, Range panels, Projection projection) const {
   const Range hidden{0, shape_.hidden_panels()};
-  const bool is_down = projection == kDown;
-  return {shape_.format, is_down ? hidden : panels, is_down ? panels : hidden, shape_.in(projection)};
+  return projection == kDown ? whole.slice(hidden, panels) : whole.slice(panels, hidden);
+}
+
+Matrix ExpertWeights::layout(Range panels, Projection projection) const {
+  return sliced(Matrix::packed(shape_.format, shape_.out(projection), shape_.in(projection)), panels, projection);
 }
 
 Index ExpertWeights::expert_bytes(Range panels) const {
+  if (shape_.plain) return 0;
   return std::ssize(shape_.inward()) * layout(panels, kUp).bytes() + layout(panels, kDown).bytes();
 }
 
-Grid ExpertWeights::grid(int pool, Index expert, Projection projection) const {
+Matrix ExpertWeights::matrix(int pool, Index expert, Projection projection) const {
   const Slice& slice = slices_[pool];
-  const Grid inward = layout(slice.panels, kUp);
-  const Grid down = layout(slice.panels, kDown);
+  if (shape_.plain) {
+    const Rows rows = borrowed_[projection].matrix(expert);
+    return sliced(Matrix::plain(rows, shape_.out(projection), shape_.in(projection)), slice.panels, projection);
+  }
+  const Matrix inward = layout(slice.panels, kUp);
+  const Matrix down = layout(slice.panels, kDown);
   const Index matrices_before = expert * std::ssize(shape_.inward()) + projection - shape_.projections().front();
   std::byte* data = slice.memory.data() + matrices_before * inward.bytes() + expert * down.bytes();
   return (projection == kDown ? down : inward).at(data);
-}
-
-Strip ExpertWeights::strip(int pool, Index expert, Projection projection, Direction direction, Index panel) const {
-  const Grid part = grid(pool, expert, projection);
-  return direction == Direction::kForward ? part.strip(direction, panel, part.in().begin)
-                                          : part.strip(direction, part.out().begin, panel);
 }
 
 // Tasks whose `rows` are block rows of the matrix. Each spans a huge page, so threads seldom wait on the same fault.
@@ -78,16 +82,18 @@ Queues ExpertWeights::block_rows(Index expert, Projection projection) const {
   constexpr Index kBlocksPerTask = 256;
   Queues queues(slice_count());
   for (int pool = 0; pool < slice_count(); ++pool) {
-    const Grid part = grid(pool, expert, projection);
-    const Index tasks = lesser(part.out().size(), ceil_div(part.out().size() * part.in().size(), kBlocksPerTask));
+    const Matrix part = matrix(pool, expert, projection);
+    const Index tasks =
+        lesser(part.out_blocks().size(), ceil_div(part.out_blocks().size() * part.in_blocks().size(), kBlocksPerTask));
     for (Index task = 0; task < tasks; ++task)
-      queues[pool].push_back({.pool = pool, .rows = part.out().part(task, tasks)});
+      queues[pool].push_back({.pool = pool, .rows = part.out_blocks().part(task, tasks)});
   }
   return queues;
 }
 
 void ExpertWeights::store(Index expert, Projection projection, const View& matrix) {
   require_part(expert, projection, false);
+  require_packed();
   const std::string name = part_name(expert, projection, false);
   require_shape(name, matrix, {shape_.out(projection), shape_.in(projection)});
   require_float(name, matrix);
@@ -99,34 +105,26 @@ void ExpertWeights::store(Index expert, Projection projection, const View& matri
     pack_codes(lease, expert, projection, quantise(lease, *kernels_, name, shape_.format, matrix).matrix);
     return;
   }
-  const bool finite = pack(lease, expert, projection, matrix);
+  std::atomic<bool> finite = true;
+  lease.for_each("pack", block_rows(expert, projection), [&](const Task& task) {
+    const Matrix part = this->matrix(task.pool, expert, projection);
+    for (Index block = task.rows.begin; block < task.rows.end; ++block) {
+      if (!store_weights(*kernels_, part, block, matrix)) finite = false;
+    }
+  });
   mark_stored(expert, projection, false, finite);
   require(finite, name, " has a value that is not finite");
 }
 
-// Returns whether all weights are finite. They are checked as packed, while they are in cache.
-bool ExpertWeights::pack(Runtime::Lease& lease, Index expert, Projection projection, const View& matrix) {
-  const bool transposed = !matrix.has_unit_stride(1);
-  const Rows source{matrix.data, matrix.type, matrix.stride[transposed ? 1 : 0]};
-  std::atomic<bool> finite = true;
-  lease.for_each("pack", block_rows(expert, projection), [&](const Task& task) {
-    const Grid part = grid(task.pool, expert, projection);
-    const Index in = part.in().begin * kPanel;
-    const Index depth = part.in().size() * kPanel;
-    for (Index block = task.rows.begin; block < task.rows.end; ++block) {
-      const Index out = block * kPanel;
-      auto* const panel = reinterpret_cast<Bf16*>(part.block(block, part.in().begin));
-      const auto pack = transposed ? kernels_->pack_rows : kernels_->pack_columns;
-      pack({.source = transposed ? source.from(in, out) : source.from(out, in),
-            .depth = lesser(depth, shape_.in(projection) - in),
-            .width = lesser(kPanel, shape_.out(projection) - out),
-            .panel = panel,
-            .padded_depth = depth,
-            .padded_width = kPanel});
-      if (any_reaches<std::uint16_t>(panel, depth * kPanel, 0x7fff, 0x7f80)) finite = false;
-    }
-  });
-  return finite;
+void ExpertWeights::borrow(Projection projection, const View& stack) {
+  require_part(0, projection, false);
+  require(shape_.plain, "this layer packs its weights, and cannot borrow them");
+  const std::string name = concat("the ", kProjectionNames[projection], " weights");
+  require_shape(name, stack, {shape_.experts, shape_.out(projection), shape_.in(projection)});
+  require(stack.type == DType::kBf16 && stack.has_unit_stride(2), name, " must be rows of adjacent BF16 values");
+  const Runtime::Lease lease(*runtime_);
+  borrowed_[projection] = stack;
+  for (Index expert = 0; expert < shape_.experts; ++expert) mark_stored(expert, projection, false);
 }
 
 void ExpertWeights::store_codes(Index expert, Projection projection, const CodedMatrix& matrix) {
@@ -141,9 +139,9 @@ void ExpertWeights::store_codes(Index expert, Projection projection, const Coded
 void ExpertWeights::pack_codes(Runtime::Lease& lease, Index expert, Projection projection, const CodedMatrix& matrix) {
   lease.run("pack", block_rows(expert, projection), [&](Worker& worker) {
     while (const Task* task = worker.tasks.take()) {
-      const Grid part = grid(task->pool, expert, projection);
+      const Matrix part = this->matrix(task->pool, expert, projection);
       for (Index block = task->rows.begin; block < task->rows.end; ++block) {
-        part.store(*kernels_, matrix, block, worker.scratch);
+        kt::store_codes(*kernels_, part, block, matrix, worker.scratch);
       }
     }
   });
@@ -156,24 +154,9 @@ void ExpertWeights::unpack(Index expert, Projection projection, const View& matr
   Runtime::Lease lease(*runtime_);
   require_stored(expert, projection, false);
   lease.for_each("unpack", block_rows(expert, projection), [&](const Task& task) {
-    const Grid part = grid(task.pool, expert, projection);
-    for (Index out_block = task.rows.begin; out_block < task.rows.end; ++out_block) {
-      for (Index in_block = part.in().begin; in_block < part.in().end; ++in_block) {
-        CodedBlocks weights = part.strip(Direction::kForward, out_block, in_block).weights;
-        weights.blocks.count = 1;
-        alignas(kCacheLine) Bf16 decoded[kBlockElements];
-        Prefetcher nothing;
-        const bool coded = weights.code != Code::kBf16;
-        if (coded) kernels_->decode(weights, decoded, nothing);
-        const Bf16* block = coded ? decoded : reinterpret_cast<const Bf16*>(weights.blocks.first);
-        const Rows to = matrix.rows().from(out_block * kPanel, in_block * kPanel);
-        const Index outs = lesser(kPanel, shape_.out(projection) - out_block * kPanel);
-        const Index ins = lesser(kPanel, shape_.in(projection) - in_block * kPanel);
-        for (Index out = 0; out < outs; ++out) {
-          for (Index in = 0; in < ins; ++in) to.row<Bf16>(out)[in] = block[(in / 2 * kPanel + out) * 2 + in % 2];
-        }
-      }
-    }
+    const Matrix part = this->matrix(task.pool, expert, projection);
+    for (Index block = task.rows.begin; block < task.rows.end; ++block)
+      load_weights(*kernels_, part, block, matrix.rows());
   });
 }
 
@@ -211,6 +194,10 @@ void ExpertWeights::require_part(Index expert, Projection projection, bool is_bi
   require(expert >= 0 && expert < shape_.experts, "expert ", expert, " is not among this layer's ", shape_.experts);
   require(projection != kGate || shape_.has_gate, "this layer's activation has no gate");
   require(!is_bias || shape_.has_bias, "this layer was built without biases");
+}
+
+void ExpertWeights::require_packed() const {
+  require(!shape_.plain, "this layer's weights are plain: they are borrowed, and not stored");
 }
 
 void ExpertWeights::require_stored(Index expert, Projection projection, bool is_bias) const {

@@ -1,0 +1,73 @@
+#include "gemm/left_side.h"
+
+#include <algorithm>
+
+namespace kt {
+
+LeftSide::LeftSide(const Kernels& kernels, const Term& term, Method method, Range rows)
+    : kernels_(&kernels),
+      term_(&term),
+      rows_(rows),
+      type_(method == Method::kInRegisters ? DType::kF32 : kernels.operand),
+      as_int16_(method == Method::kInt16) {
+  const Index columns = term.direction == Direction::kForward ? term.b.in() : term.b.out();
+  const bool ends_early = round_up(term.b.depth(term.direction).end, kernels.depth_multiple) > columns;
+  const bool takes_index = kernels.takes_index && method != Method::kInRegisters;
+  in_place_ = !as_int16_ && term.a.type == type_ && (term.a.index == nullptr || takes_index) &&
+              (term.a_is_padded || !ends_early) && !term.a_is_transposed && term.a_mask.row_keys == nullptr;
+}
+
+// An odd number of cache lines, so that the rows of a tile fall into different cache sets.
+Index LeftSide::row_bytes(Index depth) const {
+  return (ceil_div(round_up(depth, kernels_->depth_multiple) * size_of(type_), kCacheLine) | 1) * kCacheLine;
+}
+
+Index LeftSide::bytes(Index depth) const {
+  if (in_place_) return 0;
+  return rows_.size() * (as_int16_ ? ceil_div(depth, kInt16Depth) * Index{sizeof(Int16Row)} : row_bytes(depth));
+}
+
+void LeftSide::select(Range depth, std::byte* scratch, bool packs, Workspace& space) {
+  const Term& term = *term_;
+  first_ = depth.begin;
+  current_ = term.a.from(rows_.begin, depth.begin);
+  if (in_place_) return;
+  const Rows source = current_;
+  if (as_int16_) {
+    codes_ = reinterpret_cast<Int16Row*>(scratch);
+    for (Index k = 0; packs && k < depth.size(); k += kInt16Depth) {
+      kernels_->int16->pack(source.from(0, k), rows_.size(), lesser(kInt16Depth, depth.size() - k),
+                            codes_ + k / kInt16Depth * rows_.size());
+    }
+    return;
+  }
+  current_ = {scratch, type_, row_bytes(depth.size()) / size_of(type_)};
+  if (!packs) return;
+  const Index padded = round_up(depth.size(), kernels_->depth_multiple);
+  if (term.a_is_transposed) return pack_transposed(depth, padded, space);
+  const Index columns =
+      lesser(depth.end, term.direction == Direction::kForward ? term.b.in() : term.b.out()) - depth.begin;
+  kernels_->copy(source, current_, rows_.size(), columns, padded, 1);
+  if (term.a_mask.row_keys != nullptr) {
+    kernels_->drop(current_, rows_.size(), columns, term.a_mask.from(rows_.begin, depth.begin));
+  }
+}
+
+void LeftSide::pack_transposed(Range depth, Index padded, Workspace& space) const {
+  const Term& term = *term_;
+  const Rows scaled{space.staging, DType::kF32, round_up(rows_.size(), kWidthMultiple)};
+  for (Index first = 0; first < padded; first += kRowMultiple) {
+    const Index given = std::clamp<Index>(depth.size() - first, 0, kRowMultiple);
+    const Rows source = term.a.from(depth.begin + first, rows_.begin);
+    const Index at_once = term.a_weights != nullptr ? 1 : given;
+    for (Index i = 0; i < given; i += at_once) {
+      const float weight = term.a_weights != nullptr ? term.a_weights[depth.begin + first + i] : 1;
+      kernels_->copy(source.from(i), scaled.from(i), at_once, rows_.size(), rows_.size(), term.a_scale * weight);
+    }
+    // Whole squares are the fastest to transpose, and a row has room for them.
+    std::fill(scaled.row<float>(given), scaled.row<float>(kRowMultiple), 0.0F);
+    kernels_->transpose(scaled, current_.from(0, first), kRowMultiple, rows_.size());
+  }
+}
+
+}  // namespace kt

@@ -1,0 +1,39 @@
+// One block of a term's A, in the form that its plan's kernels take.
+#pragma once
+
+#include "gemm/plan.h"
+#include "gemm/workspace.h"
+
+namespace kt {
+
+class LeftSide {
+ public:
+  LeftSide() = default;
+  LeftSide(const Kernels& kernels, const Term& term, Method method, Range rows);
+
+  // The scratch that a block of this depth takes. It is zero if A is read where it lies.
+  Index bytes(Index depth) const;
+
+  // Moves to a block. Unless `packs`, `scratch` holds it already.
+  void select(Range depth, std::byte* scratch, bool packs, Workspace& space);
+
+  // From a place in the whole depth on.
+  Rows rows_at(Index depth) const { return current_.from(0, depth - first_); }
+  const Int16Row* int16_at(Index depth) const { return codes_ + (depth - first_) / kInt16Depth * rows_.size(); }
+
+ private:
+  Index row_bytes(Index depth) const;
+  void pack_transposed(Range depth, Index padded, Workspace& space) const;
+
+  const Kernels* kernels_ = nullptr;
+  const Term* term_ = nullptr;
+  Range rows_;
+  DType type_ = DType::kF32;
+  bool as_int16_ = false;
+  bool in_place_ = false;
+  Rows current_;
+  Int16Row* codes_ = nullptr;
+  Index first_ = 0;
+};
+
+}  // namespace kt

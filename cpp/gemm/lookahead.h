@@ -1,0 +1,30 @@
+// Fetching the next part of B while the present one is multiplied.
+#pragma once
+
+#include "gemm/matrix.h"
+
+namespace kt {
+
+// Some of B's panels, over some of its depth. Without a matrix it is empty.
+struct Region {
+  const Matrix* b = nullptr;
+  Direction direction = Direction::kForward;
+  Range panels{};
+  Range depth{};
+
+  // Of the first panel of a packed matrix.
+  CodedBlocks blocks() const { return b->blocks(direction, panels.begin, depth); }
+};
+
+void enqueue(LineQueue& queue, const Submatrix& part);
+
+// Gives the kernels what they can fetch in `runs` runs, and queues the rest.
+Prefetcher prefetch_plain(LineQueue& queue, const Submatrix& part, Index runs);
+
+// Scales are at most an eighth of the codes, so they are fetched at once.
+void prefetch_scales(const CodedBlocks& coded);
+
+// A single walk does best with one stream of addresses, fetched a little ahead of itself.
+Blocks just_ahead_of(Blocks blocks);
+
+}  // namespace kt

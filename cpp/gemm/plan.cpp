@@ -1,0 +1,132 @@
+#include "gemm/plan.h"
+
+#include <algorithm>
+
+#include "gemm/workspace.h"
+#include "runtime/cpu.h"
+
+namespace kt {
+namespace {
+
+// Converting a panel to integers costs about as much as they save on this many rows.
+constexpr Index kLeastInt16Rows = 10;
+
+// A larger A would leave L2 between one panel and the next.
+constexpr Index kResidentBytes = Index{512} << 10;
+
+constexpr Index kGroupPanels = 16;
+
+bool has_matrix_unit(const Kernels& kernels) { return kernels.tile.rows > kRowMultiple; }
+
+// At 256 bits, Zen widens BF16 on idle units as it multiplies, and is better off with a deep panel of BF16.
+bool fuses_packing(const Kernels& kernels) {
+  return kernels.multiply_packing != nullptr && (cpu_is_intel() || kernels.tile.columns == kPanel);
+}
+
+bool suits_int16(const Product& product, const Term& term) {
+  const Index columns = term.direction == Direction::kForward ? term.b.in() : term.b.out();
+  return product.all_rows >= kLeastInt16Rows && (term.a_is_padded || columns % kPanel == 0) && !term.a_is_transposed &&
+         term.a_mask.row_keys == nullptr && product.width % kPanel == 0 &&
+         term.b.depth(term.direction).size() % kPanel == 0;
+}
+
+// It takes two tiles of rows to hide the packing. Its panels have no sums of their own, to start from a bias or to
+// mask.
+bool suits_pipeline(const Product& product, const Term& term) {
+  constexpr Index kLeastRows = 8;
+  const bool sums_alone =
+      term.direction == Direction::kForward || (term.bias == nullptr && term.mask.row_keys == nullptr);
+  return product.all_rows >= kLeastRows && sums_alone && term.b.format().group_columns % kPipelinedGroupMultiple == 0;
+}
+
+Method method_for(const Kernels& kernels, const Product& product, const Term& term) {
+  const bool forward = term.direction == Direction::kForward;
+  const bool coded = term.b.format().code != Code::kBf16;
+  if (coded && forward && product.all_rows <= kFewRows) return Method::kInRegisters;
+  if (kernels.int16 != nullptr && suits_int16(product, term)) return Method::kInt16;
+  if (term.b.is_plain()) return Method::kPacked;
+  if (!coded && forward) return Method::kInPlace;
+  if (kernels.multiply_pipelined != nullptr && suits_pipeline(product, term)) return Method::kPipelined;
+  return fuses_packing(kernels) ? Method::kFused : Method::kPacked;
+}
+
+// Deep steps start and end a tile less often. With few rows, writing a panel to scratch is much of the work, and it
+// matters more that the panel stays in L1, unless narrow vectors decode it too slowly for that to show. On AMX, what
+// stays in L1 takes 32 of its 48 KiB.
+Index step_for(const Kernels& kernels, const Product& product, const Term& term, Method method, Index rows) {
+  const Index tiles = ceil_div(rows, kernels.tile.rows);
+  const bool coded = term.b.format().code != Code::kBf16;
+  switch (method) {
+    case Method::kInRegisters:
+      return kMaxDepthStep;
+    case Method::kInt16:
+      return kInt16Depth;
+    case Method::kFused:
+      return coded ? kMaxDepthStep : 4 * kPanel;
+    case Method::kPipelined:
+      if (coded) return kMaxPipelinedStep;
+      if (tiles <= 3) return kPanel;
+      return tiles <= 16 ? 2 * kPanel : 4 * kPanel;
+    case Method::kInPlace:
+      if (has_matrix_unit(kernels)) return tiles > 1 ? 4 * kPanel : 8 * kPanel;
+      return tiles <= 3 ? 2 * kPanel : kMaxDepthStep;
+    case Method::kPacked:
+      break;
+  }
+  // A sum over rows may come in several products, cut at multiples of kRowBlock.
+  if (product.width < kPanel) return term.a_is_transposed ? kRowBlock : 8 * kPanel;
+  if (has_matrix_unit(kernels) || term.b.is_plain()) return 4 * kPanel;
+  if (tiles > 8 || (coded && kernels.tile.columns < kPanel)) return kMaxDepthStep;
+  return tiles > 4 ? 8 * kPanel : 2 * kPanel;
+}
+
+// A panel of such a B is a cache line or two from each of many rows. Memory serves longer runs far better.
+bool lies_across_panels(const Product& product, const Term& term) {
+  return term.b.is_plain() && term.direction == Direction::kBackward && product.width > kPanel;
+}
+
+bool a_stays_in_cache(const Kernels& kernels, const Product& product, Index rows) {
+  Index depth = 0;
+  const void* last = nullptr;
+  for (const Term& term : product.terms) {
+    if (std::exchange(last, term.a.data) != term.a.data) depth += term.b.depth(term.direction).size();
+  }
+  return rows * depth * (kernels.int16 != nullptr ? 2 : size_of(kernels.operand)) <= kResidentBytes;
+}
+
+}  // namespace
+
+Plan plan_term(const Kernels& kernels, const Product& product, const Term& term) {
+  const Index rows = lesser(product.all_rows, kRowBlock);
+  const Method method = method_for(kernels, product, term);
+  Index step = step_for(kernels, product, term, method, rows);
+  Index block = step;
+  if (lies_across_panels(product, term)) {
+    if (method != Method::kInt16) block = step = 2 * kPanel;
+  } else if (term.b.is_plain() || method == Method::kPipelined || !a_stays_in_cache(kernels, product, rows)) {
+    block = kMaxDepthStep;
+  }
+  // What is packed of A must fit its scratch.
+  while (rows * (block + kPanel) * size_of(kernels.operand) > Workspace::kLeftBytes) block /= 2;
+  step = lesser(step, block);
+  // Blocks of nearly equal depth keep the prefetching even. A plain matrix may be cut anywhere, and keeps whole steps.
+  const Index depth = term.b.depth(term.direction).size();
+  const Index unit = block > step || method == Method::kInt16 || term.b.is_plain() ? step : kPanel;
+  if (depth > block) block = round_up(ceil_div(depth, ceil_div(depth, block)), unit);
+  return {method, lesser(step, block), block};
+}
+
+Index plan_group(const Kernels& kernels, const Product& product) {
+  const Index rows = lesser(product.all_rows, kRowBlock);
+  const Index fitting = product.c.data != nullptr ? product.panels.size() : Workspace::kSumRows / (kMaxOutputs * rows);
+  const Term& first = product.terms.front();
+  if (lies_across_panels(product, first)) return lesser(fitting, kGroupPanels);
+  if (first.direction == Direction::kBackward && method_for(kernels, product, first) == Method::kPipelined) {
+    // Few rows wait for memory, which serves a row of blocks faster than a column.
+    const bool waits = first.b.format().code == Code::kBf16 && rows <= 4 * kernels.tile.rows;
+    return waits ? lesser(fitting, kGroupPanels / 2) : 1;
+  }
+  return a_stays_in_cache(kernels, product, rows) ? 1 : lesser(fitting, kGroupPanels);
+}
+
+}  // namespace kt

@@ -1,0 +1,223 @@
+// The three products on every tier, format and method, against float64.
+#include "gemm/gemm.h"
+
+#include <cmath>
+
+#include "gemm/plan.h"
+#include "gemm/store.h"
+#include "support/codes.h"
+#include "support/panel.h"
+#include "support/tiers.h"
+
+namespace kt::test {
+namespace {
+
+constexpr Direction kDirections[] = {Direction::kForward, Direction::kBackward};
+
+// A matrix with its memory and its values.
+struct Weights {
+  // Plain, or packed as BF16.
+  Weights(const Kernels& kernels, Values drawn, Index out, Index in, bool plain)
+      : values(std::move(drawn)), tensor(DType::kBf16, {out, in}, values, Layout::kPadded) {
+    matrix = plain ? Matrix::plain(tensor.rows(), out, in) : allocate({}, out, in);
+    for (Index block = 0; !plain && block < matrix.out_blocks().end; ++block)
+      store_weights(kernels, matrix, block, tensor.view());
+  }
+
+  Weights(const Kernels& kernels, Random& random, const Format& format, Index out, Index in) {
+    const RandomMatrix drawn(random, format, out, in, 1);
+    values = drawn.weights;
+    matrix = allocate(format, out, in);
+    const Pages scratch(kWorkerScratchBytes);
+    for (Index block = 0; block < matrix.out_blocks().end; ++block)
+      store_codes(kernels, matrix, block, drawn.matrix, scratch.data());
+  }
+
+  Matrix allocate(const Format& format, Index out, Index in) {
+    const Matrix layout = Matrix::packed(format, out, in);
+    memory = Pages(layout.bytes());
+    return layout.at(memory.data());
+  }
+
+  Index depth(Direction direction) const { return direction == Direction::kForward ? matrix.in() : matrix.out(); }
+  Values product(const Values& a, Direction direction) const {
+    return product_of(a, direction == Direction::kForward ? transposed(values, matrix.out(), matrix.in()) : values,
+                      depth(direction));
+  }
+
+  Values values;
+  Tensor tensor;
+  Pages memory;
+  Matrix matrix;
+};
+
+class Products : public TierTest {
+ protected:
+  // Through the epilogue, as `parts` x `parts` products that each foresee the next.
+  static Values run(const Term& whole, Index rows, Index parts = 1) {
+    const Index width = whole.direction == Direction::kForward ? whole.b.out() : whole.b.in();
+    const Range panels = whole.b.panels(whole.direction);
+    Values result(rows * width, NAN);
+    Runtime::Lease(*runtime()).run("test", even_tasks(1, 1), [&](Worker& worker) {
+      if (worker.tasks.take() == nullptr) return;
+      Gemm gemm(tier(), worker);
+      for (Index part = 0; part < parts * parts; ++part) {
+        const Range some = Range{0, rows}.part(part / parts, parts);
+        Term term = whole;
+        term.a = whole.a_is_transposed ? whole.a.from(0, some.begin) : whole.a.from(some.begin);
+        const auto keep = [&](const Tile& tile) {
+          const Index column = tile.panel * kPanel;
+          for (Index row = 0; row < tile.rows.size(); ++row) {
+            std::copy_n(tile.sums[0].row<float>(row), lesser(kPanel, width - column),
+                        &result[(some.begin + tile.rows.begin + row) * width + column]);
+          }
+        };
+        gemm.run(
+            {.terms = {&term, 1},
+             .rows = some.size(),
+             .width = whole.b.is_plain() ? width : panels.end * kPanel,
+             .panels = panels.part(part % parts, parts),
+             .all_rows = rows,
+             .epilogue = keep,
+             .upcoming = [&] { return Upcoming{whole.b, whole.direction, panels.part((part + 1) % parts, parts)}; }});
+      }
+    });
+    return result;
+  }
+
+  static Values run(const Values& a, const Weights& weights, Direction direction, Index parts = 1,
+                    DType type = DType::kBf16) {
+    const Index rows = std::ssize(a) / weights.depth(direction);
+    const Tensor left(type, {rows, weights.depth(direction)}, a, Layout::kPadded);
+    return run((direction == Direction::kForward ? x_wt : dy_w)(left.rows(), weights.matrix), rows, parts);
+  }
+
+  static std::shared_ptr<Runtime> runtime() {
+    static const auto one_thread = Runtime::get({1, 1, {}});
+    return one_thread;
+  }
+
+  static double tolerance() { return tier().int16 != nullptr ? 5e-4 : 2e-6; }
+
+  // Sharing the work out must not change a bit.
+  void check(const Weights& weights, Index rows, const std::string& name) {
+    for (const Direction direction : kDirections) {
+      SCOPED_TRACE(testing::Message() << name << ", " << rows << " rows of " << weights.matrix.out() << " x "
+                                      << weights.matrix.in() << ", direction " << static_cast<int>(direction));
+      const Values a = random.bf16(rows * weights.depth(direction));
+      const Values got = run(a, weights, direction);
+      const bool skips_rounding = rows <= kFewRows && weights.matrix.format().code != Code::kBf16;
+      EXPECT_LT(relative_error(got, weights.product(a, direction)), skips_rounding ? 3e-3 : tolerance());
+      EXPECT_TRUE(run(a, weights, direction, 2, DType::kF32) == got);
+    }
+  }
+
+  Index size_up_to(Index most) {
+    return random.below(2) == 0 ? kPanel * (1 + random.below(most / kPanel)) : 1 + random.below(most);
+  }
+
+  Random random{11};
+};
+
+TEST_P(Products, PlainAndPackedBf16WorkForEveryRowCount) {
+  for (const Index rows : {1, 3, 7, 8, 9, 12, 13, 17, 20, 25, 33, 47, 100}) {
+    const Index out = size_up_to(rows < 30 ? 400 : 200);
+    const Index in = size_up_to(rows < 30 ? 400 : 200);
+    const Values values = random.bf16(out * in);
+    for (const bool plain : {false, true}) check({tier(), values, out, in, plain}, rows, plain ? "plain" : "packed");
+  }
+}
+
+TEST_P(Products, EveryFormatWorksWithFewRowsAndMany) {
+  for (const Format& format : kFormats) {
+    const Weights weights(tier(), random, format, 270 + random.below(60), 270 + random.below(60));
+    for (const Index rows : {1 + random.below(7), 8 + random.below(11), 19 + random.below(12)})
+      check(weights, rows, describe(format));
+  }
+}
+
+TEST_P(Products, DeepAndWideOnesTakeSeveralBlocksAndGroups) {
+  for (const auto& [out, in, rows] : {std::array<Index, 3>{64, 2176, 11}, {1152, 70, 14}, {128, 1280, kRowBlock + 3}}) {
+    const Values values = random.bf16(out * in);
+    for (const bool plain : {false, true}) check({tier(), values, out, in, plain}, rows, plain ? "plain" : "packed");
+  }
+}
+
+TEST_P(Products, AWeightGradientSumsScaledRowsThatMayBeIndexed) {
+  for (const auto& [rows, out, in] :
+       {std::array<Index, 3>{1, 5, 64}, {37, 16, 1100}, {300, 33, 70}, {20, kRowBlock + 9, 130}}) {
+    const Values tokens = random.bf16(rows * in);
+    const Values dy = random.bf16(rows * out);
+    std::vector<std::int32_t> index(rows);
+    std::vector<float> weights(rows);
+    Values x;
+    Values scaled;
+    for (Index row = 0; row < rows; ++row) {
+      index[row] = static_cast<std::int32_t>(random.below(rows));
+      weights[row] = random.below(2) == 0 ? -0.5F : 2;
+      x.insert(x.end(), tokens.begin() + index[row] * in, tokens.begin() + (index[row] + 1) * in);
+      for (Index i = 0; i < out; ++i) scaled.push_back(4 * weights[row] * dy[row * out + i]);
+    }
+    const Tensor left(DType::kBf16, {rows, out}, dy, Layout::kPadded);
+    const Tensor right(DType::kBf16, {rows, in}, tokens);
+    Term term = dyt_x(left.rows(), Matrix::plain({right.rows().data, DType::kBf16, in, index.data()}, rows, in));
+    term.a_scale = 4;
+    term.a_weights = weights.data();
+    const Values got = run(term, out);
+    EXPECT_LT(relative_error(got, product_of(transposed(scaled, rows, out), x, rows)), 2e-6) << rows;
+    EXPECT_TRUE(run(term, out, 2) == got) << rows;
+  }
+}
+
+// The other side is as much smaller in those channels, so every channel counts alike, and none may lose its bits.
+TEST_P(Products, ChannelsOfAnySizeOnEitherSideKeepTheirPrecision) {
+  constexpr Index kDepth = 320;
+  constexpr Index kRows = 16;
+  for (const int exponent : {3, 5, 7, 9, 13, 60, -3, -5, -7, -9, -13, -60}) {
+    for (const Index period : {2, 16, 101}) {
+      Values a = random.bf16(kRows * kDepth);
+      Values w = random.bf16(kPanel * kDepth);
+      for (Index i = 0; i < std::ssize(a); ++i) a[i] = std::ldexp(a[i], i % kDepth % period == 0 ? exponent : 0);
+      for (Index i = 0; i < std::ssize(w); ++i) w[i] = std::ldexp(w[i], i % kDepth % period == 0 ? -exponent : 0);
+      const Weights weights(tier(), w, kPanel, kDepth, false);
+      const Values got = run(a, weights, Direction::kForward);
+      EXPECT_LT(relative_error(got, weights.product(a, Direction::kForward)), 1.5e-3) << exponent << " " << period;
+      EXPECT_TRUE(run(a, weights, Direction::kForward, 3) == got) << exponent << " " << period;
+    }
+  }
+}
+
+TEST_P(Products, NanAndInfinityStayInTheirOwnRows) {
+  constexpr Index kSize = 320;
+  constexpr Index kRows = 20;
+  const Weights weights(tier(), random.bf16(kSize * kSize), kSize, kSize, false);
+  for (const Direction direction : kDirections) {
+    Values a = random.bf16(kRows * kSize);
+    const Values clean = run(a, weights, direction);
+    a[3 * kSize + 7] = NAN;
+    a[11 * kSize + 300] = INFINITY;
+    const Values got = run(a, weights, direction);
+    for (Index i = 0; i < kRows * kSize; ++i) {
+      ASSERT_TRUE(i / kSize == 3 || i / kSize == 11 ? !std::isfinite(got[i]) : got[i] == clean[i]) << i;
+    }
+  }
+}
+
+TEST_P(Products, IntegersServeEveryFormatFromAFewRowsOn) {
+  std::vector<Matrix> matrices{Matrix::plain({}, 128, 128), Matrix::packed({}, 100, 100)};
+  for (const Format& format : kFormats) matrices.push_back(Matrix::packed(format, 128, 128));
+  for (const Matrix& matrix : matrices) {
+    for (const Direction direction : kDirections) {
+      const Term term{.a = {}, .b = matrix, .direction = direction, .a_is_padded = true};
+      for (const Index rows : {3, 32}) {
+        const Plan plan = plan_term(tier(), {.terms = {&term, 1}, .rows = rows, .width = 128, .panels = {0, 2}}, term);
+        EXPECT_EQ(plan.method == Method::kInt16, tier().int16 != nullptr && rows == 32);
+      }
+    }
+  }
+}
+
+KT_FOR_EVERY_TIER(Products);
+
+}  // namespace
+}  // namespace kt::test

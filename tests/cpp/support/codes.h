@@ -1,0 +1,24 @@
+// Quantised matrices, from scalar definitions of the codes.
+#pragma once
+
+#include <string>
+
+#include "gemm/coded_matrix.h"
+#include "support/tensor.h"
+
+namespace kt::test {
+
+extern const std::vector<Format> kFormats;
+
+std::string describe(const Format& format);
+
+// Random codes and scales, whose weights are at most about `size`.
+struct RandomMatrix {
+  RandomMatrix(Random& random, const Format& format, Index out, Index in, double size);
+
+  std::vector<std::uint8_t> codes, scales, zero_points;
+  CodedMatrix matrix;
+  Values weights;
+};
+
+}  // namespace kt::test
