@@ -85,11 +85,14 @@ bool lies_across_panels(const Product& product, const Term& term) {
   return term.b.is_plain() && term.direction == Direction::kBackward && product.width > kPanel;
 }
 
+// Shallow terms do not count, so a client may leave one out where it is zero, and keep the plan of the others.
 bool a_stays_in_cache(const Kernels& kernels, const Product& product, Index rows) {
+  const Term& first = product.terms.front();
   Index depth = 0;
   const void* last = nullptr;
   for (const Term& term : product.terms) {
-    if (std::exchange(last, term.a.data) != term.a.data) depth += term.b.depth(term.direction).size();
+    const Index own = term.b.depth(term.direction).size();
+    if (own >= first.b.depth(first.direction).size() && std::exchange(last, term.a.data) != term.a.data) depth += own;
   }
   return rows * depth * (kernels.int16 != nullptr ? 2 : size_of(kernels.operand)) <= kResidentBytes;
 }

@@ -268,7 +268,7 @@ TEST_P(WholeLayer, ChannelsFarAboveTheRestCostNoAccuracy) {
   constexpr Index kHidden = 320;
   for (const double factor : {128, 8192}) {
     for (const bool offset_by_weights : {false, true}) {
-      Problem problem({.experts = 2, .hidden = kHidden, .intermediate = 128, .tokens = 24});
+      Problem problem({.experts = 2, .hidden = kHidden, .intermediate = 128, .tokens = 40, .ranks = {16, 16, 16}});
       const auto scale_channels = [](Values& values, double by) {
         for (Index i = 0; i < std::ssize(values); ++i) values[i] *= i % kHidden % 97 == 5 ? by : 1;
       };
