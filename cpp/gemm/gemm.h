@@ -28,7 +28,7 @@ class Gemm {
   // What `space_.pipeline[half_]` holds.
   Blocks packed_;
   Direction packed_direction_ = Direction::kForward;
-  int half_ = 0;
+  Index half_ = 0;
   LineQueue queue_;
 };
 

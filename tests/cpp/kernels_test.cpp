@@ -346,7 +346,7 @@ TEST_P(Int16Kernel, LeavesOutOnlyWhatItCannotComputePrecisely) {
                                            {0x1p-14, 0x1p14, true},
                                            {0x1p100, 1, true},
                                            {NAN, 1, true},
-                                           {1, -INFINITY, true}}) {
+                                           {1, -HUGE_VAL, true}}) {
     Values a = row;
     Values b = panel;
     a[7] = in_a;
