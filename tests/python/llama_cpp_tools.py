@@ -1,0 +1,65 @@
+"""llama.cpp's own programs and converters, for slow tests. `scripts/setup-llama-cpp` installs them on first use.
+
+The converter knows a BPE tokenizer by its fingerprint, so a tiny model needs a real one, such as Granite's.
+"""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+from huggingface_hub import snapshot_download
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def _call(*command, **environment):
+    done = subprocess.run(
+        list(map(str, command)), env=os.environ | environment, stdin=subprocess.DEVNULL, capture_output=True
+    )
+    assert done.returncode == 0, f"{command} failed:\n{done.stderr.decode(errors='replace')[-4000:]}"
+    return done.stdout.decode(errors="replace")
+
+
+@functools.cache
+def home():
+    return Path(_call(Path(__file__).parents[2] / "scripts/setup-llama-cpp", PYTHON=sys.executable).strip())
+
+
+def program(name):
+    return home() / "programs/bin" / name
+
+
+def run(name, *arguments):
+    """What a program such as `llama-completion` prints."""
+    return _call(program(name), *arguments)
+
+
+def run_converter(script, *arguments):
+    return _call(sys.executable, home() / "source" / script, *arguments, PYTHONPATH=str(home() / "packages"))
+
+
+def convert(folder, file, outtype="bf16", *options):
+    run_converter("convert_hf_to_gguf.py", folder, "--outfile", file, "--outtype", outtype, *options)
+    return file
+
+
+def quantise(source, file, kind, *options):
+    run("llama-quantize", *options, source, file, kind)
+    return file
+
+
+def granite(kind="Q4_K_M"):
+    """The real model as a GGUF file, in "BF16" or any type of `llama-quantize`. It is made once, and kept."""
+    file = home() / f"granite-{kind}.gguf"
+    draft = file.with_suffix(".draft")
+    with FileLock(file.with_suffix(".lock")):
+        if not file.exists():
+            if kind == "BF16":
+                convert(snapshot_download(GRANITE, allow_patterns=["*.json", "*.txt", "*.safetensors"]), draft)
+            else:
+                quantise(granite("BF16"), draft, kind)
+            draft.rename(file)
+    return file
