@@ -3,14 +3,15 @@
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kt_kernel.formats._quantised import Quantised, companion_name, is_quantised, recognise
-from kt_kernel.formats._schemes import Scheme, scheme_of
+from kt_kernel.formats._quantised import Quantised, Scheme, companion_name
+from kt_kernel.formats._schemes import scheme_of
 from kt_kernel.formats._shards import Shards, StoredTensor
 from kt_kernel.ops._formats import WeightFormat
 from kt_kernel.ops._layout import Layout, rows_of
@@ -115,7 +116,8 @@ class Source:
         if self.quantised and self.quantised.shape != shape:
             raise ValueError(f"{self.quantised.codes} holds {list(self.quantised.shape)} weights, not {list(shape)}")
         for suffix, tensor in tensors.items():
-            if suffix == "_bias" and not has_bias:
+            # AutoGPTQ gives every layer a bias, of zeros.
+            if suffix == "_bias" and not has_bias and ("_qweight" not in tensors or tensor.read().any()):
                 raise ValueError(f"{tensor} is a bias, and this layer has none")
             if suffix in expected and tensor.shape != expected[suffix]:
                 raise ValueError(f"{tensor} has the shape {list(tensor.shape)}, not {list(expected[suffix])}")
@@ -167,7 +169,7 @@ def _is_transposed(block: Block, layout: Layout) -> bool:
     return block.stacked and layout.transposed
 
 
-def plan(block: Block, layout: Layout, source_of_slot: Iterable[int], scheme: Scheme = ()) -> Plan:
+def plan(block: Block, layout: Layout, source_of_slot: Iterable[int], scheme: Scheme) -> Plan:
     """What to read for each slot. Everything that the headers can show to be wrong is an error here."""
     transposed = _is_transposed(block, layout)
     count = block.num_experts
@@ -185,9 +187,9 @@ def plan(block: Block, layout: Layout, source_of_slot: Iterable[int], scheme: Sc
                     rows = rows_of(projection, layout.intermediate_size, interleaved)
                 if transposed != (projection == "down"):
                     shape = shape[::-1]
-                source = Source(stored, expert if block.stacked else None, transposed, rows, (*stack, *shape))
-                if is_quantised(stored.tensors):
-                    source = replace(source, quantised=recognise(stored.name, stored.tensors, scheme, transposed))
+                index = expert if block.stacked else None
+                quantised = scheme.matrix(stored.name, stored.tensors, transposed)
+                source = Source(stored, index, transposed, rows, (*stack, *shape), quantised)
                 source.check(layout.has_bias)
                 steps.append((slot, projection, source))
     return steps
@@ -196,6 +198,9 @@ def plan(block: Block, layout: Layout, source_of_slot: Iterable[int], scheme: Sc
 def stored_format(steps: Plan, must_agree: bool) -> WeightFormat:
     """The format that holds all of a layer's matrices as published; if there is none, BF16 or an error."""
     sources = {source.weight_format: source for *_, source in steps}
+    if must_agree and (plain := sources.get(WeightFormat())) and plain.quantised:
+        cause = "no packed format has their reordered groups (act-order) or 8-bit zero points"
+        warnings.warn(f"these quantised experts are held as BF16: {cause}. weights='int8' halves that", stacklevel=1)
     if len(sources) > 1:  # a fused matrix may be cut within a block, which then needs a scale for each row
         sources = {replace(weight_format, group_rows=1): source for weight_format, source in sources.items()}
     if len(sources) > 1 and must_agree:

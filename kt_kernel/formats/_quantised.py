@@ -1,231 +1,115 @@
-"""Quantised tensors of a checkpoint: their codes and scales as published, or their values."""
+"""What every scheme's reader provides, and the names by which a matrix's tensors belong together."""
 
 import math
 import re
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kt_kernel.formats._schemes import WHOLE, Encoding, Scheme
 from kt_kernel.formats._shards import StoredTensor
-from kt_kernel.ops._formats import SCALE_DTYPES, WeightFormat
+from kt_kernel.ops._formats import WeightFormat
 from kt_kernel.ops._packed import PackedExperts, Projection
 
 # The tensors of one matrix, or of a stack of matrices, by the suffix that each adds to its name.
 Parts = Mapping[str, StoredTensor]
 
-# The codes that a tensor of this suffix and dtype can hold.
-_CODES = {
-    ("", "F8_E4M3"): ("fp8",),
-    ("", "I8"): ("int8", "mxfp4"),
-    ("_packed", "I32"): ("int4", "int8"),
-    ("_packed", "U8"): ("mxfp4",),
-    ("_blocks", "U8"): ("mxfp4",),
-}
-_CODE_SUFFIXES = ("_packed", "_blocks", "")
-_SCALE_SUFFIXES = ("_scale_inv", "_scales", "_scale")
-_SCALE_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "U8": "e8m0", "F8_E8M0": "e8m0"}
-_COMPANION = re.compile(r"(.*?)(_packed|_blocks|_scale_inv|_scales?|_zero_point|_shape|_g_idx|_global_scale)")
+CODE_SUFFIXES = ("_qweight", "_packed", "_blocks", "")
+_COMPANION = re.compile(
+    r"(.*?)(_qweight|_packed|_blocks|_scale_inv|_scale_2|_scales?|_global_scale|_zero_point|_qzeros|_shape|_g_idx)"
+)
 # Activations are never quantised, so their scales have no use.
-_OF_ACTIVATIONS = re.compile(r".*(input_scale(_ub)?|input_zero_point|activation_scale|\.[kv]_scale)")
-_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+OF_ACTIVATIONS = re.compile(r".*(input_(global_)?scale(_ub)?|input_zero_point|activation_scale|\.[kv]_scale)")
 
 
-def _nibbles(packed: Tensor) -> Tensor:
-    return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
+class Quantised(ABC):
+    """A checked matrix or stack. `shape` ends in (out, in), however its tensors lie; `index` picks from a stack."""
 
-
-@dataclass(frozen=True)
-class Codes:
-    """One `[out, in]` matrix, as `PackedExperts.store_codes` takes it."""
-
-    weight_format: WeightFormat
-    inputs: int
-    codes: Tensor
-    scales: Tensor
-    zero_points: Tensor | None
-
-    def select(self, rows: slice, group_rows: int) -> "Codes":
-        """Some rows, in groups of `group_rows`, none of which may span two of the present groups."""
-        own = self.weight_format.group_rows
-        groups = rows if own == 1 else torch.arange(len(self.codes))[rows][::group_rows] // own
-        zero_points = None if self.zero_points is None else self.zero_points[groups]
-        weight_format = replace(self.weight_format, group_rows=group_rows)
-        return Codes(weight_format, self.inputs, self.codes[rows], self.scales[groups], zero_points)
-
-    def decode(self, dtype: torch.dtype) -> Tensor:
-        """Goes a few rows at a time, so that little but the result is in memory."""
-        result = torch.empty(len(self.codes), self.inputs, dtype=dtype, device="cpu")
-        step = 1 + (1 << 20) // self.inputs
-        for first in range(0, len(result), step):
-            result[first : first + step] = self.select(slice(first, first + step), 1)._values()
-        return result
-
-    def _values(self) -> Tensor:
-        def spread(per_group: Tensor) -> Tensor:
-            return per_group.repeat_interleave(self.weight_format.group_columns or self.inputs, 1)[:, : self.inputs]
-
-        scales = self.scales.float()
-        if self.weight_format.scale_type == "e8m0":
-            scales = (self.scales.int() << 23).view(torch.float32)
-        if self.weight_format.bits == 8:
-            values = self.codes.view(torch.int8 if self.weight_format.name == "int8" else torch.float8_e4m3fn).float()
-        elif self.weight_format.name == "int4":
-            zero_points = 8 if self.zero_points is None else spread(self.zero_points)
-            values = _nibbles(self.codes)[:, : self.inputs].float() - zero_points
-        else:
-            table = torch.tensor([*_FP4_VALUES, *(-value for value in _FP4_VALUES)], dtype=torch.float32)
-            values = table[_nibbles(self.codes).int()]
-        return values * spread(scales)
-
-
-@dataclass(frozen=True)
-class Quantised:
-    """A checked matrix or stack. `shape` ends in (out, in), also where the tensors are `transposed`."""
-
-    weight_format: WeightFormat
     shape: tuple[int, ...]
-    transposed: bool
     codes: StoredTensor
-    scales: StoredTensor
-    zero_points: StoredTensor | None
 
     def __str__(self) -> str:
-        return f"{self.codes} with {self.scales.name}"
+        return str(self.codes)
 
+    @abstractmethod
     def format_of(self, rows: slice) -> WeightFormat:
-        """Rows that do not keep their groups take a scale each."""
-        first, _, step = rows.indices(self.shape[-2])
-        group = self.weight_format.group_rows
-        whole = group >= self.shape[-2] or (step == 1 and first % group == 0)
-        return self.weight_format if whole else replace(self.weight_format, group_rows=1)
+        """The packed format that holds these rows unchanged: BF16, if no other does."""
+
+    @abstractmethod
+    def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
+        """One `[out, in]` matrix."""
+
+    @abstractmethod
+    def store_codes(
+        self, index: int | None, rows: slice, experts: PackedExperts, slot: int, projection: Projection
+    ) -> bool:
+        """False, with nothing stored, if the format of `experts` cannot take the codes as they are."""
 
     def store(self, index: int | None, rows: slice, experts: PackedExperts, slot: int, projection: Projection) -> None:
-        wanted, own = experts.weight_format, self.format_of(rows)
-        if wanted in (own, replace(own, group_rows=1)):
-            part = self.read(index).select(rows, wanted.group_rows)
-            experts.store_codes(slot, projection, part.codes, part.scales, part.zero_points)
+        if self.store_codes(index, rows, experts, slot, projection):
             return
-        if wanted.quantised:
-            warnings.warn(f"requantising experts from {own} to {wanted}; the errors of both add up", stacklevel=1)
-        experts.store(slot, projection, self.read(index).select(rows, 1).decode(torch.bfloat16))
-
-    def read(self, index: int | None) -> Codes:
-        outputs, inputs = self.shape[-2:]
-        groups = self.weight_format.groups(outputs, inputs)
-        codes, scales = self.codes.read(index).view(torch.uint8).flatten(1), self.scales.read(index)
-        scales = scales.view(SCALE_DTYPES[self.weight_format.scale_type])
-        codes, scales = (
-            (codes.T, scales.reshape(groups[::-1]).T) if self.transposed else (codes, scales.reshape(groups))
-        )
-        codes = codes[:, : -(-inputs * self.weight_format.bits // 8)]
-        if self.weight_format.name == "int8" and self.codes.dtype_code == "I32":
-            codes = codes ^ 0x80  # packed codes are offset to be unsigned
-        zero_points = None
-        if self.zero_points is not None:  # packed like the codes, but down each column
-            words = self.zero_points.read(index).T.clone(memory_format=torch.contiguous_format)
-            zero_points = _nibbles(words.view(torch.uint8)).T[:outputs]
-        return Codes(self.weight_format, inputs, codes, scales, zero_points)
+        if (wanted := experts.weight_format).quantised:
+            origin = f" from {own}" if (own := self.format_of(rows)).quantised else ""
+            warnings.warn(f"requantising experts{origin} to {wanted}; the errors of both add up", stacklevel=1)
+        experts.store(slot, projection, self.values(index, torch.bfloat16)[rows])
 
 
-def is_quantised(parts: Parts) -> bool:
-    weights = parts.get("")
-    if weights is None or not weights.dtype.is_floating_point or weights.dtype.itemsize < 2:
-        return any(suffix in parts for suffix in _CODE_SUFFIXES)
-    return False
+class Scheme:
+    """How a checkpoint declares that it stores its matrices. This base class is that of one that declares nothing."""
+
+    def matrix(self, name: str, parts: Parts, transposed: bool = False) -> Quantised | None:
+        """None for plain floats. `transposed` says how codes of a whole byte lie; smaller ones have only one way."""
+        weights = parts.get("")
+        if weights is not None and weights.dtype.is_floating_point and weights.dtype.itemsize >= 2:
+            return None
+        suffix = next((suffix for suffix in CODE_SUFFIXES if suffix in parts), None)
+        return None if suffix is None else self.read(name, parts, suffix, transposed)
+
+    def read(self, name: str, parts: Parts, suffix: str, transposed: bool) -> Quantised:
+        """`parts[suffix]` holds codes."""
+        raise ValueError(f"{parts[suffix]} is quantised, but config.json has no quantization_config that says how")
 
 
-def _matrix_shape(parts: Parts, codes: StoredTensor, code: str, transposed: bool) -> tuple[int, ...] | None:
-    """Of the weights, if the tensor holds this code."""
-    shape = (*codes.shape[:-2], math.prod(codes.shape[-2:])) if codes is parts.get("_blocks") else codes.shape
-    per_element = codes.dtype.itemsize * (1 if code.endswith("8") else 2)
-    if len(shape) not in (2, 3) or (transposed and per_element > 1):
-        return None
-    if transposed:
-        return (*shape[:-2], shape[-1], shape[-2])
-    inputs = int(parts["_shape"].read().flatten()[-1]) if "_shape" in parts else shape[-1] * per_element
-    return (*shape[:-1], inputs) if -(-inputs // per_element) == shape[-1] else None
+class UnknownSchemeError(Exception):
+    """Its message completes "the checkpoint is quantised with"."""
 
 
-def _fit(
-    parts: Parts, codes: StoredTensor, scales: StoredTensor, encoding: Encoding, transposed: bool
-) -> Quantised | None:
-    shape = _matrix_shape(parts, codes, encoding.code, transposed)
-    scale_type = _SCALE_TYPES.get(scales.dtype_code)
-    if shape is None or scale_type is None or (encoding.code == "mxfp4" and scale_type != "e8m0"):
-        return None
-    if encoding.rows > 1 and encoding.code.endswith("4"):
-        return None
-    columns = 0 if encoding.columns == WHOLE else encoding.columns
-    weight_format = WeightFormat(encoding.code, scale_type, encoding.rows, columns, encoding.zero_points)
-    groups = weight_format.groups(*shape[-2:])
-    wanted = (*shape[:-2], *(groups[::-1] if transposed else groups))
-    # Writers differ on whether a dimension of one is kept.
-    if scales.shape != wanted and (columns or [*filter((1).__ne__, scales.shape)] != [*filter((1).__ne__, wanted)]):
-        return None
-    zero_points = parts.get("_zero_point") if encoding.zero_points else None
-    return Quantised(weight_format, shape, transposed, codes, scales, zero_points)
+def companion_name(name: str) -> str:
+    """As a suffix on its weight's name. GPTQ and AWQ have no `weight`, and DeepSeek-V4 calls its scales `.scale`."""
+    return re.sub(r"\.(qweight|qzeros|scales|g_idx)$", r".weight_\1", re.sub(r"\.scale$", ".weight_scale_inv", name))
 
 
-def _check_zero_points(name: str, found: Quantised, stored: StoredTensor | None) -> None:
-    *stack, outputs, inputs = found.shape
-    shape = (*stack, -(-outputs // 8), found.weight_format.groups(outputs, inputs)[1])
-    if not found.weight_format.zero_points:
-        if stored is not None and stored.read().float().any():
-            raise ValueError(f"{stored} holds zero points, but the quantization_config says that there are none")
-    elif stored is None:
-        raise ValueError(f"{found.codes.file.parent} lacks {name}_zero_point")
-    elif (stored.dtype_code, stored.shape) != ("I32", shape):
-        raise ValueError(f"{stored} is {stored.dtype_code} {list(stored.shape)}, not I32 {list(shape)}")
-
-
-def recognise(name: str, parts: Parts, scheme: Scheme, transposed: bool = False) -> Quantised:
-    """`transposed` says how unpacked codes lie; packed ones always run along the inputs."""
-    suffix = next(suffix for suffix in _CODE_SUFFIXES if suffix in parts)
-    codes = parts[suffix]
-    if not scheme:
-        raise ValueError(f"{codes} is quantised, but config.json has no quantization_config that says how")
-    encodings = [encoding for encoding in scheme if encoding.code in _CODES.get((suffix, codes.dtype_code), ())]
-    if not encodings:
-        raise ValueError(f"{codes} has the dtype {codes.dtype_code}, which the quantization_config does not explain")
-    scale_suffix = next((suffix for suffix in _SCALE_SUFFIXES if suffix in parts), None)
-    if scale_suffix is None:
-        usual = f"{name}_scales" if suffix == "_blocks" else f"{name}_scale_inv or {name}_scale"
-        raise ValueError(f"{codes} has no scales: the checkpoint lacks {usual}")
-    for other in sorted(parts.keys() - {suffix, scale_suffix, "_zero_point", "_shape", "_bias"}):
-        if not _OF_ACTIVATIONS.fullmatch(other):
+def refuse_others(parts: Parts, known: set[str]) -> None:
+    for other in sorted(parts.keys() - known - {"_bias"}):
+        if not OF_ACTIVATIONS.fullmatch(other):
             raise ValueError(f"{parts[other]} belongs to a quantisation scheme that cannot be read")
-    scales = parts[scale_suffix]
-    fits = [fit for encoding in encodings if (fit := _fit(parts, codes, scales, encoding, transposed and not suffix))]
-    if not fits:
+
+
+def require(tensor: StoredTensor, dtype_codes: tuple[str, ...], shape: tuple[int, ...]) -> StoredTensor:
+    if tensor.dtype_code not in dtype_codes or tensor.shape != shape:
         raise ValueError(
-            f"{scales} is {scales.dtype_code} {list(scales.shape)}, which under the quantization_config does not fit "
-            f"{codes.name}, {codes.dtype_code} {list(codes.shape)}"
+            f"{tensor} is {tensor.dtype_code} {list(tensor.shape)}, where the quantization_config calls for "
+            f"{' or '.join(dtype_codes)} {list(shape)}"
         )
-    found = next((fit for fit in fits if fit.weight_format.zero_points == ("_zero_point" in parts)), fits[0])
-    _check_zero_points(name, found, parts.get("_zero_point"))
-    return found
+    return tensor
 
 
 @dataclass(frozen=True)
-class _Decoded(StoredTensor):
+class Decoded(StoredTensor):
+    """Reads as the values of `source`."""
+
     source: Quantised
 
     def read(self, index: int | None = None) -> Tensor:
         if index is None and len(self.shape) == 3:
             return torch.stack([self.read(index) for index in range(self.shape[0])])
-        values = self.source.read(index).decode(self.dtype)
+        values = self.source.values(index, self.dtype)
         if not all(extreme.isfinite() for extreme in values.aminmax()):
             raise ValueError(f"{self} has a value or a scale that is not finite in {self.dtype}")
         return values
-
-
-def companion_name(name: str) -> str:
-    """DeepSeek-V4 calls a weight's scales `.scale`."""
-    return re.sub(r"\.scale$", ".weight_scale_inv", name)
 
 
 def decoded(
@@ -241,15 +125,26 @@ def decoded(
     result: dict[str, StoredTensor] = {}
     for name, parts in matrices.items():
         is_weight = name.endswith(".weight") or any(part.dtype_code.startswith("F8") for part in parts.values())
-        if is_weight and is_quantised(parts):
-            if is_used(name):
-                found = recognise(name, parts, scheme)
-                nbytes = math.prod(found.shape) * max(dtype.itemsize, 2)
-                result[name] = _Decoded(found.codes.file, name, code, found.shape, 0, nbytes, found)
+        if is_weight and not is_used(name) and not any(is_used(part.name) for part in parts.values()):
+            if len(parts) == 1 and "" in parts:
+                result[name] = parts[""]
+            continue
+        if is_weight and (found := scheme.matrix(name, parts)):
+            nbytes = math.prod(found.shape) * max(dtype.itemsize, 2)
+            result[name] = Decoded(found.codes.file, name, code, found.shape, 0, nbytes, found)
             continue
         for suffix, tensor in parts.items():
             if is_weight and suffix and "" in parts and not is_used(tensor.name) and is_used(name):
                 raise ValueError(f"{tensor} belongs to quantised weights, but {name} is {parts[''].dtype_code}")
-            if not (scheme and _OF_ACTIVATIONS.fullmatch(tensor.name)) or is_used(tensor.name):
+            if is_used(tensor.name) or not _is_idle(tensor, matrices):
                 result[tensor.name] = tensor
     return result
+
+
+def _is_idle(tensor: StoredTensor, matrices: Mapping[str, Parts]) -> bool:
+    """A scale for activations, or the bias of zeros that AutoGPTQ gives to every layer."""
+    if tensor.name.endswith(".bias") and "_qweight" in matrices.get(f"{tensor.name.removesuffix('bias')}weight", ()):
+        if tensor.read().any():
+            raise ValueError(f"{tensor} is a bias, and this layer has none")
+        return True
+    return bool(OF_ACTIVATIONS.fullmatch(tensor.name))

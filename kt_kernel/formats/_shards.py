@@ -16,7 +16,7 @@ import torch
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_DTYPES = {
+DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8",
@@ -38,7 +38,7 @@ class StoredTensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype = getattr(torch, _DTYPES.get(self.dtype_code, ""), None)
+        dtype = getattr(torch, DTYPES.get(self.dtype_code, ""), None)
         if dtype is None:
             raise ValueError(f"{self} has the dtype {self.dtype_code}, which cannot be read")
         return dtype
@@ -81,15 +81,17 @@ def _read_header(path: Path) -> list[StoredTensor]:
 class Shards:
     """The tensors of some files, by name. Only the headers are read."""
 
-    def __init__(self, files: Iterable[Path], origin: str = "") -> None:
-        self.origin = origin
+    def __init__(
+        self, files: Iterable[Path], origin: str = "", fetch: Callable[[str], Path | None] = lambda _: None
+    ) -> None:
+        self.origin, self.fetch = origin, fetch
         self.tensors = {tensor.name: tensor for file in files for tensor in _read_header(file)}
 
     @classmethod
     def open(cls, origin: str, fetch: Callable[[str], Path | None]) -> "Shards":
         """A checkpoint. `fetch` gives the local path of one of its files, or None if there is no such file."""
         if (single := fetch(SINGLE_FILE)) is not None:
-            return cls([single], origin)
+            return cls([single], origin, fetch)
         if (index := fetch(INDEX_FILE)) is None:
             raise FileNotFoundError(f"{origin} has neither {SINGLE_FILE} nor {INDEX_FILE}")
         try:
@@ -101,7 +103,7 @@ class Shards:
             if (path := fetch(file)) is None:
                 raise FileNotFoundError(f"{origin} lacks the shard {file}, which holds {example}")
             files.append(path)
-        shards = cls(files, origin)
+        shards = cls(files, origin, fetch)
         for name, file in file_of.items():
             if name not in shards.tensors:
                 raise ValueError(f"{file} in {origin} lacks {name}, which the index places there")

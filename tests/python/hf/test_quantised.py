@@ -180,11 +180,11 @@ def test_a_broken_quantised_tensor_is_named(broken, fault, name):
     ("config", "cause"),
     [
         (None, "no quantization_config"),
-        ({"quant_method": "awq", "bits": 4}, "the method 'awq'"),
+        ({"quant_method": "bitsandbytes"}, "the method 'bitsandbytes'"),
         ({"quant_method": "fp8", "weight_block_size": [4, 4]}, "groups of 4 x 4"),
         ({"quant_method": "compressed-tensors"}, "malformed"),
         (compressed("pack-quantized", num_bits=3, group_size=32)[0], "3-bit int"),
-        (int4(group_size=32)[0] | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        (int4(group_size=32)[0] | {"format": "marlin-24"}, "marlin-24"),
         (int4(group_size=32)[0] | {"transform_config": {"config_groups": {"u": {}}}}, "rotated"),
         (int4(group_size=32)[0], "does not explain"),
     ],

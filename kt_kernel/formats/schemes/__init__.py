@@ -1,0 +1,1 @@
+"""A reader for each `quant_method` that a checkpoint may declare."""
