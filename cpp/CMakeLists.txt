@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS base/*.cpp runtime/*.cpp kernels/*.cpp gemm/*.cpp moe/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS base/*.cpp runtime/*.cpp kernels/*.cpp gemm/*.cpp moe/*.cpp dense/*.cpp optim/*.cpp)
 add_library(kt_core STATIC ${sources})
 add_library(kt_moe::core ALIAS kt_core)
 target_compile_features(kt_core PUBLIC cxx_std_20)

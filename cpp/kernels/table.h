@@ -156,6 +156,8 @@ struct TileShape {
   Index columns;
 };
 
+struct DenseKernels;
+
 // gemm/plan.cpp chooses among the ways to multiply. Those that a tier lacks are null.
 struct Kernels {
   const char* name;
@@ -164,6 +166,7 @@ struct Kernels {
   bool takes_index;
   TileShape tile;
   const Int16Kernels* int16 = nullptr;
+  const DenseKernels* dense;
 
   void (*multiply)(const PanelProduct& product, Prefetcher& prefetcher);
   // How many times `multiply` walks a full-width panel, for the prefetcher.

@@ -15,6 +15,6 @@ struct Avx2 {
 
 }  // namespace
 
-constinit const Kernels kAvx2Kernels = vector::make_table<Avx2>("avx2");
+constinit const Kernels kAvx2Kernels = vector::make_table<Avx2>("avx2", kAvx2DenseKernels);
 
 }  // namespace kt

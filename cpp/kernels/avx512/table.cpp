@@ -15,6 +15,6 @@ struct Avx512 {
 
 }  // namespace
 
-constinit const Kernels kAvx512Kernels = vector::make_table<Avx512>("avx512");
+constinit const Kernels kAvx512Kernels = vector::make_table<Avx512>("avx512", kAvx512DenseKernels);
 
 }  // namespace kt

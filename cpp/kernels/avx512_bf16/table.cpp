@@ -19,6 +19,6 @@ struct Avx512Bf16 {
 
 }  // namespace
 
-constinit const Kernels kAvx512Bf16Kernels = vector::make_table<Avx512Bf16>("avx512_bf16");
+constinit const Kernels kAvx512Bf16Kernels = vector::make_table<Avx512Bf16>("avx512_bf16", kAvx512Bf16DenseKernels);
 
 }  // namespace kt

@@ -20,6 +20,6 @@ struct Portable {
 
 }  // namespace
 
-constinit const Kernels kPortableKernels = vector::make_table<Portable>("portable");
+constinit const Kernels kPortableKernels = vector::make_table<Portable>("portable", kPortableDenseKernels);
 
 }  // namespace kt

@@ -2,35 +2,12 @@
 #pragma once
 
 #include "kernels/table.h"
-#include "kernels/vector/simd.h"
+#include "kernels/vector/exponential.h"
 
 namespace kt::vector {
 namespace {
 
 using Kind = Activation::Kind;
-
-// 1 / (1 + 2^t) for t = -x log2(e), with 2^t as 2^round(t) times a Taylor polynomial. The relative error is below 1e-5.
-template <class V>
-KT_INLINE V sigmoid(V x) {
-  using W = Words<kLanesOf<V>>;
-  constexpr float kRounder = 12582912;  // 1.5 x 2^23: adding it leaves the nearest integer in the low bits
-  constexpr float kLargest = 126;
-  V t = x * -1.44269504F;
-  t = t > kLargest ? splat<V>(kLargest) : t;
-  t = t < -kLargest ? splat<V>(-kLargest) : t;
-  const V shifted = t + kRounder;
-  const V f = t - (shifted - kRounder);
-  const V fraction =
-      1 + f * (0.69314718F + f * (0.24022651F + f * (0.05550411F + f * (0.00961813F + f * 0.00133336F))));
-  return 1 / (1 + fraction * bits<V>((bits<W>(shifted) + 127) << 23));
-}
-
-// Near zero the sigmoid's form cancels, and the series takes over.
-template <class V>
-KT_INLINE V hyperbolic_tangent(V x) {
-  const V square = x * x;
-  return square < 0.01F ? x * (1 - square * (1.0F / 3)) : 2 * sigmoid(2 * x) - 1;
-}
 
 template <class V>
 struct Activated {

@@ -16,7 +16,7 @@ namespace {
 
 // The table of a tier that has only vectors. See multiply.h for what `Tier` holds.
 template <class Tier>
-constexpr Kernels make_table(const char* name) {
+constexpr Kernels make_table(const char* name, const DenseKernels& dense) {
   constexpr int kLanes = Tier::kLanes;
   using Operand = typename Tier::Operand;
   Kernels kernels{
@@ -25,6 +25,7 @@ constexpr Kernels make_table(const char* name) {
       .depth_multiple = 2,
       .takes_index = true,
       .tile = {Tier::kRows, Index{Tier::kVectors} * kLanes},
+      .dense = &dense,
       .multiply = multiply<Tier>,
       .passes = passes<Tier>,
       .multiply_codes = multiply_codes<kLanes>,

@@ -2,6 +2,7 @@
 
 #ifdef __x86_64__
 
+#include "kernels/vector/dense.h"
 #include "kernels/vector/int16.h"
 #include "kernels/vector/table.h"
 
@@ -39,11 +40,13 @@ struct WideInt16 {
   }
 };
 
+constexpr DenseKernels kWideDenseKernels = vector::make_dense_table<Wide::kLanes>();
+
 }  // namespace
 
 constinit const Int16Kernels kWideInt16Kernels = vector::make_int16_table<WideInt16>();
-constinit const Kernels kWideKernels = vector::make_table<Wide>("wide");
-constinit const Kernels kWideBf16Kernels = vector::make_table<WideBf16>("wide_bf16");
+constinit const Kernels kWideKernels = vector::make_table<Wide>("wide", kWideDenseKernels);
+constinit const Kernels kWideBf16Kernels = vector::make_table<WideBf16>("wide_bf16", kWideDenseKernels);
 
 }  // namespace kt::test
 

@@ -1,0 +1,99 @@
+// A tier's kernels for the layers around the experts. Their products go through `Kernels::multiply`.
+#pragma once
+
+#include "kernels/table.h"
+
+namespace kt {
+
+// Attention's tiles are FP32, with a row for each key and a column for each of kPanel queries. A softmax then runs down
+// the columns, and needs no sum across a vector. Its arrays have a value for each column, and its logarithms base 2.
+
+// Query i sees the keys from begin[i] to end[i], less those that are not `present`.
+struct ScoreMask {
+  const std::int32_t* begin;
+  const std::int32_t* end;
+  const std::uint8_t* present;  // for each of all keys, or null
+};
+
+// One more block of keys in a running softmax.
+struct SoftmaxStep {
+  const float* scores;  // tile
+  Index keys;           // even
+  float scale;          // positive; from a score to its exponent
+  float* maxima;        // finite, and no more than a few units below the largest exponent so far
+  float* sums;          // of 2 ^ (exponent - maximum)
+  Bf16* weights;        // a panel, which gets this block's terms of the sums
+  float* factors;       // get what earlier terms must be multiplied by
+};
+
+struct SoftmaxGradient {
+  const float* scores;        // tile
+  const float* grad_weights;  // tile
+  Index keys;                 // even
+  float scale;                // as in forward
+  float grad_scale;           // multiplies the scores' gradient
+  const float* log_sums;
+  const float* deltas;  // output . its gradient
+  Rows weights;         // these two are written, in the operand type
+  Rows grad_scores;
+  Bf16* grad_panel;  // gets the scores' gradient too
+};
+
+// y = weights x / sqrt(mean(x^2) + epsilon), for each row. All rows have one type.
+struct Normalising {
+  Rows x;
+  const float* weights;
+  float epsilon;
+  Index rows;
+  Index columns;
+  Rows result;  // y, or with `grad_y` the gradient of x
+  Rows grad_y{};
+};
+
+// Turns pair i of each row by one angle, and copies the columns after the pairs. Pair i is columns i and pairs + i, or
+// on an interleaved side 2i and 2i + 1.
+struct Rotating {
+  Rows from;
+  Rows to;  // of the same type
+  const float* cosines;
+  const float* sines;
+  Index rows;
+  Index pairs;
+  Index columns;
+  bool from_interleaved;
+  bool to_interleaved;
+};
+
+// A row's softmax is over scale x logit, or with a cap over cap x tanh(scale x logit).
+struct Scoring {
+  Rows logits;  // one row
+  Index columns;
+  Index label;
+  float scale;
+  float cap;
+  bool differentiates;  // whether the row is replaced by the gradient of weight x the label's log-probability
+  float weight;
+};
+
+struct Score {
+  float log_probability;
+  float entropy;
+  Index best;  // the first column with the largest logit
+};
+
+struct DenseKernels {
+  // Hidden scores become minus infinity.
+  void (*mask_scores)(float* scores, Range keys, const ScoreMask& mask);
+  // False if every factor is one.
+  bool (*softmax_step)(const SoftmaxStep& step);
+  void (*softmax_gradient)(const SoftmaxGradient& gradient);
+  void (*scale_columns)(float* tile, Index rows, const float* factors);
+  // Of BF16 rows.
+  void (*dot_rows)(Rows a, Rows b, Index rows, Index columns, float* dots);
+
+  void (*normalise)(const Normalising& normalising);
+  void (*rotate)(const Rotating& rotating);
+  Score (*score)(const Scoring& scoring);
+};
+
+}  // namespace kt
