@@ -4,11 +4,13 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
+from kt_kernel.hf._configs import read_config
+
 
 def load_config(name: str, revision: str | None = None) -> Any:
     """Code that comes with a checkpoint is never run."""
     try:
-        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return read_config(AutoConfig, name, {"revision": revision, "trust_remote_code": False}, {})[0]
     except Exception as error:  # Configs check themselves, with exceptions of many kinds.
         raise ValueError(f"cannot read the config of {name}: {error}") from error
 

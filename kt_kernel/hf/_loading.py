@@ -20,6 +20,7 @@ from kt_kernel.formats._checkpoint import Block, Plan, find_blocks, plan, stored
 from kt_kernel.formats._quantised import decoded
 from kt_kernel.formats._schemes import Scheme, scheme_of
 from kt_kernel.formats._shards import Shards, StoredTensor
+from kt_kernel.hf._configs import as_native, read_config
 from kt_kernel.hf._experts import PackedLinearExperts
 from kt_kernel.hf._names import HUB_OPTIONS, ModelNames, fetch
 from kt_kernel.hf._offload import install
@@ -177,18 +178,11 @@ def from_pretrained(
         warnings.warn(f"the adapter in {name} is not loaded: {advice}", stacklevel=2)
     trust = hf_kwargs.pop("trust_remote_code", None)
     config = hf_kwargs.pop("config", None)
-    if not isinstance(config, PreTrainedConfig):
+    if isinstance(config, PreTrainedConfig):
+        config = as_native(config, trust)
+    else:
         config, hf_kwargs = read_config(AutoConfig, config or name, hub | {"trust_remote_code": trust}, hf_kwargs)
     return load(name, config, partial(meta_model, trust_remote_code=trust), options, hub, hf_kwargs, complete=True)
-
-
-def read_config(reader: Any, name: Any, hub: dict[str, Any], hf_kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The config with the overrides among `hf_kwargs`, and the rest of those."""
-    dtypes = {key: value for key, value in hf_kwargs.items() if key in ("dtype", "torch_dtype")}
-    others = {key: value for key, value in hf_kwargs.items() if key not in dtypes}
-    config, unused = reader.from_pretrained(name, return_unused_kwargs=True, **hub, **others)
-    unused.pop("name_or_path", None)
-    return config, unused | dtypes
 
 
 def load(

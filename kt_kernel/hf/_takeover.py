@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,21 +11,13 @@ import transformers
 from transformers import PreTrainedConfig
 
 from kt_kernel.formats._shards import INDEX_FILE, SINGLE_FILE
-from kt_kernel.hf._loading import ADAPTER_CONFIG, load, read_config
+from kt_kernel.hf._configs import mentions_experts, read_config
+from kt_kernel.hf._loading import ADAPTER_CONFIG, load
 from kt_kernel.hf._names import HUB_OPTIONS, fetch
 from kt_kernel.hf._notice import announce
 from kt_kernel.hf._offload import offload
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._survey import survey
-
-_SAYS_MOE = re.compile(r"expert|(?<![a-z])moe(?![a-z])")
-
-
-def _mentions_experts(settings: dict[str, Any]) -> bool:
-    return any(
-        _mentions_experts(value) if isinstance(value, dict) else value and _SAYS_MOE.search(str(key))
-        for key, value in settings.items()
-    )
 
 
 def _obstacle(skeleton: Any) -> str | None:
@@ -62,7 +53,7 @@ def from_pretrained(
             config, rest = read_config(cls.config_class, config or name, hub | {"trust_remote_code": trust}, rest)
         except (OSError, AttributeError):  # transformers has other places to look, and better words for the fault
             return as_stock()
-    if not _mentions_experts(config.to_dict()):
+    if not mentions_experts(config.to_dict()):
         return as_stock()
 
     obstacle = _obstacle(build(config))

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,15 @@ def take_over(model_class: type, options: dict[str, Any]) -> None:
     is_first, _options = _options is None, options
     if is_first:
         around(model_class, "from_pretrained")(_from_pretrained)
+        around(import_module("transformers.configuration_utils").PreTrainedConfig, "get_config_dict")(_get_config_dict)
+
+
+def _get_config_dict(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+    """The Auto classes choose between transformers' code and a checkpoint's by what this returns."""
+    from kt_kernel.hf._configs import native_settings
+
+    settings, rest = stock(cls, *args, **kwargs)
+    return native_settings(settings) or settings, rest
 
 
 def _from_pretrained(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
