@@ -4,6 +4,8 @@
 #include <cmath>
 #include <vector>
 
+#include "kernels/delta.h"
+#include "kernels/dense.h"
 #include "kernels/scope.h"
 #include "kernels/tables.h"
 
@@ -279,6 +281,28 @@ void try_activations(Bench& bench) {
   }
 }
 
+void try_delta(Bench& bench) {
+  constexpr Index kRows = 7;
+  constexpr Index kColumns = 15 * kWidthMultiple;  // takes every width of strip
+  const delta::Algebra& algebra = *bench.kernels.dense->delta;
+  const auto block = [&bench] { return delta::Block{bench.floats(kRows * kColumns), kRows, kColumns, kColumns}; };
+  const delta::Block a = block();
+  const delta::Block b = block();
+  const delta::Scaled scaled{b, bench.floats(kRows)};
+  delta::NextRows nothing;
+  for (Index rows = 1; rows <= kRows; ++rows) {
+    algebra.multiply(a.across(0, rows).transposed(), b, block().down(0, rows), scaled, nothing);
+  }
+  algebra.solve(a, block().down(0, 3));
+  algebra.add({a, scaled.scales, 0}, scaled, block());
+  algebra.times(a, b, block(), true);
+  algebra.dots(a, b, bench.floats(kRows));
+  *bench.floats(1) = algebra.dot(a, b);
+  algebra.filter(a, b.down(0, 4), block().down(0, 4));
+  const delta::Block slopes = block();
+  algebra.activate(delta::Gate::kSilu, block(), slopes);
+}
+
 // A call takes at most one argument from the bench outside braces, since only braces fix the order of evaluation.
 struct Trial {
   const char* kernel;
@@ -310,6 +334,7 @@ constexpr Trial kTrials[] = {
     {"sum_rows", try_sum_rows},
     {"activate", try_activations<false>, kBf16Step},
     {"activate_backward", try_activations<true>, kBf16Step},
+    {"delta", try_delta, kBf16Step},
 };
 
 }  // namespace

@@ -81,6 +81,10 @@ struct Score {
   Index best;  // the first column with the largest logit
 };
 
+namespace delta {
+struct Algebra;
+}
+
 struct DenseKernels {
   // Hidden scores become minus infinity.
   void (*mask_scores)(float* scores, Range keys, const ScoreMask& mask);
@@ -94,6 +98,8 @@ struct DenseKernels {
   void (*normalise)(const Normalising& normalising);
   void (*rotate)(const Rotating& rotating);
   Score (*score)(const Scoring& scoring);
+
+  const delta::Algebra* delta;
 };
 
 }  // namespace kt

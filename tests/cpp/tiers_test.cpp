@@ -8,6 +8,8 @@
 
 #include "base/error.h"
 #include "kernels/check.h"
+#include "kernels/delta.h"
+#include "kernels/dense.h"
 #include "kernels/tables.h"
 #include "support/tiers.h"
 
@@ -30,6 +32,23 @@ TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelThatDoesNothing) {
     const auto idle = do_nothing;
     std::memcpy(reinterpret_cast<char*>(&broken) + at, static_cast<const void*>(&idle), sizeof(idle));
     EXPECT_STRNE(first_faulty_kernel(broken), nullptr) << "the entry at byte " << at;
+  }
+}
+
+TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelOfTheDeltaRuleThatDoesNothing) {
+  for (std::size_t at = 0; at < sizeof(delta::Algebra); at += sizeof(void (*)())) {
+    delta::Algebra algebra = delta::kPortableAlgebra;
+    if (at == offsetof(delta::Algebra, dot)) {
+      algebra.dot = [](const delta::Block&, const delta::Block&) { return 0.0F; };
+    } else {
+      const auto idle = do_nothing;
+      std::memcpy(reinterpret_cast<char*>(&algebra) + at, static_cast<const void*>(&idle), sizeof(idle));
+    }
+    DenseKernels dense = kPortableDenseKernels;
+    dense.delta = &algebra;
+    Kernels broken = kPortableKernels;
+    broken.dense = &dense;
+    EXPECT_STREQ(first_faulty_kernel(broken), "delta") << "the entry at byte " << at;
   }
 }
 

@@ -7,7 +7,7 @@ namespace kt::vector {
 namespace {
 
 template <int N>
-constexpr DenseKernels make_dense_table() {
+constexpr DenseKernels make_dense_table(const delta::Algebra& algebra) {
   return {
       .mask_scores = mask_scores<N>,
       .softmax_step = softmax_step<N>,
@@ -17,6 +17,7 @@ constexpr DenseKernels make_dense_table() {
       .normalise = normalise<N>,
       .rotate = rotate<N>,
       .score = score<N>,
+      .delta = &algebra,
   };
 }
 

@@ -2,6 +2,7 @@
 
 #ifdef __x86_64__
 
+#include "kernels/vector/delta.h"
 #include "kernels/vector/dense.h"
 #include "kernels/vector/int16.h"
 #include "kernels/vector/table.h"
@@ -40,7 +41,8 @@ struct WideInt16 {
   }
 };
 
-constexpr DenseKernels kWideDenseKernels = vector::make_dense_table<Wide::kLanes>();
+constexpr delta::Algebra kWideAlgebra = vector::make_algebra<Wide>();
+constexpr DenseKernels kWideDenseKernels = vector::make_dense_table<Wide::kLanes>(kWideAlgebra);
 
 }  // namespace
 

@@ -1,0 +1,76 @@
+// What the parts of the gated delta rule share: sizes, scratch and kernels.
+#pragma once
+
+#include "kernels/delta.h"
+
+namespace kt::delta {
+
+// Tokens that one set of matrix products serves. The work inside a chunk grows with this, and the passes over the state
+// shrink.
+inline constexpr Index kChunk = 32;
+
+// Of one key head, with the `group` value heads that share it.
+struct HeadShape {
+  Index key = 0;
+  Index value = 0;
+  Index group = 0;
+  Index taps = 0;
+
+  Index values() const { return group * value; }
+  // The convolution's: query, key, then the values.
+  Index channels() const { return 2 * key + values(); }
+};
+
+// Hands out one thread's scratch. Without memory it only counts.
+class Arena {
+ public:
+  explicit Arena(float* memory = nullptr) : memory_(memory) {}
+
+  // Rows lie an odd number of cache lines apart, so that a column spreads over all of a cache's sets.
+  Block block(Index rows, Index columns) {
+    const Index stride = round_up(columns, kWidthMultiple) | kWidthMultiple;
+    float* const data = memory_ != nullptr ? memory_ + used_ : nullptr;
+    used_ += rows * stride;
+    return {data, rows, columns, stride};
+  }
+
+  Index used() const { return used_; }
+
+ private:
+  float* memory_;
+  Index used_ = 0;
+};
+
+inline Scaled scaled(const Block& block, const float& scale) { return {block, &scale, 0}; }
+
+inline Scaled unscaled(const Block& block) {
+  static constexpr float kOne = 1;
+  return scaled(block, kOne);
+}
+
+// One thread's use of a tier's algebra, and of its kernels that move data.
+class Toolkit : public Algebra {
+ public:
+  explicit Toolkit(const Kernels& tier);
+
+  void multiply(const Block& a, const Block& b, const Block& to, const Scaled& base = {}) const {
+    Algebra::multiply(a, b, to, base, next_rows_);
+  }
+  NextRows& next_rows() const { return next_rows_; }
+
+  void read(Rows from, const Block& to) const { tier_.copy(from, to.as_rows(), to.rows, to.columns, to.columns, 1); }
+  void write(const Block& from, Rows to) const {
+    tier_.copy(from.as_rows(), to, from.rows, from.columns, from.columns, 1);
+  }
+  // Zeroes `to` if `from` has no data.
+  void read_or_clear(Rows from, const Block& to) const;
+  void clear(const Block& block) const { read_or_clear({}, block); }
+  // Returns the corner of `to` that it filled.
+  Block transpose(const Block& from, const Block& to) const;
+
+ private:
+  const Kernels& tier_;
+  mutable NextRows next_rows_;  // only a hint
+};
+
+}  // namespace kt::delta

@@ -1,0 +1,209 @@
+// The kernels of kernels/delta.h. A tier names `kLanes`, and its largest tile in `kRows` and `kVectors`.
+#pragma once
+
+#include "kernels/delta.h"
+#include "kernels/vector/exponential.h"
+#include "kernels/vector/multiply.h"
+
+namespace kt::vector {
+namespace {
+
+using delta::Block;
+using delta::NextRows;
+using delta::Scaled;
+
+// Calls `body(Lanes<vectors>, column)` on strips of at most `Most` vectors that cover the columns.
+template <int N, int Most, class Body>
+KT_INLINE void cover_strips(Index columns, const Body& body, Index column = 0) {
+  for (; column + (Most - 1) * N < columns; column += Most * N) body(Lanes<Most>(), column);
+  if constexpr (Most > 1) cover_strips<N, Most / 2>(columns, body, column);
+}
+
+// Calls `body(row, column)` for each vector.
+template <int N, class Body>
+KT_INLINE void for_each_vector(const Block shape, const Body& body) {
+  for (Index row = 0; row < shape.rows; ++row) {
+    for (Index column = 0; column < shape.columns; column += N) body(row, column);
+  }
+}
+
+template <int N, int R, int V>
+[[gnu::noinline]] void multiply_strip(const Block& a, const Block& b, const Block& to, const Scaled& base,
+                                      NextRows& next, Tiles tiles, Index column) {
+  for (Index row = tiles.row; row < tiles.row + tiles.count * R; row += R) {
+    next.fetch();
+    Floats<N> sums[R][V];
+    const float* left[R];
+    KT_UNROLL
+    for (int r = 0; r < R; ++r) {
+      left[r] = a.row(row + r);
+      opaque(left[r]);
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) sums[r][v] = Floats<N>{};
+    }
+    const float* right = b.data + column;
+    const Index step = a.step;
+    const Index stride = b.stride;
+    const Index end = a.columns * step;
+    Index k = 0;
+    do {
+      Floats<N> values[V];
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) values[v] = load<N>(right + v * N);
+      KT_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const auto factor = splat<Floats<N>>(left[r][k]);
+        KT_UNROLL
+        for (int v = 0; v < V; ++v) multiply_add(r * V + v, sums[r][v], factor, values[v]);
+      }
+      right += stride;
+      k += step;
+      opaque(k);
+    } while (k != end);
+    if (base.scales != nullptr) {
+      KT_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const auto scale = splat<Floats<N>>(base.scales[(row + r) * base.step]);
+        const float* from = base.block.row(row + r) + column;
+        KT_UNROLL
+        for (int v = 0; v < V; ++v) multiply_add(r * V + v, sums[r][v], scale, load<N>(from + v * N));
+      }
+    }
+    const Block target = to.down(row, R).across(column, V * N);
+    KT_UNROLL
+    for (int r = 0; r < R; ++r) {
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) store(target.row(r) + v * N, sums[r][v]);
+    }
+  }
+}
+
+template <class Tier>
+void multiply_blocks(const Block& a, const Block& b, const Block& to, const Scaled& base, NextRows& next) {
+  const Tiling tiling(to.rows, Tier::kRows);
+  cover_strips<Tier::kLanes, Tier::kVectors>(to.columns, [&]<int V>(Lanes<V>, Index column) KT_LAMBDA {
+    tiling.for_each({0, tiling.count()}, [&](Tiles tiles) KT_LAMBDA {
+      with_height<1, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
+        multiply_strip<Tier::kLanes, R, V>(a, b, to, base, next, tiles, column);
+      });
+    });
+  });
+}
+
+// Eight sums at once hide the latency of a multiply-add.
+inline constexpr int kIndependentSums = 8;
+
+template <int N>
+void solve_block(const Block& given_lower, const Block& given_values) {
+  const Block lower = given_lower;
+  const Block values = given_values;
+  cover_strips<N, kIndependentSums>(values.columns, [=]<int V>(Lanes<V>, Index column) KT_LAMBDA {
+    for (Index i = 1; i < values.rows; ++i) {
+      Floats<N> sums[V];
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) sums[v] = load<N>(values.row(i) + column + v * N);
+      for (Index j = 0; j < i; ++j) {
+        KT_UNROLL
+        for (int v = 0; v < V; ++v) sums[v] -= lower.at(i, j) * load<N>(values.row(j) + column + v * N);
+      }
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) store(values.row(i) + column + v * N, sums[v]);
+    }
+  });
+}
+
+template <int N>
+void add_blocks(const Scaled& given_a, const Scaled& given_b, const Block& given_to) {
+  const Scaled a = given_a;
+  const Scaled b = given_b;
+  const Block to = given_to;
+  for (Index row = 0; row < to.rows; ++row) {
+    const float a_scale = a.scales[row * a.step];
+    const float b_scale = b.scales != nullptr ? b.scales[row * b.step] : 0;
+    for (Index column = 0; column < to.columns; column += N) {
+      Floats<N> sum = a_scale * load<N>(a.block.row(row) + column);
+      if (b.scales != nullptr) sum += b_scale * load<N>(b.block.row(row) + column);
+      store(to.row(row) + column, sum);
+    }
+  }
+}
+
+template <int N>
+void times_blocks(const Block& a, const Block& b, const Block& to, bool accumulate) {
+  for_each_vector<N>(to, [=](Index row, Index column) KT_LAMBDA {
+    Floats<N> product = load<N>(a.row(row) + column) * load<N>(b.row(row) + column);
+    if (accumulate) product += load<N>(to.row(row) + column);
+    store(to.row(row) + column, product);
+  });
+}
+
+template <int N>
+KT_INLINE Floats<N> row_products(const Block& a, const Block& b, Index row) {
+  Floats<N> sum{};
+  cover_strips<N, kIndependentSums>(a.columns, [&]<int V>(Lanes<V>, Index column) KT_LAMBDA {
+    KT_UNROLL
+    for (int v = 0; v < V; ++v) sum += load<N>(a.row(row) + column + v * N) * load<N>(b.row(row) + column + v * N);
+  });
+  return sum;
+}
+
+template <int N>
+void dot_block_rows(const Block& a, const Block& b, float* to) {
+  for (Index row = 0; row < a.rows; ++row) to[row] = sum_lanes<N>(row_products<N>(a, b, row));
+}
+
+template <int N>
+float dot_blocks(const Block& a, const Block& b) {
+  Floats<N> sum{};
+  for (Index row = 0; row < a.rows; ++row) sum += row_products<N>(a, b, row);
+  return sum_lanes<N>(sum);
+}
+
+template <int N>
+void filter_rows(const Block& given_from, const Block& given_taps, const Block& given_to) {
+  const Block from = given_from;
+  const Block taps = given_taps;
+  const Block to = given_to;
+  cover_strips<N, kIndependentSums>(to.columns, [=]<int V>(Lanes<V>, Index column) KT_LAMBDA {
+    for (Index row = 0; row < to.rows; ++row) {
+      Floats<N> sums[V];
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) sums[v] = Floats<N>{};
+      for (Index tap = 0; tap < taps.rows; ++tap) {
+        KT_UNROLL
+        for (int v = 0; v < V; ++v) {
+          sums[v] += load<N>(taps.row(tap) + column + v * N) * load<N>(from.row(row + tap) + column + v * N);
+        }
+      }
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) store(to.row(row) + column + v * N, sums[v]);
+    }
+  });
+}
+
+template <int N>
+void activate_block(delta::Gate gate, const Block& values, const Block& slopes) {
+  const bool silu = gate == delta::Gate::kSilu;
+  for_each_vector<N>(values, [=](Index row, Index column) KT_LAMBDA {
+    const Floats<N> x = load<N>(values.row(row) + column);
+    const Floats<N> s = sigmoid(x);
+    store(values.row(row) + column, silu ? x * s : s);
+    if (slopes.data != nullptr) store(slopes.row(row) + column, s * (silu ? 1 + x * (1 - s) : 1 - s));
+  });
+}
+
+template <class Tier>
+constexpr delta::Algebra make_algebra() {
+  constexpr int kLanes = Tier::kLanes;
+  return {.multiply = multiply_blocks<Tier>,
+          .solve = solve_block<kLanes>,
+          .add = add_blocks<kLanes>,
+          .times = times_blocks<kLanes>,
+          .dots = dot_block_rows<kLanes>,
+          .dot = dot_blocks<kLanes>,
+          .filter = filter_rows<kLanes>,
+          .activate = activate_block<kLanes>};
+}
+
+}  // namespace
+}  // namespace kt::vector
