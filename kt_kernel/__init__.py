@@ -9,11 +9,12 @@ from kt_kernel.launch._enable import enable
 from kt_kernel.ops._profile import profile
 
 if TYPE_CHECKING:
-    from kt_kernel.hf._export import export_adapter
     from kt_kernel.hf._loading import from_pretrained
     from kt_kernel.hf._offload import offload_experts
     from kt_kernel.hf._peft_model import get_peft_model, load_adapter
     from kt_kernel.hf._placement import choose_gpu_experts
+    from kt_kernel.hf.export._adapter import export_adapter
+    from kt_kernel.hf.export._merge import merge_checkpoint
 
 __all__ = [
     "KTMoEWrapper",
@@ -24,6 +25,7 @@ __all__ = [
     "get_peft_model",
     "isa",
     "load_adapter",
+    "merge_checkpoint",
     "offload_experts",
     "products",
     "profile",
@@ -32,10 +34,11 @@ __all__ = [
 # Imported on first use: they need transformers and PEFT, and the layer does not.
 _HUGGING_FACE = {
     "choose_gpu_experts": "_placement",
-    "export_adapter": "_export",
+    "export_adapter": "export._adapter",
     "from_pretrained": "_loading",
     "get_peft_model": "_peft_model",
     "load_adapter": "_peft_model",
+    "merge_checkpoint": "export._merge",
     "offload_experts": "_offload",
 }
 

@@ -8,17 +8,19 @@ from kt_kernel.hf._configs import read_config
 
 
 def load_config(name: str, revision: str | None = None) -> Any:
-    """Code that comes with a checkpoint is never run."""
+    """Model code that comes with a checkpoint is never run."""
     try:
         return read_config(AutoConfig, name, {"revision": revision, "trust_remote_code": False}, {})[0]
     except Exception as error:  # Configs check themselves, with exceptions of many kinds.
         raise ValueError(f"cannot read the config of {name}: {error}") from error
 
 
-def load_tokenizer(name: str, revision: str | None = None) -> Any:
+def load_tokenizer(name: str, revision: str | None = None, adapter: str | None = None, trust: bool = False) -> Any:
+    """The model's, or the one that was saved with `adapter`. Only with `trust` is code of its own run."""
     config = load_config(name, revision)
+    name, revision = (adapter, None) if adapter else (name, revision)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, config=config, revision=revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config, revision=revision, trust_remote_code=trust)
     except Exception as error:
         raise ValueError(f"cannot read the tokenizer of {name}: {error}") from error
     # Without its files, transformers returns a tokenizer that knows only special tokens.

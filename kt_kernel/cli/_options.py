@@ -19,6 +19,8 @@ from kt_kernel.ops._formats import FORMATS
 ENGINES = ("kt-moe", "pytorch", "peft")
 _DTYPES = ("auto", "float32", "bfloat16")
 _MODEL_HELP = "a checkpoint folder, or a name on the Hugging Face Hub"
+_ADAPTER_HELP = "an adapter's folder, the folder of a run, or a name on the Hub"
+_TRUST_HELP = "run the tokenizer code that comes with the model, as Kimi's needs"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -85,6 +87,22 @@ def _model(text: str) -> str:
     if text.startswith(("/", ".", "~")) or text.count("/") > 1:
         raise argparse.ArgumentTypeError(f"there is no folder {text}")
     return text
+
+
+def _adapter(text: str) -> str:
+    path = _path(text)
+    if any(os.path.isfile(os.path.join(path, name)) for name in ("adapter_config.json", "run.json")):
+        return os.path.expanduser(text)
+    if os.path.exists(path):
+        raise argparse.ArgumentTypeError(f"{text} is not an adapter's folder: it has no adapter_config.json")
+    return _model(text)
+
+
+def _model_or_adapter(text: str) -> str:
+    try:
+        return _adapter(text)
+    except argparse.ArgumentTypeError:
+        return _model(text)
 
 
 def _encoding(text: str) -> str:
@@ -198,6 +216,38 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--packed-cache", type=_filled, metavar="FOLDER", help="for packed experts, which processes and runs share")
 
 
+def _add_adapter(add: Callable[..., Any]) -> None:
+    add("adapter", type=_adapter, metavar="ADAPTER", help=_ADAPTER_HELP)
+    add("--model", type=_model, help="the adapter's base (default: the one that it was trained on)")
+
+
+def _export_options(parser: argparse.ArgumentParser) -> None:
+    _add_adapter(add := parser.add_argument)
+    add("--to", choices=("gguf", "vllm", "sglang"), required=True, help="gguf is for llama.cpp and Ollama")
+    add("--output", type=_path, metavar="PATH", help="(default: ADAPTER.gguf, ADAPTER-vllm or ADAPTER-sglang)")
+
+
+def _merge_options(parser: argparse.ArgumentParser) -> None:
+    _add_adapter(add := parser.add_argument)
+    add("--output", type=_path, metavar="FOLDER", help="a new or empty one (default: ADAPTER-merged)")
+
+
+def _chat_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=_model_or_adapter, metavar="MODEL", help=f"{_MODEL_HELP}; or an adapter, on its own base")
+    add("--adapter", type=_adapter, help=f"to put on MODEL: {_ADAPTER_HELP}")
+    add("--prompt", type=_filled, metavar="TEXT", help="answer this and end (default: answer each line of the input)")
+    add("--system", type=_filled, metavar="TEXT", help="a system prompt")
+    add("--raw", action="store_true", help="continue the text as it is, without the chat template")
+    add("--max-tokens", type=_count, default=2048, metavar="N", help="in an answer (default: %(default)s)")
+    add("--temperature", type=_not_negative, metavar="X", help="0 takes the likeliest token (default: the model's)")
+    add("--seed", type=_seed, metavar="N", help="for the same answers again")
+    add("--trust-remote-code", action="store_true", help=_TRUST_HELP)
+    add("--weights", choices=("auto", *FORMATS), default="auto", help="the experts' format")
+    add("--dtype", choices=_DTYPES, default="auto", help="of the dense layers; auto takes the faster on this CPU")
+    _add_placement(add)
+
+
 def _inspect_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=_model, metavar="MODEL", help=_MODEL_HELP)
     parser.add_argument("--rank", type=_rank, default=Settings.rank, metavar="N", help="for the adapters' memory")
@@ -245,6 +295,9 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, add_options, summary in (
         ("train", _train_options, "fine-tune a model; with no options, a one-minute demo that downloads nothing"),
+        ("chat", _chat_options, "talk to a model, with or without an adapter"),
+        ("export", _export_options, "write an adapter for llama.cpp, Ollama, vLLM or SGLang"),
+        ("merge", _merge_options, "write a checkpoint with an adapter merged in; the model need not fit in RAM"),
         ("run", _run_options, "run another program, such as a training framework, with kt-moe's experts"),
         ("inspect", _inspect_options, "from a model's config: which modules kt-moe takes, and the RAM needed"),
         ("verify", _verify_options, "compare a model's logits on each tier with stock transformers"),

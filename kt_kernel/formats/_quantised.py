@@ -144,7 +144,5 @@ def decoded(
 def _is_idle(tensor: StoredTensor, matrices: Mapping[str, Parts]) -> bool:
     """A scale for activations, or the bias of zeros that AutoGPTQ gives to every layer."""
     if tensor.name.endswith(".bias") and "_qweight" in matrices.get(f"{tensor.name.removesuffix('bias')}weight", ()):
-        if tensor.read().any():
-            raise ValueError(f"{tensor} is a bias, and this layer has none")
-        return True
+        return not tensor.read().any()
     return bool(OF_ACTIVATIONS.fullmatch(tensor.name))

@@ -70,7 +70,7 @@ class _Swap(HfQuantizer):
         return True
 
 
-def _plan_experts(
+def plan_experts(
     shards: Shards,
     names: ModelNames,
     layouts: dict[str, Layout],
@@ -208,7 +208,7 @@ def load(
     shards = Shards.open(name, lambda file: fetch(name, file, hub))
     names = ModelNames(skeleton, hf_kwargs.get("key_mapping"))
     scheme = scheme_of(found[0] or found[1], shards)
-    plans, others = _plan_experts(shards, names, layouts, owners, options, scheme)
+    plans, others = plan_experts(shards, names, layouts, owners, options, scheme)
     formats = {module: stored_format(steps, must_agree=options.weights == "auto") for module, steps in plans.items()}
     layouts = {module: replace(layout, stored_format=formats[owners[module]]) for module, layout in layouts.items()}
     dtype = _dtype(asked_dtype, config, others)

@@ -24,7 +24,7 @@ def summed(loras: Sequence[Lora]) -> Lora:
     """One adapter, of the summed rank, that does what these do together."""
     if len(loras) == 1:
         return loras[0]
-    return Lora(torch.cat([one.a for one in loras], 1), torch.cat([one.b * one.scale for one in loras], 2), 1.0)
+    return Lora(torch.cat([one.a for one in loras], -2), torch.cat([one.b * one.scale for one in loras], -1), 1.0)
 
 
 @dataclass(frozen=True)

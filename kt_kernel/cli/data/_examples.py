@@ -39,6 +39,11 @@ def _plain(turns: Any) -> str:
     return "".join(f"{turn['role']}:\n{turn['content']}\n\n" for turn in turns)
 
 
+def plain_prompt(turns: Any) -> str:
+    """For a tokenizer without a chat template."""
+    return _plain(turns) + "assistant:\n"
+
+
 class ExampleMaker:
     """Long text continues in further examples. Other records are cut or left out, and `tally` counts them."""
 
@@ -92,7 +97,7 @@ class ExampleMaker:
         """Up to one token more than an example holds."""
         prompt, count, encoder = record.prompt, self._length + 1, self._encoder
         if record.kind in ("Alpaca", "pair") and not self._has_template and not isinstance(prompt, str):
-            prompt, target = _plain(prompt) + "assistant:\n", _plain(target).removeprefix("assistant:\n").rstrip()
+            prompt, target = plain_prompt(prompt), _plain(target).removeprefix("assistant:\n").rstrip()
         if isinstance(prompt, str):
             ids = list(islice(encoder.document([prompt, target]), count))
             return _after_prompt(ids, encoder.lead + encoder.first(prompt, count))

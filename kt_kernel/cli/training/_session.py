@@ -10,6 +10,7 @@ from transformers import TrainerState
 
 import kt_kernel
 from kt_kernel.base._files import staged_folder
+from kt_kernel.cli._adapters import say_next_commands
 from kt_kernel.cli._models import load_tokenizer
 from kt_kernel.cli._report import say
 from kt_kernel.cli.data._sources import Records
@@ -25,6 +26,7 @@ from kt_kernel.cli.training._model import identify_base, load_model
 from kt_kernel.cli.training._progress import Progress
 from kt_kernel.cli.training._ranks import from_first_rank, on_any_rank
 from kt_kernel.cli.training._trainers import PreferenceTrainer, Trainer, trackers
+from kt_kernel.formats.gguf._names import ARCHITECTURES
 
 _NOT_FINITE = "the model's outputs are not finite after step {}, so it is not saved: lower the rate"
 
@@ -119,3 +121,4 @@ def _finish(run: Run, trainer: Trainer, tokenizer: Any, held_out: Examples) -> N
         say("margin", f"0 before, {scores['margin']:.4f} after; it rose in {scores['won']:.0%} of the held-out pairs")
     say("losses", f"{run.folder / 'loss.csv'}, {run.folder / 'loss.png'}")
     say("adapter", str(folder))
+    say_next_commands(folder, trainer.model.config.model_type in ARCHITECTURES)

@@ -147,13 +147,13 @@ def test_a_checkpoint_trains_and_its_adapter_gives_the_same_logits_in_stock_peft
         again = kt_kernel.load_adapter(kt_kernel.from_pretrained(checkpoint, threads=1), tmp_path / folder)
         assert_same_logits(logits(again), after)
 
+    kt_kernel.merge_checkpoint(tmp_path / "adapter", tmp_path / "streamed")
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
-    assert Shards.open_local(tmp_path / "merged").tensors.keys() == Shards.open_local(checkpoint).tensors.keys()
-    merged, report = type(stock).from_pretrained(
-        tmp_path / "merged", experts_implementation="eager", output_loading_info=True
-    )
-    assert not any(report.values())
-    assert_same_logits(logits(merged), after)
+    for folder in (tmp_path / "merged", tmp_path / "streamed"):
+        assert Shards.open_local(folder).tensors.keys() == Shards.open_local(checkpoint).tensors.keys()
+        merged, report = type(stock).from_pretrained(folder, experts_implementation="eager", output_loading_info=True)
+        assert not any(report.values())
+        assert_same_logits(logits(merged), after)
 
 
 def test_the_families_that_go_the_whole_way_have_every_layout_and_epilogue():
