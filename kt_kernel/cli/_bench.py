@@ -1,4 +1,4 @@
-"""`kt-moe bench`: one layer's forward and backward, beside its peers and the machine's limit."""
+"""`kt-moe bench`: one layer's forward and backward, beside its peers and the machine's limit; then a whole step."""
 
 import gc
 import itertools
@@ -18,8 +18,10 @@ from kt_kernel import _core
 from kt_kernel.cli import _engines
 from kt_kernel.cli._engines import Batch, Engine, Layer
 from kt_kernel.cli._machine import choose_dtype, count_threads_and_pools, cpu_name, require_memory
+from kt_kernel.cli._models import load_config
 from kt_kernel.cli._report import print_table, say, write_json
 from kt_kernel.cli._shapes import Shape, parse_shape
+from kt_kernel.cli._whole_step import StepResult, measure_steps, print_steps
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._packed import Placement
 
@@ -145,6 +147,8 @@ def _print_results(results: list[Result]) -> None:
 
 def run(options: Namespace) -> int:
     shapes = [parse_shape(text) for text in dict.fromkeys(options.shapes)]
+    if options.model and _OURS not in options.engines:
+        raise ValueError(f"--model needs {_OURS} among the --engines")
     # Whatever can fail does so before the long part.
     if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot writes .png, .svg or .pdf, not {options.plot}")
@@ -153,13 +157,15 @@ def run(options: Namespace) -> int:
         if path.is_dir():
             raise ValueError(f"{path} is a folder; a file name is needed")
         path.parent.mkdir(parents=True, exist_ok=True)
+    if options.model:
+        load_config(options.model)
     bench = _Bench(options)
     for shape in shapes:
         bench.check_memory(shape)
 
     machine = f"{cpu_name()}, {_core.isa()} tier"
     say("machine", machine)
-    say("step", f"forward and backward, rank {options.rank}, kt-moe's experts in {options.weights}")
+    say("layer", f"forward and backward, rank {options.rank}, kt-moe's experts in {options.weights}")
     if set(options.engines) - {_OURS}:
         say("peers", bench.dtype_reason)
     bench.measure_ceilings()
@@ -180,6 +186,17 @@ def run(options: Namespace) -> int:
         if results:
             _print_results(results)
 
+    steps: list[StepResult] = []
+    if options.step and _OURS in options.engines:
+        threads, pools = max(bench.threads), max(bench.pools)
+        say("whole step", f"rank {options.rank} on every linear layer and expert (threads: {threads}, pools: {pools})")
+        try:
+            steps += measure_steps(options, shapes, threads, pools)
+        finally:
+            torch.set_num_threads(torch_threads)
+            if steps:
+                print_steps(steps)
+
     rows = [asdict(result) | {"fraction_of_limit": result.fraction_of_limit} for result in results]
     if options.json:
         report = {
@@ -189,6 +206,7 @@ def run(options: Namespace) -> int:
             "shapes": [asdict(shape) for shape in shapes],
             "ceilings": [{"threads": t, "pools": p, **rates} for (t, p), rates in bench.ceilings.items()],
             "results": rows,
+            "steps": [asdict(step) for step in steps],
         }
         write_json(options.json, report)
         say("figures", str(options.json))

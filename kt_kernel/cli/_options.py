@@ -273,8 +273,11 @@ def _bench_options(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=_list_of(_count), metavar="N,N", help="(default: half of the cores, and all)")
     add("--pools", type=_list_of(_count), metavar="N,N", help="(default: 1, and one for each NUMA node)")
     add("--weights", choices=FORMATS, default="bf16", help="the format of kt-moe's experts (default: bf16)")
-    add("--dtype", choices=_DTYPES, default="auto", help="of PyTorch and PEFT; auto takes the faster on this CPU")
+    add("--dtype", choices=_DTYPES, default="auto", help="of the peers and the dense layers; auto takes the faster")
     add("--rounds", type=_count, default=5, metavar="N", help="timings behind each median (default: 5)")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--model", type=_model, help=f"time the whole step on this model: {_MODEL_HELP}")
+    either("--no-step", dest="step", action="store_false", help="time only the layer")
     add("--json", type=Path, metavar="FILE", help="also write the figures here")
     add("--plot", type=Path, metavar="FILE", help="also draw them here: .png, .svg or .pdf")
 
@@ -302,7 +305,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("inspect", _inspect_options, "from a model's config: which modules kt-moe takes, and the RAM needed"),
         ("verify", _verify_options, "compare a model's logits on each tier with stock transformers"),
         ("doctor", lambda parser: _add_placement(parser.add_argument), "describe this machine, with advice"),
-        ("bench", _bench_options, "time one layer's training step beside PyTorch, PEFT and this machine's limit"),
+        ("bench", _bench_options, "time a layer beside PyTorch, PEFT and this machine's limit, then a whole step"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_argument("--traceback", action="store_true", help="show where an error arose")

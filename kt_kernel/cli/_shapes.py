@@ -23,6 +23,7 @@ NAMED = {
         Shape("olmoe-7b", 64, 8, 2048, 1024),
         Shape("deepseek-v2-lite", 64, 6, 2048, 1408),
         Shape("qwen3-30b", 128, 8, 2048, 768),
+        Shape("qwen3.5-35b", 256, 8, 2048, 512),
         Shape("mixtral-8x7b", 8, 2, 4096, 14336),
         Shape("glm-4.5-air", 128, 8, 4096, 1408),
         Shape("qwen3-235b", 128, 8, 4096, 1536),

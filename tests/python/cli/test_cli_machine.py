@@ -103,7 +103,7 @@ def test_bench_covers_every_case_in_a_table_json_and_a_plot(kt_moe, fixed_ceilin
 
 def test_bench_measures_this_machine_for_the_chosen_engine_alone(kt_moe):
     options = ("--engines", "kt-moe", "--threads", 1, "--pools", 1, "--rounds", 1, "--json", "a.json")
-    assert kt_moe("bench", "5,2,48,24", *options).status == 0
+    assert kt_moe("bench", "5,2,48,24", "--no-step", *options).status == 0
     (result,) = json.loads(Path("a.json").read_text())["results"]
     assert result["limit_seconds"] > 0
 
@@ -111,7 +111,7 @@ def test_bench_measures_this_machine_for_the_chosen_engine_alone(kt_moe):
 @pytest.mark.parametrize("weights", ["fp8", "int8", "int4", "mxfp4"])
 def test_bench_runs_the_format_asked_for(kt_moe, fixed_ceilings, weights):
     options = ("--engines", "kt-moe", "--threads", 1, "--pools", 1, "--tokens", 4, "--rounds", 1, "--json", "a.json")
-    assert kt_moe("bench", "4,2,128,64", "--weights", weights, *options).status == 0
+    assert kt_moe("bench", "4,2,128,64", "--weights", weights, "--no-step", *options).status == 0
     assert json.loads(Path("a.json").read_text())["results"][0]["error"] > 0.006  # More than BF16's rounding.
 
 
@@ -132,6 +132,8 @@ def test_bench_publishes_no_time_for_a_wrong_answer(kt_moe, fixed_ceilings, monk
         (["--threads", "1,,2"], "--threads"),
         (["--plot", "a.txt"], ".png"),
         (["--json", "."], "is a folder"),
+        (["--model", "a/b", "--no-step"], "not allowed with"),
+        (["--model", "a/b", "--engines", "peft"], "needs kt-moe"),
     ],
 )
 def test_bench_refuses_bad_input_before_it_measures(kt_moe, options, cause):
