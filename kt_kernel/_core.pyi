@@ -66,7 +66,7 @@ class Layer:
         threads: int,
         pools: int,
         numa_nodes: Sequence[int],
-        format: Format = ...,
+        formats: Sequence[Format] = ...,  # of gate, up and down
         plain: bool = False,
     ) -> None: ...
     def borrow(self, projection: str, stack: Capsule) -> None: ...

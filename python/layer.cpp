@@ -1,27 +1,18 @@
 #include "moe/layer.h"
 
-#include <algorithm>
 #include <memory>
 
 #include "base/error.h"
 #include "bindings.h"
 #include "dlpack.h"
+#include "formats.h"
+#include "names.h"
 
 namespace kt::python {
 namespace {
 
 namespace py = pybind11;
 using py::arg;
-
-// The enumerator whose place among `names` holds `name`.
-template <class Enum, std::size_t N>
-Enum parse(const char* what, std::string_view name, const std::array<const char*, N>& names) {
-  const auto* found = std::ranges::find(names, name);
-  require(found != names.end(), "unknown ", what, " \"", name, "\"");
-  return static_cast<Enum>(found - names.begin());
-}
-
-Projection parse_projection(std::string_view name) { return parse<Projection>("projection", name, kProjectionNames); }
 
 using SixTensors = std::array<py::object, 6>;
 
@@ -44,19 +35,9 @@ HeldInputs hold_inputs(const py::object& x, const py::object& expert_ids, const 
           py::make_tuple(x, expert_ids, routing_weights, adapters)};
 }
 
-Format make_format(std::string_view code, std::string_view scale_type, Index group_rows, Index group_columns,
-                   bool zero_points) {
-  const Format format{
-      parse<Code>("code", code, std::array{"bf16", "fp8", "int8", "int4", "mxfp4"}),
-      parse<ScaleType>("type of scale", scale_type, std::array{"float32", "bfloat16", "float16", "e8m0"}), group_rows,
-      group_columns, zero_points};
-  require_supported(format);
-  return format;
-}
-
 std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediate, std::string_view activation,
                                   float limit, float up_limit, float alpha, bool has_bias, int threads, int pools,
-                                  std::vector<int> numa_nodes, const Format& format, bool plain) {
+                                  std::vector<int> numa_nodes, const std::array<Format, 3>& formats, bool plain) {
   constexpr std::array kKinds{"silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2", "softcapped"};
   const LayerConfig config{
       .experts = experts,
@@ -65,8 +46,10 @@ std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediat
       .activation = {parse<Activation::Kind>("activation", activation, kKinds), limit, alpha, up_limit},
       .has_bias = has_bias,
       .placement = {threads, pools, std::move(numa_nodes)},
-      .format = format,
-      .plain = plain};
+      .format = formats[kUp],
+      .plain = plain,
+      .gate_format = formats[kGate],
+      .down_format = formats[kDown]};
   std::unique_ptr<Layer> layer;
   without_gil([&] { layer = std::make_unique<Layer>(config); });
   return layer;
@@ -82,12 +65,6 @@ void with_part(Layer& layer, Index expert, std::string_view projection, const py
 void borrow(Layer& layer, std::string_view projection, const py::object& stack) {
   const View view = view_of(stack);
   without_gil([&] { layer.weights().borrow(parse_projection(projection), view); });
-}
-
-void store_codes(Layer& layer, Index expert, std::string_view projection, const py::object& codes,
-                 const py::object& scales, const py::object& zero_points) {
-  const CodedMatrix matrix{view_of(codes), view_of(scales), view_of(zero_points)};
-  without_gil([&] { layer.weights().store_codes(expert, parse_projection(projection), matrix); });
 }
 
 std::vector<float> unpack_bias(const Layer& layer, Index expert, std::string_view projection) {
@@ -135,16 +112,16 @@ void bind_layer(py::module_& module) {
   module.attr("PACKED_LAYOUT_VERSION") = kPackedLayoutVersion;
   module.def("empty", empty_tensor);
   py::class_<HeldInputs>(module, "Inputs").def(py::init(&hold_inputs));
-  py::class_<Format>(module, "Format").def(py::init(&make_format));
-  py::class_<Layer>(module, "Layer")
+  py::class_<Layer> layer_class(module, "Layer");
+  bind_formats(module, layer_class);
+  layer_class
       .def(py::init(&make_layer), py::kw_only(), arg("experts"), arg("hidden"), arg("intermediate"), arg("activation"),
            arg("limit"), arg("up_limit"), arg("alpha"), arg("has_bias"), arg("threads"), arg("pools"),
-           arg("numa_nodes"), arg("format") = Format{}, arg("plain") = false)
+           arg("numa_nodes"), arg("formats") = std::array<Format, 3>{}, arg("plain") = false)
       .def_property_readonly("preactivation_width", &Layer::preactivation_width)
       .def_property_readonly("bytes", [](const Layer& layer) { return layer.weights().bytes(); })
       .def("store", with_part<&ExpertWeights::store>)
       .def("borrow", borrow, py::keep_alive<1, 3>())
-      .def("store_codes", store_codes)
       .def("store_bias", with_part<&ExpertWeights::store_bias>)
       .def("unpack", with_part<&ExpertWeights::unpack>)
       .def("bias", unpack_bias)

@@ -29,15 +29,22 @@ ExpertWeights::ExpertWeights(const ExpertShape& shape, std::shared_ptr<Runtime> 
   require_size("the number of experts", shape.experts, kMaxExperts);
   require_size("the hidden size", shape.hidden, kMaxFeatures);
   require_size("the intermediate size", shape.intermediate, kMaxFeatures);
-  require_supported(shape.format);
-  require(!shape.plain || shape.format.code == Code::kBf16, "plain weights are BF16, and cannot have another format");
+  for (const Projection projection : shape.projections()) {
+    const Format format = shape.format_of(projection);
+    require_supported(format);
+    require(!shape.plain || format.code == Code::kBf16, "plain weights are BF16, and cannot have another format");
+  }
   const Range panels{0, shape.intermediate_panels()};
   require_memory("a layer's experts", shape.experts * expert_bytes(panels));
 
   const Index pools = lesser(std::ssize(runtime_->plan().pools), panels.size());
   for (int pool = 0; pool < pools; ++pool) {
     const Range part = panels.part(pool, pools);
-    slices_.push_back({part, runtime_->allocate(pool, shape.experts * expert_bytes(part))});
+    Slice& slice = slices_.emplace_back(Slice{part, runtime_->allocate(pool, shape.experts * expert_bytes(part))});
+    for (const Projection projection : shape.projections()) {
+      slice.offsets[projection] = slice.expert_bytes;
+      slice.expert_bytes += layout(part, projection).bytes();
+    }
   }
   if (shape.has_bias) biases_.resize(bias_offset(shape.experts, kGate));
   stored_.resize(part_number(shape.experts, kGate, false));
@@ -56,12 +63,15 @@ Matrix ExpertWeights::sliced(const Matrix& whole, Range panels, Projection proje
 }
 
 Matrix ExpertWeights::layout(Range panels, Projection projection) const {
-  return sliced(Matrix::packed(shape_.format, shape_.out(projection), shape_.in(projection)), panels, projection);
+  const Matrix whole = Matrix::packed(shape_.format_of(projection), shape_.out(projection), shape_.in(projection));
+  return sliced(whole, panels, projection);
 }
 
 Index ExpertWeights::expert_bytes(Range panels) const {
   if (shape_.plain) return 0;
-  return std::ssize(shape_.inward()) * layout(panels, kUp).bytes() + layout(panels, kDown).bytes();
+  Index bytes = 0;
+  for (const Projection projection : shape_.projections()) bytes += layout(panels, projection).bytes();
+  return bytes;
 }
 
 Matrix ExpertWeights::matrix(int pool, Index expert, Projection projection) const {
@@ -70,11 +80,8 @@ Matrix ExpertWeights::matrix(int pool, Index expert, Projection projection) cons
     const Rows rows = borrowed_[projection].matrix(expert);
     return sliced(Matrix::plain(rows, shape_.out(projection), shape_.in(projection)), slice.panels, projection);
   }
-  const Matrix inward = layout(slice.panels, kUp);
-  const Matrix down = layout(slice.panels, kDown);
-  const Index matrices_before = expert * std::ssize(shape_.inward()) + projection - shape_.projections().front();
-  std::byte* data = slice.memory.data() + matrices_before * inward.bytes() + expert * down.bytes();
-  return (projection == kDown ? down : inward).at(data);
+  return layout(slice.panels, projection)
+      .at(slice.memory.data() + expert * slice.expert_bytes + slice.offsets[projection]);
 }
 
 // Tasks whose `rows` are block rows of the matrix. Each spans a huge page, so threads seldom wait on the same fault.
@@ -101,8 +108,8 @@ void ExpertWeights::store(Index expert, Projection projection, const View& matri
   require(!transposed || matrix.has_unit_stride(0), name, " must have a unit stride in one dimension");
 
   Runtime::Lease lease(*runtime_);
-  if (shape_.format.code != Code::kBf16) {
-    pack_codes(lease, expert, projection, quantise(lease, *kernels_, name, shape_.format, matrix).matrix);
+  if (const Format format = shape_.format_of(projection); format.code != Code::kBf16) {
+    pack_codes(lease, expert, projection, quantise(lease, *kernels_, name, format, matrix).matrix);
     return;
   }
   std::atomic<bool> finite = true;
@@ -129,9 +136,10 @@ void ExpertWeights::borrow(Projection projection, const View& stack) {
 
 void ExpertWeights::store_codes(Index expert, Projection projection, const CodedMatrix& matrix) {
   require_part(expert, projection, false);
-  require(shape_.format.code != Code::kBf16, "this layer holds BF16 weights, not codes");
+  const Format format = shape_.format_of(projection);
+  require(format.code != Code::kBf16, "this layer holds BF16 weights, not codes");
   Runtime::Lease lease(*runtime_);
-  require_valid(lease, part_name(expert, projection, false), shape_.format, matrix, shape_.out(projection),
+  require_valid(lease, part_name(expert, projection, false), format, matrix, shape_.out(projection),
                 shape_.in(projection));
   pack_codes(lease, expert, projection, matrix);
 }

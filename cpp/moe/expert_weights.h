@@ -61,6 +61,8 @@ class ExpertWeights {
   struct Slice {
     Range panels;
     Pages memory;
+    Index expert_bytes = 0;
+    std::array<Index, 3> offsets{};  // of each projection within an expert
   };
 
   Matrix sliced(const Matrix& whole, Range panels, Projection projection) const;

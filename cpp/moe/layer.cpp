@@ -92,7 +92,7 @@ Layer::Layer(const LayerConfig& config, const Kernels* kernels)
     : activation_(checked(config.activation)),
       scratch_budget_(config.scratch_budget),
       weights_({config.experts, config.hidden, config.intermediate, activation_.has_gate(), config.has_bias,
-                config.format, config.plain},
+                config.format, config.plain, config.gate_format, config.down_format},
                Runtime::get(config.placement), kernels != nullptr ? *kernels : active_tier()) {}
 
 void Layer::forward(const Inputs& inputs, const View& output, const Saved& saved) const {

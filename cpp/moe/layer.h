@@ -28,6 +28,9 @@ struct LayerConfig {
   Index scratch_budget = Index{96} << 20;
   // The weights stay in the caller's row-major BF16 tensors: see ExpertWeights::borrow.
   bool plain = false;
+  // Where they differ from `format`.
+  std::optional<Format> gate_format{};
+  std::optional<Format> down_format{};
 };
 
 // A is [experts, rank, in] and B is [experts, out, rank]: BF16 or FP32, with any strides.

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "gemm/matrix.h"
@@ -24,6 +25,14 @@ struct ExpertShape {
   bool has_bias = false;
   Format format{};
   bool plain = false;  // the weights are the caller's row-major BF16 tensors
+  // Where they differ from `format`.
+  std::optional<Format> gate_format{};
+  std::optional<Format> down_format{};
+
+  Format format_of(Projection projection) const {
+    if (projection == kUp) return format;
+    return (projection == kGate ? gate_format : down_format).value_or(format);
+  }
 
   Index in(Projection projection) const { return projection == kDown ? intermediate : hidden; }
   Index out(Projection projection) const { return projection == kDown ? hidden : intermediate; }

@@ -117,7 +117,7 @@ class Grouped(Quantised):
     def store_codes(
         self, index: int | None, rows: slice, experts: PackedExperts, slot: int, projection: Projection
     ) -> bool:
-        wanted, own = experts.weight_format, self.format_of(rows)
+        wanted, own = experts.weight_format.of(projection), self.format_of(rows)
         if not self.is_packable or wanted not in (own, replace(own, group_rows=1)):
             return False
         part = self.read(index).select(rows, wanted.group_rows)

@@ -51,7 +51,7 @@ class Quantised(ABC):
     def store(self, index: int | None, rows: slice, experts: PackedExperts, slot: int, projection: Projection) -> None:
         if self.store_codes(index, rows, experts, slot, projection):
             return
-        if (wanted := experts.weight_format).quantised:
+        if (wanted := experts.weight_format.of(projection)).quantised:
             origin = f" from {own}" if (own := self.format_of(rows)).quantised else ""
             warnings.warn(f"requantising experts{origin} to {wanted}; the errors of both add up", stacklevel=1)
         experts.store(slot, projection, self.values(index, torch.bfloat16)[rows])

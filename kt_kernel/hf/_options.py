@@ -10,7 +10,7 @@ from kt_kernel import _core
 from kt_kernel.distributed._exchange import own_experts
 from kt_kernel.distributed._packed_file import default_folder
 from kt_kernel.distributed._ranks import rank_and_world_size, ranks_on_this_host
-from kt_kernel.ops._formats import FORMATS, WeightFormat
+from kt_kernel.ops._formats import FORMATS, LayerFormat
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts, Placement
 
@@ -60,7 +60,7 @@ class Options:
             raise ValueError(f"gpu_experts is {self.gpu_experts}, but this process has {len(own)} experts in a layer")
         return own
 
-    def weight_format(self, layout: Layout) -> WeightFormat:
+    def weight_format(self, layout: Layout) -> LayerFormat:
         """A checkpoint that has the code asked for keeps its own groups and scales."""
         return layout.stored_format if self.weights in ("auto", layout.stored_format.name) else FORMATS[self.weights]
 

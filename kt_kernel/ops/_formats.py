@@ -27,6 +27,9 @@ class WeightFormat:
     def for_core(self) -> _core.Format:
         return _core.Format(*astuple(self))
 
+    def of(self, projection: str) -> "WeightFormat":
+        return self
+
     @property
     def quantised(self) -> bool:
         return self.name != "bf16"
@@ -55,6 +58,35 @@ class WeightFormat:
         group = f"{self.group_rows} x {self.group_columns or 'all'}"
         return f"{self.name} ({self.scale_type} scales{' and zero points' * self.zero_points} per {group})"
 
+
+@dataclass(frozen=True)
+class MixedFormat:
+    """Of a layer whose projections differ in format."""
+
+    gate: WeightFormat
+    up: WeightFormat
+    down: WeightFormat
+
+    def of(self, projection: str) -> WeightFormat:
+        return getattr(self, projection)
+
+    @property
+    def name(self) -> str:
+        return " and ".join(dict.fromkeys(part.name for part in (self.gate, self.up, self.down)))
+
+    @property
+    def quantised(self) -> bool:
+        return self.name != "bf16"
+
+    def expert_bytes(self, hidden_size: int, intermediate_size: int, has_gate: bool = True) -> int:
+        gate, up = (part.matrix_bytes(intermediate_size, hidden_size) for part in (self.gate, self.up))
+        return has_gate * gate + up + self.down.matrix_bytes(hidden_size, intermediate_size)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{projection} {part}" for projection, part in vars(self).items())
+
+
+LayerFormat = WeightFormat | MixedFormat
 
 # What each name means when float weights are quantised to it.
 FORMATS = {

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kt_kernel.ops._formats import WeightFormat
+from kt_kernel.ops._formats import LayerFormat, WeightFormat
 from kt_kernel.ops._packed import Epilogue, Projection
 
 
@@ -24,7 +24,7 @@ class Layout:
     transposed: bool = False  # parameters are [E, in, out]
     interleaved: bool = False  # gate and up rows alternate
     scales_input: bool = False  # Llama-4: the routing weight multiplies an expert's input
-    stored_format: WeightFormat = field(default_factory=WeightFormat)  # the checkpoint's
+    stored_format: LayerFormat = field(default_factory=WeightFormat)  # the checkpoint's
 
     @property
     def parameters(self) -> dict[str, tuple[Projection, ...]]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 
 from kt_kernel import _core
-from kt_kernel.ops._formats import SCALE_DTYPES, WeightFormat
+from kt_kernel.ops._formats import SCALE_DTYPES, LayerFormat, WeightFormat
 from kt_kernel.ops._tensors import as_core_float, share
 
 Projection = Literal["gate", "up", "down"]
@@ -90,7 +90,7 @@ class PackedExperts:
         epilogue: Epilogue | None = None,
         has_bias: bool = False,
         placement: Placement | None = None,
-        weight_format: WeightFormat | None = None,
+        weight_format: LayerFormat | None = None,
         plain: bool = False,
     ) -> None:
         self.num_experts = num_experts
@@ -112,7 +112,7 @@ class PackedExperts:
             threads=self.placement.threads,
             pools=self.placement.pools,
             numa_nodes=self.placement.numa_nodes,
-            format=self.weight_format.for_core(),
+            formats=[self.weight_format.of(projection).for_core() for projection in ("gate", "up", "down")],
             plain=plain,
         )
         self.preactivation_width: int = self.core.preactivation_width
@@ -159,7 +159,7 @@ class PackedExperts:
         `codes` are the bytes of each row, the low nibble first; an INT4 code is its value plus the zero point, or plus
         8. `scales` and the uint8 `zero_points` have one element for each group.
         """
-        if scales.dtype != (dtype := SCALE_DTYPES[self.weight_format.scale_type]):
+        if scales.dtype != (dtype := SCALE_DTYPES[self.weight_format.of(projection).scale_type]):
             raise TypeError(f"the scales of the {projection} weight must be {dtype}, not {scales.dtype}")
         parts = (None if part is None else _as_bytes(part) for part in (codes, scales, zero_points))
         self.core.store_codes(expert, projection, *map(share, parts))
