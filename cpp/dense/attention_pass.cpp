@@ -1,0 +1,169 @@
+#include "dense/attention_pass.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "dense/tensors.h"
+
+namespace kt {
+namespace {
+
+const Attention& checked(const Attention& attention) {
+  const auto [batch, queries, two] = attention.spans.shape;
+  require_dense("spans", attention.spans, DType::kI64, {batch, queries, 2});
+  const View& keys = attention.keys;
+  require(batch > 0 && queries > 0 && keys.shape[0] > 0 && keys.shape[0] % batch == 0 && keys.shape[0] < INT32_MAX / 2,
+          "every sequence needs some queries, and the same number of keys");
+  require(attention.queries.shape[0] == batch * queries, "there must be a span for each query");
+  require(keys.shape[1] > 0 && attention.queries.shape[1] > 0 && attention.queries.shape[1] % keys.shape[1] == 0,
+          "the heads of queries must be a multiple of those of keys");
+  for (const Index width : {keys.shape[2], attention.values.shape[2]})
+    require(width > 0 && width <= kMaxHeadWidth, "a head's width must be from 1 to ", kMaxHeadWidth, ", not ", width);
+  AttentionPass::require_heads("keys", keys, keys, keys.shape[2]);
+  AttentionPass::require_heads("queries", attention.queries, attention.queries, keys.shape[2]);
+  AttentionPass::require_heads("values", attention.values, keys, attention.values.shape[2]);
+  if (attention.present) require_dense("present", attention.present, DType::kU8, {batch, keys.shape[0] / batch});
+  require(attention.scale > 0 && std::isfinite(attention.scale), "attention's scale must be positive");
+  return attention;
+}
+
+}  // namespace
+
+AttentionPass::AttentionPass(Runtime& runtime, const Kernels& kernels, const Attention& attention)
+    : kernels(kernels),
+      attention(checked(attention)),
+      batch(attention.spans.shape[0]),
+      query_count(attention.spans.shape[1]),
+      key_count(attention.keys.shape[0] / batch),
+      key_heads(attention.keys.shape[1]),
+      group(attention.queries.shape[1] / key_heads),
+      key_width(attention.keys.shape[2]),
+      value_width(attention.values.shape[2]),
+      lease(runtime),
+      padded_keys_(round_up(key_count, kKeyBlock)) {
+  read_spans();
+  if (!attention.present) return;
+  present_.resize(batch * padded_keys_);
+  for (Index sequence = 0; sequence < batch; ++sequence) {
+    std::copy_n(static_cast<const std::uint8_t*>(attention.present.data) + sequence * key_count, key_count,
+                present_.begin() + sequence * padded_keys_);
+  }
+}
+
+void AttentionPass::read_spans() {
+  const auto* given = static_cast<const Index*>(attention.spans.data);
+  for (Index sequence = 0; sequence < batch; ++sequence) {
+    for (Index first = 0; first < query_count; first += kPanel) {
+      Spans& spans = spans_.emplace_back(Spans{.any = {key_count, 0}, .all = {0, key_count}});
+      for (Index i = 0; i < lesser(kPanel, query_count - first); ++i, given += 2) {
+        const Range span{given[0], given[1]};
+        require(span.begin >= 0 && span.size() >= 0 && span.end <= key_count, "a span must lie among the keys");
+        spans.begin[i] = static_cast<std::int32_t>(span.begin);
+        spans.end[i] = static_cast<std::int32_t>(span.end);
+        spans.all = {std::max(spans.all.begin, span.begin), lesser(spans.all.end, span.end)};
+        if (span.size() > 0) spans.any = {lesser(spans.any.begin, span.begin), std::max(spans.any.end, span.end)};
+      }
+      spans.any = spans.any.size() > 0 ? Range{spans.any.begin / kPanel * kPanel, round_up(spans.any.end, kPanel)} : Range();
+    }
+  }
+}
+
+void AttentionPass::require_heads(std::string_view name, const View& view, const View& model, Index width) {
+  require_float_rows(name, view, {model.shape[0], model.shape[1], width});
+  require(view.type == DType::kBf16, name, " must be bfloat16");
+}
+
+void AttentionPass::require_per_query(std::string_view name, const View& view) const {
+  require_dense(name, view, DType::kF32, {batch, key_heads * group, query_count});
+}
+
+QueryPanel AttentionPass::panel(Index unit, Index number) const {
+  const Index sequence = unit / key_heads;
+  const Index first = number / group * kPanel;
+  const Spans& spans = spans_[sequence * ceil_div(query_count, kPanel) + number / group];
+  const std::uint8_t* present = present_.empty() ? nullptr : &present_[sequence * padded_keys_];
+  return {.sequence = sequence,
+          .head = unit % key_heads * group + number % group,
+          .queries = {first, lesser(first + kPanel, query_count)},
+          .keys = spans.any,
+          .open = present != nullptr ? Range() : spans.all,
+          .mask = {spans.begin.data(), spans.end.data(), present}};
+}
+
+Rows AttentionPass::rows_of(const View& view, const QueryPanel& panel) const {
+  return view.rows().from(panel.sequence * query_count + panel.queries.begin, panel.head * view.stride[1]);
+}
+
+float* AttentionPass::per_query(const View& view, const QueryPanel& panel) const {
+  return view.matrix(panel.sequence).row<float>(panel.head) + panel.queries.begin;
+}
+
+Rows AttentionPass::key_rows(const View& view, Index unit, Index key) const {
+  return view.rows().from(unit / key_heads * key_count + key, unit % key_heads * view.stride[1]);
+}
+
+void AttentionPass::for_each_wave(Index slot_bytes, const std::function<void(std::byte*, Index, Range)>& prepare,
+                                  const std::function<void(Range)>& run) {
+  constexpr Index kBytesPerThread = Index{4} << 20;
+  const Index units = batch * key_heads;
+  const Index fitting = std::max<Index>(kBytesPerThread * std::ssize(lease.plan().threads) / slot_bytes, 1);
+  wave_ = ceil_div(units, ceil_div(units, fitting));
+  slot_bytes_ = slot_bytes;
+  scratch_ = lease.scratch(0, wave_ * slot_bytes);
+  for (Index first = 0; first < units; first += wave_) {
+    const Range wave{first, lesser(first + wave_, units)};
+    Queues blocks(1);
+    for (Index key = 0; key < key_count; key += kKeyBlock) {
+      for (Index unit = wave.begin; unit < wave.end; ++unit)
+        blocks[0].push_back({.item = unit, .rows = {key, lesser(key + kKeyBlock, key_count)}});
+    }
+    lease.for_each("attention.keys", blocks, [&](const Task& task) { prepare(slot(task.item), task.item, task.rows); });
+    run(wave);
+  }
+}
+
+Rows AttentionPass::by_key(std::byte* operand, Index width, Index key) const {
+  return Rows{operand, kernels.operand, padded(width)}.from(key);
+}
+
+Rows AttentionPass::by_column(std::byte* operand, Index width, Index key) const {
+  return Rows{operand, kernels.operand, kKeyBlock}.from(key / kKeyBlock * padded(width), key % kKeyBlock);
+}
+
+void AttentionPass::copy_by_key(const View& view, Index unit, Range keys, std::byte* operand) const {
+  const Index width = view.shape[2];
+  kernels.copy(key_rows(view, unit, keys.begin), by_key(operand, width, keys.begin), keys.size(), width, padded(width), 1);
+  std::memset(by_key(operand, width, keys.end).data, 0, (kKeyBlock - keys.size()) * padded(width) * size_of(kernels.operand));
+}
+
+void AttentionPass::copy_by_column(const View& view, Index unit, Range keys, std::byte* operand) const {
+  const Index width = view.shape[2];
+  const Rows to = by_column(operand, width, keys.begin);
+  if (keys.size() < kKeyBlock) std::memset(to.data, 0, width * kKeyBlock * size_of(kernels.operand));
+  kernels.transpose(key_rows(view, unit, keys.begin), to, keys.size(), width);
+}
+
+void AttentionPass::pack_queries(const View& view, const QueryPanel& panel, Bf16* to) const {
+  kernels.pack_columns({rows_of(view, panel), view.shape[2], panel.queries.size(), to, padded(view.shape[2]), kPanel});
+}
+
+void AttentionPass::multiply(Worker& worker, const PanelProduct& product, const Blocks& upcoming) const {
+  Prefetcher prefetcher(upcoming, kernels.passes(product.rows) * ceil_div(product.depth, kPanel));
+  kernels.multiply(product, prefetcher);
+  worker.work.flops += 2 * product.rows * product.depth * product.width;
+}
+
+void AttentionPass::score(Worker& worker, std::byte* key_operand, Range keys, const QueryPanel& panel,
+                          const Bf16* packed, float* scores, const Blocks& upcoming) const {
+  const Rows tile{scores, DType::kF32, kPanel};
+  multiply(worker, {by_key(key_operand, key_width, keys.begin), packed, tile, keys.size(), padded(key_width), kPanel, false},
+           upcoming);
+  const Range before{keys.begin, std::clamp(panel.open.begin, keys.begin, keys.end)};
+  const Range after{std::clamp(panel.open.end, before.end, keys.end), keys.end};
+  for (const Range masked : {before, after}) {
+    if (masked.size() > 0) kernels.dense->mask_scores(tile.row<float>(masked.begin - keys.begin), masked, panel.mask);
+  }
+}
+
+}  // namespace kt

@@ -1,0 +1,95 @@
+// What attention's forward and backward share: the checked call, its panels of queries, and the keys as operands.
+//
+// Scores are computed transposed, K Qt, so that the small side is the one that is packed. A unit is one head of keys of
+// one sequence. Its panels each hold kPanel queries of one head, and are numbered by position first, then by head.
+#pragma once
+
+#include <vector>
+
+#include "dense/attention.h"
+#include "kernels/dense.h"
+
+namespace kt {
+
+inline constexpr float kLog2E = 1.44269504F;
+// The most keys of one step. Steps begin and end at multiples of kPanel, and stay within a block of this many.
+inline constexpr Index kKeyBlock = 128;
+
+struct QueryPanel {
+  Index sequence;
+  Index head;
+  Range queries;
+  Range keys;  // those that any of the queries sees, in whole multiples of kPanel
+  Range open;  // those that all of them see
+  ScoreMask mask;
+};
+
+class AttentionPass {
+ public:
+  AttentionPass(Runtime& runtime, const Kernels& kernels, const Attention& attention);
+
+  // Throws unless `view` has the tokens and heads of `model`, and this width.
+  static void require_heads(std::string_view name, const View& view, const View& model, Index width);
+  void require_per_query(std::string_view name, const View& view) const;
+
+  Index panels_per_unit() const { return ceil_div(query_count, kPanel) * group; }
+  QueryPanel panel(Index unit, Index number) const;
+  Rows rows_of(const View& view, const QueryPanel& panel) const;
+  float* per_query(const View& view, const QueryPanel& panel) const;
+  Rows key_rows(const View& view, Index unit, Index key) const;
+
+  // Takes the units in waves that fit the caches. First `prepare(slot, unit, keys)` fills each unit's slot of scratch,
+  // a block of keys at a time; then comes `run(units)`.
+  void for_each_wave(Index slot_bytes, const std::function<void(std::byte*, Index, Range)>& prepare,
+                     const std::function<void(Range)>& run);
+  std::byte* slot(Index unit) const { return scratch_ + unit % wave_ * slot_bytes_; }
+
+  // An operand in a slot is either [keys][width] or, for each block of keys, [width][kKeyBlock]. Both have zeros for
+  // padding.
+  Index operand_bytes(Index width) const { return padded_keys_ * padded(width) * size_of(kernels.operand); }
+  Index sums_bytes(Index width) const { return padded_keys_ * padded(width) * size_of(DType::kF32); }
+  Rows by_key(std::byte* operand, Index width, Index key) const;
+  Rows by_column(std::byte* operand, Index width, Index key) const;
+  void copy_by_key(const View& view, Index unit, Range keys, std::byte* operand) const;
+  void copy_by_column(const View& view, Index unit, Range keys, std::byte* operand) const;
+
+  // Into a panel with a column for each query.
+  void pack_queries(const View& view, const QueryPanel& panel, Bf16* to) const;
+  void multiply(Worker& worker, const PanelProduct& product, const Blocks& upcoming = {}) const;
+  // The tile of `keys` against a panel of queries, masked.
+  void score(Worker& worker, std::byte* key_operand, Range keys, const QueryPanel& panel, const Bf16* packed,
+             float* scores, const Blocks& upcoming = {}) const;
+
+  // A depth that every tier takes.
+  static constexpr Index padded(Index width) { return round_up(width, 2 * kWidthMultiple); }
+
+  const Kernels& kernels;
+  const Attention& attention;
+  const Index batch;
+  const Index query_count;
+  const Index key_count;
+  const Index key_heads;
+  const Index group;
+  const Index key_width;
+  const Index value_width;
+  Runtime::Lease lease;
+
+ private:
+  void read_spans();
+
+  const Index padded_keys_;
+  // For each sequence and each kPanel of its queries.
+  struct Spans {
+    std::array<std::int32_t, kPanel> begin{};
+    std::array<std::int32_t, kPanel> end{};
+    Range any;
+    Range all;
+  };
+  std::vector<Spans> spans_;
+  std::vector<std::uint8_t> present_;
+  std::byte* scratch_ = nullptr;
+  Index slot_bytes_ = 0;
+  Index wave_ = 1;
+};
+
+}  // namespace kt

@@ -1,0 +1,94 @@
+#include "dense/tokens.h"
+
+#include <algorithm>
+
+#include "dense/tensors.h"
+#include "kernels/dense.h"
+
+namespace kt {
+namespace {
+
+constexpr Index kMaxRotatedPairs = 1024;
+
+Queues token_tasks(Index tokens, Index values_per_token) {
+  constexpr Index kValuesPerTask = 32768;
+  return even_tasks(tokens, ceil_div(kValuesPerTask, std::max<Index>(values_per_token, 1)));
+}
+
+void require_like(std::string_view name, const View& view, const View& model) {
+  require_float_rows(name, view, {model.shape[0], model.shape[1], model.shape[2]});
+  require(view.type == model.type, name, " must have the input's dtype");
+}
+
+}  // namespace
+
+void rms_norm(Runtime& runtime, const Kernels& kernels, const RmsNorm& norm, const View& x, const View& grad_y,
+              const View& result) {
+  const Index heads = x.shape[1];
+  const Index width = x.shape[2];
+  require_like("x", x, x);
+  require_like("the result", result, x);
+  if (grad_y) require_like("grad_y", grad_y, x);
+  std::vector<float> weights = widened(kernels, "weights", norm.weights, width, width);
+  for (float& weight : weights) weight += norm.offset;
+  Runtime::Lease(runtime).for_each("norm", token_tasks(x.shape[0], heads * width), [&](const Task& task) {
+    for (Index token = task.rows.begin; token < task.rows.end; ++token) {
+      kernels.dense->normalise({x.matrix(token), weights.data(), norm.epsilon, heads, width, result.matrix(token),
+                                grad_y ? grad_y.matrix(token) : Rows()});
+    }
+  });
+}
+
+void rotate(Runtime& runtime, const Kernels& kernels, const Rotation& rotation, const View& from, const View& to) {
+  const Index heads = from.shape[1];
+  const Index width = from.shape[2];
+  const Index positions = rotation.cosines.shape[0];
+  const Index pairs = rotation.cosines.shape[1];
+  require_like("x", from, from);
+  require_like("the result", to, from);
+  require(positions > 0 && from.shape[0] % positions == 0, "the tokens must be a multiple of the positions");
+  require(pairs <= lesser(width / 2, kMaxRotatedPairs), "cannot rotate ", pairs, " pairs of ", width, " columns");
+  const Rows cosines = float_rows("cosines", rotation.cosines, positions, pairs);
+  const Rows sines = float_rows("sines", rotation.sines, positions, pairs);
+  Runtime::Lease(runtime).run("rotary", token_tasks(from.shape[0], heads * width), [&](Worker& worker) {
+    const Rows angles{worker.scratch, DType::kF32, kMaxRotatedPairs};
+    while (const Task* task = worker.tasks.take()) {
+      for (Index token = task->rows.begin; token < task->rows.end; ++token) {
+        kernels.copy(cosines.from(token % positions), angles, 1, pairs, pairs, 1);
+        kernels.copy(sines.from(token % positions), angles.from(1), 1, pairs, pairs, rotation.inverse ? -1 : 1);
+        kernels.dense->rotate({from.matrix(token), to.matrix(token), angles.row<float>(0), angles.row<float>(1), heads,
+                               pairs, width, rotation.interleaved && !rotation.inverse,
+                               rotation.interleaved && rotation.inverse});
+      }
+    }
+  });
+}
+
+void score_tokens(Runtime& runtime, const Kernels& kernels, const View& logits, const View& labels, float scale,
+                  float cap, const View& weights, const Scores& scores) {
+  const Index tokens = logits.shape[0];
+  const Index vocabulary = logits.shape[1];
+  const Rows rows = float_rows("logits", logits, tokens, vocabulary);
+  require(scale > 0 && cap >= 0, "the logits' scale must be positive, and their cap not negative");
+  require_dense("labels", labels, DType::kI64, {tokens});
+  require_dense("log_probabilities", scores.log_probabilities, DType::kF32, {tokens});
+  require_dense("entropies", scores.entropies, DType::kF32, {tokens});
+  require_dense("best", scores.best, DType::kI64, {tokens});
+  if (weights) require_dense("weights", weights, DType::kF32, {tokens});
+  const std::span all_labels(static_cast<const Index*>(labels.data), tokens);
+  for (const Index label : all_labels)
+    require(label >= 0 && label < vocabulary, "label ", label, " is outside the vocabulary of ", vocabulary);
+
+  Runtime::Lease(runtime).for_each("loss", token_tasks(tokens, vocabulary), [&](const Task& task) {
+    for (Index token = task.rows.begin; token < task.rows.end; ++token) {
+      const float weight = weights ? static_cast<const float*>(weights.data)[token] : 0;
+      const Score score = kernels.dense->score(
+          {rows.from(token), vocabulary, all_labels[token], scale, cap, static_cast<bool>(weights), weight});
+      static_cast<float*>(scores.log_probabilities.data)[token] = score.log_probability;
+      static_cast<float*>(scores.entropies.data)[token] = score.entropy;
+      static_cast<Index*>(scores.best.data)[token] = score.best;
+    }
+  });
+}
+
+}  // namespace kt

@@ -1,0 +1,37 @@
+// Layers that take each token by itself. Tensors are BF16 or FP32, with a unit stride in their last dimension.
+#pragma once
+
+#include "kernels/table.h"
+#include "runtime/runtime.h"
+
+namespace kt {
+
+// The RMS norm of each row of `x`, [tokens, heads, width], times `offset + weights`. With `grad_y`, the result is the
+// gradient of `x`.
+struct RmsNorm {
+  View weights;
+  float offset;
+  float epsilon;
+};
+void rms_norm(Runtime& runtime, const Kernels& kernels, const RmsNorm& norm, const View& x, const View& grad_y,
+              const View& result);
+
+// Rotary embedding of `from`, [tokens, heads, width]. `inverse` undoes it, which is also its backward.
+struct Rotation {
+  View cosines;  // [positions, pairs]; the tokens go through the positions again and again
+  View sines;
+  bool interleaved;  // whether a pair's columns are neighbours before the rotation. After it they never are.
+  bool inverse;
+};
+void rotate(Runtime& runtime, const Kernels& kernels, const Rotation& rotation, const View& from, const View& to);
+
+// For each row of `logits`, what kernels/dense.h calls a Score. With `weights`, the rows become their gradients.
+struct Scores {
+  View log_probabilities;  // FP32, as are the entropies
+  View entropies;
+  View best;  // int64
+};
+void score_tokens(Runtime& runtime, const Kernels& kernels, const View& logits, const View& labels, float scale,
+                  float cap, const View& weights, const Scores& scores);
+
+}  // namespace kt

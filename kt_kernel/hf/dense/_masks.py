@@ -1,0 +1,98 @@
+"""transformers' attention masks as spans of keys, without the square of the length."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from kt_kernel.ops.dense._attention import Visible
+from kt_kernel.ops.dense._deferred import Deferred, Values
+
+_ROWS_AT_ONCE = 256
+_NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+
+
+class Mask(Deferred):
+    """What `stock`, a function of transformers' mask interface, returns for `arguments`."""
+
+    stock: Callable[..., Any]
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, stock: Callable[..., Any], arguments: dict[str, Any], dtype: torch.dtype) -> "Mask":
+        shape = arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"]
+        self = cls(shape, dtype, Values(partial(stock, **arguments | _NO_SKIP)))
+        self.stock, self.arguments = stock, arguments
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is torch.ops.aten.detach.default:  # as gradient checkpointing does to its arguments
+            alias = cls(args[0].shape, args[0].dtype, args[0].contents)
+            vars(alias).update(vars(args[0]))
+            return alias
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def as_stock(self) -> Tensor | None:
+        return self.stock(**self.arguments) if self.contents.cached is None else self.contents.cached
+
+    @cached_property
+    def visible(self) -> Visible | None:
+        batch, _, queries, keys = self.shape
+        first_query, first_key = int(self.arguments.get("q_offset", 0)), int(self.arguments.get("kv_offset", 0))
+
+        def rows(first: int, count: int) -> Any:
+            part = {"q_length": count, "q_offset": first_query + first, "attention_mask": None}
+            return sdpa_mask(**self.arguments | _NO_SKIP | part)[:, 0]
+
+        is_causal = self.arguments.get("mask_function", causal_mask_function) is causal_mask_function
+        spans = causal_spans(batch, queries, keys, first_query - first_key) if is_causal else _spans(rows, queries)
+        if spans is None or (padding := self.arguments.get("attention_mask")) is None:
+            return None if spans is None else Visible(spans)
+        present = F.pad(padding, (-first_key, first_key + keys - padding.shape[1])).bool()
+        hull, has_holes = _hulls(present)
+        return Visible(spans.clamp(hull[:, None, :1], hull[:, None, 1:]), present if has_holes else None)
+
+
+def causal_spans(batch: int, queries: int, keys: int, offset: int = 0) -> Tensor:
+    """Query i sees the keys up to i + `offset`."""
+    ends = (torch.arange(queries, device="cpu") + offset + 1).clamp(0, keys)
+    return F.pad(ends[:, None], (1, 0)).expand(batch, -1, -1)
+
+
+def _hulls(seen: Tensor) -> tuple[Tensor, bool]:
+    """Each row's span from its first True to its last, and whether any of them holds a False."""
+    flags = seen.contiguous().view(torch.uint8)
+    counts = seen.count_nonzero(-1)
+    hulls = torch.stack([flags.argmax(-1), seen.shape[-1] - flags.flip(-1).argmax(-1)], -1) * (counts > 0)[..., None]
+    return hulls, not torch.equal(hulls[..., 1] - hulls[..., 0], counts)
+
+
+def _spans(rows: Callable[[int, int], Tensor], queries: int) -> Tensor | None:
+    """`rows(first, count)` is part of a [batch, queries, keys] mask. None if a query's keys are no single run."""
+    spans = []
+    for first in range(0, queries, _ROWS_AT_ONCE):
+        hulls, has_holes = _hulls(rows(first, min(_ROWS_AT_ONCE, queries - first)))
+        if has_holes:
+            return None
+        spans.append(hulls)
+    return torch.cat(spans, 1)
+
+
+def visible_through(mask: Tensor, batch: int, queries: int, keys: int) -> Visible | None:
+    """None if the mask says more than spans can: it differs between heads, has holes, or is a bias."""
+    if mask.shape[1:] != (1, queries, keys) or len(mask) not in (1, batch) or mask.requires_grad:
+        return None
+    if isinstance(mask, Mask) and mask.contents.cached is None:
+        visible = mask.visible
+    else:
+        seen = mask if mask.dtype == torch.bool else mask == 0
+        if seen is not mask and not (mask.is_floating_point() and (seen | (mask <= -1e30)).all()):
+            return None
+        spans = _spans(lambda first, count: seen[:, 0, first : first + count], queries)
+        visible = None if spans is None else Visible(spans)
+    return visible and Visible(*(t if t is None else t.expand(batch, *t.shape[1:]) for t in visible))  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""The layers around the experts, as `torch.library` ops on the CPU."""

@@ -1,0 +1,143 @@
+"""The output head and its softmax, a block of tokens at a time, so that the whole logits never exist."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kt_kernel import _core
+from kt_kernel.ops._tensors import empty
+from kt_kernel.ops.dense._linear import LAYER_FIELDS, LAYER_SCHEMA, Layer, in_places, wanted_gradients
+from kt_kernel.ops.dense._operands import refuse_second_derivative, share_rows
+from kt_kernel.ops.dense._threads import runtime_of
+
+IGNORED = -100
+
+_BLOCK_BYTES = 160 << 20
+_ROW_MULTIPLE = 256
+
+
+class Scores(NamedTuple):
+    """For each token, and zero for an ignored one. Only the first has a gradient."""
+
+    log_probability: Tensor  # of the label
+    entropy: Tensor
+    best: Tensor  # the most likely label
+
+
+_CALL = f"Tensor x, {LAYER_SCHEMA}, Tensor labels, float logit_scale, float cap"
+# Returns the scores and the slopes. A token's gradient is its slope times a number, so a frozen head finds the slopes
+# while it has the logits. Any other head computes the logits again in backward, and has no slopes.
+torch.library.define("kt_moe::head", f"({_CALL}, bool finds_slopes) -> (Tensor, Tensor, Tensor, Tensor)")
+torch.library.define("kt_moe::head_backward", f"({_CALL}, Tensor slopes, Tensor grad, bool[] wanted) -> Tensor[]")
+
+
+def _blocks(layer: Layer, labels: Tensor) -> Iterator[tuple[Layer, slice, Tensor]]:
+    """Of the tokens that have a label: the layer with a seed of the block's own, their ranks and their places."""
+    tokens = (labels != IGNORED).nonzero().flatten()
+    most = min(_BLOCK_BYTES // (len(layer.weight) * layer.dtype.itemsize), 4 * _ROW_MULTIPLE)
+    step = max(most // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
+    for first in range(0, len(tokens), step):
+        block = slice(first, min(first + step, len(tokens)))
+        yield layer if layer.seed is None else layer._replace(seed=layer.seed + first), block, tokens[block]
+
+
+def _rows(x: Tensor, tokens: Tensor) -> Tensor:
+    first, last = int(tokens[0]), int(tokens[-1])
+    return x[first : last + 1] if last - first + 1 == len(tokens) else x[tokens]
+
+
+def _new_scores(labels: Tensor) -> Scores:
+    return Scores(*(torch.zeros_like(labels, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int64)))
+
+
+def _score(layer: Layer, logits: Tensor, labels: Tensor, softmax: Any, weights: Tensor | None) -> Scores:
+    """With `weights`, the logits become the gradient of the weighted log-probabilities."""
+    scores = _new_scores(labels)
+    _core.score_tokens(runtime_of(layer.threads), share_rows(logits, labels, weights), *softmax, share_rows(*scores))
+    return scores
+
+
+@torch.library.impl("kt_moe::head", "cpu")
+def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    head, (labels, *softmax, finds_slopes) = Layer(*arguments[:LAYER_FIELDS]), arguments[LAYER_FIELDS:]
+    scores = _new_scores(labels)
+    slopes = empty((len(x) if finds_slopes else 0, x.shape[1]), torch.float32)
+    done = 0
+    for layer, block, tokens in _blocks(head, labels):
+        logits, projected = layer.forward(_rows(x, tokens))
+        weights = torch.ones_like(tokens, dtype=torch.float32) if finds_slopes else None
+        for whole, part in zip(scores, _score(layer, logits, labels[tokens], softmax, weights), strict=True):
+            whole[tokens] = part
+        if finds_slopes:
+            layer.backward(None, projected, logits, [slopes[block], None, None, None, None])
+        del logits  # so that the next block takes its memory
+        done = block.stop
+    slopes[done:] = 0
+    return *scores, slopes
+
+
+@torch.library.register_fake("kt_moe::head")
+def _fake_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    slopes = x.new_empty((x.shape[0] if arguments[-1] else 0, x.shape[1]), dtype=torch.float32)
+    return *_new_scores(arguments[LAYER_FIELDS]), slopes
+
+
+@torch.library.impl("kt_moe::head_backward", "cpu")
+def _backward(x: Tensor, *arguments: Any) -> list[Tensor]:
+    head, (labels, *softmax, slopes, grad, wanted) = Layer(*arguments[:LAYER_FIELDS]), arguments[LAYER_FIELDS:]
+    grads = wanted_gradients(head, len(x), x.dtype, wanted, lambda *kind: empty(*kind).zero_())
+    for layer, block, tokens in _blocks(head, labels):
+        grad_x = empty((len(tokens), x.shape[1]), torch.float32) if wanted[0] else None
+        if len(slopes):
+            torch.mul(slopes[block], grad[tokens, None], out=grad_x)
+        else:
+            logits, projected = layer.forward(rows := _rows(x, tokens))
+            _score(layer, logits, labels[tokens], softmax, grad[tokens])
+            layer.backward(rows, projected, logits, [grad_x, *grads[1:]], adds=True)
+            del logits
+        if grad_x is not None:
+            grads[0].index_copy_(0, tokens, empty(grad_x.shape, x.dtype).copy_(grad_x))
+    return [grad for grad in grads if grad is not None]
+
+
+@torch.library.register_fake("kt_moe::head_backward")
+def _fake_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
+    layer = Layer(*arguments[:LAYER_FIELDS])
+    grads = wanted_gradients(layer, x.shape[0], x.dtype, arguments[-1], lambda s, t: x.new_empty(s, dtype=t))
+    return [grad for grad in grads if grad is not None]
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    labels, *ctx.softmax, _ = inputs[1 + LAYER_FIELDS :]
+    Layer(*inputs[1 : 1 + LAYER_FIELDS]).save(ctx, inputs[0], labels, output[-1])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    wanted = list(ctx.needs_input_grad)
+    if grad is None:
+        return (None,) * len(wanted)
+    layer, x, labels, slopes = Layer.saved(ctx)
+    grads = torch.ops.kt_moe.head_backward(x, *layer, labels, *ctx.softmax, slopes, grad, wanted[:5])
+    return tuple(in_places(grads, wanted))
+
+
+torch.library.register_autograd("kt_moe::head", _differentiate, setup_context=_setup_context)
+torch.library.register_autograd("kt_moe::head_backward", refuse_second_derivative)
+
+
+def score_labels(x: Tensor, head: Layer, labels: Tensor, logit_scale: float = 1.0, cap: float = 0.0) -> Scores:
+    """In the shape of `labels`, which has one for each row of `x`. Tokens labelled `IGNORED` cost nothing.
+
+    The softmax is over `logit_scale` times the head's result, or with a `cap` over `cap` times the tanh of that.
+    """
+    if labels.shape.numel() != x.shape[:-1].numel():
+        raise ValueError(f"there are {labels.numel()} labels for {x.shape[:-1].numel()} tokens")
+    is_frozen = not any(tensor is not None and tensor.requires_grad for tensor in head.parameters)
+    finds_slopes = is_frozen and x.requires_grad and torch.is_grad_enabled()
+    flat = labels.to("cpu", torch.int64).flatten().contiguous()
+    *scores, _ = torch.ops.kt_moe.head(x.reshape(-1, x.shape[-1]), *head, flat, logit_scale, cap, finds_slopes)
+    return Scores(*(score.view(labels.shape) for score in scores))
