@@ -83,10 +83,10 @@ void call_rotate(Runtime& runtime, const Capsules<4>& cosines_sines_from_to, boo
 }
 
 void call_score_tokens(Runtime& runtime, const Capsules<3>& logits_labels_weights, float scale, float cap,
-                       const Capsules<3>& results) {
+                       const Capsules<4>& results) {
   const auto views = views_of(logits_labels_weights);
-  const auto [log_probabilities, entropies, best] = views_of(results);
-  const Scores scores{log_probabilities, entropies, best};
+  const auto [log_probabilities, entropies, mean_logits, best] = views_of(results);
+  const Scores scores{log_probabilities, entropies, mean_logits, best};
   without_gil([&] { score_tokens(runtime, active_tier(), views[0], views[1], scale, cap, views[2], scores); });
 }
 

@@ -73,6 +73,7 @@ void score_tokens(Runtime& runtime, const Kernels& kernels, const View& logits, 
   require_dense("labels", labels, DType::kI64, {tokens});
   require_dense("log_probabilities", scores.log_probabilities, DType::kF32, {tokens});
   require_dense("entropies", scores.entropies, DType::kF32, {tokens});
+  require_dense("mean_logits", scores.mean_logits, DType::kF32, {tokens});
   require_dense("best", scores.best, DType::kI64, {tokens});
   if (weights) require_dense("weights", weights, DType::kF32, {tokens});
   const std::span all_labels(static_cast<const Index*>(labels.data), tokens);
@@ -86,6 +87,7 @@ void score_tokens(Runtime& runtime, const Kernels& kernels, const View& logits, 
           {rows.from(token), vocabulary, all_labels[token], scale, cap, static_cast<bool>(weights), weight});
       static_cast<float*>(scores.log_probabilities.data)[token] = score.log_probability;
       static_cast<float*>(scores.entropies.data)[token] = score.entropy;
+      static_cast<float*>(scores.mean_logits.data)[token] = score.mean_logit;
       static_cast<Index*>(scores.best.data)[token] = score.best;
     }
   });

@@ -27,8 +27,9 @@ void rotate(Runtime& runtime, const Kernels& kernels, const Rotation& rotation, 
 
 // For each row of `logits`, what kernels/dense.h calls a Score. With `weights`, the rows become their gradients.
 struct Scores {
-  View log_probabilities;  // FP32, as are the entropies
+  View log_probabilities;  // FP32, as are the next two
   View entropies;
+  View mean_logits;
   View best;  // int64
 };
 void score_tokens(Runtime& runtime, const Kernels& kernels, const View& logits, const View& labels, float scale,

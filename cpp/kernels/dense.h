@@ -78,6 +78,7 @@ struct Scoring {
 struct Score {
   float log_probability;
   float entropy;
+  float mean_logit;  // scaled and capped
   Index best;  // the first column with the largest logit
 };
 

@@ -129,9 +129,11 @@ KT_INLINE Score score_row(const Scoring& io, T* logits) {
 
   float sum = 0;
   float moment = 0;
+  float total = 0;
   for (Index first = 0; first < io.columns; first += kRun) {
+    const Index count = lesser(kRun, io.columns - first);
     Floats<N> moments{};
-    sum += sum_over<N>(lesser(kRun, io.columns - first), [&]<int L>(Lanes<L> lanes, Index i) KT_LAMBDA {
+    sum += sum_over<N>(count, [&]<int L>(Lanes<L> lanes, Index i) KT_LAMBDA {
       const Floats<L> t = exponent(squashed(lanes, first + i));
       const Floats<L> term = power_of_two(t);
       const Floats<L> weighted = term > 0 ? term * t : Floats<L>{};
@@ -143,10 +145,11 @@ KT_INLINE Score score_row(const Scoring& io, T* logits) {
       return term;
     });
     moment += sum_lanes<N>(moments);
+    total += sum_over<N>(count, [=](auto lanes, Index i) KT_LAMBDA { return squashed(lanes, first + i); });
   }
   const float log_sum = __builtin_logf(sum);
   const Floats<1> at_label = squashed(Lanes<1>(), io.label);
-  const Score score{(at_label[0] - largest) * outer - log_sum, log_sum - moment / sum * kLn2, best};
+  const Score score{(at_label[0] - largest) * outer - log_sum, log_sum - moment / sum * kLn2, total * outer / static_cast<float>(io.columns), best};
   if (!io.differentiates) return score;
 
   const auto gradient = [=](auto value, float target) KT_LAMBDA {

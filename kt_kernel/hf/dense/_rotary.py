@@ -1,14 +1,13 @@
 """Rotary embedding. Every family has its own functions, so each is recognised by what it computes."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kt_kernel.base._patching import around
 from kt_kernel.ops._tensors import CORE_DTYPES
@@ -37,7 +36,9 @@ def install(source: Any) -> None:
     """`source` is a family's Python module."""
     for name in ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave"):
         stock = getattr(source, name, None)
-        if inspect.isfunction(stock) and list(inspect.signature(stock).parameters)[:4] == ["q", "k", "cos", "sin"]:
+        if isinstance(stock, nn.Module):  # the `kernels` package makes it one
+            stock.forward = functools.partial(_apply, stock.forward)
+        elif stock is not None:
             around(source, name)(_apply)
 
 
@@ -56,7 +57,7 @@ def _apply(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _are_plain(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     return (
-        all(t.is_cpu and t.dtype == q.dtype and t.numel() > 0 for t in (q, k, cos, sin))
+        all(isinstance(t, Tensor) and t.is_cpu and t.dtype == q.dtype and t.numel() > 0 for t in (q, k, cos, sin))
         and q.dtype in CORE_DTYPES
         and q.dim() == k.dim() == cos.dim() + 1 == 4
         and (len(q), *q.shape[2:]) == (len(k), *k.shape[2:])
@@ -83,6 +84,9 @@ def _forms(stock: Callable[..., Any]) -> dict[tuple[int, int], _Form | None]:
 def _computes(stock: Callable[..., Any], form: _Form, width: int, angles: int, threads: Threads) -> bool:
     q, k = torch.arange(2 * 2 * 3 * width, dtype=torch.float32, device="cpu").sin().view(2, 1, 2, 3, width)
     turns = torch.arange(1, 3 * angles // form.copies + 1, dtype=torch.float32, device="cpu").view(1, 3, -1)
-    found = stock(q, k, turns.cos().tile(form.copies), turns.sin().tile(form.copies))
+    try:
+        found = stock(q, k, turns.cos().tile(form.copies), turns.sin().tile(form.copies))
+    except RuntimeError:  # it wants other shapes
+        return False
     ours = [rotate(heads, turns.cos(), turns.sin(), form.interleaved, threads) for heads in (q, k)]
     return all(a.shape == b.shape and torch.allclose(a, b, atol=1e-5) for a, b in zip(found, ours, strict=True))

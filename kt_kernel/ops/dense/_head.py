@@ -23,13 +23,14 @@ class Scores(NamedTuple):
 
     log_probability: Tensor  # of the label
     entropy: Tensor
+    mean_logit: Tensor
     best: Tensor  # the most likely label
 
 
 _CALL = f"Tensor x, {LAYER_SCHEMA}, Tensor labels, float logit_scale, float cap"
 # Returns the scores and the slopes. A token's gradient is its slope times a number, so a frozen head finds the slopes
 # while it has the logits. Any other head computes the logits again in backward, and has no slopes.
-torch.library.define("kt_moe::head", f"({_CALL}, bool finds_slopes) -> (Tensor, Tensor, Tensor, Tensor)")
+torch.library.define("kt_moe::head", f"({_CALL}, bool finds_slopes) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
 torch.library.define("kt_moe::head_backward", f"({_CALL}, Tensor slopes, Tensor grad, bool[] wanted) -> Tensor[]")
 
 
@@ -49,7 +50,7 @@ def _rows(x: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _new_scores(labels: Tensor) -> Scores:
-    return Scores(*(torch.zeros_like(labels, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int64)))
+    return Scores(*(torch.zeros_like(labels, dtype=dtype) for dtype in (*[torch.float32] * 3, torch.int64)))
 
 
 def _score(layer: Layer, logits: Tensor, labels: Tensor, softmax: Any, weights: Tensor | None) -> Scores:

@@ -1,0 +1,108 @@
+import pytest
+import torch
+from dense_support import differentiate, normal
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import assert_close, assert_same_bits
+
+import kt_kernel
+from kt_kernel.ops.dense._attention import Visible, attention, by_token
+from kt_kernel.ops.dense._threads import Threads
+
+SCALE = 0.2
+
+
+def problem(batch, queries, keys, heads, key_heads, width, value_width, has_sinks=False):
+    torch.manual_seed(0)
+    return {
+        "q": normal(batch, queries, heads, width, std=8 / width**0.5).transpose(1, 2),
+        "k": normal(batch, key_heads, keys, width),
+        "v": normal(batch, keys, key_heads, value_width).transpose(1, 2),
+        "sinks": normal(heads, std=2, dtype=torch.float32) if has_sinks else None,
+    }
+
+
+def spans_of(kind, batch, length):
+    ends = torch.arange(1, length + 1).expand(batch, -1)
+    begins = {
+        "causal": 0 * ends,
+        "window": (ends - 70).clamp(min=0),
+        "packed": (ends - 1) // 101 * 101,
+        "left padding": ends.clamp(max=torch.tensor([140, 3][:batch])[:, None]),
+    }[kind]
+    return torch.stack([begins, ends], -1)
+
+
+def ours(inputs, visible, threads=1):
+    return differentiate(lambda q, k, v, sinks: attention(q, k, v, visible, sinks, SCALE, Threads(threads)), inputs)
+
+
+def exact(inputs, visible):
+    def run(q, k, v, sinks):
+        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
+        keys = torch.arange(k.shape[2])
+        seen = (keys >= visible.spans[..., :1]) & (keys < visible.spans[..., 1:])
+        seen = seen if visible.present is None else seen & visible.present[:, None]
+        scores = (SCALE * q @ k.mT).masked_fill(~seen[:, None], -torch.inf)
+        sink = torch.tensor(-1e9) if sinks is None else sinks[:, None, None]
+        weights = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1).softmax(-1)
+        return (weights[..., :-1] @ v).transpose(1, 2)
+
+    return differentiate(run, inputs, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("kind", ["causal", "window", "packed", "left padding"])
+@pytest.mark.parametrize("sizes", [(6, 2, 64, 64, True), (2, 2, 88, 40, False)], ids=["grouped", "unequal widths"])
+def test_output_and_gradients_match_float64(tier, kind, sizes):
+    inputs, visible = problem(2, 333, 333, *sizes), Visible(spans_of(kind, 2, 333))
+    assert_close(ours(inputs, visible), exact(inputs, visible), 0.008)
+
+
+@settings(max_examples=25)
+@given(
+    sizes=st.tuples(st.integers(1, 3), st.integers(8, 200), st.integers(8, 300)),
+    heads=st.sampled_from([(1, 1), (3, 1), (4, 2), (10, 2)]),
+    widths=st.tuples(st.integers(8, 140), st.integers(8, 140)),
+    has_holes=st.booleans(),
+)
+def test_any_sizes_spans_and_holes(sizes, heads, widths, has_holes):
+    batch, queries, keys = sizes
+    inputs = problem(*sizes, *heads, *widths)
+    spans = torch.randint(keys + 1, (batch, queries, 2)).sort().values
+    visible = Visible(spans, torch.rand(batch, keys) < 0.7 if has_holes else None)
+    assert_close(ours(inputs, visible), exact(inputs, visible), 0.01)
+
+
+def test_the_widest_heads_and_scores_that_keep_rising(tier):
+    inputs, visible = problem(1, 300, 300, 2, 1, 512, 512), Visible(spans_of("causal", 1, 300))
+    inputs["q"][..., 0], inputs["k"][..., 0] = 4, torch.arange(300) // 64 * 8.0
+    found, wanted = ours(inputs, visible), exact(inputs, visible)
+    found["q"][..., 0] = wanted["q"][..., 0] = 0  # a sum of large terms that cancel
+    assert_close(found, wanted, 0.008)
+
+
+@pytest.mark.parametrize("kind", ["causal", "packed"])
+def test_bits_do_not_depend_on_the_threads(kind):
+    inputs, visible = problem(1, 700, 700, 6, 2, 32, 32), Visible(spans_of(kind, 1, 700))
+    for threads in (2, 7):
+        assert_same_bits(ours(inputs, visible), ours(inputs, visible, threads))
+
+
+def test_masked_blocks_are_skipped():
+    flops = {}
+    for kind in ("causal", "window"):
+        with kt_kernel.profile() as profile:
+            ours(problem(1, 1024, 1024, 1, 1, 32, 32), Visible(spans_of(kind, 1, 1024)))
+        flops[kind] = profile.flops / (7 * 2 * 32 * 64 * 64)
+    assert flops == {"causal": 16 * 17 / 2, "window": 1 + 2 + 14 * 3}
+
+
+def test_the_op_passes_torchs_own_checks():
+    *heads, sinks = problem(2, 9, 9, 4, 2, 8, 6, has_sinks=True).values()
+    call = *(by_token(t).requires_grad_() for t in heads), spans_of("causal", 2, 9), None, sinks.requires_grad_()
+    torch.library.opcheck(torch.ops.kt_moe.attention, (*call, SCALE, [1, 0]))
+
+
+def test_a_span_past_the_keys_is_refused():
+    with pytest.raises(ValueError, match="a span must lie among the keys"):
+        ours(problem(1, 9, 8, 1, 1, 8, 8), Visible(spans_of("causal", 1, 9)))
