@@ -44,7 +44,8 @@ class AttentionBackward : AttentionPass {
     for_each_wave(slot_bytes, prepare, [this](Range units) {
       Queues bundles(1);
       for (Index bundle = bundles_ - 1; bundle >= 0; --bundle) {
-        for (Index unit = units.begin; unit < units.end; ++unit) bundles[0].push_back({.item = unit, .panels = panels_of(bundle)});
+        for (Index unit = units.begin; unit < units.end; ++unit)
+          bundles[0].push_back({.item = unit, .panels = panels_of(bundle)});
       }
       lease.run("attention.backward", bundles, [this](Worker& worker) {
         const KernelScope scope(kernels);
@@ -64,7 +65,7 @@ class AttentionBackward : AttentionPass {
 
   // Of the queries, or of the output's gradient.
   struct Packed {
-    Bf16 by_query[kBundle][kMaxHeadWidth * kPanel];                // a column for each query
+    Bf16 by_query[kBundle][kMaxHeadWidth * kPanel];                   // a column for each query
     Bf16 by_column[kMaxHeadWidth / kPanel][kBundleQueries * kPanel];  // a step of the depth for each
   };
 
@@ -172,7 +173,8 @@ class AttentionBackward : AttentionPass {
     std::ranges::fill(space.log_sums[place], INFINITY);
     std::ranges::fill(space.deltas[place], 0.0F);
     std::copy_n(per_query(log_sums_, panel), count, space.log_sums[place]);
-    kernels.dense->dot_rows(rows_of(output_, panel), rows_of(grad_output_, panel), count, value_width, space.deltas[place]);
+    kernels.dense->dot_rows(rows_of(output_, panel), rows_of(grad_output_, panel), count, value_width,
+                            space.deltas[place]);
     std::copy_n(space.deltas[place], count, per_query(gradients_.deltas, panel));
     std::fill_n(space.grad_queries[place], key_width * kPanel, 0.0F);
   }
@@ -226,7 +228,8 @@ class AttentionBackward : AttentionPass {
       const Rows block = sums_at(sums, width, keys.begin / kKeyBlock * kKeyBlock, 0);
       return Blocks{static_cast<const std::byte*>(block.data) + place * bytes, 0, bytes, 1};
     };
-    score(worker, slot.keys, keys, panel, space.queries.by_query[place], space.scores, share(slot.grad_keys, key_width));
+    score(worker, slot.keys, keys, panel, space.queries.by_query[place], space.scores,
+          share(slot.grad_keys, key_width));
     multiply(worker,
              {by_key(slot.values, value_width, keys.begin), space.grad_output.by_query[place], tile(space.grad_weights),
               keys.size(), padded(value_width), kPanel, false},
@@ -244,8 +247,9 @@ class AttentionBackward : AttentionPass {
     const auto add = [&](float* left, const Packed& right, std::byte* sums, Index width) {
       for (Index column = 0; column < width; column += kPanel) {
         const Index columns = panel_width(width, column);
-        multiply(worker, {bundle_rows(left, places.begin), right.by_column[column / kPanel] + places.begin * kPanel * columns,
-                          sums_at(sums, width, keys.begin, column), keys.size(), places.size() * kPanel, columns, true});
+        multiply(worker,
+                 {bundle_rows(left, places.begin), right.by_column[column / kPanel] + places.begin * kPanel * columns,
+                  sums_at(sums, width, keys.begin, column), keys.size(), places.size() * kPanel, columns, true});
       }
     };
     add(space.weights, space.grad_output, slot_of(unit).grad_values, value_width);

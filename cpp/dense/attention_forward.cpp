@@ -31,7 +31,8 @@ class AttentionForward : AttentionPass {
       }
       lease.run("attention.forward", queues, [this](Worker& worker) {
         const KernelScope scope(kernels);
-        while (const Task* task = worker.tasks.take()) attend(worker, task->item, panel(task->item, task->panels.begin));
+        while (const Task* task = worker.tasks.take())
+          attend(worker, task->item, panel(task->item, task->panels.begin));
       });
     });
   }
@@ -62,8 +63,8 @@ class AttentionForward : AttentionPass {
       keys = {keys.end, lesser(round_up(keys.end + 1, kKeyBlock), panel.keys.end)};
       const bool accumulate = keys.begin > panel.keys.begin;
       score(worker, slot(unit), keys, panel, space.queries, space.scores);
-      const bool moved = kernels.dense->softmax_step(
-          {space.scores, keys.size(), attention.scale * kLog2E, space.maxima, space.sums, space.weights, space.factors});
+      const bool moved = kernels.dense->softmax_step({space.scores, keys.size(), attention.scale * kLog2E, space.maxima,
+                                                      space.sums, space.weights, space.factors});
       if (moved && accumulate) kernels.dense->scale_columns(space.outputs, value_width, space.factors);
       multiply(worker, {by_column(values, value_width, keys.begin), space.weights, outputs, value_width, keys.size(),
                         kPanel, accumulate});

@@ -64,7 +64,8 @@ void AttentionPass::read_spans() {
         spans.all = {std::max(spans.all.begin, span.begin), lesser(spans.all.end, span.end)};
         if (span.size() > 0) spans.any = {lesser(spans.any.begin, span.begin), std::max(spans.any.end, span.end)};
       }
-      spans.any = spans.any.size() > 0 ? Range{spans.any.begin / kPanel * kPanel, round_up(spans.any.end, kPanel)} : Range();
+      spans.any =
+          spans.any.size() > 0 ? Range{spans.any.begin / kPanel * kPanel, round_up(spans.any.end, kPanel)} : Range();
     }
   }
 }
@@ -133,8 +134,10 @@ Rows AttentionPass::by_column(std::byte* operand, Index width, Index key) const 
 
 void AttentionPass::copy_by_key(const View& view, Index unit, Range keys, std::byte* operand) const {
   const Index width = view.shape[2];
-  kernels.copy(key_rows(view, unit, keys.begin), by_key(operand, width, keys.begin), keys.size(), width, padded(width), 1);
-  std::memset(by_key(operand, width, keys.end).data, 0, (kKeyBlock - keys.size()) * padded(width) * size_of(kernels.operand));
+  kernels.copy(key_rows(view, unit, keys.begin), by_key(operand, width, keys.begin), keys.size(), width, padded(width),
+               1);
+  std::memset(by_key(operand, width, keys.end).data, 0,
+              (kKeyBlock - keys.size()) * padded(width) * size_of(kernels.operand));
 }
 
 void AttentionPass::copy_by_column(const View& view, Index unit, Range keys, std::byte* operand) const {
@@ -157,7 +160,8 @@ void AttentionPass::multiply(Worker& worker, const PanelProduct& product, const 
 void AttentionPass::score(Worker& worker, std::byte* key_operand, Range keys, const QueryPanel& panel,
                           const Bf16* packed, float* scores, const Blocks& upcoming) const {
   const Rows tile{scores, DType::kF32, kPanel};
-  multiply(worker, {by_key(key_operand, key_width, keys.begin), packed, tile, keys.size(), padded(key_width), kPanel, false},
+  multiply(worker,
+           {by_key(key_operand, key_width, keys.begin), packed, tile, keys.size(), padded(key_width), kPanel, false},
            upcoming);
   const Range before{keys.begin, std::clamp(panel.open.begin, keys.begin, keys.end)};
   const Range after{std::clamp(panel.open.end, before.end, keys.end), keys.end};

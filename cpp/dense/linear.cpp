@@ -52,8 +52,8 @@ Matrix plain_weights(const View& matrix) {
   return Matrix::plain(float_rows("weights", matrix, out, in), out, in);
 }
 
-void linear_forward(Runtime& runtime, const Kernels& kernels, const Linear& linear, const View& x, const View& projected,
-                    const View& y) {
+void linear_forward(Runtime& runtime, const Kernels& kernels, const Linear& linear, const View& x,
+                    const View& projected, const View& y) {
   const Index rows = x.shape[0];
   const Index out = linear.weights.out();
   const Rows inputs = float_rows("x", x, rows, linear.weights.in());
@@ -86,7 +86,8 @@ void linear_backward(Runtime& runtime, const Kernels& kernels, const Linear& lin
   require(adapter || !(gradients.a || gradients.b), "there is no adapter to have a gradient");
   const Buffer returned_memory(rows * adapter.rank * size_of(DType::kF32));
   const Rows returned{returned_memory.as<float>(), DType::kF32, adapter.rank};  // scale grad_y B
-  const Matrix inputs = gradients.a || gradients.weights ? Matrix::plain(float_rows("x", x, rows, in), rows, in) : Matrix();
+  const Matrix inputs =
+      gradients.a || gradients.weights ? Matrix::plain(float_rows("x", x, rows, in), rows, in) : Matrix();
 
   const Term to_returned = dy_w(grads, adapter.b);
   const Term to_b = dyt_x(projected.rows(), Matrix::plain(grads, rows, out));
@@ -108,10 +109,12 @@ void linear_backward(Runtime& runtime, const Kernels& kernels, const Linear& lin
     second.push_back({{&to_a, 1}, adapter.rank, in, float_rows("the gradient of A", gradients.a, adapter.rank, in)});
   if (gradients.weights) {
     const Rows target = float_rows("the weights' gradient", gradients.weights, out, in);
-    second.push_back({.terms = {&to_weights, 1}, .rows = out, .width = in, .target = target, .adds = gradients.adds_to_weights});
+    second.push_back(
+        {.terms = {&to_weights, 1}, .rows = out, .width = in, .target = target, .adds = gradients.adds_to_weights});
   }
   if (gradients.x)
-    second.push_back({std::span(to_x).first(adapter ? 2 : 1), rows, in, float_rows("the gradient of x", gradients.x, rows, in)});
+    second.push_back(
+        {std::span(to_x).first(adapter ? 2 : 1), rows, in, float_rows("the gradient of x", gradients.x, rows, in)});
 
   Runtime::Lease lease(runtime);
   multiply_shared(lease, kernels, "linear.adapters", first);

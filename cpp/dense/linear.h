@@ -30,8 +30,8 @@ struct LinearGradients {
 Matrix plain_weights(const View& matrix);
 
 // With an adapter, `projected` is FP32 [rows, rank]: forward writes it, and backward reads it.
-void linear_forward(Runtime& runtime, const Kernels& kernels, const Linear& linear, const View& x, const View& projected,
-                    const View& y);
+void linear_forward(Runtime& runtime, const Kernels& kernels, const Linear& linear, const View& x,
+                    const View& projected, const View& y);
 // `x` is needed for the gradients of A and of the weights.
 void linear_backward(Runtime& runtime, const Kernels& kernels, const Linear& linear, const View& x,
                      const View& projected, const View& grad_y, const LinearGradients& gradients);

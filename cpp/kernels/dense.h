@@ -79,7 +79,7 @@ struct Score {
   float log_probability;
   float entropy;
   float mean_logit;  // scaled and capped
-  Index best;  // the first column with the largest logit
+  Index best;        // the first column with the largest logit
 };
 
 namespace delta {

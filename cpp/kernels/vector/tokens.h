@@ -149,7 +149,8 @@ KT_INLINE Score score_row(const Scoring& io, T* logits) {
   }
   const float log_sum = __builtin_logf(sum);
   const Floats<1> at_label = squashed(Lanes<1>(), io.label);
-  const Score score{(at_label[0] - largest) * outer - log_sum, log_sum - moment / sum * kLn2, total * outer / static_cast<float>(io.columns), best};
+  const Score score{(at_label[0] - largest) * outer - log_sum, log_sum - moment / sum * kLn2,
+                    total * outer / static_cast<float>(io.columns), best};
   if (!io.differentiates) return score;
 
   const auto gradient = [=](auto value, float target) KT_LAMBDA {

@@ -72,7 +72,9 @@ def _form_of(stock: Callable[..., Any], width: int, angles: int, threads: Thread
     if (width, angles) not in forms:
         fitting = [copies for copies in (2, 1) if angles % copies == 0 and 2 * angles <= width * copies]
         candidates = [_Form(copies, interleaved) for copies in fitting for interleaved in (False, True)]
-        forms[width, angles] = next((form for form in candidates if _computes(stock, form, width, angles, threads)), None)
+        forms[width, angles] = next(
+            (form for form in candidates if _computes(stock, form, width, angles, threads)), None
+        )
     return forms[width, angles]
 
 

@@ -91,7 +91,13 @@ def by_token(heads: Tensor) -> Tensor:
 
 
 def attention(
-    queries: Tensor, keys: Tensor, values: Tensor, visible: Visible, sinks: Tensor | None, scale: float, threads: Threads
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Visible,
+    sinks: Tensor | None,
+    scale: float,
+    threads: Threads,
 ) -> Tensor:
     """From [batch, heads, length, width] to BF16 [batch, length, heads, width]. A query that sees nothing gives zeros.
 

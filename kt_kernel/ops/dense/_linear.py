@@ -110,7 +110,10 @@ def _fake_forward(x: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
 
 def wanted_gradients(layer: Layer, rows: int, x_dtype: torch.dtype, wanted: Sequence[bool], make: Any) -> list[Any]:
     """`make(shape, dtype)` for `x` and for each parameter, or None."""
-    kinds = [((rows, layer.weight.shape[1]), x_dtype), *(t is not None and (t.shape, t.dtype) for t in layer.parameters)]
+    kinds = [
+        ((rows, layer.weight.shape[1]), x_dtype),
+        *(t is not None and (t.shape, t.dtype) for t in layer.parameters),
+    ]
     return [make(*kind) if want and kind else None for kind, want in zip(kinds, wanted, strict=True)]
 
 

@@ -56,12 +56,16 @@ def test_an_fp32_head_has_fp32_accuracy_in_every_score(tier, softmax):
     inputs, labels = problem(30)
     inputs = {name: tensor if tensor is None else tensor.float() for name, tensor in inputs.items()}
     trained = ["x", "weight", "bias"]
-    assert_close(ours(inputs, labels, trained, softmax, dtype=torch.float32), exact(inputs, labels, trained, softmax), 3e-4)
+    assert_close(
+        ours(inputs, labels, trained, softmax, dtype=torch.float32), exact(inputs, labels, trained, softmax), 3e-4
+    )
 
     x, counted = inputs.pop("x"), labels != IGNORED
     scores = score_labels(x, layer_of(**inputs, dtype=torch.float32), labels, *softmax)
     logits = exact_logits(softmax, x=x, **inputs).double()
-    torch.testing.assert_close(scores.entropy.double(), torch.special.entr(logits.softmax(-1)).sum(-1) * counted, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        scores.entropy.double(), torch.special.entr(logits.softmax(-1)).sum(-1) * counted, atol=1e-3, rtol=0
+    )
     torch.testing.assert_close(scores.mean_logit.double(), logits.mean(-1) * counted, atol=1e-4, rtol=0)
     assert torch.equal(scores.best, logits.argmax(-1) * counted)
 
