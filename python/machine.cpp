@@ -4,6 +4,7 @@
 #include "bindings.h"
 #include "kernels/tiers.h"
 #include "moe/ceilings.h"
+#include "runtime/host_team.h"
 
 namespace kt::python {
 namespace {
@@ -65,6 +66,7 @@ py::tuple finish_profile() {
 }  // namespace
 
 void bind_machine(py::module_& module) {
+  allow_host_team();
   module.def("isa", isa, "The instruction-set tier that new layers use.");
   module.def("products", products, "What new layers multiply in: int16, bf16 or fp32.");
   module.def("available_isas", available_isas);

@@ -50,12 +50,16 @@ void run_in_float_mode(const Team::Job& job, int worker, int pool) { job(worker,
 
 #endif
 
-void pin(std::thread& thread, const Affinity& affinity) {
+void pin(pthread_t thread, const Affinity& affinity) {
   CpuSet mask;
   for (const int cpu : affinity.cpus) mask.insert(cpu);
-  if (const int error = pthread_setaffinity_np(thread.native_handle(), CpuSet::kBytes, mask.get()); error != 0) {
+  if (const int error = pthread_setaffinity_np(thread, CpuSet::kBytes, mask.get()); error != 0) {
     warn_binding_refused("threads to CPUs", error);
   }
+}
+
+bool includes_cpu(const Affinity& affinity, int cpu) {
+  return std::ranges::find(affinity.cpus, cpu) != affinity.cpus.end();
 }
 
 }  // namespace
@@ -66,7 +70,7 @@ Team::Team(PoolPlan plan) : plan_(std::move(plan)) {
     for (int index = 0; index < std::ssize(plan_.threads); ++index) {
       std::thread& thread = threads_.emplace_back(&Team::serve, this, index);
       pthread_setname_np(thread.native_handle(), "kt-moe");
-      if (plan_.pin) pin(thread, plan_.threads[index]);
+      if (plan_.pin) pin(thread.native_handle(), plan_.threads[index]);
     }
   } catch (...) {
     stop();
@@ -108,10 +112,21 @@ void Team::serve(int index) {
 
 int Team::index_of_caller() const {
   const int cpu = sched_getcpu();
-  const auto index = std::ranges::find_if(plan_.threads, [cpu](const Affinity& candidate) {
-    return std::ranges::find(candidate.cpus, cpu) != candidate.cpus.end();
-  });
+  const auto index = std::ranges::find_if(plan_.threads, [cpu](const Affinity& one) { return includes_cpu(one, cpu); });
   return index == plan_.threads.end() ? 0 : static_cast<int>(index - plan_.threads.begin());
+}
+
+// A thread that is elsewhere moves to the place of the one that it stands in for, and then tends to stay there.
+void Team::stand_in(const Job& job, int index) const {
+  const Affinity& affinity = plan_.threads[index];
+  if (plan_.pin && !includes_cpu(affinity, sched_getcpu())) {
+    CpuSet before;
+    if (sched_getaffinity(0, CpuSet::kBytes, before.get()) == 0) {
+      pin(pthread_self(), affinity);
+      sched_setaffinity(0, CpuSet::kBytes, before.get());
+    }
+  }
+  run_in_float_mode(job, index, affinity.pool);
 }
 
 void Team::run(const Job& job, bool alone) {
@@ -121,6 +136,12 @@ void Team::run(const Job& job, bool alone) {
     return;
   }
   const int index = index_of_caller();
+  if (!plan_.oversubscribed && host_.has(static_cast<int>(threads_.size()))) {
+    return host_.run([&](int number) {
+      if (number == 0) return run_in_float_mode(job, caller, plan_.threads[index].pool);
+      stand_in(job, number == index ? 0 : number);
+    });
+  }
   job_ = &job;
   const int index_before = caller_index_.exchange(index);
   open_ = true;

@@ -5,6 +5,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/host_team.h"
 #include "runtime/placement.h"
 
 namespace kt {
@@ -12,7 +13,8 @@ namespace kt {
 // The pinned threads of all pools, forked and joined together.
 //
 // The caller works too. It stands in for the thread whose CPU it is on, so it needs no pinning and no wake-up. A job
-// waits only for threads that have joined it, so one that the system has not scheduled delays nobody.
+// waits only for threads that have joined it, so one that the system has not scheduled delays nobody. A host
+// team of the same size stands in for all of them.
 class Team {
  public:
   // `worker` is below worker_count() and is not in use by another thread. A job must not throw, and must leave no work
@@ -32,11 +34,13 @@ class Team {
 
  private:
   void serve(int index);
+  void stand_in(const Job& job, int index) const;
   void stop();
   int index_of_caller() const;
   int await_change(const std::atomic<int>& word, int old) const;
 
   PoolPlan plan_;
+  HostTeam host_;
   const Job* job_ = nullptr;
   alignas(kCacheLine) std::atomic<int> jobs_started_ = 0;
   std::atomic<int> caller_index_ = -1;

@@ -20,7 +20,10 @@ class Visible(NamedTuple):
 
 
 # Queries, keys, values and the output are [batch x length, heads, width].
-_CALL = "Tensor queries, Tensor keys, Tensor values, Tensor spans, Tensor? present, Tensor? sinks, float scale, int[] threads"
+_CALL = (
+    "Tensor queries, Tensor keys, Tensor values, Tensor spans, Tensor? present, Tensor? sinks, "
+    "float scale, int[] threads"
+)
 # Returns the output, and the base-2 logarithm of each softmax's sum.
 torch.library.define("kt_moe::attention", f"({_CALL}) -> (Tensor, Tensor)")
 # Returns the gradients of the queries, keys and values, and each output's dot product with its gradient.
