@@ -1,4 +1,4 @@
-"""LoRA fine-tuning of Mixture-of-Experts models on CPUs."""
+"""Fine-tuning of Mixture-of-Experts models on CPUs."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kt_kernel._core import isa, products
 from kt_kernel.experts import KTMoEWrapper
 from kt_kernel.launch._enable import enable
+from kt_kernel.ops._adamw import AdamW
 from kt_kernel.ops._profile import profile
 
 if TYPE_CHECKING:
@@ -13,11 +14,14 @@ if TYPE_CHECKING:
     from kt_kernel.hf._offload import offload_experts
     from kt_kernel.hf._peft_model import get_peft_model, load_adapter
     from kt_kernel.hf._placement import choose_gpu_experts
+    from kt_kernel.hf._training import choose_experts, train_experts
     from kt_kernel.hf.export._adapter import export_adapter
     from kt_kernel.hf.export._merge import merge_checkpoint
 
 __all__ = [
+    "AdamW",
     "KTMoEWrapper",
+    "choose_experts",
     "choose_gpu_experts",
     "enable",
     "export_adapter",
@@ -29,10 +33,12 @@ __all__ = [
     "offload_experts",
     "products",
     "profile",
+    "train_experts",
 ]
 
 # Imported on first use: they need transformers and PEFT, and the layer does not.
 _HUGGING_FACE = {
+    "choose_experts": "_training",
     "choose_gpu_experts": "_placement",
     "export_adapter": "export._adapter",
     "from_pretrained": "_loading",
@@ -40,6 +46,7 @@ _HUGGING_FACE = {
     "load_adapter": "_peft_model",
     "merge_checkpoint": "export._merge",
     "offload_experts": "_offload",
+    "train_experts": "_training",
 }
 
 

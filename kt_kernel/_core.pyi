@@ -8,6 +8,7 @@ Capsule: TypeAlias = Any
 RANK_MULTIPLE: int
 MAX_RANK: int
 MAX_SLOTS: int
+MOMENT_BLOCK: int
 PACKED_LAYOUT_VERSION: int
 
 def isa() -> str: ...
@@ -44,6 +45,20 @@ class Inputs:
         scales: Sequence[float],
         dropout: float,
         seed: int,
+    ) -> None: ...
+    def set_trained(self, ids: Capsule, weights: Sequence[Capsule], biases: Sequence[Capsule]) -> None: ...
+
+class Threads:
+    def __init__(self, count: int) -> None: ...
+
+class AdamWStep:
+    def __init__(self, weights: Capsule, codes: Capsule, exponents: Capsule, *settings: float) -> None:
+        """The settings are the rate, two betas, epsilon, the decay, the step and the seed."""
+    def run(self, threads: Threads, gradients: Capsule) -> None: ...
+
+class StackGradients:
+    def __init__(
+        self, weights: Sequence[Capsule], biases: Sequence[Capsule], updates: Sequence[AdamWStep | None]
     ) -> None: ...
 
 class Format:
@@ -90,4 +105,5 @@ class Layer:
         grad_x: Capsule,
         grad_routing_weights: Capsule,
         adapter_grads: Sequence[Capsule],
+        trained: StackGradients | None,
     ) -> None: ...

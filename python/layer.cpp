@@ -7,6 +7,7 @@
 #include "dlpack.h"
 #include "formats.h"
 #include "names.h"
+#include "optimizer.h"
 
 namespace kt::python {
 namespace {
@@ -33,6 +34,32 @@ HeldInputs hold_inputs(const py::object& x, const py::object& expert_ids, const 
                        std::uint64_t seed) {
   return {{view_of(x), view_of(expert_ids), view_of(routing_weights), factors_of(adapters), scales, dropout, seed},
           py::make_tuple(x, expert_ids, routing_weights, adapters)};
+}
+
+using ThreeTensors = std::array<py::object, 3>;
+
+void set_trained(HeldInputs& held, const py::object& ids, const ThreeTensors& weights, const ThreeTensors& biases) {
+  TrainedExperts trained{view_of(ids)};
+  for (const Projection projection : kProjections)
+    trained.stacks[projection] = {view_of(weights[projection]), view_of(biases[projection])};
+  held.capsules = py::make_tuple(held.capsules, ids, weights, biases);
+  held.inputs.trained = trained;
+}
+
+struct HeldStackGradients {
+  std::array<StackGradients, 3> gradients{};
+  py::tuple objects;
+};
+
+HeldStackGradients hold_stack_gradients(const ThreeTensors& weights, const ThreeTensors& biases,
+                                        const std::array<py::object, 3>& updates) {
+  HeldStackGradients held{.objects = py::make_tuple(weights, biases, updates)};
+  for (const Projection projection : kProjections) {
+    const auto* update = updates[projection].cast<const HeldAdamWStep*>();
+    held.gradients[projection] = {view_of(weights[projection]), view_of(biases[projection]),
+                                  update != nullptr ? &update->step : nullptr};
+  }
+  return held;
 }
 
 std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediate, std::string_view activation,
@@ -95,11 +122,13 @@ void forward(const Layer& layer, const HeldInputs& held, const py::object& outpu
 
 void backward(const Layer& layer, const HeldInputs& held, const py::object& preactivations,
               const py::object& lora_products, const py::object& grad_output, std::string_view rule_name,
-              const py::object& grad_x, const py::object& grad_routing_weights, const SixTensors& adapter_grads) {
+              const py::object& grad_x, const py::object& grad_routing_weights, const SixTensors& adapter_grads,
+              const HeldStackGradients* trained) {
   const auto rule = parse<Rule>("backward rule", rule_name, std::array{"exact", "skip", "contract"});
   const Saved saved{view_of(preactivations), view_of(lora_products)};
   const View grad_output_view = view_of(grad_output);
-  const Gradients gradients{view_of(grad_x), view_of(grad_routing_weights), factors_of(adapter_grads)};
+  Gradients gradients{view_of(grad_x), view_of(grad_routing_weights), factors_of(adapter_grads)};
+  if (trained != nullptr) gradients.trained = trained->gradients;
   without_gil([&] { layer.backward(held.inputs, saved, grad_output_view, rule, gradients); });
 }
 
@@ -111,7 +140,9 @@ void bind_layer(py::module_& module) {
   module.attr("MAX_SLOTS") = kMaxSlots;
   module.attr("PACKED_LAYOUT_VERSION") = kPackedLayoutVersion;
   module.def("empty", empty_tensor);
-  py::class_<HeldInputs>(module, "Inputs").def(py::init(&hold_inputs));
+  bind_optimizer(module);
+  py::class_<HeldInputs>(module, "Inputs").def(py::init(&hold_inputs)).def("set_trained", set_trained);
+  py::class_<HeldStackGradients>(module, "StackGradients").def(py::init(&hold_stack_gradients));
   py::class_<Layer> layer_class(module, "Layer");
   bind_formats(module, layer_class);
   layer_class
@@ -121,7 +152,7 @@ void bind_layer(py::module_& module) {
       .def_property_readonly("preactivation_width", &Layer::preactivation_width)
       .def_property_readonly("bytes", [](const Layer& layer) { return layer.weights().bytes(); })
       .def("store", with_part<&ExpertWeights::store>)
-      .def("borrow", borrow, py::keep_alive<1, 3>())
+      .def("borrow", borrow)
       .def("store_bias", with_part<&ExpertWeights::store_bias>)
       .def("unpack", with_part<&ExpertWeights::unpack>)
       .def("bias", unpack_bias)

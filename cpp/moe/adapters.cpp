@@ -3,17 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/random.h"
+
 namespace kt {
-namespace {
-
-// SplitMix64's output function.
-std::uint64_t mix(std::uint64_t value) {
-  value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9;
-  value = (value ^ value >> 27) * 0x94d049bb133111eb;
-  return value ^ value >> 31;
-}
-
-}  // namespace
 
 Adapters::Adapters(Runtime::Lease& lease, const Kernels& kernels, const Inputs& inputs, const Routing& routing,
                    bool needs_inward)
@@ -49,14 +41,13 @@ Adapters::Adapters(Runtime::Lease& lease, const Kernels& kernels, const Inputs& 
 // A key depends on the seed, the slot and the projection alone, so backward and a recomputed forward get the same mask.
 void Adapters::draw_keys(Runtime::Lease& lease, const Inputs& inputs, const Routing& routing) {
   constexpr Index kRowsPerTask = 4096;
-  constexpr std::uint64_t kGolden = 0x9e3779b97f4a7c15;
   threshold_ = static_cast<std::uint32_t>(std::ldexp(static_cast<double>(inputs.dropout), 32));
   keys_ = Buffer(std::ssize(kProjections) * rows_ * Index{sizeof(std::uint32_t)});
   lease.for_each("adapters.dropout", even_tasks(rows_, kRowsPerTask), [&](const Task& task) {
     for (const Projection projection : kProjections) {
       for (Index row = task.rows.begin; row < task.rows.end; ++row) {
         const std::uint64_t counter = routing.slot_of_row()[row] * kProjections.size() + projection + 1;
-        keys_.as<std::uint32_t>()[projection * rows_ + row] = mix(mix(inputs.seed) + counter * kGolden) >> 32;
+        keys_.as<std::uint32_t>()[projection * rows_ + row] = random_at(mix(inputs.seed), counter) >> 32;
       }
     }
   });

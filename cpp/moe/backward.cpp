@@ -3,6 +3,7 @@
 
 #include "moe/adapter_gradients.h"
 #include "moe/passes.h"
+#include "moe/weight_gradients.h"
 
 namespace kt {
 namespace {
@@ -37,7 +38,9 @@ class Backward : Pass {
 
   void run(const Gradients& gradients) {
     AdapterGradients adapter_gradients(*this);
-    for (const Projection projection : shape.projections()) describe(projection, gradients, adapter_gradients);
+    WeightGradients weight_gradients(*this);
+    for (const Projection projection : shape.projections())
+      describe(projection, gradients, adapter_gradients, weight_gradients);
     const Index intermediate = shape.intermediate_panels() * kPanel;
     for_each_wave({{&grad_inward_[kGate], kernels.operand, shape.has_gate ? intermediate : 0},
                    {&grad_inward_[kUp], kernels.operand, intermediate},
@@ -51,9 +54,11 @@ class Backward : Pass {
                     combine("backward.combine", gradients.x, false,
                             [&](Index row) { sum_routing_gradient(row, gradients.routing_weights); });
                     if (rule_ != Rule::kSkip) adapter_gradients.accumulate_wave();
+                    weight_gradients.accumulate_wave();
                   });
     clear_unrouted(gradients.x, gradients.routing_weights);
     adapter_gradients.finish(rule_ == Rule::kSkip);
+    weight_gradients.finish();
   }
 
  private:
@@ -146,20 +151,22 @@ class Backward : Pass {
         std::accumulate(terms, terms + shape.intermediate_panels() + 1, 0.0F);
   }
 
-  // 5. What the adapters' gradients are made of.
-  void describe(Projection projection, const Gradients& gradients, AdapterGradients& adapter_gradients) const {
+  // 5. What the adapters' and the trained weights' gradients are made of.
+  void describe(Projection projection, const Gradients& gradients, AdapterGradients& adapter_gradients,
+                WeightGradients& weight_gradients) const {
     const Adapter& adapter = adapters[projection];
     const bool is_down = projection == kDown;
+    const auto input = [this, is_down](Index row) { return is_down ? activated.from(row) : token_rows(inputs.x, row); };
+    const auto grad_out = [this, is_down, projection](Index row) {
+      return is_down ? token_rows(grad_output_, row) : grad_inward_[projection].from(row);
+    };
     adapter_gradients.add(
         projection, false, gradients.adapters[projection].a,
-        [this, &adapter](Index row) { return grad_products(adapter, row); },
-        [this, is_down](Index row) { return is_down ? activated.from(row) : token_rows(inputs.x, row); });
+        [this, &adapter](Index row) { return grad_products(adapter, row); }, input);
     adapter_gradients.add(
         projection, true, gradients.adapters[projection].b,
-        [this, &adapter](Index row) { return saved_products(adapter, row); },
-        [this, is_down, projection](Index row) {
-          return is_down ? token_rows(grad_output_, row) : grad_inward_[projection].from(row);
-        });
+        [this, &adapter](Index row) { return saved_products(adapter, row); }, grad_out);
+    weight_gradients.add(projection, gradients.trained[projection], grad_out, input);
   }
 
   Rows saved_products(const Adapter& adapter, Index row) const {

@@ -74,12 +74,13 @@ Index ExpertWeights::expert_bytes(Range panels) const {
   return bytes;
 }
 
+Matrix ExpertWeights::plain_slice(int pool, Rows rows, Projection projection) const {
+  return sliced(Matrix::plain(rows, shape_.out(projection), shape_.in(projection)), slices_[pool].panels, projection);
+}
+
 Matrix ExpertWeights::matrix(int pool, Index expert, Projection projection) const {
+  if (shape_.plain) return plain_slice(pool, borrowed_[projection].matrix(expert), projection);
   const Slice& slice = slices_[pool];
-  if (shape_.plain) {
-    const Rows rows = borrowed_[projection].matrix(expert);
-    return sliced(Matrix::plain(rows, shape_.out(projection), shape_.in(projection)), slice.panels, projection);
-  }
   return layout(slice.panels, projection)
       .at(slice.memory.data() + expert * slice.expert_bytes + slice.offsets[projection]);
 }

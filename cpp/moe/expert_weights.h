@@ -53,9 +53,13 @@ class ExpertWeights {
 
   // One pool's slice.
   Matrix matrix(int pool, Index expert, Projection projection) const;
+  // The same of any [out, in] matrix.
+  Matrix plain_slice(int pool, Rows rows, Projection projection) const;
 
   // Padded to whole panels. Null if the layer has no biases.
   const float* bias(Index expert, Projection projection) const;
+  // Its place among all of them.
+  Index bias_offset(Index expert, Projection projection) const;
 
  private:
   struct Slice {
@@ -70,7 +74,6 @@ class ExpertWeights {
   Index expert_bytes(Range panels) const;
   Queues block_rows(Index expert, Projection projection) const;
   void pack_codes(Runtime::Lease& lease, Index expert, Projection projection, const CodedMatrix& matrix);
-  Index bias_offset(Index expert, Projection projection) const;
   void require_part(Index expert, Projection projection, bool is_bias) const;
   void require_packed() const;
   void require_stored(Index expert, Projection projection, bool is_bias) const;

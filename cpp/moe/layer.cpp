@@ -43,6 +43,52 @@ void check_adapter(const ExpertShape& shape, const Inputs& inputs, Projection pr
   require(!shared || inputs.scales[kUp] == inputs.scales[kGate], "adapters that share an A must share their scale");
 }
 
+void check_stack(const std::string& name, const ExpertShape& shape, Index count, Projection projection,
+                 const Stack& stack) {
+  if (stack.weights) {
+    require_shape(name + " weights", stack.weights, {count, shape.out(projection), shape.in(projection)});
+    require_float(name + " weights", stack.weights);
+    require(stack.weights.has_unit_stride(2), name, " weights must have rows of adjacent values");
+  }
+  if (stack.bias) {
+    require(shape.has_bias, "this layer was built without biases");
+    require_shape(name + " bias", stack.bias, {count, shape.out(projection)});
+    require_float(name + " bias", stack.bias);
+  }
+}
+
+void check_trained(const ExpertShape& shape, const TrainedExperts& trained) {
+  if (!trained.ids) return;
+  require_dense("the trained experts' ids", trained.ids, DType::kI64, {trained.count()});
+  for (Index place = 0; place < trained.count(); ++place) {
+    require(trained.id(place) > (place > 0 ? trained.id(place - 1) : -1) && trained.id(place) < shape.experts,
+            "the trained experts' ids must ascend from 0 to below ", shape.experts);
+  }
+  for (const Projection projection : shape.projections()) {
+    const Stack& stack = trained.stacks[projection];
+    const std::string name = concat("the trained ", kProjectionNames[projection]);
+    require(stack.weights && (stack.bias || !shape.has_bias), name, " weights or biases are missing");
+    check_stack(name, shape, trained.count(), projection, stack);
+  }
+}
+
+void check_stack_gradients(const ExpertShape& shape, const TrainedExperts& trained, Projection projection,
+                           const StackGradients& gradients) {
+  if (!gradients.weights && !gradients.bias && gradients.update == nullptr) return;
+  const std::string name = concat("the gradient of the ", kProjectionNames[projection]);
+  require(trained.ids && (projection != kGate || shape.has_gate), name, " weights is asked for without those weights");
+  check_stack(name, shape, trained.count(), projection, {gradients.weights, gradients.bias});
+  if (gradients.update == nullptr || trained.count() == 0) return;
+  require(!gradients.weights, name, " weights goes into a tensor or into an update, and not into both");
+  require(gradients.update->covers(trained.stacks[projection].weights), name,
+          " weights has an update of other weights");
+}
+
+// With the lease held.
+void require_weights(const ExpertWeights& weights, const Inputs& inputs) {
+  if (inputs.trained.count() < weights.shape().experts) weights.require_complete();
+}
+
 void check_inputs(const ExpertShape& shape, const Inputs& inputs) {
   if (inputs.expert_ids.dims != 2)
     refuse("expert_ids must be [tokens, top_k], not ", describe_shape(inputs.expert_ids));
@@ -56,6 +102,7 @@ void check_inputs(const ExpertShape& shape, const Inputs& inputs) {
   require_dense("routing_weights", inputs.routing_weights, DType::kF32, {tokens, top_k});
   require(inputs.dropout >= 0 && inputs.dropout < 1, "dropout must be at least 0 and below 1, not ", inputs.dropout);
   for (const Projection projection : kProjections) check_adapter(shape, inputs, projection);
+  check_trained(shape, inputs.trained);
 }
 
 void check_result(const char* name, const View& result, const Inputs& inputs) {
@@ -100,7 +147,7 @@ void Layer::forward(const Inputs& inputs, const View& output, const Saved& saved
   check_result("the output", output, inputs);
   if (saved.preactivations || saved.lora_products) check_saved(*this, inputs, saved);
   Runtime::Lease lease(weights_.runtime());
-  weights_.require_complete();
+  require_weights(weights_, inputs);
   run_forward(*this, lease, inputs, output, saved);
 }
 
@@ -115,9 +162,10 @@ void Layer::backward(const Inputs& inputs, const Saved& saved, const View& grad_
   for (const Projection projection : kProjections) {
     check_gradient(factor_name(projection, "a"), gradients.adapters[projection].a, inputs.adapters[projection].a);
     check_gradient(factor_name(projection, "b"), gradients.adapters[projection].b, inputs.adapters[projection].b);
+    check_stack_gradients(weights_.shape(), inputs.trained, projection, gradients.trained[projection]);
   }
   Runtime::Lease lease(weights_.runtime());
-  weights_.require_complete();
+  require_weights(weights_, inputs);
   run_backward(*this, lease, inputs, saved, grad_output, rule, gradients);
 }
 

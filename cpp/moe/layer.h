@@ -1,4 +1,4 @@
-// A Mixture-of-Experts layer with frozen experts and LoRA adapters:
+// A Mixture-of-Experts layer with LoRA adapters, whose experts are frozen unless a call brings their weights:
 //
 //   y[t] = sum over slots j of  w[t,j] * down_e(act(gate_e(x[t]), up_e(x[t]))),   e = ids[t,j]
 //   proj_e(v) = W_e v + bias_e + scale * B_e (A_e dropout(v))
@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "moe/expert_weights.h"
+#include "optim/adamw.h"
 
 namespace kt {
 
@@ -39,6 +40,21 @@ struct Factors {
   View b;
 };
 
+// One projection of the trained experts, each in BF16 or FP32. Products round FP32 weights to BF16.
+struct Stack {
+  View weights;  // [trained experts, out, in], with a unit stride along its rows
+  View bias;     // [trained experts, out], if the layer has biases
+};
+
+// Experts whose weights are the caller's, in place of the layer's own. If they are all, a plain layer needs no others.
+struct TrainedExperts {
+  View ids;  // int64, dense and ascending
+  std::array<Stack, 3> stacks{};
+
+  Index count() const { return ids.shape[0]; }
+  Index id(Index place) const { return static_cast<const std::int64_t*>(ids.data)[place]; }
+};
+
 // Read afresh at every call. Each adapter is optional; an up B without an A shares the gate's A, scale and dropout
 // mask.
 struct Inputs {
@@ -49,6 +65,7 @@ struct Inputs {
   std::array<float, 3> scales{};
   float dropout = 0;
   std::uint64_t seed = 0;
+  TrainedExperts trained{};
 };
 
 // What forward leaves for backward, in a layout of its own. Both are dense and fully written.
@@ -66,11 +83,20 @@ enum class Rule : std::uint8_t {
   kContract,  // the down adapter is left out of the intermediate's gradient
 };
 
+// Each is optional, and laid out as in `Stack`.
+struct StackGradients {
+  View weights;
+  View bias;
+  // In place of `weights`: each expert takes this step as soon as its gradient is known, after its last use.
+  const AdamWStep* update = nullptr;
+};
+
 // All are overwritten.
 struct Gradients {
   View x;                             // BF16 or FP32, dense
   View routing_weights;               // FP32, dense
   std::array<Factors, 3> adapters{};  // each optional; BF16 or FP32, with any strides
+  std::array<StackGradients, 3> trained{};
 };
 
 // Calls may come from any thread; those that share a runtime take turns. A call that throws has written nothing.

@@ -37,9 +37,9 @@ void ExpertBlock::multiply(Rows c, std::function<void(const Tile&)> epilogue) co
 Pass::Pass(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const View& tokens,
            bool needs_inward_adapters)
     : layer(layer),
-      weights(layer.weights()),
-      shape(weights.shape()),
-      kernels(weights.kernels()),
+      weights(layer.weights(), inputs.trained),
+      shape(layer.weights().shape()),
+      kernels(layer.weights().kernels()),
       lease(lease),
       inputs(inputs),
       routing(lease, inputs.expert_ids, inputs.routing_weights, shape.experts),

@@ -5,6 +5,7 @@
 
 #include "gemm/gemm.h"
 #include "moe/adapters.h"
+#include "moe/call_weights.h"
 #include "moe/schedule.h"
 #include "moe/scratch.h"
 
@@ -13,7 +14,7 @@ namespace kt {
 // Some rows of one expert, and some panels of their product with one pool's slice of its weights.
 class ExpertBlock {
  public:
-  ExpertBlock(const ExpertWeights& weights, Direction direction, Projection first, Gemm& gemm, const Task& task,
+  ExpertBlock(const CallWeights& weights, Direction direction, Projection first, Gemm& gemm, const Task& task,
               Index expert_rows)
       : weights_(weights), direction_(direction), first_(first), gemm_(gemm), task_(task), expert_rows_(expert_rows) {}
 
@@ -33,7 +34,7 @@ class ExpertBlock {
   void multiply(Rows c, std::function<void(const Tile&)> epilogue = {}) const;
 
  private:
-  const ExpertWeights& weights_;
+  const CallWeights& weights_;
   Direction direction_;
   Projection first_;
   Gemm& gemm_;
@@ -88,7 +89,7 @@ class Pass {
   void clear_unrouted(const View& output, const View& slot_values = {});
 
   const Layer& layer;
-  const ExpertWeights& weights;
+  const CallWeights weights;
   const ExpertShape& shape;
   const Kernels& kernels;
   Runtime::Lease& lease;

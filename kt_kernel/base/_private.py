@@ -15,17 +15,22 @@ def tensor_without_data(cls: type, like: Tensor, device: torch.device) -> Any:
     return make(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
-class HostLinear(nn.Linear):
-    """An expert adapter's factor. `to`, `cuda` and `half` change its dtype but never its device."""
+class HostModule(nn.Module):
+    """`to`, `cuda` and `half` change the dtype of its own ordinary tensors, but never their device."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def stay(tensor: Tensor) -> Tensor:
-            moved = fn(tensor.new_empty(0))
-            if moved.is_cpu:
+            if type(tensor) not in (Tensor, nn.Parameter) or (moved := fn(tensor.new_empty(0))).is_cpu:
                 return fn(tensor)
             return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor.to(moved.dtype)
 
-        return super()._apply(stay, recurse)
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        return super()._apply(stay, False)
+
+
+class HostLinear(HostModule, nn.Linear):
+    """An expert adapter's factor."""
 
 
 def hide_from_ddp(model: nn.Module, names: list[str]) -> None:

@@ -17,7 +17,12 @@ _NAMES = {field.name for field in fields(Settings)} - {"rules"} | {"output", "re
 _SWITCHES = {field.name for field in fields(Settings) if field.type is bool} | {"dry_run"}
 _REPEATED = {"data", "eval_data"}
 # A typed option also overrides the file's alternatives to it.
-_ALTERNATIVES = ({"epochs", "steps"}, {"output", "resume"}, {"eval_data", "eval_split", "eval_fraction"})
+_ALTERNATIVES = (
+    {"epochs", "steps"},
+    {"output", "resume"},
+    {"eval_data", "eval_split", "eval_fraction"},
+    {"experts", "expert_share"},
+)
 
 
 def _text(node: yaml.Node) -> str:
@@ -38,7 +43,13 @@ def _arguments(name: str, value: yaml.Node) -> list[str]:
     if isinstance(value, yaml.MappingNode) and name == "columns":
         csv.writer(row := io.StringIO()).writerow(f"{_text(field)}={_text(column)}" for field, column in value.value)
         return [f"{option}={row.getvalue().strip()}"]
-    if isinstance(value, yaml.SequenceNode) and name in (*_REPEATED, "target_modules", "report_to"):
+    if isinstance(value, yaml.SequenceNode) and name in (
+        *_REPEATED,
+        "target_modules",
+        "report_to",
+        "layers",
+        "experts",
+    ):
         items = list(map(_text, value.value))
         return [f"{option}={item}" for item in (items if name in _REPEATED or not items else [",".join(items)])]
     return [f"{option}={_text(value)}"]

@@ -9,6 +9,7 @@ from kt_kernel import _core
 from kt_kernel.cli._machine import choose_dtype
 from kt_kernel.cli._models import load_config
 from kt_kernel.cli._report import print_table, say, size
+from kt_kernel.cli._sizing import Sizing
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._survey import Finding, meta_model, survey, takeable
 from kt_kernel.ops._formats import FORMATS
@@ -41,6 +42,24 @@ def _adapter_parameters(layout: Layout, rank: int) -> int:
     return layout.num_experts * rank * sum(sum(layout.matrix_shape(name)) for name in layout.parameters)
 
 
+def _print_methods(sizing: Sizing, rank: int, free: int) -> None:
+    """The ways to train the experts' own weights."""
+    every = {name: layout.num_experts for name, layout in sizing.layouts.items()}
+    eighth = {name: -(-count // 8) for name, count in every.items()}
+    ways = [(method, "all", every, "bf16") for method in ("full", "experts", "experts+lora")]
+    ways += [("experts", f"1 in 8, the rest {weights}", eighth, weights) for weights in ("bf16", "int4")]
+    rows = []
+    for method, which, chosen, weights in ways:
+        usual, lean = (sizing.need(method, chosen, weights, rank, in_backward) for in_backward in (False, True))
+        fits = "yes" if usual.memory <= free else "in backward" if lean.memory <= free else "no"
+        rows.append(
+            (method, which, f"{usual.trained:,}", *map(size, (usual.memory, lean.memory, usual.checkpoint)), fits)
+        )
+    print_table(
+        ("method", "experts", "trained", "to train", "in backward", "a checkpoint", "fits"), rows, text_columns=2
+    )
+
+
 def run(options: Namespace) -> int:
     model = meta_model(load_config(options.model), trust_remote_code=False)
     total = sum(parameter.numel() for parameter in model.parameters())
@@ -65,5 +84,6 @@ def run(options: Namespace) -> int:
         to_train = experts + dense + adapters
         rows.append((name, size(experts), size(experts + dense), size(to_train), "yes" if to_train <= free else "no"))
     print_table(("weights", "experts", "to load", "to train", "fits"), rows)
+    _print_methods(Sizing(model, dtype), options.rank, free)
     print("Activations come on top; they grow with the tokens in a batch.")
     return 0

@@ -4,6 +4,7 @@ import argparse
 import csv
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from datetime import date
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 
 from kt_kernel import _core
 from kt_kernel.cli._config import merged_with_file
-from kt_kernel.cli._settings import Settings
+from kt_kernel.cli._settings import METHODS, Settings
 from kt_kernel.cli._shapes import NAMED
 from kt_kernel.cli.data._records import FIELDS
 from kt_kernel.ops._formats import FORMATS
@@ -52,6 +53,7 @@ _rank = _number(int, f"a rank from 1 to {_core.MAX_RANK}", lambda value: 0 < val
 _positive = _number(float, "a number above 0", lambda value: value > 0)
 _not_negative = _number(float, "a number from 0 up", lambda value: value >= 0)
 _fraction = _number(float, "a fraction from 0 to below 1", lambda value: 0 <= value < 1)
+_share = _number(float, "a share above 0, up to 1", lambda value: 0 < value <= 1)
 
 
 def _one_of(names: Sequence[str]) -> Callable[[str], str]:
@@ -71,6 +73,15 @@ def _filled(text: str) -> str:
 
 def _list_of(item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return lambda text: list(dict.fromkeys(item(part.strip()) for part in text.split(",")))
+
+
+def _numbers(text: str) -> list[int]:
+    """As in 0,4-7."""
+    spans = [re.fullmatch(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?", part) for part in text.split(",")]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else () for span in spans]
+    if not all(ranges):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers and rising ranges, such as 0,4-7")
+    return sorted(set().union(*ranges))
 
 
 def _path(text: str) -> str:
@@ -184,6 +195,14 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--save-steps", type=_count, metavar="N", help="steps between checkpoints")
     add("--report-to", type=_list_of(_filled), metavar="A,B", help="tensorboard, wandb, mlflow or another tracker")
 
+    add = _adder(group := parser.add_argument_group("what is trained"))
+    add("--method", choices=METHODS, help="adapters; all weights; the experts' weights; or those and dense adapters")
+    add("--layers", type=_numbers, metavar="N,N-N", help="only the experts of these layers, from 0")
+    either = _adder(group.add_mutually_exclusive_group())
+    either("--experts", type=_numbers, metavar="N,N-N", help="only these experts of each layer")
+    either("--expert-share", type=_share, metavar="X", help="or the busiest, which get this share of the data's tokens")
+    add("--update-in-backward", action="store_true", help="hold no gradients; rules out accumulation and clipping")
+
     add = _adder(parser.add_argument_group("LoRA"))
     add("--rank", type=_rank, metavar="N", help="of every adapter")
     add("--alpha", type=_positive, metavar="X", help="scales the adapters by alpha / rank (default: twice the rank)")
@@ -198,7 +217,12 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     either("--steps", type=_count, metavar="N", help="or a number of optimiser steps")
     add("--batch-size", type=_count, metavar="N", help="examples in a forward pass")
     add("--accumulation", type=_count, metavar="N", help="batches in a step")
-    add("--learning-rate", type=_positive, metavar="X", help="AdamW's peak rate; --dpo starts from 2e-05")
+    add(
+        "--learning-rate",
+        type=_positive,
+        metavar="X",
+        help="AdamW's peak rate; --dpo and methods other than lora start from 2e-05",
+    )
     add("--schedule", choices=("cosine", "linear", "constant"), help="of the rate, after the warm-up")
     add("--warmup", type=_fraction, metavar="X", help="share of the steps")
     add("--weight-decay", type=_not_negative, metavar="X", help="(default: 0)")
@@ -294,7 +318,7 @@ def _run_options(parser: argparse.ArgumentParser) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="kt-moe", description="LoRA fine-tuning of Mixture-of-Experts models on CPUs.")
+    parser = _Parser(prog="kt-moe", description="Fine-tuning of Mixture-of-Experts models on CPUs.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, add_options, summary in (
         ("train", _train_options, "fine-tune a model; with no options, a one-minute demo that downloads nothing"),

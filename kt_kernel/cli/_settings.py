@@ -7,9 +7,19 @@ from typing import Any
 # A model with random weights needs far larger steps than a pretrained one.
 _DEMO_DEFAULTS: dict[str, Any] = {"learning_rate": 3e-3, "batch_size": 8, "epochs": 3.0}
 _DPO_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-5}
+_WEIGHTS_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-5}
 _FREE_ON_RESUME = {"steps", "epochs", "save_steps", "threads", "pools", "gradient_checkpointing"}
 _FREE_ON_RESUME |= {"device", "gpu_experts", "expert_parallel", "packed_cache", "report_to"}
 _NEEDS = {"subset": "dataset", "split": "dataset", "eval_split": "dataset", "beta": "dpo"}
+
+METHODS = ("lora", "full", "experts", "experts+lora")
+# The options that only some methods have.
+_METHODS_OF = {
+    **dict.fromkeys(("rank", "alpha", "dropout", "target_modules", "rslora"), ("lora", "experts+lora")),
+    **dict.fromkeys(("skip_lora", "dpo", "gpu_experts"), ("lora",)),
+    **dict.fromkeys(("layers", "experts", "expert_share"), ("experts", "experts+lora")),
+    "update_in_backward": METHODS[1:],
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,11 @@ class Settings:
     packing: bool = False
     dpo: bool = False
     beta: float = 0.1
+    method: str = "lora"
+    layers: list[int] = field(default_factory=list)
+    experts: list[int] = field(default_factory=list)
+    expert_share: float | None = None
+    update_in_backward: bool = False
     rank: int = 16
     alpha: float | None = None
     dropout: float = 0.0
@@ -71,15 +86,32 @@ class Settings:
     def has_demo_data(self) -> bool:
         return not self.data and not self.dataset
 
+    @property
+    def has_adapters(self) -> bool:
+        return "lora" in self.method
+
+    @property
+    def trains_weights(self) -> bool:
+        return self.method != "lora"
+
+    @property
+    def trains_every_expert(self) -> bool:
+        return self.trains_weights and not (self.layers or self.experts or self.expert_share)
+
 
 def new_settings(given: dict[str, Any]) -> Settings:
     defaults = _DEMO_DEFAULTS if not given.get("model") else _DPO_DEFAULTS if given.get("dpo") else {}
+    if given.get("model") and given.get("method", "lora") != "lora":
+        defaults = _WEIGHTS_DEFAULTS
+    if given.get("update_in_backward"):
+        defaults = defaults | {"max_grad_norm": 0.0}
     return _checked(replace(Settings(date=date.today().isoformat()), **defaults | given), given)
 
 
 def resumed_settings(saved: Settings, given: dict[str, Any]) -> Settings:
+    free = _FREE_ON_RESUME - {"expert_parallel"} if saved.trains_weights else _FREE_ON_RESUME  # each rank has a state
     for name, value in given.items():
-        if name not in _FREE_ON_RESUME and value != (old := getattr(saved, name)) and (name, old) != ("date", None):
+        if name not in free and value != (old := getattr(saved, name)) and (name, old) != ("date", None):
             raise ValueError(f"{_option(name)} cannot change on resume: the run began with {old!r}")
     return _checked(replace(replace(saved, steps=None) if "epochs" in given else saved, **given), given)
 
@@ -92,6 +124,14 @@ def _checked(settings: Settings, given: dict[str, Any]) -> Settings:
     for name, needed in _NEEDS.items():
         if name in given and not getattr(settings, needed):
             raise ValueError(f"{_option(name)} needs {_option(needed)}")
+    for name, methods in _METHODS_OF.items():
+        if given.get(name) and settings.method not in methods:
+            raise ValueError(f"{_option(name)} needs --method {' or '.join(methods)}")
+    if settings.trains_every_expert and settings.weights not in ("auto", "bf16"):
+        cause = f"--weights {settings.weights} is for frozen experts, as quantised weights cannot be trained"
+        raise ValueError(f"{cause}: choose some with --method experts and --layers, --experts or --expert-share")
+    if settings.update_in_backward and (settings.accumulation > 1 or settings.max_grad_norm):
+        raise ValueError("--update-in-backward keeps no gradients: it takes neither --accumulation nor --max-grad-norm")
     if settings.gpu_experts and settings.device == "cpu":
         raise ValueError("--gpu-experts needs --device cuda")
     if settings.dpo and (settings.packing or settings.has_demo_data):

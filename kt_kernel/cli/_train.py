@@ -34,6 +34,8 @@ def _require_ranks(job: Run) -> None:
         raise ValueError(f"{job.folder} began with {job.ranks} processes, and {ranks} would take other batches")
     if job.settings.expert_parallel and ranks == 1:
         raise ValueError("--expert-parallel needs several processes: start them with torchrun")
+    if job.settings.update_in_backward and ranks > 1:
+        raise ValueError("--update-in-backward would update before the processes have averaged their gradients")
     job.ranks = ranks
 
 

@@ -2,7 +2,8 @@
 
 A token goes once to each rank that it needs, with all its slots, and one weighted sum comes back. Every rank holds all
 the adapters. Backward fills the gradients of its own experts, from every rank's tokens, and leaves zeros elsewhere; so
-the mean over ranks, which data parallel takes anyway, is the gradient of the mean loss.
+the mean over ranks, which data parallel takes anyway, is the gradient of the mean loss. Trained experts are on
+their own rank alone, so their gradients become that mean here.
 """
 
 import itertools
@@ -125,5 +126,8 @@ class ExchangingPools(Pools):
                 grad.zero_()
         rows, own_grads = empty(own_call.x.shape, grad_x.dtype), self._own_rows(adapter_grads)
         grad_routing = super().backward(own_call, saved[6:], route.there(grad_output.bfloat16()), rule, own_grads, rows)
+        for grad in call.trained.targets if call.trained else ():
+            if grad is not None:
+                grad.div_(self._place[1])
         route.back(rows, grad_x)
         return route.back(grad_routing, empty(call.routing_weights.shape, torch.float32))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from kt_kernel.base._private import after_this_backward
 from kt_kernel.distributed._ranks import host_group
+from kt_kernel.ops._memory import in_memory_order
 
 _IN_FLIGHT = 4  # reductions at once: enough to hide their latency
 
@@ -24,8 +25,11 @@ def _average(parameters: list[nn.Parameter], group: Any) -> None:
     for parameter, users in zip(trained, used.tolist(), strict=True):
         if not users:  # weight decay must pass over it, as in one process
             continue
-        grad = parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous()
-        pending.append(dist.all_reduce(grad.detach().div_(group.size()), group=group, async_op=True))
+        if (grad := parameter.grad) is None:
+            grad = parameter.grad = torch.zeros_like(parameter)
+        elif grad.stride() != parameter.stride():
+            grad = parameter.grad = torch.empty_like(parameter).copy_(grad)
+        pending.append(dist.all_reduce(in_memory_order(grad).div_(group.size()), group=group, async_op=True))
         if len(pending) == _IN_FLIGHT:
             pending.pop(0).wait()
     for work in pending:
@@ -74,7 +78,7 @@ class GradientSync:
         _outermost.sync, self._is_queued = self, False
         for parameter in self._select(model):
             if id(parameter) not in self._agreed:
-                dist.broadcast(parameter.detach(), dist.get_global_rank(group, 0), group=group)
+                dist.broadcast(in_memory_order(parameter), dist.get_global_rank(group, 0), group=group)
                 self._agreed[id(parameter)] = parameter
 
     @torch.compiler.disable

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kt_kernel.base._private import post_expert_norm
+from kt_kernel.base._private import HostModule, post_expert_norm
 from kt_kernel.distributed._exchange import ExchangingPools
 from kt_kernel.distributed._packed_file import map_or_pack
+from kt_kernel.formats._checkpoint import Plan
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._origins import Origin, origin_of_module
 from kt_kernel.hybrid._layer import HybridLayer
@@ -18,9 +19,11 @@ from kt_kernel.hybrid._pools import Pools
 from kt_kernel.ops._adapters import Adapters, Lora, summed
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts
-from kt_kernel.ops._packed_tensor import packed_parameter
+from kt_kernel.ops._packed_tensor import PackedStack, packed_parameter
 from kt_kernel.ops._stacks import Stacks, store_stack
 from kt_kernel.ops._step import Rule
+
+CHOSEN = "trained_"
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,16 @@ class Tuning:
         return replace(self, adapters=adapters)
 
 
-class PackedLinearExperts(nn.Module):
-    """It has the stock module's parameters, as `PackedStack`s.
+class PackedLinearExperts(HostModule):
+    """It has the stock module's parameters, as `PackedStack`s until they are trained. If only some experts are, they
+    have parameters of their own, named with CHOSEN before the stack's name, which a `state_dict` shows in the stacks.
 
     Training frameworks find their "all" targets by "Linear" in a class's name, so that word brings the experts in.
     """
 
     layer: HybridLayer
     stacks: Stacks
+    plan: Plan | None = None  # where a checkpoint has the weights
 
     def __init__(self, stock: Any, layout: Layout, options: Options) -> None:
         super().__init__()
@@ -91,7 +96,9 @@ class PackedLinearExperts(nn.Module):
 
     def _compute(self, x: Tensor, expert_ids: Tensor, routing_weights: Tensor, tuning: Tuning) -> Tensor:
         """Every expert computation passes through here."""
-        return self.layer(x, expert_ids, routing_weights, tuning.adapters, tuning.rule, tuning.dropout)
+        return self.layer(
+            x, expert_ids, routing_weights, tuning.adapters, tuning.rule, tuning.dropout, self.stacks.trained
+        )
 
     def load(self, fill: Callable[[PackedExperts], object], origin: Callable[[], Origin], device: torch.device) -> None:
         """`fill` stores this process's experts. It is not called if the packed cache has them."""
@@ -128,9 +135,16 @@ class PackedLinearExperts(nn.Module):
         else:
             present.data = param
 
+    def add_chosen_parameters(self) -> None:
+        assert self.stacks.trained is not None
+        for name, stack in self.stacks.trained.stacks.items():
+            setattr(self, CHOSEN + name, stack)
+        self.register_state_dict_post_hook(_leave_out_chosen)
+        self.register_load_state_dict_pre_hook(_put_back_chosen)
+
     def unpack(self) -> dict[str, Tensor]:
         """The stock module's parameters."""
-        return {name: getattr(self, name).unpack_to("cpu") for name in self.layout.shapes}
+        return {name: on_host(getattr(self, name)) for name in self.layout.shapes}
 
     def extra_repr(self) -> str:
         layout = self.layout
@@ -140,7 +154,33 @@ class PackedLinearExperts(nn.Module):
         )
 
 
+def _leave_out_chosen(experts: Any, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name in experts.layout.shapes:
+        del state_dict[prefix + CHOSEN + name]
+
+
+def _put_back_chosen(experts: Any, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """As they are: the stacks bring their new values."""
+    for name in experts.layout.shapes:
+        state_dict[prefix + CHOSEN + name] = getattr(experts, CHOSEN + name)
+
+
+def on_host(stack: Tensor) -> Tensor:
+    """The plain values of a stack, packed or not."""
+    return stack.unpack_to("cpu") if isinstance(stack, PackedStack) else stack.detach()
+
+
 def offloaded_modules(model: nn.Module) -> dict[str, PackedLinearExperts]:
     """By their names in the stock model: without the levels that PEFT's wrappers add."""
     found = ((name, module) for name, module in model.named_modules() if isinstance(module, PackedLinearExperts))
     return {name.replace(".base_layer", ""): module for name, module in found}
+
+
+def has_trained_experts(model: nn.Module) -> bool:
+    return any(experts.stacks.trained for experts in offloaded_modules(model).values())
+
+
+def has_spread_trained_experts(model: nn.Module) -> bool:
+    """Then no rank can save the model without the others."""
+    modules = offloaded_modules(model).values()
+    return any(experts.stacks.trained and len(experts.own) < experts.num_experts for experts in modules)

@@ -24,17 +24,18 @@ from kt_kernel.hf._configs import as_native, read_config
 from kt_kernel.hf._experts import PackedLinearExperts
 from kt_kernel.hf._names import HUB_OPTIONS, ModelNames, fetch
 from kt_kernel.hf._offload import install
-from kt_kernel.hf._options import Options, require_memory
+from kt_kernel.hf._options import Options
 from kt_kernel.hf._origins import origin_of_plan
 from kt_kernel.hf._survey import meta_model, takeable
 from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._memory import require_memory
 
 ADAPTER_CONFIG = "adapter_config.json"
 _REFUSED_OPTIONS = ("quantization_config", "gguf_file", "state_dict", "variant", "ignore_mismatched_sizes")
 
 
 @register_quantization_config("kt_moe")
-class _SwapConfig(QuantizationConfigMixin):
+class SwapConfig(QuantizationConfigMixin):
     def __init__(self, layouts: dict[str, Layout], options: Options) -> None:
         vars(self).update(quant_method="kt_moe", layouts=layouts, options=options)
 
@@ -119,7 +120,7 @@ def _dtype(asked: Any, config: Any, tensors: dict[str, StoredTensor]) -> torch.d
     return dtype
 
 
-def _require_complete(report: dict[str, Any], origin: str, names: ModelNames, tensors: dict[str, StoredTensor]) -> None:
+def require_complete(report: dict[str, Any], origin: str, names: ModelNames, tensors: dict[str, StoredTensor]) -> None:
     """transformers would carry on with random weights."""
     for name, found, expected in sorted(report["mismatched_keys"]):
         source = next((tensor for tensor in tensors.values() if name in names(tensor.name)), f"{name} in {origin}")
@@ -145,6 +146,7 @@ def _load_experts(experts: PackedLinearExperts, steps: Plan, device: torch.devic
         streamed.extend(steps)
 
     experts.load(fill, partial(origin_of_plan, steps), device)
+    experts.plan = steps
     progress.update(len(steps) - len(streamed))  # what the packed cache had
 
 
@@ -227,12 +229,12 @@ def load(
         config=skeleton.config,
         state_dict=others,
         dtype=dtype,
-        quantization_config=_SwapConfig(layouts, options),
+        quantization_config=SwapConfig(layouts, options),
         output_loading_info=True,
         **hf_kwargs | ({"ignore_mismatched_sizes": True} if complete else {}),
     )
     if complete:
-        _require_complete(report, name, names, others)
+        require_complete(report, name, names, others)
     for tensor in shards.tensors:
         names(tensor)
     set_checkpoint_conversions(model, names.used_rules)

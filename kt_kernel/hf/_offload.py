@@ -8,10 +8,11 @@ from torch import nn
 
 from kt_kernel.hf._experts import PackedLinearExperts
 from kt_kernel.hf._llama4 import sparse_forward
-from kt_kernel.hf._options import Options, require_memory
+from kt_kernel.hf._options import Options
 from kt_kernel.hf._saving import save_experts_too
 from kt_kernel.hf._survey import takeable
 from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._memory import require_memory
 
 Model = TypeVar("Model", bound=nn.Module)
 

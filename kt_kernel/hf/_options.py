@@ -1,12 +1,10 @@
 """The options of `from_pretrained` and `offload_experts`, and the one place that builds packed experts from them."""
 
-import gc
 import os
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 
-from kt_kernel import _core
 from kt_kernel.distributed._exchange import own_experts
 from kt_kernel.distributed._packed_file import default_folder
 from kt_kernel.distributed._ranks import rank_and_world_size, ranks_on_this_host
@@ -79,13 +77,3 @@ class Options:
             weight_format=self.weight_format(layout),
             placement=Placement(self.threads or 0, self.pools or 0),
         )
-
-
-def require_memory(needed: int, what: str) -> None:
-    if needed <= _core.available_memory():
-        return
-    # A model that was dropped sits in reference cycles, and its steps have left their buffers in the cache.
-    gc.collect()
-    _core.release_recycled_memory()
-    if needed > (available := _core.available_memory()):
-        raise MemoryError(f"{what} needs {needed / 1e9:.3g} GB of memory, and {available / 1e9:.3g} GB is available")

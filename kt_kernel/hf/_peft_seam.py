@@ -18,11 +18,14 @@ from torch import nn
 
 from kt_kernel.base._files import staged_folder
 from kt_kernel.base._patching import around
+from kt_kernel.formats._shards import INDEX_FILE
 from kt_kernel.hf._adapter_files import ADAPTER_FILES, SavedAdapter, finish_save, holds_lora
-from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.hf._experts import has_trained_experts, offloaded_modules
 from kt_kernel.hf._lora_layer import ParamWrapper
 from kt_kernel.hf._notice import announce_adapter
 from kt_kernel.hf._placement import sync_if_spread
+from kt_kernel.hf._restoring import restore
+from kt_kernel.hf._saving import save_checkpoint
 from kt_kernel.hf._targets import Targets, as_config, names_some_stacks, resolve, without_experts
 
 Stock = Callable[..., Any]
@@ -179,6 +182,8 @@ def _load_adapter(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
             if is_new:
                 model.delete_adapter(adapter_name)
             raise
+        if has_trained_experts(model) and Path(model_id, INDEX_FILE).is_file():
+            restore(model.get_base_model(), model_id)
         if is_new and is_trainable:
             model.set_requires_grad(adapter_name)
         if not is_trainable:
@@ -190,6 +195,8 @@ def _load_adapter(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
 
 @around(PeftModel, "save_pretrained")
 def _save_pretrained(stock: Stock, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    if has_trained_experts(model):  # the adapter is of no use without the base that it was trained with
+        save_checkpoint(model.get_base_model(), save_directory, kwargs.get("is_main_process", True))
     if not _takes_lora(model, model) or not kwargs.get("is_main_process", True):
         return stock(model, save_directory, *args, **kwargs)
     with staged_folder(save_directory, ADAPTER_FILES) as stage:

@@ -9,14 +9,22 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from kt_kernel.base._patching import around
-from kt_kernel.base._private import HostLinear, hide_from_ddp
+from kt_kernel.base._private import HostModule, hide_from_ddp
+from kt_kernel.distributed._clipping import is_own
 from kt_kernel.distributed._gradients import GradientSync
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.ops._packed_tensor import PackedStack
 
 
 def _host_parameters(model: nn.Module) -> list[Any]:
-    return [part.weight for part in model.modules() if isinstance(part, HostLinear)]
+    """The experts' adapters, and their own weights where those are ordinary parameters."""
+    parts = (part for part in model.modules() if isinstance(part, HostModule))
+    found = {id(parameter): parameter for part in parts for parameter in part.parameters(recurse=False)}
+    return [parameter for parameter in found.values() if not isinstance(parameter, PackedStack)]
+
+
+def _shared_host_parameters(model: nn.Module) -> list[Any]:
+    return [parameter for parameter in _host_parameters(model) if not is_own(parameter)]
 
 
 def _is_spread(model: nn.Module) -> bool:
@@ -26,7 +34,7 @@ def _is_spread(model: nn.Module) -> bool:
 def sync_if_spread(model: nn.Module) -> None:
     """Expert parallel averages the adapters' gradients even without DDP. Others get no hook, which `compile` minds."""
     if _is_spread(model) and "_kt_moe_sync" not in vars(model):
-        vars(model)["_kt_moe_sync"] = GradientSync(model, _host_parameters)
+        vars(model)["_kt_moe_sync"] = GradientSync(model, _shared_host_parameters)
 
 
 @around(DistributedDataParallel, "__init__")
@@ -50,7 +58,7 @@ def _wrap_in_ddp(stock: Callable[..., None], ddp: Any, module: nn.Module, *args:
             decoy.requires_grad_(False)
     if _is_spread(module) and ddp.process_group.size() != dist.get_world_size():
         raise RuntimeError("expert_parallel spreads the experts over all ranks, so DDP must span them all too")
-    GradientSync(ddp, _host_parameters)
+    GradientSync(ddp, _shared_host_parameters)
 
 
 def choose_gpu_experts(model: nn.Module) -> dict[str, list[int]]:

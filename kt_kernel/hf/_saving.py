@@ -1,5 +1,7 @@
 """`save_pretrained` for a model with offloaded experts: an ordinary checkpoint, unpacked one layer at a time."""
 
+import copy
+import itertools
 import json
 import os
 import re
@@ -7,18 +9,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from kt_kernel.base._files import staged_folder
-from kt_kernel.distributed._ranks import is_initialised, rank_and_world_size
+from kt_kernel.distributed._ranks import host_group, is_initialised, rank_and_world_size
 from kt_kernel.formats._shards import INDEX_FILE, Shards
+from kt_kernel.hf._experts import has_spread_trained_experts, offloaded_modules, on_host
 from kt_kernel.hf._targets import has_adapters
 from kt_kernel.ops._packed_tensor import PackedStack
 
-_WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+(-\d+)?)?\.safetensors")
+_PEFT_LEVELS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 
 
 def save_experts_too(module: nn.Module) -> None:
@@ -27,30 +33,97 @@ def save_experts_too(module: nn.Module) -> None:
         vars(module)["save_pretrained"] = partial(_save_pretrained, module)
 
 
-def _by_layer(stacks: dict[str, PackedStack]) -> list[dict[str, PackedStack]]:
+def skeleton_of(model: Any) -> Any:
+    with torch.device("meta"):
+        return type(model)(copy.deepcopy(model.config))
+
+
+def stock_state(model: Any) -> dict[str, Tensor]:
+    """The `state_dict` that the model would have without its adapters."""
+    if not has_adapters(model):
+        return model.state_dict()
+    state = {_PEFT_LEVELS.sub("", name): tensor for name, tensor in model.state_dict().items()}
+    return {name: state[name] for name in skeleton_of(model).state_dict()}
+
+
+def _by_layer(stacks: dict[str, Tensor]) -> list[dict[str, Tensor]]:
     """By decoder layer, since a checkpoint may store two modules of one layer as one list."""
-    layers: dict[str, dict[str, PackedStack]] = {}
+    layers: dict[str, dict[str, Tensor]] = {}
     for name, stack in stacks.items():
         layers.setdefault(re.sub(r"(\.\d+)\.\D*$", r"\1", name), {})[name] = stack
     return list(layers.values())
 
 
-def _write_experts(model: Any, layer: dict[str, PackedStack], original_format: bool, file: Path) -> None:
-    tensors = {name: stack.unpack_to("cpu") for name, stack in layer.items()}
+def _own_part(stack: Any, expert: int) -> Tensor:
+    return stack.stacks.read(stack.key, expert).to(stack.dtype)
+
+
+def _gathered(stack: Any) -> Tensor:
+    """On the first rank, while the others `_send` theirs."""
+    whole = torch.empty(stack.shape, dtype=stack.dtype, device="cpu")
+    for expert, part in enumerate(whole):
+        if rank := expert * dist.get_world_size() // len(whole):
+            dist.recv(part, rank, group=host_group())
+        else:
+            part.copy_(_own_part(stack, expert))
+    return whole
+
+
+def _send(stack: Any) -> None:
+    for expert in stack.stacks.own:
+        dist.send(_own_part(stack, expert), 0, group=host_group())
+
+
+def _write_experts(model: Any, tensors: dict[str, Tensor], original_format: bool, file: Path) -> None:
     tensors = revert_weight_conversion(model, tensors) if original_format else tensors
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
 
 
-def _number_shards(stage: Path) -> None:
-    """Gives the files transformers' names and an index."""
+def _number_shards(stage: Path, folder: Path) -> None:
+    """Gives the files transformers' names and an index.
+
+    None may replace a file in `folder`: the index then changes from one whole save to the next in a single rename.
+    """
     files = sorted(stage.glob("*.safetensors"))
-    files = [file.rename(stage / f"model-{i:05}-of-{len(files):05}.safetensors") for i, file in enumerate(files, 1)]
-    tensors = Shards(files).tensors
+    for mark in ("" if number == 1 else f"-{number}" for number in itertools.count(1)):
+        names = [f"model-{i:05}-of-{len(files):05}{mark}.safetensors" for i in range(1, len(files) + 1)]
+        if not any((folder / name).exists() for name in names):
+            break
+    tensors = Shards(file.rename(stage / name) for file, name in zip(files, names, strict=True)).tensors
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
         "weight_map": {name: tensor.file.name for name, tensor in tensors.items()},
     }
     (stage / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def save_checkpoint(
+    model: Any,
+    folder: str | os.PathLike[str],
+    is_main_process: bool,
+    state_dict: dict[str, Tensor] | None = None,
+    **kwargs: Any,
+) -> None:
+    """The model without its adapters. If the ranks have trained experts of their own, all must call it."""
+    writes = is_main_process and not (is_initialised() and rank_and_world_size()[0])
+    if not (is_spread := has_spread_trained_experts(model)) and not writes:
+        return
+    state_dict = stock_state(model) if state_dict is None else state_dict
+    names = {f"{name}.{key}" for name, experts in offloaded_modules(model).items() for key in experts.layout.shapes}
+    stacks = {name: tensor for name, tensor in state_dict.items() if name in names or isinstance(tensor, PackedStack)}
+    dense = {name: tensor for name, tensor in state_dict.items() if name not in stacks}
+    layers = _by_layer({name: stack for name, stack in stacks.items() if name not in model.all_tied_weights_keys})
+    if not writes:
+        for stack in (stack for layer in layers for stack in layer.values()):
+            _send(stack)
+        return
+    values_of, original_format = _gathered if is_spread else on_host, kwargs.get("save_original_format", True)
+    with staged_folder(folder, _WEIGHT_FILES) as stage:
+        type(model).save_pretrained(model, stage, state_dict=dense, **kwargs)
+        for number, layer in enumerate(layers):
+            file = stage / f"routed-{number:05}.safetensors"
+            _write_experts(model, {name: values_of(stack) for name, stack in layer.items()}, original_format, file)
+        _number_shards(stage, Path(folder))
 
 
 def _save_pretrained(
@@ -65,15 +138,4 @@ def _save_pretrained(
             raise NotImplementedError(f"save_pretrained({option}=...) is not supported with offloaded experts")
     if has_adapters(model):
         raise ValueError("this model has adapters: save the PEFT model, or the result of its merge_and_unload()")
-    if not is_main_process or (is_initialised() and rank_and_world_size()[0]):
-        return
-    state_dict = model.state_dict() if state_dict is None else state_dict
-    stacks = {name: tensor for name, tensor in state_dict.items() if isinstance(tensor, PackedStack)}
-    dense = {name: tensor for name, tensor in state_dict.items() if name not in stacks}
-    stacks = {name: stack for name, stack in stacks.items() if name not in model.all_tied_weights_keys}
-    with staged_folder(save_directory, _WEIGHT_FILES) as stage:
-        type(model).save_pretrained(model, stage, state_dict=dense, **kwargs)
-        for number, layer in enumerate(_by_layer(stacks)):
-            file = stage / f"routed-{number:05}.safetensors"
-            _write_experts(model, layer, kwargs.get("save_original_format", True), file)
-        _number_shards(stage)
+    save_checkpoint(model, save_directory, is_main_process, state_dict, **kwargs)

@@ -16,6 +16,9 @@ from kt_kernel.ops._moe import moe, refuse_second_derivative
 from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._step import Call, Rule
 from kt_kernel.ops._tensors import empty_like, snapshot
+from kt_kernel.ops._trained import Trained
+
+NO_TRAINED_RESIDENTS = "the experts' own weights cannot be trained with gpu_experts: the resident copies would go stale"
 
 
 class State(NamedTuple):
@@ -64,14 +67,22 @@ class HybridLayer:
         adapters: Adapters | None,
         rule: Rule,
         dropout: float,
+        trained: Trained | None = None,
     ) -> Tensor:
         """`moe`, with each input on any device. The adapters are on the host, and the result is where `x` is."""
         inputs, packed = (x, expert_ids, routing_weights), self.pools.packed
-        if self.residents is None and type(self.pools) is Pools and all(getattr(t, "is_cpu", True) for t in inputs):
+        if trained and self.residents:
+            raise ValueError(NO_TRAINED_RESIDENTS)
+        on_host = self.residents is None and all(getattr(t, "is_cpu", True) for t in inputs)
+        if on_host and type(self.pools) is Pools and trained is None:
             return moe(packed, *inputs, adapters, rule=rule, dropout=dropout)
         # What follows branches on the routing and starts a thread, so a compiled model leaves its graph for it.
-        run = torch.compiler.disable(moe) if torch.compiler.is_compiling() else moe
-        return run(packed, *inputs, adapters, rule=rule, dropout=dropout, runner=_Runner(self))
+        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+        return run(*inputs, adapters, rule=rule, dropout=dropout, trained=trained)
+
+    def _run(self, *arguments: Any, trained: Trained | None, **options: Any) -> Tensor:
+        call = trained.for_call() if trained else None
+        return moe(self.pools.packed, *arguments, runner=_Runner(self), trained=call, **options)
 
     def start_forward(
         self, call: Call, saves: bool, copies: bool = False, detached: bool = False

@@ -9,9 +9,11 @@ from torch.autograd.forward_ad import unpack_dual
 
 from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
+from kt_kernel.ops._in_backward import NO_ACCUMULATION, Spent, updater_of
 from kt_kernel.ops._packed import PackedExperts, layer_of
 from kt_kernel.ops._step import Call, Rule, Saved
 from kt_kernel.ops._tensors import empty_like, restored
+from kt_kernel.ops._trained import TrainedCall
 
 _CALL = (
     "Tensor handle, Tensor x, Tensor expert_ids, Tensor routing_weights, "
@@ -105,6 +107,15 @@ class _OpRunner:
         return torch.ops.kt_moe.backward(handle, *_arguments(call), rule, *saved, grad_output, wanted)
 
 
+def _target(stack: Tensor) -> Any:
+    """Where a trained stack's gradient goes. Biases are small, and always get a tensor."""
+    if not stack.requires_grad:
+        return None
+    if stack.dim() == 3 and len(stack) and (updater := updater_of(stack)):
+        return updater.begin_update(stack)
+    return empty_like(stack)
+
+
 class _Layer(torch.autograd.Function):
     """One node for the whole layer. Autograd has a thread for each device, and would order several as it pleased."""
 
@@ -112,25 +123,33 @@ class _Layer(torch.autograd.Function):
     def forward(
         ctx: Any, runner: Runner, experts: PackedExperts, options: Any, rule: Rule, trains: bool, *tensors: Any
     ) -> Tensor:
-        x, expert_ids, routing_weights, *adapters, seed = tensors
-        scales, layout, dropout = options
-        call = Call(x, expert_ids, routing_weights, adapters, scales, layout, dropout, seed)
+        (x, expert_ids, routing_weights, *adapters, seed), stacks = tensors[:10], tensors[10:]
+        scales, layout, dropout, trained = options
+        call = Call(x, expert_ids, routing_weights, adapters, scales, layout, dropout, seed, trained)
         output, kept = runner.forward(experts, call, trains)
         if trains:
-            ctx.save_for_backward(*adapters, seed, *kept)
+            ctx.save_for_backward(*adapters, seed, *stacks, *kept)  # the stacks, so that autograd sees if they change
             ctx.runner, ctx.options, ctx.rule = runner, options, rule
             ctx.wanted = [adapter is not None and adapter.requires_grad for adapter in adapters]
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Any:
+        scales, layout, dropout, trained = ctx.options
+        stacks = trained.stacks if trained else ()
+        if stacks and any(isinstance(stack.grad, Spent) for stack in stacks):
+            raise RuntimeError(NO_ACCUMULATION)
         saved = ctx.saved_tensors
-        adapters, seed, kept = saved[:6], saved[6], saved[7:]
-        scales, layout, dropout = ctx.options
-        call = Call(kept[0], kept[1], kept[2], adapters, scales, layout, dropout, seed)
+        adapters, seed, kept = saved[:6], saved[6], saved[7 + len(stacks) :]
+        targets = [_target(stack) for stack in stacks]
+        trained = trained and trained._replace(targets=targets)
+        call = Call(kept[0], kept[1], kept[2], adapters, scales, layout, dropout, seed, trained)
         grad_x, grad_routing, *grads = ctx.runner.backward(call, kept, grad_output, ctx.rule, ctx.wanted)
         grads = [grads.pop(0) if want else None for want in ctx.wanted]
-        return *[None] * 5, grad_x, None, grad_routing, *grads, None
+        for place, (stack, target) in enumerate(zip(stacks, targets, strict=True)):
+            if not isinstance(target, Tensor | None):
+                stack.grad, targets[place] = Spent(stack), None
+        return *[None] * 5, grad_x, None, grad_routing, *grads, None, *targets
 
 
 def refuse_second_derivative(*_: Any) -> None:
@@ -150,18 +169,21 @@ def moe(
     rule: Rule = "exact",
     dropout: float = 0.0,
     runner: Runner | None = None,
+    trained: TrainedCall | None = None,
 ) -> Tensor:
     """The routed experts' weighted sum, in the shape and dtype of `x`. Without a `runner`, all are on the host.
 
     Gradients reach `x`, `routing_weights` and the adapters. Ids -1 and `num_experts` contribute zero.
-    `dropout` masks each adapter's input, element by element.
+    `dropout` masks each adapter's input, element by element. `trained` experts get gradients too, and need a runner.
     """
+    assert runner is not None or trained is None
     rows, expert_ids, routing_weights = _step.normalise(experts.hidden_size, x, expert_ids, routing_weights)
     tensors, scales, layout = (adapters or Adapters()).flatten()
-    floats = [t for t in (rows, routing_weights, *tensors) if t is not None]
+    stacks = trained.stacks if trained else ()
+    floats = [t for t in (rows, routing_weights, *tensors, *stacks) if t is not None]
     if not torch.compiler.is_compiling() and any(unpack_dual(t).tangent is not None for t in floats):
         raise NotImplementedError("the expert layer has no forward-mode derivative")
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in floats)
-    inputs = rows, expert_ids, routing_weights, *tensors, _step.draw_seed(dropout)
-    output = _Layer.apply(runner or _OpRunner(), experts, (scales, layout, dropout), rule, trains, *inputs)
+    inputs = rows, expert_ids, routing_weights, *tensors, _step.draw_seed(dropout), *stacks
+    output = _Layer.apply(runner or _OpRunner(), experts, (scales, layout, dropout, trained), rule, trains, *inputs)
     return restored(output, x.shape, x.dtype)

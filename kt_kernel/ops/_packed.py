@@ -98,6 +98,7 @@ class PackedExperts:
         self.intermediate_size = intermediate_size
         self.epilogue = epilogue or Epilogue()
         self.has_bias = has_bias
+        self.plain = plain
         self.placement = placement or Placement()
         self.weight_format = weight_format or WeightFormat()
         self.core = _core.Layer(
@@ -144,7 +145,8 @@ class PackedExperts:
 
     def borrow(self, projection: Projection, stack: torch.Tensor) -> None:
         """Use a BF16 `[experts, out, in]` where it lies, and keep it alive. Every call reads its current values."""
-        self.core.borrow(projection, share(stack))
+        self.core.borrow(projection, capsule := share(stack))
+        vars(self.handle)[projection] = capsule  # in place of the last one, and for as long as a graph may use it
 
     def store_codes(
         self,
@@ -184,6 +186,10 @@ class PackedExperts:
     def empty_bf16(self) -> "PackedExperts":
         return PackedExperts(**self._settings())
 
+    def without_weights(self) -> "PackedExperts":
+        """For calls that bring every expert's weights."""
+        return _without_weights(self._settings())
+
     def take_over(self, other: "PackedExperts") -> None:
         """From now on, hold the weights of `other`. Copies, and graphs that were built before, keep the old ones."""
         vars(self).update(vars(other))
@@ -199,12 +205,18 @@ class PackedExperts:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The packed bytes as they are. Each pool has a slice of them, so the number of pools goes along."""
+        if self.plain:
+            return _without_weights, (self._settings(),)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
             segments = [torch.frombuffer(part, dtype=torch.uint8) if part else None for part in self.core.segments()]
         placement = Placement(self.placement.threads, len(segments) - 1)
         settings = self._settings() | {"placement": placement, "weight_format": self.weight_format}
         return _unpickle, (_core.PACKED_LAYOUT_VERSION, settings, segments)
+
+
+def _without_weights(settings: dict[str, Any]) -> PackedExperts:
+    return PackedExperts(**settings, plain=True)
 
 
 def _unpickle(version: int, settings: dict[str, Any], segments: list[torch.Tensor | None]) -> PackedExperts:

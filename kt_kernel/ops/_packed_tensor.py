@@ -6,14 +6,16 @@ import operator
 import os
 import tempfile
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
 from kt_kernel.base._private import CONVERSION, tensor_without_data
+from kt_kernel.ops._memory import in_memory_order
 from kt_kernel.ops._stacks import Stacks
 
 aten = torch.ops.aten
@@ -86,7 +88,8 @@ class _Unpacked(_ReadOnly):
 class PackedStack(_ReadOnly):
     """One parameter of `stacks`. `dtype` and `device` say what reading gives: the packed memory is on the host.
 
-    `detach`, `clone` and `to` unpack nothing. `copy_`, `add_` and `sub_` pack the result.
+    `detach`, `clone` and `to` unpack nothing. `copy_`, `add_` and `sub_` pack the result. A parameter that is asked
+    for a gradient becomes an ordinary one.
     """
 
     stacks: Stacks
@@ -142,7 +145,7 @@ class PackedStack(_ReadOnly):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "requires_grad" and value:
-            self._refuse_gradient()
+            return self._thaw()
         if name == "data":  # PyTorch would take the dtype and the device, and leave us on the old weights
             if value.shape != self.shape:
                 raise ValueError(f"packed experts have the shape {list(self.shape)}, not {list(value.shape)}")
@@ -153,19 +156,35 @@ class PackedStack(_ReadOnly):
 
     def _state(self) -> tuple[Any, ...]:
         """Changes whenever the values may have."""
-        return self.key, self.stacks.packed.handle, self.stacks.merged
+        digest = None
+        if trained := self.stacks.trained:  # an optimizer writes these without our knowing
+            content = in_memory_order(trained.stacks[self.key]).flatten().view(torch.uint8)
+            digest = xxhash.xxh3_128_digest(content.numpy().data)
+        return (self.key, digest), self.stacks.packed.handle, self.stacks.merged
 
     def _shares_values_with(self, other: Tensor) -> bool:
-        return isinstance(other, PackedStack) and _same(self._state(), other._state())
+        return other is self or (isinstance(other, PackedStack) and _same(self._state(), other._state()))
 
     def requires_grad_(self, requires_grad: bool = True) -> "PackedStack":
         self.requires_grad = requires_grad
         return self
 
-    def _refuse_gradient(self) -> NoReturn:
-        raise NotImplementedError(
-            f"the packed experts' {self.key} cannot require a gradient: kt-moe trains routed experts through LoRA only"
-        )
+    def _thaw(self) -> None:
+        """This very object becomes the ordinary parameter, since its module and an optimizer may hold it."""
+        stacks, key = self.stacks, self.key
+        if not isinstance(self, nn.Parameter):
+            raise NotImplementedError(f"a copy of the packed experts' {key} cannot require a gradient; the model's can")
+        if len(stacks.own) < stacks.layout.num_experts:
+            raise ValueError("an expert_parallel rank has only part of a stack: use kt_kernel.train_experts(model)")
+        if stacks.trained is None:
+            stacks.thaw(stacks.own, self.dtype)
+        elif stacks.frozen:
+            raise ValueError(
+                f"only chosen experts of this layer are trained, so the switch is trained_{key}, not {key}"
+            )
+        assert stacks.trained is not None
+        torch.utils.swap_tensors(self, nn.Parameter(stacks.trained.stacks[key]))
+        stacks.trained.stacks[key] = self
 
     def _spooled(self) -> Tensor:
         """The values in a nameless file, whose pages the system can drop: savers hold every tensor at once."""

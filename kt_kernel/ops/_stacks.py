@@ -1,16 +1,19 @@
 """A layer's packed experts, read and written as the stacked parameters of a transformers experts module."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kt_kernel.ops._adapters import Lora
 from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._memory import require_memory
 from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._trained import Trained
 
 
 def store_stack(packed: PackedExperts, layout: Layout, own: range, name: str, of: Callable[[int], Tensor]) -> None:
@@ -29,25 +32,57 @@ class Stacks:
     """Packed memory is never written twice: a write makes a new BF16 layer. So a snapshot costs nothing.
 
     A merged adapter stays beside the packed weights, which an unmerge then finds as they were, until `settle`.
+    Experts that are `trained` are read and written there, and a snapshot copies them.
     """
 
     layout: Layout
     packed: PackedExperts
     own: range  # the experts in `packed`; the others are on other ranks
     merged: dict[str, tuple[Lora, ...]] = field(default_factory=dict)
+    trained: Trained | None = None
 
     def snapshot(self) -> "Stacks":
-        return replace(self, packed=copy.copy(self.packed))
+        return replace(self, packed=copy.copy(self.packed), trained=self.trained and self.trained.clone())
+
+    @property
+    def frozen(self) -> list[int]:
+        slots = set(self.trained.slots if self.trained else ())
+        return [expert for slot, expert in enumerate(self.own) if slot not in slots]
+
+    def thaw(self, experts: Sequence[int], dtype: torch.dtype, fill: Callable[[Any], object] | None = None) -> None:
+        """Moves these of `own` into ordinary tensors, with the values that `fill` stores, or else with their own."""
+        if any(self.merged.values()):
+            raise ValueError("an adapter is merged into these experts: unmerge it before their weights are trained")
+        if experts and fill is None and self.packed.weight_format.quantised:
+            raise ValueError(
+                f"these experts are {self.packed.weight_format.name}, and quantised weights cannot be trained: load "
+                'them with weights="bf16", or take some from an unquantised checkpoint with kt_kernel.train_experts'
+            )
+        size = len(experts) * self.layout.num_weights // self.layout.num_experts * dtype.itemsize
+        require_memory(size, f"training {len(experts)} experts of a layer")
+        trained = Trained.empty(self.layout, [expert - self.own.start for expert in experts], dtype)
+        if fill is not None:
+            fill(trained)
+        for name in self.layout.shapes if fill is None else ():
+            for expert in experts:
+                trained.of(name, expert - self.own.start).copy_(self.read(name, expert))
+        self.trained = trained
+        if not self.frozen:
+            self.packed.take_over(self.packed.without_weights())
 
     def read(self, name: str, expert: int) -> Tensor:
-        """`stack[expert]`, in BF16 or, if it is a bias, in FP32."""
+        """A copy of `stack[expert]`. A frozen one is BF16 or, if it is a bias, FP32."""
         if expert not in self.own:
             raise ValueError("an expert_parallel rank lacks the others' experts: save the adapter, not the whole model")
         is_bias, slot = name.endswith("_bias"), expert - self.own.start
-        dtype = torch.float32 if is_bias else torch.bfloat16
-        result = torch.empty(self.layout.shapes[name][1:], dtype=dtype, device="cpu")
+        trained = self.trained if self.trained and slot in self.trained.slots else None
+        if trained:
+            result = trained.of(name, slot).clone(memory_format=torch.contiguous_format)
+        else:
+            dtype = torch.float32 if is_bias else torch.bfloat16
+            result = torch.empty(self.layout.shapes[name][1:], dtype=dtype, device="cpu")
         outputs_first = result.T if self.layout.transposed and not is_bias else result
-        for projection, rows in self.layout.parts(name.removesuffix("_bias")).items():
+        for projection, rows in () if trained else self.layout.parts(name.removesuffix("_bias")).items():
             outputs_first[rows] = (self.packed.unpack_bias if is_bias else self.packed.unpack)(slot, projection)
         if loras := self.merged.get(name):
             with torch.autocast("cpu", enabled=False):
@@ -57,17 +92,28 @@ class Stacks:
 
     def write(self, name: str, of: Callable[[int], Tensor]) -> None:
         """`of(expert)` gives the new `stack[expert]`. The same values leave the format, and a mapped file, alone."""
-        if any(not torch.equal((old := self.read(name, e)), of(e).to(old)) for e in self.own):
+        if any(not torch.equal((old := self.read(name, e)), of(e).to(old)) for e in self.frozen):
             self._repack({name: of})
+        else:
+            self._write_trained(name, of)
+
+    def _write_trained(self, name: str, of: Callable[[int], Tensor]) -> None:
+        if trained := self.trained:
+            for slot in trained.slots:
+                trained.of(name, slot).copy_(of(self.own[slot]))
 
     def merge(self, name: str, lora: Lora) -> None:
         self.merged = self.merged | {name: (*self.merged.get(name, ()), lora)}
+        if self.trained:  # an ordinary tensor must show its values
+            self.settle()
 
     def unmerge(self, name: str, lora: Lora) -> None:
         others = tuple(other for other in self.merged.get(name, ()) if other is not lora)
         if len(others) == len(self.merged.get(name, ())):  # a write has settled it
             others = (*others, replace(lora, scale=-lora.scale))
         self.merged = self.merged | {name: others}
+        if self.trained:
+            self.settle()
 
     def settle(self) -> None:
         """Packs the merged weights. Quantised experts become BF16: quantising the sum would lose most of an adapter."""
@@ -75,8 +121,11 @@ class Stacks:
             self._repack({})
 
     def _repack(self, changed: dict[str, Callable[[int], Tensor]]) -> None:
-        plain = self.packed.empty_bf16()
-        for name in self.layout.shapes:
-            store_stack(plain, self.layout, self.own, name, changed.get(name) or partial(self.read, name))
-        self.packed.take_over(plain)
+        sources = {name: changed.get(name) or partial(self.read, name) for name in self.layout.shapes}
+        packed = self.packed.empty_bf16() if self.frozen else self.packed
+        for name, of in sources.items() if self.frozen else ():
+            store_stack(packed, self.layout, self.own, name, of)
+        for name, of in sources.items():
+            self._write_trained(name, of)
+        self.packed.take_over(packed)
         self.merged = {}

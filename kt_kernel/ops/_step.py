@@ -8,6 +8,7 @@ import torch
 from kt_kernel import _core
 from kt_kernel.ops._adapters import SEPARATE, by_projection
 from kt_kernel.ops._tensors import as_core_float, empty, require_tensor, share
+from kt_kernel.ops._trained import TrainedCall
 
 Rule = Literal["exact", "skip", "contract"]
 
@@ -23,6 +24,7 @@ class Call(NamedTuple):
     layout: int
     dropout: float = 0.0
     seed: torch.Tensor | None = None
+    trained: TrainedCall | None = None
 
 
 class Saved(NamedTuple):
@@ -85,9 +87,23 @@ def _rounded(rows: torch.Tensor) -> torch.Tensor:
     return empty(rows.shape, torch.bfloat16).copy_(rows.detach())
 
 
+def _stacks(trained: TrainedCall, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Three weights and three biases."""
+    tensors = [value if isinstance(value, torch.Tensor) else None for value in values]
+    weights, biases = (list(map(share, trained.by_projection(tensors, suffix))) for suffix in ("", "_bias"))
+    return weights, biases
+
+
+def _stack_gradients(trained: TrainedCall | None) -> Any:
+    if trained is None or not len(trained.slots):
+        return None
+    updates = [None if isinstance(target, torch.Tensor) else target for target in trained.targets]
+    return _core.StackGradients(*_stacks(trained, trained.targets), trained.by_projection(updates))
+
+
 def _inputs(call: Call) -> Any:
     first, up, down = call.scales
-    return _core.Inputs(
+    inputs = _core.Inputs(
         share(_rounded(call.x)),
         share(call.expert_ids.contiguous()),
         share(call.routing_weights.contiguous()),
@@ -96,6 +112,9 @@ def _inputs(call: Call) -> Any:
         call.dropout,
         0 if call.seed is None else int(call.seed),
     )
+    if (trained := call.trained) is not None and len(trained.slots):
+        inputs.set_trained(share(trained.slots), *_stacks(trained, trained.stacks))
+    return inputs
 
 
 def forward(layer: Any, call: Call, saved: Saved | None, output: torch.Tensor | None = None) -> torch.Tensor:
@@ -114,7 +133,7 @@ def backward(
     adapter_grads: Sequence[torch.Tensor | None],
     grad_x: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradients of x and the routing weights. Overwrites the `adapter_grads` that are given."""
+    """The gradients of x and the routing weights. Overwrites the given `adapter_grads` and trained targets."""
     grad_x = empty(call.x.shape, call.x.dtype) if grad_x is None else grad_x
     grad_routing = empty(call.routing_weights.shape, torch.float32)
     layer.backward(
@@ -126,5 +145,6 @@ def backward(
         share(grad_x),
         share(grad_routing),
         [share(tensor) for tensor in by_projection(adapter_grads, call.layout)],
+        _stack_gradients(call.trained),
     )
     return grad_x, grad_routing

@@ -80,7 +80,8 @@ class Saver(TrainerCallback):
         except Exception as error:
             if self._target is None:
                 raise
-            failure = write_failure(error, self._target, self._drafts, advice_to_resume(self._run))
+            advice, is_model = advice_to_resume(self._run), self._run.settings.trains_weights
+            failure = write_failure(error, self._target, self._drafts, advice, is_model)
             shutil.rmtree(self._drafts, ignore_errors=True)
             raise failure from error
 

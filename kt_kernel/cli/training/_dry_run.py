@@ -3,6 +3,7 @@
 import re
 import resource
 import time
+from dataclasses import replace
 from datetime import timedelta
 from itertools import groupby
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from transformers import TrainerCallback
 
 from kt_kernel.cli._report import say, size
+from kt_kernel.cli._sizing import Need
 from kt_kernel.cli.data._examples import IGNORED, Example, apart
 from kt_kernel.cli.data._store import Examples
 from kt_kernel.cli.training._model import count_trained
@@ -58,7 +60,7 @@ class _Clock(TrainerCallback):
         self.steps.append((self._passed - self._began, time.perf_counter() - self._passed))
 
 
-def measure(trainer: Trainer) -> None:
+def measure(trainer: Trainer, need: Need | None) -> None:
     """Trains on a few batches drawn at random, for the time, and then on the longest rows, for the memory."""
     rows, settings, args = trainer.train_dataset, trainer.settings, trainer.args
     steps, width = trainer.total_steps, min(settings.batch_size, len(rows))
@@ -76,5 +78,9 @@ def measure(trainer: Trainer) -> None:
     seconds = batches * passes * padded.mean() / padded[1 : 1 + _TIMED].mean() + steps * update
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     say("memory", f"{size(peak)} at the peak of this process, measured on the longest batch")
-    say("disk", f"{size(_DISK_BYTES_PER_TRAINED * count_trained(trainer.model))} for checkpoints and the adapter")
+    if need is None:
+        say("disk", f"{size(_DISK_BYTES_PER_TRAINED * count_trained(trainer.model))} for checkpoints and the adapter")
+    else:
+        checkpoint = replace(need, trained=max(need.trained, count_trained(trainer.model))).checkpoint
+        say("disk", f"{size(3 * checkpoint + need.saved_model)} for checkpoints and the model")
     say("time", f"about {timedelta(seconds=round(seconds))} for {steps:,} steps, from {_TIMED} timed batches")

@@ -25,7 +25,8 @@ _LOCK = ".kt-moe.lock"
 @dataclass
 class Run:
     """`digest` identifies the examples, and is None until the run has begun. `model_files` has the base's checksums,
-    and `revision` its commit on the Hub. `loss_before` is the held-out loss before the first step.
+    and `revision` its commit on the Hub. `loss_before` is the held-out loss before the first step, and
+    `experts` those that --expert-share chose.
     """
 
     folder: Path
@@ -35,6 +36,11 @@ class Run:
     ranks: int = 1
     model_files: dict[str, str] | None = None
     revision: str | None = None
+    experts: dict[str, list[int]] | None = None
+
+    @property
+    def result(self) -> Path:
+        return self.folder / ("model" if self.settings.trains_weights else "adapter")
 
     @property
     def checkpoints(self) -> Path:
@@ -50,7 +56,7 @@ class Run:
 
     def sweep(self) -> None:
         """Removes the drafts of a process that was killed. Version 1 called them .partial."""
-        for folder in (self.folder, self.checkpoints, self.folder / "adapter"):
+        for folder in (self.folder, self.checkpoints, self.result):
             for draft in filter(Path.is_dir, (*folder.glob(f"{UNFINISHED}*"), *folder.glob(".partial-*"))):
                 shutil.rmtree(draft)
 
@@ -89,7 +95,7 @@ def _new_folder() -> Path:
 def require_unused(run: Run) -> None:
     if (run.folder / "run.json").exists():
         raise ValueError(f"{run.folder} already holds a run: continue it with {run.resume_command}, or change --output")
-    for path in (run.folder / name for name in ("adapter", "checkpoints", "loss.csv", "loss.png")):
+    for path in (run.folder / name for name in (run.result.name, "checkpoints", "loss.csv", "loss.png")):
         if path.is_file() or (path.is_dir() and any(path.iterdir())):
             raise ValueError(f"{path} would be overwritten: change --output")
 

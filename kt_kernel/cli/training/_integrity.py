@@ -64,16 +64,17 @@ def _system_cause(error: Exception, file: Path | None) -> str:
     return str(error)
 
 
-def write_failure(error: Exception, target: Path, drafts: Path, advice: str) -> OSError:
+def write_failure(error: Exception, target: Path, drafts: Path, advice: str, is_model: bool) -> OSError:
     """`drafts` still holds what was being written for `target`."""
     cut = next((path for path in drafts.rglob("*") if path.is_file() and not is_well_formed(path)), None)
-    name = cut.name if cut else ADAPTER if isinstance(error, SafetensorError) else ""
+    is_adapter = isinstance(error, SafetensorError) and not is_model
+    name = cut.name if cut else ADAPTER if is_adapter else ""
     return OSError(f"{target / name} could not be written: {_system_cause(error, cut)}. {advice}")
 
 
 @contextmanager
-def explaining_failure(target: Path, drafts: Path, advice: str) -> Iterator[None]:
+def explaining_failure(target: Path, drafts: Path, advice: str, is_model: bool = False) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise write_failure(error, target, drafts, advice) from error
+        raise write_failure(error, target, drafts, advice, is_model) from error

@@ -1,4 +1,4 @@
-"""The model of a run, with its adapters, and the proof that a resumed run has the same base."""
+"""The model of a run, with what it trains, and the proof that a resumed run has the same base."""
 
 import json
 from pathlib import Path
@@ -13,9 +13,12 @@ import kt_kernel
 from kt_kernel.cli._machine import choose_dtype, count_threads_and_pools
 from kt_kernel.cli._report import say
 from kt_kernel.cli._settings import Settings
+from kt_kernel.cli.data._store import Examples
 from kt_kernel.cli.training._folder import Run
 from kt_kernel.cli.training._integrity import checksums
 from kt_kernel.cli.training._ranks import count_ranks
+from kt_kernel.cli.training._weights import train_chosen_experts
+from kt_kernel.hf._experts import offloaded_modules
 
 
 def dense_dtype(settings: Settings) -> tuple[torch.dtype, str]:
@@ -24,7 +27,7 @@ def dense_dtype(settings: Settings) -> tuple[torch.dtype, str]:
     return choose_dtype(settings.dtype)
 
 
-def load_model(name: str, run: Run, device: torch.device) -> Any:
+def load_model(name: str, run: Run, device: torch.device, examples: Examples) -> Any:
     settings = run.settings
     threads, pools = count_threads_and_pools(settings.threads, settings.pools)
     if settings.threads or count_ranks() > 1:  # torchrun would leave PyTorch one thread.
@@ -40,13 +43,24 @@ def load_model(name: str, run: Run, device: torch.device) -> Any:
         pools=pools,
         gpu_experts=settings.gpu_experts,
         expert_parallel=settings.expert_parallel,
-        packed_cache=settings.packed_cache,
+        packed_cache=settings.packed_cache or (False if settings.trains_every_expert else None),
         dtype=dtype,
         device_map=None if device.type == "cpu" else {"": device},
     )
     if model.base_model is model and hasattr(model, "model"):
         model.base_model_prefix = "model"  # Llama-4's text model misnames its backbone, which TRL calls directly.
     set_seed(settings.seed)
+    if settings.has_adapters:
+        model = _add_adapters(model, settings)
+    elif settings.method == "experts":
+        model.requires_grad_(False)
+    if settings.trains_weights:
+        train_chosen_experts(model, run, examples)
+        say("trained", f"{count_trained(model):,} parameters" + " on this rank" * settings.expert_parallel)
+    return model
+
+
+def _add_adapters(model: Any, settings: Settings) -> Any:
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
@@ -54,6 +68,7 @@ def load_model(name: str, run: Run, device: torch.device) -> Any:
         lora_dropout=settings.dropout,
         use_rslora=settings.rslora,
         target_modules="all-linear" if settings.target_modules == ["all-linear"] else settings.target_modules,
+        exclude_modules=list(offloaded_modules(model)) if settings.trains_weights else None,
     )
     model = kt_kernel.get_peft_model(model, config, skip_lora=settings.skip_lora)
     if not (trained := count_trained(model)):

@@ -1,4 +1,4 @@
-"""From checked records to a saved adapter."""
+"""From checked records to a saved adapter or model."""
 
 import math
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ import torch
 from transformers import TrainerState
 
 import kt_kernel
-from kt_kernel.base._files import staged_folder
+from kt_kernel.base._files import UNFINISHED, staged_folder
 from kt_kernel.cli._adapters import say_next_commands
 from kt_kernel.cli._models import load_tokenizer
 from kt_kernel.cli._report import say
@@ -22,11 +22,13 @@ from kt_kernel.cli.training._data import make_examples
 from kt_kernel.cli.training._folder import Run
 from kt_kernel.cli.training._integrity import explaining_failure
 from kt_kernel.cli.training._losses import write_losses
-from kt_kernel.cli.training._model import identify_base, load_model
+from kt_kernel.cli.training._model import dense_dtype, identify_base, load_model
 from kt_kernel.cli.training._progress import Progress
-from kt_kernel.cli.training._ranks import from_first_rank, on_any_rank
+from kt_kernel.cli.training._ranks import from_first_rank, is_first_rank, on_any_rank
 from kt_kernel.cli.training._trainers import PreferenceTrainer, Trainer, trackers
+from kt_kernel.cli.training._weights import require_fit
 from kt_kernel.formats.gguf._names import ARCHITECTURES
+from kt_kernel.hf._restoring import restore
 
 _NOT_FINITE = "the model's outputs are not finite after step {}, so it is not saved: lower the rate"
 
@@ -34,6 +36,7 @@ _NOT_FINITE = "the model's outputs are not finite after step {}, so it is not sa
 def train(run: Run, name: str, records: list[Records], device: torch.device, is_dry: bool, until: ExitStack) -> int:
     settings, is_resumed = run.settings, run.digest is not None
     trackers(settings)
+    need = require_fit(name, run, dense_dtype(settings)[0]) if settings.trains_weights else None
     tokenizer = load_tokenizer(name, run.revision)
     if settings.chat_template:
         tokenizer.chat_template = "".join(read_chunks(Path(settings.chat_template)))
@@ -43,13 +46,16 @@ def train(run: Run, name: str, records: list[Records], device: torch.device, is_
         say("packing", f"{len(rows):,} rows, {rows.lengths.mean() / settings.max_length:.0%} full")
     if is_dry:
         _dry_run.show_examples(training, tokenizer)
-    trainer = (PreferenceTrainer if settings.dpo else Trainer)(run, load_model(name, run, device), tokenizer, rows)
+    model = load_model(name, run, device, training)
+    trainer = (PreferenceTrainer if settings.dpo else Trainer)(run, model, tokenizer, rows)
     if settings.packing:
         trainer.require_packed_examples_apart()
     if settings.gpu_experts:
         trainer.choose_gpu_experts(training)
+    if settings.trains_weights:
+        trainer.create_optimizer()  # It refuses what cannot fit, now that the experts are known.
     if is_dry:
-        _dry_run.measure(trainer)
+        _dry_run.measure(trainer, need)
         return 0
 
     if held_out and not run.model_files:
@@ -86,7 +92,10 @@ def _take_steps(run: Run, trainer: Trainer, step: int, checkpoint: Path | None) 
     """False if a signal stopped them."""
     total = trainer.total_steps
     if checkpoint and step == total:  # The trainer would take one step more.
-        trainer.model.load_adapter(str(checkpoint), trainer.model.active_adapter)
+        if run.settings.has_adapters:
+            trainer.model.load_adapter(str(checkpoint), trainer.model.active_adapter)
+        else:
+            restore(trainer.model, checkpoint)
         trainer.state = TrainerState.load_from_json(str(checkpoint / STATE))
         return True
 
@@ -102,23 +111,42 @@ def _take_steps(run: Run, trainer: Trainer, step: int, checkpoint: Path | None) 
     return trainer.state.global_step == total
 
 
+def _save_adapter(run: Run, model: Any, tokenizer: Any) -> None:
+    def save() -> None:
+        with staged_folder(run.result) as draft, explaining_failure(run.result, draft, advice_to_resume(run)):
+            model.save_pretrained(str(draft))
+            tokenizer.save_pretrained(draft)
+
+    from_first_rank(save)
+
+
+def _save_model(run: Run, model: Any, tokenizer: Any) -> None:
+    """With any adapters merged in. The weights stage themselves, since they must see those that they replace."""
+    model = model.merge_and_unload() if run.settings.has_adapters else model
+
+    def save() -> None:
+        with explaining_failure(run.result, run.result / UNFINISHED, advice_to_resume(run), is_model=True):
+            model.save_pretrained(run.result)
+            with staged_folder(run.result) as draft:
+                tokenizer.save_pretrained(draft)
+
+    if not is_first_rank():  # Under expert parallel, this sends the rank's experts.
+        model.save_pretrained(run.result, is_main_process=False)
+    from_first_rank(save)
+
+
 def _finish(run: Run, trainer: Trainer, tokenizer: Any, held_out: Examples) -> None:
     scores = trainer.held_out_scores(held_out) if held_out else {}
     if not math.isfinite(scores.get("loss", 0)):
         raise RuntimeError(_NOT_FINITE.format(trainer.state.global_step))
 
-    def save() -> None:
-        with staged_folder(folder) as draft, explaining_failure(folder, draft, advice_to_resume(run)):
-            trainer.model.save_pretrained(str(draft))
-            tokenizer.save_pretrained(draft)
-        write_losses(run, trainer.state.log_history, scores.get("loss"))
-
-    folder = run.folder / "adapter"
-    from_first_rank(save)
+    (_save_model if run.settings.trains_weights else _save_adapter)(run, trainer.model, tokenizer)
+    from_first_rank(lambda: write_losses(run, trainer.state.log_history, scores.get("loss")))
     if scores:
         say("held-out loss", f"{run.loss_before:.4f} before, {scores['loss']:.4f} after")
     if "margin" in scores:
         say("margin", f"0 before, {scores['margin']:.4f} after; it rose in {scores['won']:.0%} of the held-out pairs")
     say("losses", f"{run.folder / 'loss.csv'}, {run.folder / 'loss.png'}")
-    say("adapter", str(folder))
-    say_next_commands(folder, trainer.model.config.model_type in ARCHITECTURES)
+    say(run.result.name, str(run.result))
+    if not run.settings.trains_weights:
+        say_next_commands(run.result, trainer.model.config.model_type in ARCHITECTURES)

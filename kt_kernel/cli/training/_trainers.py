@@ -1,6 +1,7 @@
 """TRL's SFTTrainer on examples that lie on disk, and DPO on top of it."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from kt_kernel.cli.data._examples import IGNORED, Example, apart, joined
 from kt_kernel.cli.data._store import Examples
 from kt_kernel.cli.training._folder import Run
 from kt_kernel.cli.training._model import dense_dtype
+from kt_kernel.ops._memory import in_memory_order
 
 Batch = dict[str, Any]
 
@@ -69,6 +71,12 @@ def _config(run: Run) -> SFTConfig:
     )
 
 
+def _optimizer(settings: Settings) -> tuple[Any, dict[str, Any]] | None:
+    """None leaves Trainer its own, which suits FP32 adapters."""
+    options = {"seed": settings.seed, "in_backward": settings.update_in_backward, "threads": settings.threads}
+    return (kt_kernel.AdamW, {"lr": settings.learning_rate, **options}) if settings.trains_weights else None
+
+
 def log_probs(model: Any, batch: Batch) -> Tensor:
     """Of each token but a row's first, and 0 where it is not learned. TRL's head never holds all the logits."""
     return model(**batch, use_cache=False, fused_lm_head=True).log_probs
@@ -81,7 +89,13 @@ class Trainer(SFTTrainer):
     def __init__(self, run: Run, model: Any, tokenizer: Any, rows: Any) -> None:
         disable_progress_bars()
         # TRL insists on a `Dataset`, of which it reads one row here.
-        super().__init__(model, _config(run), train_dataset=Dataset.from_list([rows[0]]), processing_class=tokenizer)
+        super().__init__(
+            model,
+            _config(run),
+            train_dataset=Dataset.from_list([rows[0]]),
+            processing_class=tokenizer,
+            optimizer_cls_and_kwargs=_optimizer(run.settings),
+        )
         self.remove_callback(PrinterCallback)
         self.settings, self.train_dataset = run.settings, rows
         self._pad, self.data_collator = self.data_collator, self._collate_counted
@@ -112,14 +126,19 @@ class Trainer(SFTTrainer):
         return super().training_step(model, inputs, num_items_in_batch)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if self.settings.update_in_backward:
+            logs.pop("grad_norm", None)  # There is none.
         super().log(logs | {"num_input_tokens_seen": self.state.num_input_tokens_seen}, start_time)
 
     @torch.no_grad()
     def is_finite(self) -> bool:
         """A step's loss is from before its update, and finite weights can still be too large to use."""
-        trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
+        trained = (in_memory_order(one) for one in self.model.parameters() if one.requires_grad and one.numel())
         outputs = log_probs(self.model.eval(), self._last_batch)
-        return all(tensor.isfinite().all() for tensor in (outputs, *trained))
+        return all(tensor.isfinite().all() for tensor in (outputs, *(torch.stack(one.aminmax()) for one in trained)))
+
+    def _without_adapters(self) -> AbstractContextManager[Any]:
+        return self.model.eval().disable_adapter() if self.settings.has_adapters else nullcontext(self.model.eval())
 
     @torch.no_grad()
     def held_out_scores(self, examples: Examples) -> dict[str, float]:
@@ -140,7 +159,7 @@ class Trainer(SFTTrainer):
         """By the routing of a few batches spread over the data. Without adapters, so a resumed run chooses alike."""
         count = 4 * self.settings.batch_size
         sample = [examples[i] for i in range(0, len(examples), max(1, len(examples) // count))[:count]]
-        with self.model.eval().disable_adapter():
+        with self._without_adapters():
             for batch in self.batches(sample):
                 log_probs(self.model, batch)
         kt_kernel.choose_gpu_experts(self.model)
@@ -153,7 +172,7 @@ class Trainer(SFTTrainer):
         hook = self.model.get_input_embeddings().register_forward_hook(lambda _, __, out: out * (1 + nudge.to(out)))
         refusal = f"--packing cannot be used with {self.model.config.model_type}"
         try:
-            with hook, self.model.eval().disable_adapter():
+            with hook, self._without_adapters():
                 (gradient,) = torch.autograd.grad(log_probs(self.model, self.batch([row])).sum(), nudge)
         except Exception as error:  # Some layers know that they cannot, and each says so in its own way.
             raise ValueError(f"{refusal}: {error}") from error

@@ -177,13 +177,9 @@ def test_any_other_write_is_an_error_and_never_lost(write):
         write(offloaded().get_parameter(DOWN))
 
 
-@pytest.mark.parametrize(
-    "unfreeze",
-    [lambda model: model.requires_grad_(), lambda model: setattr(model.get_parameter(DOWN), "requires_grad", True)],
-)
-def test_asking_for_their_gradient_is_an_error(unfreeze):
-    with pytest.raises(NotImplementedError, match="through LoRA only"):
-        unfreeze(offloaded())
+def test_asking_for_the_gradient_of_a_copy_is_an_error():
+    with pytest.raises(NotImplementedError, match="cannot require a gradient"):
+        offloaded().state_dict()[DOWN].requires_grad_()
 
 
 def test_ddp_leaves_the_packed_memory_alone_with_or_without_adapters(monkeypatch):

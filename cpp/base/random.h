@@ -1,0 +1,20 @@
+// SplitMix64, which gives any number of its sequence without the ones before.
+#pragma once
+
+#include <cstdint>
+
+#include "base/inline.h"
+
+namespace kt {
+
+KT_INLINE constexpr std::uint64_t mix(std::uint64_t value) {
+  value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9;
+  value = (value ^ value >> 27) * 0x94d049bb133111eb;
+  return value ^ value >> 31;
+}
+
+KT_INLINE constexpr std::uint64_t random_at(std::uint64_t key, std::uint64_t counter) {
+  return mix(key + counter * 0x9e3779b97f4a7c15);
+}
+
+}  // namespace kt

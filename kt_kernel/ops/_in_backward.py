@@ -1,0 +1,81 @@
+"""Updates during backward: who updates which parameter, and the refusal of all that needs whole gradients."""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from kt_kernel.base._patching import around
+from kt_kernel.base._private import tensor_without_data
+
+NO_ACCUMULATION = (
+    "AdamW(in_backward=True) updates a parameter as its gradient arrives, so it cannot accumulate a second one: call "
+    "step() after each backward (gradient_accumulation_steps=1), use each layer once in it, or leave in_backward off"
+)
+_NO_CLIPPING = (
+    "AdamW(in_backward=True) keeps no gradients, so they cannot be clipped by their global norm, read or accumulated: "
+    "turn clipping off (max_grad_norm=0) and call step() after each backward, or leave in_backward off"
+)
+
+
+class Updater(Protocol):
+    def begin_update(self, parameter: Tensor) -> Any:
+        """The core's step, which the caller must run."""
+
+    def update(self, parameter: Tensor) -> None: ...
+
+
+# By a parameter's id, which stays its own for as long as the updater holds it.
+_updaters: weakref.WeakValueDictionary[int, Updater] = weakref.WeakValueDictionary()
+
+
+class Spent(Tensor):
+    """A parameter's `grad` from its update until `step`. With None there, clipping would quietly do nothing."""
+
+    @staticmethod
+    def __new__(cls: type, parameter: Tensor) -> Any:
+        return tensor_without_data(cls, parameter, parameter.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op.overloadpacket is torch.ops.aten.linalg_vector_norm:  # Trainer logs the norm, also when it does not clip
+            return torch.full((), math.nan, device=args[0].device)
+        raise RuntimeError(NO_ACCUMULATION if op.overloadpacket is torch.ops.aten.add_ else _NO_CLIPPING)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return "<a gradient that an update in backward has used up>"
+
+
+def updater_of(parameter: Tensor) -> Updater | None:
+    return _updaters.get(id(parameter))
+
+
+def _on_gradient(parameter: Tensor) -> None:
+    if (updater := updater_of(parameter)) and parameter.grad is not None and not isinstance(parameter.grad, Spent):
+        updater.update(parameter)
+        parameter.grad = Spent(parameter)
+
+
+@functools.cache
+def _guard_clipping() -> None:
+    @around(torch.nn.utils, "clip_grad_norm_")
+    def clip(stock: Callable[..., Tensor], parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Tensor:
+        """Without a limit it only measures, but stock would still multiply the gradients by one."""
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if math.isinf(max_norm) and any(isinstance(parameter.grad, Spent) for parameter in parameters):
+            return torch.tensor(math.nan)
+        return stock(parameters, max_norm, *args, **kwargs)
+
+
+def set_updater(parameter: Tensor, updater: Updater | None) -> None:
+    """The newest optimizer of a parameter decides. Its hook stays, and does nothing once the updater has gone."""
+    if updater is None:
+        _updaters.pop(id(parameter), None)
+    elif parameter.requires_grad:
+        _guard_clipping()
+        _updaters[id(parameter)] = updater
+        parameter.register_post_accumulate_grad_hook(_on_gradient)

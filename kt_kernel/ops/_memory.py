@@ -1,0 +1,43 @@
+"""Memory that lasts for a whole run, and the refusal when there is too little."""
+
+import gc
+import math
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from kt_kernel import _core
+
+_HUGE_PAGE = 2 << 20
+
+
+def require_memory(needed: int, what: str) -> None:
+    if needed <= _core.available_memory():
+        return
+    # A model that was dropped sits in reference cycles, and its steps have left their buffers in the cache.
+    gc.collect()
+    _core.release_recycled_memory()
+    if needed > (available := _core.available_memory()):
+        raise MemoryError(f"{what} needs {needed / 1e9:.3g} GB of memory, and {available / 1e9:.3g} GB is available")
+
+
+def lasting_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """On the host, and on huge pages, which PyTorch does not ask for. Every step streams all of it."""
+    with torch.inference_mode(False):
+        if (size := math.prod(shape) * dtype.itemsize) < _HUGE_PAGE:
+            return torch.zeros(tuple(shape), dtype=dtype, device="cpu")
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(pages, dtype=dtype).view(tuple(shape)).detach()
+
+
+def in_memory_order(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """A view with the dimensions sorted by the strides of `like`, by default its own: contiguous, if it is dense."""
+    like = tensor if like is None else like
+    if like.is_contiguous():
+        return tensor.detach()
+    return tensor.detach().permute(sorted(range(like.dim()), key=like.stride().__getitem__, reverse=True))
