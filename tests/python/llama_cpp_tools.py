@@ -4,11 +4,13 @@ The converter knows a BPE tokenizer by its fingerprint, so a tiny model needs a 
 """
 
 import functools
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 from huggingface_hub import snapshot_download
 
@@ -44,6 +46,30 @@ def run_converter(script, *arguments):
 def convert(folder, file, outtype="bf16", *options):
     run_converter("convert_hf_to_gguf.py", folder, "--outfile", file, "--outtype", outtype, *options)
     return file
+
+
+_CONVERT_EACH = """
+import json, runpy, sys
+script, jobs = sys.argv[1:]
+for folder, options in json.loads(jobs).items():
+    sys.argv = [script, folder, "--outfile", folder + ".gguf", *options]
+    runpy.run_path(script, run_name="__main__")
+"""
+
+
+def convert_each(options_of_folder):
+    """To FOLDER.gguf, in one process, since starting takes longer than a tiny model does."""
+    path = os.pathsep.join(str(home() / part) for part in ("source", "packages"))
+    jobs = json.dumps({str(folder): options for folder, options in options_of_folder.items()})
+    _call(sys.executable, "-c", _CONVERT_EACH, home() / "source/convert_hf_to_gguf.py", jobs, PYTHONPATH=path)
+
+
+def last_logits(model, prompt, folder, *options):
+    """llama.cpp's tokens for `prompt`, and its logits after them, with an FP32 cache."""
+    exact = "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", "--ctx-size", 256, "--threads", 1
+    run("llama-debug", "-m", model, "-p", prompt, "--save-logits", "--logits-output-dir", folder, *exact, *options)
+    stem = Path(folder, f"llamacpp-{Path(model).stem}")
+    return np.fromfile(f"{stem}-tokens.bin", np.int32), np.fromfile(f"{stem}.bin", np.float32)
 
 
 def quantise(source, file, kind, *options):
