@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -17,12 +18,15 @@ from kt_kernel.hf.export._update import Update, cannot_hold
 from kt_kernel.ops._adapters import Lora, summed
 
 _TARGET = "llama.cpp"
-# It loads adapters for these, and then multiplies by the bare weights.
-_IGNORED = {"deepseek2": ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "lm_head")}
+# It loads adapters for these modules, and then multiplies by the bare weights.
+_IGNORED = {"deepseek2": r"(.*\.)?(q_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj|lm_head)"}
+# Build 9222 aborts on an adapter for these. Later source does not.
+_FRAGILE = {"glm4moe": r".*\.(o_proj|mlp\.down_proj|shared_experts\.down_proj)"}
 
 
-def ignored_by_llama_cpp(config: Any) -> tuple[str, ...]:
-    return _IGNORED.get(architecture_of(config), ())
+def unserved_modules(config: Any) -> str | None:
+    """A pattern for the modules of this model whose adapters llama.cpp cannot be trusted with."""
+    return (_IGNORED | _FRAGILE).get(architecture_of(config))
 
 
 def _within(lora: Lora, first_row: int, rows: int) -> Lora:
@@ -31,14 +35,17 @@ def _within(lora: Lora, first_row: int, rows: int) -> Lora:
 
 
 def _dense(update: Update, present: Container[str]) -> Iterator[tuple[str, Lora]]:
-    model = update.model
+    model, architecture = update.model, architecture_of(update.model.config)
+    if fragile := [module for module in update.dense if re.fullmatch(_FRAGILE.get(architecture, ""), module)]:
+        cause = f"llama.cpp build 9222 aborts on an adapter for {fragile[0]} in {architecture} models"
+        warnings.warn(f"{cause}: use a later build, or `kt-moe merge`", stacklevel=4)
     for module, lora in update.dense.items():
         parent, _, leaf = module.rpartition(".")
         is_embedding = update.is_embedding(module)
         if (is_embedding or leaf == "lm_head") and model.config.get_text_config(decoder=True).tie_word_embeddings:
             raise cannot_hold(_TARGET, f"an adapter to {module} alone, as the head shares the embedding", module)
         pieces = pieces_of(model.config, f"{module}.weight", (len(lora.b), lora.a.shape[1]), present)
-        if not pieces or leaf in ignored_by_llama_cpp(model.config) or re.search("vis(ual|ion)", module):
+        if not pieces or re.fullmatch(_IGNORED.get(architecture, ""), module) or re.search("vis(ual|ion)", module):
             raise cannot_hold(_TARGET, f"an adapter to {module}", module)
         for piece in pieces:
             a = lora.a if piece.columns is None else lora.a[:, piece.columns]
