@@ -5,6 +5,7 @@
 
 namespace kt::python {
 
+void bind_delta(pybind11::module_& module);
 void bind_dense(pybind11::module_& module);
 void bind_layer(pybind11::module_& module);
 void bind_machine(pybind11::module_& module);

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from kt_kernel.hf.dense import _attention, _head, _linear, _norm, _router
+from kt_kernel.hf.dense import _attention, _delta_rule, _head, _linear, _norm, _router
 from kt_kernel.ops.dense._threads import Threads
 
 
@@ -23,6 +23,7 @@ PARTS = (
     Part("linear", _linear.take_over),
     Part("router", _router.take_over),
     Part("attention", _attention.take_over),
+    Part("delta rule", _delta_rule.take_over),
     Part("norm", _norm.take_over),
     Part("head and loss", _head.take_over),
 )

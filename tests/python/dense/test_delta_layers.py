@@ -1,0 +1,144 @@
+"""transformers' gated delta layers, on our kernel and stock."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+import transformers
+from tiny_models import randomise, tiny_config, tiny_model
+
+import kt_kernel
+from kt_kernel.hf.dense._delta_rule import FAMILIES, take_over
+from kt_kernel.ops.dense._threads import Threads
+
+SIZES = {"linear_num_value_heads": 4, "linear_key_head_dim": 32}
+MODELS = ["qwen3_5_moe_text", "qwen3_next"]
+TOKENS = torch.randint(3, 259, (2, 41), generator=torch.Generator().manual_seed(1))
+HAS_TODAYS_CACHE = hasattr(transformers.Cache, "get_recurrent_states_to_keep")
+
+
+def layer_of(family, **settings):
+    source = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    (kind,) = (kind for name, kind in vars(source).items() if name.endswith("GatedDeltaNet"))
+    config = tiny_config(f"{family}_text" if f"{family}_text" in transformers.CONFIG_MAPPING else family)
+    vars(config).update(SIZES | settings)
+    torch.manual_seed(0)
+    layer = randomise(kind(config, 0))
+    with torch.no_grad():
+        layer.A_log.uniform_(-4, 0)
+        layer.dt_bias.normal_()
+        layer.norm.weight.normal_(1, 0.3)
+    return layer
+
+
+def taken(module):
+    module = copy.deepcopy(module)
+    assert any([take_over(part, Threads(1)) for part in module.modules()])
+    return module
+
+
+def kernel_calls(function):
+    with kt_kernel.profile() as profile:
+        result = function()
+    return result, sum(stage.calls for name, stage in profile.stages.items() if name.startswith("delta_rule"))
+
+
+def step(layer, dtype=torch.float32, **arguments):
+    generator = torch.Generator().manual_seed(2)
+    x, grad = torch.randn(2, 2, 41, layer.hidden_size, generator=generator).bfloat16().to(dtype)
+    output = layer(hidden_states=x.requires_grad_(), **arguments)
+    output.backward(grad.to(output.dtype))
+    return {"output": output.detach(), "x": x.grad} | {name: p.grad for name, p in layer.named_parameters()}
+
+
+def assert_close(actual, expected, tolerance):
+    for name, value in expected.items():
+        assert (actual[name] - value).norm() <= tolerance * value.norm(), name
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [*((family, {}) for family in FAMILIES), ("qwen4_moe", {"output_gate_type": "sigmoid"})]
+)
+def test_each_family_gives_stocks_output_and_every_gradient(family, settings):
+    stock = layer_of(family, **settings)
+    mask = torch.ones(2, 41, dtype=torch.long)
+    mask[0, :6] = mask[1, -3:] = 0
+    actual, calls = kernel_calls(lambda: step(taken(stock), attention_mask=mask))
+    assert calls == 2
+    assert_close(actual, step(stock, attention_mask=mask), 1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next"])
+def test_bf16_layers_and_autocast_stay_near_fp32(family):
+    stock = layer_of(family).bfloat16().float()
+    ours, halved = taken(stock), taken(stock).bfloat16()
+    expected = step(stock)
+    actual, calls = kernel_calls(lambda: step(halved, torch.bfloat16))
+    assert calls == 2 and all(tensor.dtype == torch.bfloat16 for tensor in actual.values())
+    assert_close(actual, expected, 0.03)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(step(ours), expected, 0.03)
+
+
+@pytest.mark.parametrize("settings", [{"linear_key_head_dim": 24}, {"hidden_act": "gelu"}])
+def test_a_layer_that_the_kernel_lacks_is_left_alone(settings):
+    layer = layer_of("qwen3_5_moe", **settings)
+    assert not take_over(layer, Threads(1)) and "forward" not in vars(layer)
+
+
+def test_another_dtype_and_a_norm_that_is_hooked_or_wrapped_run_stock():
+    stock = layer_of("qwen3_5_moe")
+    actual, calls = kernel_calls(lambda: step(taken(stock).double(), torch.float64))
+    assert calls == 0 and actual["output"].dtype == torch.float64
+    ours = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["out_proj"]), taken(stock))
+    assert kernel_calls(lambda: step(ours))[1] == 2
+    with ours.norm.register_forward_hook(lambda *_: None):
+        assert kernel_calls(lambda: step(ours))[1] == 0
+    ours.norm = peft.utils.ModulesToSaveWrapper(ours.norm, "default")
+    assert kernel_calls(lambda: step(ours))[1] == 0
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+def test_a_copy_runs_the_kernel_on_its_own_weights(duplicate):
+    stock = layer_of("qwen3_next")
+    ours = taken(stock)
+    twin = duplicate(ours)
+    torch.nn.init.zeros_(ours.norm.weight)
+    actual, calls = kernel_calls(lambda: step(twin))
+    assert calls == 2
+    assert_close(actual, step(stock), 1e-4)
+
+
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("prompt", [2, 41])
+def test_generation_with_a_cache_gives_stocks_tokens_and_logits(family, prompt):
+    stock = tiny_model(family, **SIZES)
+    mask = torch.ones_like(TOKENS[:, :prompt])
+    mask[0, : prompt // 2] = 0
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    expected = stock.generate(TOKENS[:, :prompt], attention_mask=mask, **options)
+    actual, calls = kernel_calls(lambda: taken(stock).generate(TOKENS[:, :prompt], attention_mask=mask, **options))
+    assert calls == 6 * HAS_TODAYS_CACHE
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.skipif(not HAS_TODAYS_CACHE, reason="older caches run stock")
+@pytest.mark.parametrize("family", MODELS)
+def test_gradients_cross_a_cache_from_one_call_to_the_one_before(family):
+    stock = tiny_model(family, **SIZES)
+    ours = taken(stock)
+    stock(TOKENS, use_cache=False).logits[:, 30:].square().sum().backward()
+    cache = ours(TOKENS[:, :30], use_cache=True).past_key_values
+    ours(TOKENS[:, 30:], cache=cache).logits.square().sum().backward()
+    actual, expected = ({name: p.grad for name, p in model.named_parameters()} for model in (ours, stock))
+    assert_close(actual, expected, 1e-3)
+
+
+def test_a_layer_compiles_into_one_graph():
+    stock = layer_of("qwen3_next")
+    ours = taken(stock)
+    ours.compile(fullgraph=True, backend="aot_eager")
+    assert_close(step(ours), step(stock), 1e-4)
