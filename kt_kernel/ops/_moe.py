@@ -10,6 +10,7 @@ from torch.autograd.forward_ad import unpack_dual
 from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
 from kt_kernel.ops._in_backward import NO_ACCUMULATION, Spent, updater_of
+from kt_kernel.ops._kept import keeping
 from kt_kernel.ops._packed import PackedExperts, layer_of
 from kt_kernel.ops._step import Call, Rule, Saved
 from kt_kernel.ops._tensors import empty_like, restored
@@ -185,5 +186,6 @@ def moe(
         raise NotImplementedError("the expert layer has no forward-mode derivative")
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in floats)
     inputs = rows, expert_ids, routing_weights, *tensors, _step.draw_seed(dropout), *stacks
-    output = _Layer.apply(runner or _OpRunner(), experts, (scales, layout, dropout, trained), rule, trains, *inputs)
+    runner = keeping(runner or _OpRunner())
+    output = _Layer.apply(runner, experts, (scales, layout, dropout, trained), rule, trains, *inputs)
     return restored(output, x.shape, x.dtype)

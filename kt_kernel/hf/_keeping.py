@@ -1,0 +1,37 @@
+"""`keep_experts`: marks the forward of the module that runs a model's layers, which is outside their checkpoints."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kt_kernel.hf._experts import PackedLinearExperts
+from kt_kernel.ops._kept import begin_forward, end_forward
+
+
+def keep_experts(model: nn.Module) -> None:
+    names = [name for name, module in model.named_modules() if isinstance(module, PackedLinearExperts)]
+    for stack in dict.fromkeys(_stack_of(model, name) for name in names):
+        stack.register_forward_pre_hook(_begin)
+        stack.register_forward_hook(_end, always_call=True)
+
+
+def _stack_of(model: nn.Module, name: str) -> nn.Module:
+    """The owner of the outermost list of modules on the way to `name`."""
+    owner = model
+    for part in name.split("."):
+        if isinstance(child := owner.get_submodule(part), nn.ModuleList):
+            return owner
+        owner = child
+    return model
+
+
+def _begin(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        begin_forward()
+
+
+def _end(_module: nn.Module, _inputs: Any, output: Any) -> None:
+    """`output` is None after an exception."""
+    if not torch.compiler.is_compiling():
+        end_forward(output if isinstance(output, Tensor | None) else output[0])

@@ -1,0 +1,118 @@
+"""Keeps the experts' results of a model's forward, for when gradient checkpointing repeats it in backward.
+
+A repeat is recognised by its inputs' bits. So this knows nothing of how a model is checkpointed, and a repeat that
+differs from its original is simply computed.
+"""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from kt_kernel.base._private import after_this_backward
+from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._step import Call, Rule
+from kt_kernel.ops._tensors import snapshot
+
+if TYPE_CHECKING:
+    from kt_kernel.ops._moe import Runner
+
+
+@dataclass
+class _Result:
+    runner: "Runner"
+    output: Tensor
+    kept: list[Tensor | int | None]  # a number is a place in the `Call`: the repeat brings those tensors itself
+    trains: bool
+
+
+class _Tape:
+    """The results of one forward of a model. Its graph is all that holds them."""
+
+    def __init__(self) -> None:
+        self.results: dict[tuple[Any, ...], _Result] = {}
+
+    def clear_after_backward(self, _: Tensor) -> None:
+        after_this_backward(self.results.clear)
+
+
+class _Forwards(threading.local):
+    def __init__(self) -> None:
+        self.tapes: list[_Tape | None] = []  # None for a forward without gradients
+
+
+_running = _Forwards()
+_waiting: weakref.WeakSet[_Tape] = weakref.WeakSet()
+
+
+def begin_forward() -> None:
+    _running.tapes.append(_Tape() if torch.is_grad_enabled() else None)
+
+
+def end_forward(output: Tensor | None) -> None:
+    tape = _running.tapes.pop() if _running.tapes else None
+    if tape is not None and output is not None and output.grad_fn is not None:
+        output.register_hook(tape.clear_after_backward)
+        _waiting.add(tape)
+
+
+def _key(experts: PackedExperts, call: Call) -> tuple[Any, ...]:
+    digest = xxhash.xxh3_128()
+    for tensor in (call.x, call.expert_ids, call.routing_weights, call.seed):
+        if tensor is not None:
+            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    shapes = (None if tensor is None else tensor.shape for tensor in (call.x, *call.adapters))
+    return id(experts), digest.digest(), *shapes, *call.scales, call.layout, call.dropout
+
+
+class _Wrapper:
+    """See `Runner`. There is one for each call."""
+
+    def __init__(self, runner: "Runner") -> None:
+        self._runner = runner
+
+    def backward(
+        self, call: Call, kept: Sequence[Any], grad_output: Tensor, rule: Rule, wanted: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        return self._runner.backward(call, kept, grad_output, rule, wanted)
+
+
+class _Recorder(_Wrapper):
+    def __init__(self, runner: "Runner", tape: _Tape) -> None:
+        super().__init__(runner)
+        self._tape = weakref.proxy(tape)
+        # Reentrant checkpointing hides from a layer that it will be trained.
+        self._may_train = not torch.is_grad_enabled()
+
+    def forward(self, experts: PackedExperts, call: Call, trains: bool) -> tuple[Tensor, Sequence[Tensor | None]]:
+        trains = trains or self._may_train
+        output, kept = self._runner.forward(experts, call, trains)
+        places = {id(tensor): place for place, tensor in enumerate(call[:3])}
+        copy = snapshot(output) if output.is_cpu else output.clone()  # models add to the output in place
+        result = _Result(self._runner, copy, [places.get(id(tensor), tensor) for tensor in kept], trains)
+        self._tape.results[_key(experts, call)] = result
+        return output, kept
+
+
+class _Player(_Wrapper):
+    def forward(self, experts: PackedExperts, call: Call, trains: bool) -> tuple[Tensor, Sequence[Tensor | None]]:
+        key = _key(experts, call)
+        result = next((tape.results.pop(key) for tape in list(_waiting) if key in tape.results), None)
+        if result is None or trains > result.trains:
+            return self._runner.forward(experts, call, trains)
+        self._runner = result.runner
+        return result.output, [call[:3][item] if isinstance(item, int) else item for item in result.kept]
+
+
+def keeping(runner: "Runner") -> "Runner":
+    """`runner`, but that it records between `begin_forward` and `end_forward`, and replays outside them."""
+    if torch.compiler.is_compiling():
+        return runner
+    if _running.tapes:
+        return runner if (tape := _running.tapes[-1]) is None else _Recorder(runner, tape)
+    return _Player(runner) if any(tape.results for tape in list(_waiting)) else runner
