@@ -73,6 +73,7 @@ class AttentionBackward : AttentionPass {
     float scores[kKeyBlock * kPanel];
     float grad_weights[kKeyBlock * kPanel];
     Bf16 grad_panel[kKeyBlock * kPanel];
+    Bf16 staging[kMaxHeadWidth * kPanel];
     float log_sums[kBundle][kPanel];
     float deltas[kBundle][kPanel];
     float weights[kKeyBlock * kBundleStride];  // these two hold the operand type
@@ -156,11 +157,12 @@ class AttentionBackward : AttentionPass {
     }
   }
 
-  void pack(const View& view, const QueryPanel& panel, Index place, Packed& packed) const {
+  void pack(const View& view, const QueryPanel& panel, Index place, Bf16* staging, Packed& packed) const {
     const Index width = view.shape[2];
-    pack_queries(view, panel, packed.by_query[place]);
+    const Rows rows = staged(view, panel, staging);
+    pack_queries(rows, width, panel, packed.by_query[place]);
     for (Index column = 0; column < width; column += kPanel) {
-      kernels.pack_rows({rows_of(view, panel).from(0, column), panel.queries.size(), lesser(kPanel, width - column),
+      kernels.pack_rows({rows.from(0, column), panel.queries.size(), lesser(kPanel, width - column),
                          packed.by_column[column / kPanel] + place * kPanel * panel_width(width, column), kPanel,
                          panel_width(width, column)});
     }
@@ -168,8 +170,9 @@ class AttentionBackward : AttentionPass {
 
   void load_panel(const QueryPanel& panel, Index place, Space& space) const {
     const Index count = panel.queries.size();
-    pack(attention.queries, panel, place, space.queries);
-    pack(grad_output_, panel, place, space.grad_output);
+    for (const View* view : {&attention.queries, &grad_output_, &output_}) prefetch(*view, panel);
+    pack(attention.queries, panel, place, space.staging, space.queries);
+    pack(grad_output_, panel, place, space.staging, space.grad_output);
     std::ranges::fill(space.log_sums[place], INFINITY);
     std::ranges::fill(space.deltas[place], 0.0F);
     std::copy_n(per_query(log_sums_, panel), count, space.log_sums[place]);
@@ -208,8 +211,8 @@ class AttentionBackward : AttentionPass {
     }
 
     for (Index place = 0; place < numbers.size(); ++place) {
-      kernels.transpose({space.grad_queries[place], DType::kF32, kPanel}, rows_of(gradients_.queries, panels[place]),
-                        key_width, panels[place].queries.size());
+      prefetch(gradients_.queries, panels[place]);
+      write_transposed(space.grad_queries[place], gradients_.queries, panels[place], space.staging);
     }
   }
 

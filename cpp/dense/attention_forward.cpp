@@ -44,6 +44,7 @@ class AttentionForward : AttentionPass {
     float maxima[kPanel];
     float sums[kPanel];
     float factors[kPanel];
+    Bf16 staging[kMaxHeadWidth * kPanel];
     Bf16 queries[kMaxHeadWidth * kPanel];
     float outputs[kMaxHeadWidth * kPanel];  // transposed
   };
@@ -54,7 +55,9 @@ class AttentionForward : AttentionPass {
     Space& space = *reinterpret_cast<Space*>(worker.scratch);
     std::byte* const values = slot(unit) + operand_bytes(key_width);
     const Rows outputs{space.outputs, DType::kF32, kPanel};
-    pack_queries(attention.queries, panel, space.queries);
+    prefetch(attention.queries, panel);
+    pack_queries(staged(attention.queries, panel, space.staging), key_width, panel, space.queries);
+    prefetch(output_, panel);
     std::ranges::fill(space.maxima, sinks_.empty() ? kNoMaximum : std::max(sinks_[panel.head] * kLog2E, kNoMaximum));
     std::ranges::fill(space.sums, sinks_.empty() ? 0.0F : 1.0F);
     if (panel.keys.size() == 0) std::fill_n(space.outputs, value_width * kPanel, 0.0F);
@@ -77,7 +80,7 @@ class AttentionForward : AttentionPass {
       log_sums[i] = sees_nothing ? INFINITY : space.maxima[i] + std::log2(space.sums[i]);
     }
     kernels.dense->scale_columns(space.outputs, value_width, space.factors);
-    kernels.transpose(outputs, rows_of(output_, panel), value_width, panel.queries.size());
+    write_transposed(space.outputs, output_, panel, space.staging);
   }
 
   const View& output_;

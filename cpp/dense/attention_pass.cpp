@@ -147,8 +147,30 @@ void AttentionPass::copy_by_column(const View& view, Index unit, Range keys, std
   kernels.transpose(key_rows(view, unit, keys.begin), to, keys.size(), width);
 }
 
-void AttentionPass::pack_queries(const View& view, const QueryPanel& panel, Bf16* to) const {
-  kernels.pack_columns({rows_of(view, panel), view.shape[2], panel.queries.size(), to, padded(view.shape[2]), kPanel});
+Rows AttentionPass::staged(const View& view, const QueryPanel& panel, Bf16* staging) const {
+  const Index width = view.shape[2];
+  const Rows rows{staging, DType::kBf16, padded(width)};
+  kernels.copy(rows_of(view, panel), rows, panel.queries.size(), width, width, 1);
+  return rows;
+}
+
+void AttentionPass::write_transposed(float* tile, const View& view, const QueryPanel& panel, Bf16* staging) const {
+  const Index width = view.shape[2];
+  const Rows rows{staging, DType::kBf16, padded(width)};
+  kernels.transpose({tile, DType::kF32, kPanel}, rows, width, panel.queries.size());
+  kernels.copy(rows, rows_of(view, panel), panel.queries.size(), width, width, 1);
+}
+
+void AttentionPass::prefetch(const View& view, const QueryPanel& panel) const {
+  const Rows rows = rows_of(view, panel);
+  for (Index row = 0; row < panel.queries.size(); ++row) {
+    for (Index column = 0; column < view.shape[2]; column += kCacheLine / Index{sizeof(Bf16)})
+      prefetch_to_l1(rows.row<Bf16>(row) + column);
+  }
+}
+
+void AttentionPass::pack_queries(Rows rows, Index width, const QueryPanel& panel, Bf16* to) const {
+  kernels.pack_columns({rows, width, panel.queries.size(), to, padded(width), kPanel});
 }
 
 void AttentionPass::multiply(Worker& worker, const PanelProduct& product, const Blocks& upcoming) const {
