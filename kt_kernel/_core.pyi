@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 Capsule: TypeAlias = Any
 
 RANK_MULTIPLE: int
+MAX_HEAD_WIDTH: int
 MAX_RANK: int
 MAX_SLOTS: int
 MOMENT_BLOCK: int
@@ -107,3 +108,22 @@ class Layer:
         adapter_grads: Sequence[Capsule],
         trained: StackGradients | None,
     ) -> None: ...
+
+class Runtime:
+    def __init__(self, threads: int, pools: int) -> None: ...
+
+# The dense layers. python/dense.cpp gives the order of the tensors in each list.
+Capsules: TypeAlias = Sequence[Capsule]
+LinearArguments: TypeAlias = tuple[Capsules, float, float, int]
+
+def linear(runtime: Runtime, layer: LinearArguments, tensors: Capsules) -> None: ...
+def linear_backward(
+    runtime: Runtime, layer: LinearArguments, inputs: Capsules, grads: Capsules, adds: bool
+) -> None: ...
+def attention(runtime: Runtime, inputs: Capsules, scale: float, results: Capsules) -> None: ...
+def attention_backward(
+    runtime: Runtime, inputs: Capsules, scale: float, results: Capsules, grads: Capsules
+) -> None: ...
+def rms_norm(runtime: Runtime, weights: Capsule, offset: float, epsilon: float, tensors: Capsules) -> None: ...
+def rotate(runtime: Runtime, tensors: Capsules, interleaved: bool, inverse: bool) -> None: ...
+def score_tokens(runtime: Runtime, inputs: Capsules, scale: float, cap: float, results: Capsules) -> None: ...

@@ -23,7 +23,7 @@ from kt_kernel.formats._shards import Shards, StoredTensor
 from kt_kernel.hf._configs import as_native, read_config
 from kt_kernel.hf._experts import PackedLinearExperts
 from kt_kernel.hf._names import HUB_OPTIONS, ModelNames, fetch
-from kt_kernel.hf._offload import install
+from kt_kernel.hf._offload import install, take_over_dense_layers
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._origins import origin_of_plan
 from kt_kernel.hf._survey import meta_model, takeable
@@ -159,15 +159,17 @@ def from_pretrained(
     *,
     expert_parallel: bool = False,
     packed_cache: str | os.PathLike[str] | bool | None = None,
+    dense_kernels: bool = True,
     **hf_kwargs: Any,
 ) -> Any:
     """Loads a transformers MoE model whose routed experts go straight from the files into packed host memory.
 
     `weights` is the experts' format in memory. `threads` and `pools` default to every core and NUMA node that the
-    process may use. docs/distributed.md describes `gpu_experts`, `expert_parallel` and `packed_cache`. Other keywords,
-    such as `dtype` and `revision`, mean what they mean to transformers.
+    process may use. docs/distributed.md describes `gpu_experts`, `expert_parallel` and `packed_cache`. With
+    `dense_kernels=False` every other layer stays in PyTorch. Other keywords, such as `dtype` and `revision`, mean what
+    they mean to transformers.
     """
-    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache)
+    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, dense_kernels=dense_kernels)
     name = os.fspath(name_or_folder)
     for option in _REFUSED_OPTIONS:
         if hf_kwargs.pop(option, None):
@@ -248,4 +250,5 @@ def load(
                 _load_experts(experts, plans[module], model.device if beside is None else beside.device, progress)
             else:
                 experts.tie_to(model.get_submodule(owner))
+    take_over_dense_layers(model, options)
     return (model, report) if wants_report else model

@@ -6,13 +6,15 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from kt_kernel.hf import dense
 from kt_kernel.hf._experts import PackedLinearExperts
 from kt_kernel.hf._llama4 import sparse_forward
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._saving import save_experts_too
 from kt_kernel.hf._survey import takeable
 from kt_kernel.ops._layout import Layout
-from kt_kernel.ops._memory import require_memory
+from kt_kernel.ops._memory import keep_freed_memory, require_memory
+from kt_kernel.ops.dense._threads import Threads
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,6 +27,11 @@ def install(model: nn.Module, name: str, experts: PackedLinearExperts) -> None:
         block.forward = partial(sparse_forward, block)
     for depth in range(len(path)):
         save_experts_too(model.get_submodule(".".join(path[:depth])))
+
+
+def take_over_dense_layers(model: nn.Module, options: Options) -> None:
+    if options.dense_kernels and dense.take_over(model, Threads(options.threads or 0, options.pools or 0)):
+        keep_freed_memory()
 
 
 def _offload(model: Any, name: str, tied_to: str | None, layout: Layout, options: Options) -> None:
@@ -50,12 +57,14 @@ def offload_experts(
     *,
     expert_parallel: bool = False,
     packed_cache: str | os.PathLike[str] | bool | None = None,
+    dense_kernels: bool = True,
 ) -> Model:
     """Moves the routed experts of a transformers model into packed host memory, in place, and returns the model.
 
     Each layer's original weights are dropped as soon as it is packed. The options are those of `from_pretrained`.
     """
-    return offload(model, Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache))
+    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, dense_kernels=dense_kernels)
+    return offload(model, options)
 
 
 def offload(model: Model, options: Options) -> Model:
@@ -67,4 +76,5 @@ def offload(model: Model, options: Options) -> Model:
             raise ValueError(f"the weights of {finding.name} are not in memory; use kt_kernel.from_pretrained")
     for finding, layout in layers:
         _offload(model, finding.name, finding.tied_to, layout, options)
+    take_over_dense_layers(model, options)
     return model

@@ -45,6 +45,7 @@ def enable(
     expert_parallel: bool = False,
     packed_cache: str | os.PathLike[str] | bool | None = None,
     adapt_experts: bool = True,
+    dense_kernels: bool = True,
 ) -> None:
     """From now on, transformers' own `from_pretrained` gives a MoE model packed experts, and leaves others alone.
 

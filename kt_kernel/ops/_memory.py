@@ -1,5 +1,6 @@
 """Memory that lasts for a whole run, and the refusal when there is too little."""
 
+import ctypes
 import gc
 import math
 import mmap
@@ -41,3 +42,10 @@ def in_memory_order(tensor: Tensor, like: Tensor | None = None) -> Tensor:
     if like.is_contiguous():
         return tensor.detach()
     return tensor.detach().permute(sorted(range(like.dim()), key=like.stride().__getitem__, reverse=True))
+
+
+def keep_freed_memory() -> None:
+    """Lets PyTorch's next tensors have the pages of its last ones, which glibc would hand back and fault in again."""
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # the most that it allows

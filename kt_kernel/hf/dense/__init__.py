@@ -31,7 +31,7 @@ PARTS = (
 
 def take_over(model: nn.Module, threads: Threads) -> dict[str, str]:
     """Returns the part that took each module, by the module's name. The model may be on `meta`."""
-    taken = {}
+    taken: dict[str, str] = {}
     for name, module in model.named_modules():
         tensors = chain(module.parameters(), module.buffers())
         if any(tensor.is_cpu or tensor.is_meta for tensor in tensors):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
@@ -17,7 +17,7 @@ from kt_kernel.ops.dense._head import IGNORED
 from kt_kernel.ops.dense._threads import Threads
 
 
-def take_over(model: nn.Module, threads: Threads) -> bool:
+def take_over(model: Any, threads: Threads) -> bool:
     if not isinstance(model, PreTrainedModel) or "forward" in vars(model) or not model.can_generate():
         return False
     # Asked of a model with no `loss_type`, `loss_function` would warn.
@@ -27,7 +27,8 @@ def take_over(model: nn.Module, threads: Threads) -> bool:
     if "labels" not in inspect.signature(model.forward).parameters:
         return False
     model.loss_function = causal_loss
-    model.forward = MethodType(_forward_of(type(model)), model)  # type: ignore[method-assign]
+    kind: Any = type(model)
+    model.forward = MethodType(_forward_of(kind), model)
     return True
 
 

@@ -95,7 +95,10 @@ class _Snapshot:
                 return tensor if tensor is None else tensor.detach()
             return empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
-        self.x, self.head = x.detach(), Layer(*map(kept, head.parameters), *head[4:])
+        self.x, self.head = (
+            x.detach(),
+            head._replace(**{name: kept(getattr(head, name)) for name in ("weight", "bias", "a", "b")}),
+        )
         self.sample = self._sample().clone()
 
     def _sample(self) -> Tensor:

@@ -13,7 +13,7 @@ from kt_kernel.ops.dense._attention import Visible
 from kt_kernel.ops.dense._deferred import Deferred, Values
 
 _ROWS_AT_ONCE = 256
-_NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+_NO_SKIP: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
 class Mask(Deferred):
@@ -46,8 +46,9 @@ class Mask(Deferred):
         first_query, first_key = int(self.arguments.get("q_offset", 0)), int(self.arguments.get("kv_offset", 0))
 
         def rows(first: int, count: int) -> Any:
-            part = {"q_length": count, "q_offset": first_query + first, "attention_mask": None}
-            return sdpa_mask(**self.arguments | _NO_SKIP | part)[:, 0]
+            part: dict[str, Any] = {"q_length": count, "q_offset": first_query + first, "attention_mask": None}
+            mask: Any = sdpa_mask(**self.arguments | _NO_SKIP | part)
+            return mask[:, 0]
 
         is_causal = self.arguments.get("mask_function", causal_mask_function) is causal_mask_function
         spans = causal_spans(batch, queries, keys, first_query - first_key) if is_causal else _spans(rows, queries)

@@ -33,7 +33,7 @@ torch.library.define(
 )
 
 
-def _for_core(*call: Any) -> tuple[Any, ...]:
+def _for_core(*call: Any) -> tuple[Any, Any, float]:
     queries, keys, values, spans, present, sinks, scale, threads = call
     flags = None if present is None else present.contiguous().view(torch.uint8)
     return runtime_of(threads), share_rows(queries, keys, values, spans.contiguous(), flags, sinks), scale

@@ -56,7 +56,8 @@ def _new_scores(labels: Tensor) -> Scores:
 def _score(layer: Layer, logits: Tensor, labels: Tensor, softmax: Any, weights: Tensor | None) -> Scores:
     """With `weights`, the logits become the gradient of the weighted log-probabilities."""
     scores = _new_scores(labels)
-    _core.score_tokens(runtime_of(layer.threads), share_rows(logits, labels, weights), *softmax, share_rows(*scores))
+    inputs, (scale, cap) = share_rows(logits, labels, weights), softmax
+    _core.score_tokens(runtime_of(layer.threads), inputs, scale, cap, share_rows(*scores))
     return scores
 
 

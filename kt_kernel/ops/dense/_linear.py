@@ -52,7 +52,7 @@ class Layer(NamedTuple):
         tensors = ctx.saved_tensors
         return cls(*tensors[:5], *ctx.settings), *tensors[5:]
 
-    def _for_core(self) -> tuple[Any, ...]:
+    def _for_core(self) -> tuple[Any, Any]:
         seed = 0 if self.seed is None else int(self.seed)
         return runtime_of(self.threads), (share_rows(*self.parameters), self.scale, self.dropout, seed)
 

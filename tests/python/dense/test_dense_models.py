@@ -1,0 +1,178 @@
+"""Whole models in BF16 on our kernels, against stock transformers and PEFT in FP32.
+
+Every token goes to every expert, so that rounding cannot tip a router.
+"""
+
+import copy
+import io
+
+import peft
+import pytest
+import torch
+import transformers
+from dense_support import BATCHES, BF16, TOKENS, adapted, model_of, outcome, stages_of
+from hf_support import relative_error
+from test_families import END_TO_END, FAMILIES, model_type, quick_only
+
+import kt_kernel
+
+ALL_STAGES = {"linear.forward", "attention.forward", "attention.backward", "norm", "rotary", "loss"}
+WINDOWED = {"gpt_oss": {"sliding_window": 9}, "mixtral": {"sliding_window": 70}}
+QUICK = ["deepseek_v3", "gemma4", "gpt_oss", "granitemoe", "llama4", "qwen3_5_moe", "qwen3_moe"]
+
+
+def errors_of(family, batch, **options):
+    """Of the loss, the logits and the adapters' gradients: ours, and PyTorch's in the same dtype."""
+    wanted = outcome(adapted(model_of(family, torch.float32, None, **options)), batch)
+    found = [outcome(adapted(model_of(family, BF16, kernels, **options)), batch) for kernels in (True, False)]
+    return [{name: relative_error(one[name], wanted[name]) for name in wanted} for one in found]
+
+
+def assert_as_accurate_as_pytorch(ours, pytorch):
+    assert ours["loss"] < max(0.003, 2 * pytorch["loss"])
+    assert ours["logits"] < 1.5 * pytorch["logits"]
+    assert ours["gradients"] < min(1.5 * pytorch["gradients"], 0.15)
+
+
+@pytest.mark.parametrize("family", quick_only(QUICK, END_TO_END))
+def test_a_family_is_as_accurate_as_in_pytorch(family):
+    assert_as_accurate_as_pytorch(*errors_of(model_type(family), BATCHES["padded"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - set(END_TO_END)))
+def test_any_other_family_that_runs_in_pytorch_gives_the_same_logits(family):
+    try:
+        with torch.no_grad():
+            wanted = model_of(model_type(family), BF16, False)(**BATCHES["padded"], use_cache=False).logits
+    except Exception as error:
+        pytest.skip(f"the tiny model does not run in PyTorch: {error}")
+    with torch.no_grad():
+        found = model_of(model_type(family), BF16, True)(**BATCHES["padded"], use_cache=False).logits
+    assert ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median() < 0.05
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("family", WINDOWED)
+def test_every_kind_of_mask_reaches_the_kernel_and_is_obeyed(family, batch):
+    options = WINDOWED[family] | {"num_attention_heads": 4}
+    if batch == "custom" and family == "gpt_oss":
+        options |= {"layer_types": ["full_attention"] * 2}
+    assert_as_accurate_as_pytorch(*errors_of(family, BATCHES[batch], **options))
+    assert stages_of(adapted(model_of(family, **options)), BATCHES[batch]) >= ALL_STAGES
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "granitemoe", "qwen3_5_moe_text", "qwen3_moe"])
+def test_a_step_leaves_pytorch_no_bf16_product_and_makes_no_square_mask(family):
+    model = adapted(model_of(family))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        stages = stages_of(model, BATCHES["padded"])
+    assert stages >= ALL_STAGES
+    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm", "aten::bmm")]
+    assert not [event for event in products if "c10::BFloat16" in event.input_dtypes]
+    square = [TOKENS.shape[1]] * 2
+    made = [event for event in profile.events() if event.name in ("aten::bitwise_and", "aten::where", "aten::le")]
+    assert not [event for event in made if any(shape[-2:] == square for shape in event.input_shapes)]
+
+
+def test_the_option_turns_all_of_it_off_and_other_models_are_never_touched():
+    stock = model_of("qwen3_moe", kernels=None)
+    assert stages_of(adapted(model_of("qwen3_moe")), BATCHES["plain"]) >= ALL_STAGES
+    assert not stages_of(adapted(model_of("qwen3_moe", kernels=False)), BATCHES["plain"]) & ALL_STAGES
+    assert not stages_of(adapted(stock), BATCHES["plain"])
+    with pytest.raises(ValueError, match="dense_kernels must be True or False"):
+        kt_kernel.offload_experts(stock, dense_kernels="no")
+
+
+def test_fp32_layers_keep_fp32_products_unless_under_autocast():
+    model = adapted(model_of("qwen3_moe", torch.float32))
+    assert stages_of(model, BATCHES["plain"]) & ALL_STAGES == {"norm", "rotary", "loss"}
+    wanted = outcome(model, BATCHES["plain"])
+    with torch.autocast("cpu", BF16):
+        assert stages_of(model, BATCHES["plain"]) >= ALL_STAGES - {"rotary"}
+        found = outcome(model, BATCHES["plain"])
+    assert relative_error(found["gradients"], wanted["gradients"]) < 0.05
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3"])
+def test_generation_with_a_cache_gives_the_tokens_that_stock_finds_best(family):
+    prompt = {name: BATCHES["padded"][name][:1, :50] for name in ("input_ids", "attention_mask")}
+    tokens = model_of(family).generate(**prompt, max_new_tokens=12, min_new_tokens=12, do_sample=False)
+    mask = torch.nn.functional.pad(prompt["attention_mask"], (0, 12), value=1)
+    with torch.no_grad():
+        logits = model_of(family, torch.float32, None)(tokens, attention_mask=mask).logits[0, 49:-1]
+    logits[:, 2] = -torch.inf  # the end, which `min_new_tokens` rules out
+    assert (logits.max(-1).values - logits.gather(1, tokens[0, 50:, None])[:, 0]).max() < 0.05
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_with_dropout_changes_no_bit(reentrant):
+    model = adapted(model_of("gpt_oss"), lora_dropout=0.2)
+    model.enable_input_require_grads()
+    wanted = outcome(model, BATCHES["packed"])
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert torch.equal(outcome(model, BATCHES["packed"])["gradients"], wanted["gradients"])
+
+
+def pickled(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_runs_its_own_weights_on_the_kernels(duplicate):
+    model = model_of("qwen3_moe")
+    twin, wanted = duplicate(model), model(TOKENS).logits
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() < 3:
+                parameter.zero_()
+    assert torch.equal(twin(TOKENS).logits, wanted)
+    assert {"linear.forward", "attention.forward"} <= stages_of(adapted(twin), BATCHES["plain"])
+
+
+def test_attention_weights_and_attention_dropout_come_from_stock():
+    assert len(model_of("gpt_oss")(TOKENS, output_attentions=True).attentions) == 2
+    assert "attention.forward" not in stages_of(
+        adapted(model_of("qwen3_moe", attention_dropout=0.1)), BATCHES["padded"]
+    )
+
+
+@pytest.mark.parametrize("settings", [{"use_dora": True}, {"lora_bias": True}, {"use_rslora": True}], ids=str)
+@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
+def test_lora_variants_follow_stock(settings):
+    found, wanted = (
+        outcome(adapted(model_of("qwen3_moe", dtype, kernels), **settings), BATCHES["plain"])
+        for dtype, kernels in ((BF16, True), (torch.float32, None))
+    )
+    assert relative_error(found["gradients"], wanted["gradients"]) < 0.06
+
+
+def test_adapters_can_be_disabled_stacked_merged_and_watched():
+    base = model_of("qwen3_moe")(TOKENS).logits
+    models = [
+        adapted(model_of("qwen3_moe", dtype, kernels)) for dtype, kernels in ((BF16, True), (torch.float32, None))
+    ]
+
+    def assert_same():
+        assert relative_error(*(model(TOKENS).logits for model in models)) < 0.04
+
+    with models[0].disable_adapter():
+        assert torch.equal(models[0](TOKENS).logits, base)
+    for model in models:
+        torch.manual_seed(0)
+        model.add_adapter("second", peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+        model.base_model.set_adapter(["default", "second"])
+    assert_same()
+    for model in models:
+        model.model.model.layers[0].self_attn.o_proj.lora_A["default"].register_forward_hook(lambda *io: -io[2])
+    assert_same()
+    for model in models:
+        model.merge_adapter()
+    assert_same()
+
+
+def test_a_model_on_our_kernels_saves_a_stock_checkpoint(tmp_path):
+    model_of("gpt_oss").save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager")
+    assert torch.equal(loaded(TOKENS).logits, model_of("gpt_oss", kernels=None)(TOKENS).logits)
