@@ -42,9 +42,13 @@ def take_over(module: Any, threads: Threads) -> bool:
         return False
     if not isinstance(getattr(module, "config", None), PreTrainedConfig) or not set_forward(module, _forward, threads):
         return False
-    _install(source)
-    _configs[id(module.config)] = module.config
+    _serve(module)
     return True
+
+
+def _serve(module: Any) -> None:
+    _install(sys.modules[type(module).__module__])
+    _configs[id(module.config)] = module.config
 
 
 @functools.cache
@@ -66,7 +70,7 @@ def _forward(module: Any, threads: Threads, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return type(module).forward(module, *args, **kwargs)
     if _configs.get(id(module.config)) is None:  # a copy of the model, perhaps in another process
-        take_over(module, threads)
+        _serve(module)
     with _rotary.running_on(threads):
         return type(module).forward(module, *args, **kwargs)
 

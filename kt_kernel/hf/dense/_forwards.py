@@ -1,7 +1,8 @@
 """What runs when a module is called: a `forward` of its own, which survives copying and pickling, and hooks."""
 
+import copyreg
 from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -11,14 +12,33 @@ def set_forward(module: nn.Module, forward: Callable[..., Any], *settings: Any) 
     """Calls become `forward(module, *settings, ...)`. False if another library has given the module a `forward`."""
     if "forward" in vars(module) and settings_of(module, forward) is None:
         return False
-    module.forward = partial(forward, module, *settings)
+    vars(module).update(forward=_method_of(module), _kt_moe_forward=(forward, settings))
     return True
 
 
 def settings_of(module: nn.Module, forward: Callable[..., Any]) -> tuple[Any, ...] | None:
-    """None unless the module has this `forward`."""
-    own = vars(module).get("forward")
-    return own.args[1:] if isinstance(own, partial) and own.func is forward else None
+    """None unless the module was given this `forward`."""
+    given, settings = getattr(module, "_kt_moe_forward", (None, None))
+    return settings if given is forward else None
+
+
+def _call(module: Any, *args: Any, **kwargs: Any) -> Any:
+    forward, settings = module._kt_moe_forward
+    return forward(module, *settings, *args, **kwargs)
+
+
+def _method_of(module: nn.Module) -> MethodType:
+    """Any other callable would make `torch.compile` start anew for each layer."""
+    return MethodType(_call, module)
+
+
+def _reduce(method: MethodType) -> Any:
+    """Pickle looks for a method in the class."""
+    return (_method_of, (method.__self__,)) if method.__func__ is _call else method.__reduce__()
+
+
+copyreg.pickle(MethodType, _reduce)
+_call.__name__ = "forward"  # `multiprocessing` pickles methods its own way, and then finds the class's
 
 
 def has_hooks(module: nn.Module) -> bool:
