@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from kt_kernel.hf.dense import _attention, _delta_rule, _head, _linear, _norm, _router
+from kt_kernel.hf.dense import _attention, _delta_rule, _head, _linear, _norm, _router, _trl
 from kt_kernel.ops.dense._threads import Threads
 
 
@@ -37,4 +37,5 @@ def take_over(model: nn.Module, threads: Threads) -> dict[str, str]:
         if any(tensor.is_cpu or tensor.is_meta for tensor in tensors):
             taken |= next(({name: part.name} for part in PARTS if part.take_over(module, threads)), {})
     _linear.take_over_adapters(model)
+    _trl.watch(model)
     return taken

@@ -21,6 +21,11 @@ def take_over(module: nn.Module, threads: Threads) -> bool:
     return type(module).forward is nn.Linear.forward and set_forward(module, _forward, threads)
 
 
+def threads_of(module: nn.Module) -> Threads | None:
+    """None unless `module` is a layer that we run, or wraps one."""
+    return next((settings[0] for part in module.modules() if (settings := settings_of(part, _forward))), None)
+
+
 def take_over_adapters(model: nn.Module) -> None:
     """PEFT's layers around those that we run."""
     for module in model.modules():
