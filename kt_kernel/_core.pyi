@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 Capsule: TypeAlias = Any
 
 RANK_MULTIPLE: int
+DELTA_SAVED_EVERY: int
 MAX_HEAD_WIDTH: int
 MAX_RANK: int
 MAX_SLOTS: int
@@ -127,3 +128,18 @@ def attention_backward(
 def rms_norm(runtime: Runtime, weights: Capsule, offset: float, epsilon: float, tensors: Capsules) -> None: ...
 def rotate(runtime: Runtime, tensors: Capsules, interleaved: bool, inverse: bool) -> None: ...
 def score_tokens(runtime: Runtime, inputs: Capsules, scale: float, cap: float, results: Capsules) -> None: ...
+
+# `inputs` and `grads` are in the order of `kt::delta::Tensors`.
+def delta_rule(
+    runtime: Runtime, inputs: Capsules, gate: str, epsilon: float, saved: Capsule, output: Capsule, final_state: Capsule
+) -> None: ...
+def delta_rule_backward(
+    runtime: Runtime,
+    inputs: Capsules,
+    gate: str,
+    epsilon: float,
+    saved: Capsule,
+    grad_output: Capsule,
+    grad_final_state: Capsule,
+    grads: Capsules,
+) -> None: ...

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kt_kernel.hf._experts import PackedLinearExperts
 from kt_kernel.ops._kept import begin_forward, end_forward
 
 
-def keep_experts(model: nn.Module) -> None:
-    names = [name for name, module in model.named_modules() if isinstance(module, PackedLinearExperts)]
-    for stack in dict.fromkeys(_stack_of(model, name) for name in names):
+def keep_through_checkpoints(model: nn.Module, experts_name: str) -> None:
+    if not vars(stack := _stack_of(model, experts_name)).get("_kt_moe_keeps"):
+        vars(stack)["_kt_moe_keeps"] = True
         stack.register_forward_pre_hook(_begin)
         stack.register_forward_hook(_end, always_call=True)
 

@@ -160,16 +160,19 @@ def from_pretrained(
     expert_parallel: bool = False,
     packed_cache: str | os.PathLike[str] | bool | None = None,
     dense_kernels: bool = True,
+    keep_experts: bool = False,
     **hf_kwargs: Any,
 ) -> Any:
     """Loads a transformers MoE model whose routed experts go straight from the files into packed host memory.
 
     `weights` is the experts' format in memory. `threads` and `pools` default to every core and NUMA node that the
     process may use. docs/distributed.md describes `gpu_experts`, `expert_parallel` and `packed_cache`. With
-    `dense_kernels=False` every other layer stays in PyTorch. Other keywords, such as `dtype` and `revision`, mean what
-    they mean to transformers.
+    `dense_kernels=False` every other layer stays in PyTorch. With `keep_experts`, gradient checkpointing keeps the
+    experts' results and does not compute them again. Other keywords, such as `dtype` and `revision`, mean what they
+    mean to transformers.
     """
-    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, dense_kernels=dense_kernels)
+    switches: dict[str, Any] = {"dense_kernels": dense_kernels, "keep_experts": keep_experts}
+    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, **switches)
     name = os.fspath(name_or_folder)
     for option in _REFUSED_OPTIONS:
         if hf_kwargs.pop(option, None):

@@ -8,6 +8,7 @@ from torch import nn
 
 from kt_kernel.hf import dense
 from kt_kernel.hf._experts import PackedLinearExperts
+from kt_kernel.hf._keeping import keep_through_checkpoints
 from kt_kernel.hf._llama4 import sparse_forward
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._saving import save_experts_too
@@ -25,6 +26,8 @@ def install(model: nn.Module, name: str, experts: PackedLinearExperts) -> None:
     setattr(block, path[-1], experts)
     if experts.layout.scales_input:
         block.forward = partial(sparse_forward, block)
+    if experts.options.keep_experts:
+        keep_through_checkpoints(model, name)
     for depth in range(len(path)):
         save_experts_too(model.get_submodule(".".join(path[:depth])))
 
@@ -58,12 +61,14 @@ def offload_experts(
     expert_parallel: bool = False,
     packed_cache: str | os.PathLike[str] | bool | None = None,
     dense_kernels: bool = True,
+    keep_experts: bool = False,
 ) -> Model:
     """Moves the routed experts of a transformers model into packed host memory, in place, and returns the model.
 
     Each layer's original weights are dropped as soon as it is packed. The options are those of `from_pretrained`.
     """
-    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, dense_kernels=dense_kernels)
+    switches: dict[str, Any] = {"dense_kernels": dense_kernels, "keep_experts": keep_experts}
+    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, **switches)
     return offload(model, options)
 
 

@@ -25,6 +25,7 @@ class Options:
     packed_cache: str | os.PathLike[str] | bool | None = None
     adapt_experts: bool = True  # whether a LoraConfig's target_modules reach them
     dense_kernels: bool = True
+    keep_experts: bool = False
     announces: bool = False
 
     def __post_init__(self) -> None:
@@ -35,7 +36,7 @@ class Options:
             if count is not None and (not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 0):
                 raise ValueError(f"{name} must be a whole number that is not negative, not {count!r}")
             vars(self)[name] = count if count is None else int(count)
-        for name in ("expert_parallel", "adapt_experts", "dense_kernels"):
+        for name in ("expert_parallel", "adapt_experts", "dense_kernels", "keep_experts"):
             if type(flag := getattr(self, name)) is not bool:
                 raise ValueError(f"{name} must be True or False, not {flag!r}")
         if not isinstance(self.packed_cache, str | os.PathLike | bool | None):

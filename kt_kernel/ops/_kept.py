@@ -37,7 +37,9 @@ class _Tape:
     def __init__(self) -> None:
         self.results: dict[tuple[Any, ...], _Result] = {}
 
-    def clear_after_backward(self, _: Tensor) -> None:
+    def play(self, _: Tensor) -> None:
+        """A backward has reached the forward's output."""
+        _playing.add(self)
         after_this_backward(self.results.clear)
 
 
@@ -47,7 +49,7 @@ class _Forwards(threading.local):
 
 
 _running = _Forwards()
-_waiting: weakref.WeakSet[_Tape] = weakref.WeakSet()
+_playing: weakref.WeakSet[_Tape] = weakref.WeakSet()
 
 
 def begin_forward() -> None:
@@ -57,8 +59,7 @@ def begin_forward() -> None:
 def end_forward(output: Tensor | None) -> None:
     tape = _running.tapes.pop() if _running.tapes else None
     if tape is not None and output is not None and output.grad_fn is not None:
-        output.register_hook(tape.clear_after_backward)
-        _waiting.add(tape)
+        output.register_hook(tape.play)
 
 
 def _key(experts: PackedExperts, call: Call) -> tuple[Any, ...]:
@@ -102,7 +103,7 @@ class _Recorder(_Wrapper):
 class _Player(_Wrapper):
     def forward(self, experts: PackedExperts, call: Call, trains: bool) -> tuple[Tensor, Sequence[Tensor | None]]:
         key = _key(experts, call)
-        result = next((tape.results.pop(key) for tape in list(_waiting) if key in tape.results), None)
+        result = next((tape.results.pop(key) for tape in list(_playing) if key in tape.results), None)
         if result is None or trains > result.trains:
             return self._runner.forward(experts, call, trains)
         self._runner = result.runner
@@ -110,9 +111,9 @@ class _Player(_Wrapper):
 
 
 def keeping(runner: "Runner") -> "Runner":
-    """`runner`, but that it records between `begin_forward` and `end_forward`, and replays outside them."""
+    """`runner`, but that it records between `begin_forward` and `end_forward`, and replays in backward."""
     if torch.compiler.is_compiling():
         return runner
     if _running.tapes:
         return runner if (tape := _running.tapes[-1]) is None else _Recorder(runner, tape)
-    return _Player(runner) if any(tape.results for tape in list(_waiting)) else runner
+    return _Player(runner) if any(tape.results for tape in list(_playing)) else runner
