@@ -53,8 +53,8 @@ class AttentionPass {
   void copy_by_key(const View& view, Index unit, Range keys, std::byte* operand) const;
   void copy_by_column(const View& view, Index unit, Range keys, std::byte* operand) const;
 
-  // A head's rows lie a multiple of 4 KiB apart, so a square of them does not fit in L1. They go through `staging`, which
-  // has room for a panel, one whole row at a time.
+  // A head's rows lie a multiple of 4 KiB apart, so a square of them does not fit in L1. They go through `staging`,
+  // which has room for a panel, one whole row at a time.
   Rows staged(const View& view, const QueryPanel& panel, Bf16* staging) const;
   void write_transposed(float* tile, const View& view, const QueryPanel& panel, Bf16* staging) const;
   // Starts to fetch a panel's rows.

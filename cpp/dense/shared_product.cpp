@@ -7,21 +7,27 @@
 namespace kt {
 namespace {
 
+// Some panels of a product.
+struct Part {
+  SharedProduct product;
+  Range panels;
+};
+
 // Runs of panels shrink towards the end, so that the threads finish together. The tasks of a run follow each other, and
 // share its weights in the last cache.
-Queues tasks_of(std::span<const SharedProduct> products, Index threads) {
+Queues tasks_of(std::span<const Part> parts, Index threads) {
   constexpr Index kMostPanels = 16;
-  const auto row_blocks = [](const SharedProduct& product) { return ceil_div(product.rows, kRowBlock); };
+  const auto row_blocks = [](const Part& part) { return ceil_div(part.product.rows, kRowBlock); };
   Index left = 0;
-  for (const SharedProduct& product : products) left += row_blocks(product) * ceil_div(product.width, kPanel);
+  for (const Part& part : parts) left += row_blocks(part) * part.panels.size();
   Queues queues(1);
-  for (Index item = 0; item < std::ssize(products); ++item) {
-    const Index blocks = row_blocks(products[item]);
-    const Index panels = blocks > 0 ? ceil_div(products[item].width, kPanel) : 0;
-    for (Range run; run.end < panels; left -= blocks * run.size()) {
-      run = {run.end, lesser(panels, run.end + std::clamp<Index>(left / (2 * threads), 1, kMostPanels))};
+  for (Index item = 0; item < std::ssize(parts); ++item) {
+    const auto& [product, panels] = parts[item];
+    const Index blocks = row_blocks(parts[item]);
+    for (Range run{0, panels.begin}; run.end < panels.end; left -= blocks * run.size()) {
+      run = {run.end, lesser(panels.end, run.end + std::clamp<Index>(left / (2 * threads), 1, kMostPanels))};
       for (Index block = 0; block < blocks; ++block)
-        queues[0].push_back({0, item, Range{0, products[item].rows}.part(block, blocks), run});
+        queues[0].push_back({0, item, Range{0, product.rows}.part(block, blocks), run});
     }
   }
   return queues;
@@ -52,20 +58,17 @@ void write_tile(const Kernels& kernels, const SharedProduct& product, const Tile
   }
 }
 
-}  // namespace
-
-void multiply_shared(Runtime::Lease& lease, const Kernels& kernels, const char* stage,
-                     std::span<const SharedProduct> products) {
-  lease.run(stage, tasks_of(products, std::ssize(lease.plan().threads)), [&](Worker& worker) {
+void multiply_parts(Runtime::Lease& lease, const Kernels& kernels, const char* stage, std::span<const Part> parts) {
+  lease.run(stage, tasks_of(parts, std::ssize(lease.plan().threads)), [&](Worker& worker) {
     Gemm gemm(kernels, worker);
     const auto upcoming = [&]() -> Upcoming {
       const Task* next = worker.tasks.peek();
       if (next == nullptr) return {};
-      const Term& first = products[next->item].terms.front();
+      const Term& first = parts[next->item].product.terms.front();
       return {first.b, first.direction, next->panels};
     };
     while (const Task* task = worker.tasks.take()) {
-      const SharedProduct& product = products[task->item];
+      const SharedProduct& product = parts[task->item].product;
       std::array<Term, kMaxTerms> terms;
       std::ranges::transform(product.terms, terms.begin(),
                              [task](const Term& term) { return from_row(term, task->rows.begin); });
@@ -79,6 +82,70 @@ void multiply_shared(Runtime::Lease& lease, const Kernels& kernels, const char* 
                 .upcoming = std::cref(upcoming)});
     }
   });
+}
+
+// Every block of rows would pack a plain B again.
+bool gains_by_packing_once(const SharedProduct& product) {
+  constexpr Index kLeastRows = 3 * kRowBlock;
+  const Term& first = product.terms.front();
+  return product.rows >= kLeastRows && product.width > kPanel && first.b.is_plain() && first.b_mask.row_keys == nullptr;
+}
+
+// `packed` is a slice of what the term multiplies by, as a matrix to go forward through.
+void pack_term(Runtime::Lease& lease, const Kernels& kernels, const char* stage, const Term& term,
+               const Matrix& packed) {
+  const bool forward = term.direction == Direction::kForward;
+  // A task reads long runs of a few rows.
+  const Index panels_per_task = forward ? 1 : packed.out_blocks().size();
+  const Index depth_per_task = forward ? kMaxDepthStep : kPanel;
+  Queues queues(1);
+  for (Index panel = packed.out_blocks().begin; panel < packed.out_blocks().end; panel += panels_per_task) {
+    for (Index first = 0; first < packed.in(); first += depth_per_task)
+      queues[0].push_back(
+          {.rows = {first, lesser(first + depth_per_task, packed.in())}, .panels = {panel, panel + panels_per_task}});
+  }
+  lease.for_each(stage, queues, [&](const Task& task) {
+    for (Index panel = task.panels.begin; panel < task.panels.end; ++panel) {
+      const Submatrix source = term.b.submatrix(term.direction, {panel, panel + 1}, task.rows);
+      (forward ? kernels.pack_columns
+               : kernels.pack_rows)({source.rows, task.rows.size(), forward ? source.count : source.length,
+                                     reinterpret_cast<Bf16*>(packed.block(panel, task.rows.begin / kPanel)),
+                                     round_up(task.rows.size(), kPanel), kPanel});
+    }
+  });
+}
+
+void multiply_packing_once(Runtime::Lease& lease, const Kernels& kernels, const char* stage, SharedProduct product) {
+  constexpr Index kSliceBytes = Index{8} << 20;
+  constexpr Index kLeastPanels = 8;
+  const Term plain = product.terms.front();
+  std::vector<Term> terms(product.terms.begin(), product.terms.end());
+  product.terms = terms;
+  const Matrix whole = Matrix::packed({}, product.width, plain.b.depth(plain.direction).size());
+  const Index slices = lesser(ceil_div(whole.bytes(), kSliceBytes), ceil_div(whole.out_blocks().size(), kLeastPanels));
+  for (Index index = 0; index < slices; ++index) {
+    const Matrix slice = whole.slice(whole.out_blocks().part(index, slices), whole.in_blocks());
+    terms[0].b = slice.at(lease.scratch(0, slice.bytes()));
+    terms[0].direction = Direction::kForward;
+    pack_term(lease, kernels, stage, plain, terms[0].b);
+    const Part part{product, slice.out_blocks()};
+    multiply_parts(lease, kernels, stage, {&part, 1});
+  }
+}
+
+}  // namespace
+
+void multiply_shared(Runtime::Lease& lease, const Kernels& kernels, const char* stage,
+                     std::span<const SharedProduct> products) {
+  std::vector<Part> together;
+  for (const SharedProduct& product : products) {
+    if (gains_by_packing_once(product)) {
+      multiply_packing_once(lease, kernels, stage, product);
+    } else if (product.rows > 0) {
+      together.push_back({product, {0, ceil_div(product.width, kPanel)}});
+    }
+  }
+  multiply_parts(lease, kernels, stage, together);
 }
 
 }  // namespace kt

@@ -16,7 +16,9 @@ def exact(inputs, trained=None, kept=1):
     return differentiate(lambda **tensors: linear_reference(**tensors, kept=kept), inputs, trained, torch.float64)
 
 
-@pytest.mark.parametrize("sizes", [(1, 33, 7, 2), (37, 130, 67, 0), (300, 1152, 192, 8), (70, 64, 1100, 70)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 33, 7, 2), (37, 130, 67, 0), (300, 1152, 192, 8), (70, 64, 1100, 70), (777, 131, 790, 3)]
+)
 def test_result_and_every_gradient_match_float64(tier, sizes):
     torch.manual_seed(0)
     inputs = linear_inputs(*sizes, has_bias=True)
@@ -68,3 +70,9 @@ def test_a_wrong_shape_is_refused_by_name():
     inputs = linear_inputs(9, 16, 12, 2)
     with pytest.raises(ValueError, match=r"B must have shape \[12, 2\], not \[11, 2\]"):
         ours(inputs | {"b": inputs["b"][1:]})
+
+
+def test_weights_that_are_packed_in_several_slices():
+    torch.manual_seed(0)
+    inputs = linear_inputs(770, 2100, 2050, 2, has_bias=True)
+    assert_close(ours(inputs, ["x"]), differentiate(linear_reference, inputs, ["x"], torch.float32), 0.006)
