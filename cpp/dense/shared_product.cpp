@@ -75,7 +75,7 @@ void multiply_parts(Runtime::Lease& lease, const Kernels& kernels, const char* s
       const auto write = [&](const Tile& tile) { write_tile(kernels, product, tile, task->rows.begin); };
       gemm.run({.terms = {terms.data(), product.terms.size()},
                 .rows = task->rows.size(),
-                .width = product.width,
+                .width = terms[0].b.is_plain() ? product.width : round_up(product.width, kPanel),
                 .panels = task->panels,
                 .all_rows = product.rows,
                 .epilogue = std::cref(write),

@@ -10,7 +10,7 @@ LeftSide::LeftSide(const Kernels& kernels, const Term& term, Method method, Rang
       rows_(rows),
       type_(method == Method::kInRegisters ? DType::kF32 : kernels.operand),
       as_int16_(method == Method::kInt16) {
-  const Index columns = term.direction == Direction::kForward ? term.b.in() : term.b.out();
+  const Index columns = unpadded_depth(term);
   const bool ends_early = round_up(term.b.depth(term.direction).end, kernels.depth_multiple) > columns;
   const bool takes_index = kernels.takes_index && method != Method::kInRegisters;
   in_place_ = !as_int16_ && term.a.type == type_ && (term.a.index == nullptr || takes_index) &&
@@ -44,9 +44,8 @@ void LeftSide::select(Range depth, std::byte* scratch, bool packs, Workspace& sp
   current_ = {scratch, type_, row_bytes(depth.size()) / size_of(type_)};
   if (!packs) return;
   const Index padded = round_up(depth.size(), kernels_->depth_multiple);
-  if (term.a_is_transposed) return pack_transposed(depth, padded, space);
-  const Index columns =
-      lesser(depth.end, term.direction == Direction::kForward ? term.b.in() : term.b.out()) - depth.begin;
+  const Index columns = lesser(depth.end, unpadded_depth(term)) - depth.begin;
+  if (term.a_is_transposed) return pack_transposed({depth.begin, depth.begin + columns}, padded, space);
   kernels_->copy(source, current_, rows_.size(), columns, padded, 1);
   if (term.a_mask.row_keys != nullptr) {
     kernels_->drop(current_, rows_.size(), columns, term.a_mask.from(rows_.begin, depth.begin));

@@ -43,6 +43,11 @@ inline Term dyt_x(Rows dy, const Matrix& x) {
   return {.a = dy, .b = x, .direction = Direction::kBackward, .a_is_transposed = true};
 }
 
+// The columns that A has, if it is not padded.
+inline Index unpadded_depth(const Term& term) {
+  return term.direction == Direction::kForward ? term.b.in() : term.b.out();
+}
+
 // Finished FP32 sums: some rows of one panel, for each output. Unless the product has its own `c`, their stride is
 // kPanel, and they last only for the call.
 struct Tile {
