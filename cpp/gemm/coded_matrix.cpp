@@ -1,5 +1,6 @@
 #include "gemm/coded_matrix.h"
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
 
@@ -19,7 +20,7 @@ struct Sizes {
   Index scale_bytes;
 
   Sizes(const Format& format, Index out, Index in)
-      : code_bytes(ceil_div(in * bits_of(format.code), 8)),
+      : code_bytes(kt::code_bytes(format.code, in)),
         row_groups(ceil_div(out, format.group_rows)),
         column_groups(format.group_columns > 0 ? ceil_div(in, format.group_columns) : 1),
         scale_bytes(column_groups * size_of(format.scale_type)) {}
@@ -35,6 +36,7 @@ bool any_scale_too_large(ScaleType type, const void* scales, Index count) {
   constexpr auto kLimit = std::bit_cast<std::uint32_t>(kScaleLimit);
   if (type == ScaleType::kF32) return any_reaches<std::uint32_t>(scales, count, 0x7fffffff, kLimit);
   if (type == ScaleType::kE8M0) return any_reaches<std::uint8_t>(scales, count, 0xff, kLimit >> 23);
+  if (factor_size(type) > 0) return type == ScaleType::kE4M3 && any_reaches<std::uint8_t>(scales, count, 0x7f, 0x7f);
   return any_reaches<std::uint16_t>(scales, count, 0x7fff, type == ScaleType::kF16 ? 0x7c00 : kLimit >> 16);
 }
 
@@ -61,6 +63,16 @@ void require_supported(const Format& format) {
   require(!format.zero_points || format.code == Code::kInt4, "only INT4 weights can have zero points");
   require(format.group_rows == 1 || bits_of(format.code) == 8, "only 8-bit weights can share scales between rows");
   require(format.code != Code::kFp4 || format.scale_type == ScaleType::kE8M0, "FP4 weights need E8M0 scales");
+  require((format.code == Code::kNvFp4) == (format.scale_type == ScaleType::kE4M3),
+          "E4M3 scales go with NVFP4 weights");
+  const bool is_integer = format.code == Code::kInt4 || format.code == Code::kInt8;
+  require(!format.reordered || (is_integer && format.group_rows == 1 && format.group_columns > 0),
+          "only INT4 and INT8 weights with groups within a row can be reordered");
+  if (!format.has_offsets()) return;
+  require(format.code >= Code::kInt4 && (format.scale_type == ScaleType::kF16 || factor_size(format.scale_type) > 0),
+          "these weights cannot have this type of scale");
+  require((format.group_columns == 16 || format.group_columns == 32) && !format.zero_points && !format.reordered,
+          "these weights need groups of 16 or 32 adjacent columns, without zero points");
 }
 
 void require_valid(Runtime::Lease& lease, const std::string& name, const Format& format, const CodedMatrix& matrix,
@@ -87,12 +99,33 @@ void require_valid(Runtime::Lease& lease, const std::string& name, const Format&
   } else {
     require(!matrix.zero_points, name, " has zero points, but this layer's format has none");
   }
+  if (const Index size = factor_size(format.scale_type); size > 0) {
+    const bool for_row = format.scale_type == ScaleType::kE4M3;
+    const Index bytes = (for_row ? 1 : ceil_div(in, kFactorColumns)) * size;
+    const ScaleType type = for_row ? ScaleType::kF32 : ScaleType::kF16;
+    require_bytes("the factors of " + name, matrix.factors, out, bytes);
+    require(!any_row(matrix.factors, [&](auto* row) { return any_scale_too_large(type, row, bytes / size_of(type)); }),
+            name, " has a scale that is not finite, or is above 1e30");
+  } else {
+    require(!matrix.factors, name, " has factors, but this layer's scales take none");
+  }
+  if (format.reordered) {
+    require(static_cast<bool>(matrix.column_groups), "the column groups of ", name, " are missing");
+    require_dense("the column groups of " + name, matrix.column_groups, DType::kI64, {in});
+    const auto* groups = static_cast<const std::int64_t*>(matrix.column_groups.data);
+    require(std::all_of(groups, groups + in, [&](Index group) { return group >= 0 && group < sizes.column_groups; }),
+            name, " has a column outside its ", sizes.column_groups, " groups");
+  } else {
+    require(!matrix.column_groups, name, " has reordered groups, but this layer's format has none");
+  }
 }
 
 Quantised quantise(Runtime::Lease& lease, const Kernels& kernels, const std::string& name, const Format& format,
                    const View& matrix) {
   require(format.scale_type == ScaleType::kE8M0 ? format.code == Code::kFp4 : format.scale_type != ScaleType::kF16,
           name, " must come as codes: this layer's type of scale is only ever read from checkpoints");
+  require(!format.has_offsets() && !format.reordered, name,
+          " must come as codes: nothing quantises to this layer's format");
   const Index out = matrix.shape[0];
   const Index in = matrix.shape[1];
   Rows source = matrix.rows();

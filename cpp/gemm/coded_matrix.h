@@ -11,10 +11,18 @@ namespace kt {
 
 // Each view is a matrix of bytes, with a unit stride along its rows.
 struct CodedMatrix {
-  View codes;          // [out, in x bits / 8], rounded up; the low nibble comes first
-  View scales;         // [row groups, column groups x the size of a scale]
-  View zero_points{};  // [out, column groups], if the format has them
+  View codes;            // [out, code_bytes]; the low nibble comes first
+  View scales;           // [row groups, column groups x the size of a scale]
+  View zero_points{};    // [out, column groups], if the format has them
+  View factors{};        // [out, spans x factor_size], if the scales have them
+  View column_groups{};  // of a reordered format; not bytes, but int64 [in]
 };
+
+// Of a row. Codes that are cut into planes come a block's width at a time, as that row's words of the packed block.
+inline Index code_bytes(Code code, Index in) {
+  const Index bits = bits_of(code);
+  return ceil_div((bits % 4 == 0 ? in : round_up(in, kPanel)) * bits, 8);
+}
 
 // Throws unless the kernels can decode the format.
 void require_supported(const Format& format);

@@ -17,10 +17,13 @@ void prefetch_scales(const CodedBlocks& coded) {
   const Index count = coded.blocks.count;
   if (coded.code == Code::kBf16) return;
   const bool along_row = records.column_step > 0;
-  const std::byte* const first = records.at(0);
-  const std::byte* const end = records.at((along_row ? count : 1) * kPanel - 1) + records.bytes;
-  for (Index row = 0; row < (along_row ? 1 : count); ++row) {
-    prefetch_bytes(first + row * records.byte_step, end + row * records.byte_step);
+  const Index first = records.first_column / records.group_columns;
+  const Index last = (records.first_column + (along_row ? count : 1) * kPanel - 1) / records.group_columns;
+  for (Index block = 0; records.column_groups == nullptr && block < (along_row ? 1 : count); ++block) {
+    const std::byte* const row = records.first + block * records.byte_step;
+    prefetch_bytes(row + first * records.bytes, row + (last + 1) * records.bytes);
+    if (const Index size = factor_size(records.type); size > 0)
+      prefetch_bytes(records.factors(row, first), records.factors(row, last) + kPanel * size);
   }
 }
 

@@ -1,5 +1,7 @@
 #include "gemm/matrix.h"
 
+#include <bit>
+
 #include "base/pages.h"
 
 namespace kt {
@@ -27,6 +29,12 @@ Matrix Matrix::slice(Range out_blocks, Range in_blocks) const {
   part.in_blocks_ = in_blocks;
   if (format_.code != Code::kBf16) {
     part.groups_ = {in_blocks.begin * kPanel / group_columns(), ceil_div(in_blocks.end * kPanel, group_columns())};
+  }
+  if (format_.reordered) part.groups_ = {0, ceil_div(in_, group_columns())};
+  if (format_.scale_type == ScaleType::kE4M3) {
+    part.spans_ = {0, 1};
+  } else if (factor_size(format_.scale_type) > 0) {
+    part.spans_ = {in_blocks.begin * kPanel / kFactorColumns, ceil_div(in_blocks.end * kPanel, kFactorColumns)};
   }
   return part;
 }
@@ -61,21 +69,32 @@ CodedBlocks Matrix::blocks(Direction direction, Index panel, Range depth) const 
                       .bytes = block_bytes(),
                       .count = depth.size() / kPanel};
   if (format_.code == Code::kBf16) return {blocks};
-  const Records records{.first = record(out_block, groups_.begin),
-                        .bytes = record_bytes_,
-                        .type = format_.scale_type,
-                        .per_row = has_scale_per_row(),
-                        .zero_points = format_.zero_points,
-                        .group_columns = group_columns(),
-                        .first_column = in_block * kPanel - groups_.begin * group_columns(),
-                        .column_step = forward ? kPanel : 0,
-                        .byte_step = forward ? 0 : groups_.size() * record_bytes_};
+  Records records{.first = record(out_block, groups_.begin),
+                  .bytes = record_bytes_,
+                  .type = format_.scale_type,
+                  .per_row = has_scale_per_row(),
+                  .zero_points = format_.zero_points,
+                  .group_columns = group_columns(),
+                  .first_column = in_block * kPanel - groups_.begin * group_columns(),
+                  .column_step = forward ? kPanel : 0,
+                  .byte_step = forward ? 0 : record_row_bytes()};
+  if (format_.reordered) records.column_groups = column_groups();
+  if (format_.has_offsets()) {
+    constexpr int kWholeRow = 31;
+    const bool is_centred = format_.code < Code::kIq4 && !is_pair(format_.scale_type);
+    const int shift = std::countr_zero(std::size_t{kFactorColumns}) - std::countr_zero<std::size_t>(group_columns());
+    records.offsets = true;
+    records.middle = is_centred ? 1 << (bits_of(format_.code) - 1) : 0;
+    records.span_shift = format_.scale_type == ScaleType::kE4M3 ? kWholeRow : shift;
+    records.first_group = groups_.begin & ((1 << shift) - 1);
+    records.to_factors = groups_.size() * record_bytes_;
+  }
   return {blocks, format_.code, records};
 }
 
 Index Matrix::bytes() const {
-  return round_up(out_blocks_.size() * (in_blocks_.size() * block_bytes() + groups_.size() * record_bytes_),
-                  kCacheLine);
+  const Index order = format_.reordered ? round_up(in_, kPanel) * Index{sizeof(std::uint16_t)} : 0;
+  return round_up(out_blocks_.size() * (in_blocks_.size() * block_bytes() + record_row_bytes()) + order, kCacheLine);
 }
 
 std::byte* Matrix::block(Index out_block, Index in_block) const {
@@ -84,8 +103,16 @@ std::byte* Matrix::block(Index out_block, Index in_block) const {
 }
 
 std::byte* Matrix::record(Index out_block, Index group) const {
-  return block(out_blocks_.end, in_blocks_.begin) +
-         ((out_block - out_blocks_.begin) * groups_.size() + group - groups_.begin) * record_bytes_;
+  return block(out_blocks_.end, in_blocks_.begin) + (out_block - out_blocks_.begin) * record_row_bytes() +
+         (group - groups_.begin) * record_bytes_;
+}
+
+std::byte* Matrix::factors(Index out_block, Index span) const {
+  return record(out_block, groups_.end) + (span - spans_.begin) * kPanel * factor_size(format_.scale_type);
+}
+
+std::uint16_t* Matrix::column_groups() const {
+  return reinterpret_cast<std::uint16_t*>(record(out_blocks_.end, groups_.begin));
 }
 
 }  // namespace kt

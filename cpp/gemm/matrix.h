@@ -19,7 +19,8 @@ struct Submatrix {
 // A view of an [out, in] matrix in any format, or of a slice of its blocks.
 //
 // A plain one is the caller's rows, BF16 or FP32. A packed one is padded with zeros to blocks of kPanel x kPanel, and
-// holds its blocks, [out block][in block], then their scales, [out block][group]. A BF16 block is [in / 2][out][2].
+// holds its blocks, [out block][in block], then for each out block the records of its groups and the factors of their
+// spans, then the group of each column if it is reordered. A BF16 block is [in / 2][out][2].
 // Blocks and groups are numbered by their place in the whole matrix, since a slice can cut a group.
 class Matrix {
  public:
@@ -56,12 +57,18 @@ class Matrix {
   bool has_scale_per_row() const { return format_.group_rows % kPanel != 0; }
   Index record_bytes() const { return record_bytes_; }
   std::byte* record(Index out_block, Index group) const;
+  Range spans() const { return spans_; }
+  std::byte* factors(Index out_block, Index span) const;
+  std::uint16_t* column_groups() const;
 
  private:
   Matrix(Index out, Index in)
       : out_(out), in_(in), out_blocks_{0, ceil_div(out, kPanel)}, in_blocks_{0, ceil_div(in, kPanel)} {}
 
   Index group_columns() const { return format_.group_columns > 0 ? format_.group_columns : round_up(in_, kPanel); }
+  Index record_row_bytes() const {
+    return groups_.size() * record_bytes_ + spans_.size() * kPanel * factor_size(format_.scale_type);
+  }
 
   Rows rows_;  // only `data`, if packed
   bool plain_ = false;
@@ -71,6 +78,7 @@ class Matrix {
   Range out_blocks_;
   Range in_blocks_;
   Range groups_;
+  Range spans_;
   Index record_bytes_ = 0;
 };
 

@@ -36,13 +36,15 @@ bool suits_pipeline(const Product& product, const Term& term) {
   constexpr Index kLeastRows = 8;
   const bool sums_alone =
       term.direction == Direction::kForward || (term.bias == nullptr && term.mask.row_keys == nullptr);
-  return product.all_rows >= kLeastRows && sums_alone && term.b.format().group_columns % kPipelinedGroupMultiple == 0;
+  const Format& format = term.b.format();
+  const bool has_whole_bands = format.group_columns % kPipelinedGroupMultiple == 0 && !format.reordered;
+  return product.all_rows >= kLeastRows && sums_alone && has_whole_bands;
 }
 
 Method method_for(const Kernels& kernels, const Product& product, const Term& term) {
   const bool forward = term.direction == Direction::kForward;
   const bool coded = term.b.format().code != Code::kBf16;
-  if (coded && forward && product.all_rows <= kFewRows) return Method::kInRegisters;
+  if (coded && forward && product.all_rows <= kFewRows && !term.b.format().reordered) return Method::kInRegisters;
   if (kernels.int16 != nullptr && suits_int16(product, term)) return Method::kInt16;
   if (term.b.is_plain()) return Method::kPacked;
   if (!coded && forward) return Method::kInPlace;

@@ -52,6 +52,25 @@ void store_scales(const Matrix& matrix, Index out_block, const CodedMatrix& sour
   }
 }
 
+void store_factors(const Matrix& matrix, Index out_block, const View& factors) {
+  const ScaleType type = matrix.format().scale_type;
+  const Range rows{out_block * kPanel, lesser((out_block + 1) * kPanel, matrix.out())};
+  const Index kinds = is_pair(type) ? 2 : 1;
+  const Index size = factor_size(type) / kinds;
+  for (Index span = matrix.spans().begin; span < matrix.spans().end; ++span) {
+    std::byte* const to = matrix.factors(out_block, span);
+    std::memset(to, 0, kPanel * factor_size(type));
+    for (Index kind = 0; kind < kinds; ++kind)
+      (size == 2 ? gather<2> : gather<4>)(factors, span * kinds + kind, rows, 1, to + kind * kPanel * size);
+  }
+}
+
+void store_column_groups(const Matrix& matrix, const View& groups) {
+  const auto* from = static_cast<const std::int64_t*>(groups.data);
+  for (Index column = 0; column < round_up(matrix.in(), kPanel); ++column)
+    matrix.column_groups()[column] = column < matrix.in() ? from[column] : 0;
+}
+
 }  // namespace
 
 // The weights are checked as packed, while they are in cache.
@@ -100,6 +119,9 @@ void store_codes(const Kernels& kernels, const Matrix& matrix, Index out_block, 
     if (bits_of(code) == 4) regroup_nibbles(codes, padded * kPanel);
   }
   store_scales(matrix, out_block, source);
+  store_factors(matrix, out_block, source.factors);
+  if (matrix.format().reordered && out_block == matrix.out_blocks().begin)
+    store_column_groups(matrix, source.column_groups);
 }
 
 void load_weights(const Kernels& kernels, const Matrix& matrix, Index out_block, Rows target) {

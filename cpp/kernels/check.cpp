@@ -124,7 +124,8 @@ constexpr Index kGroupColumns = 32;
 constexpr Format kFormats[] = {
     {Code::kFp8, ScaleType::kF32, kPanel, kGroupColumns}, {Code::kFp8, ScaleType::kBf16, 1, kGroupColumns},
     {Code::kInt8, ScaleType::kF16, 1, kGroupColumns},     {Code::kInt4, ScaleType::kBf16, 1, kGroupColumns, true},
-    {Code::kFp4, ScaleType::kE8M0, 1, kGroupColumns},
+    {Code::kFp4, ScaleType::kE8M0, 1, kGroupColumns},     {Code::kInt5, ScaleType::kF16, 1, kGroupColumns},
+    {Code::kIq4, ScaleType::kF16, 1, kGroupColumns},
 };
 
 CodedBlocks coded_block(Bench& bench, const Format& format) {
@@ -140,7 +141,9 @@ CodedBlocks coded_block(Bench& bench, const Format& format) {
            .per_row = format.group_rows == 1,
            .zero_points = format.zero_points,
            .group_columns = kGroupColumns,
-           .column_step = kPanel}};
+           .column_step = kPanel,
+           .offsets = format.has_offsets(),
+           .middle = 16}};
 }
 
 // Calls `body(weights, transposed)` for each kind of block that has to be packed.
@@ -208,6 +211,7 @@ void try_multiply_codes(Bench& bench) {
 void try_quantise(Bench& bench) {
   constexpr Index kColumns = 56;
   for (const Format& coded : kFormats) {
+    if (coded.has_offsets()) continue;
     const Format format{coded.code, ScaleType::kBf16, 1, kColumns, coded.zero_points};
     // These extremes make INT4's scale one, so that a fused multiply-add cannot move a tie.
     const Rows source = bench.matrix(DType::kF32, 1, kColumns);

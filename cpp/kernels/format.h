@@ -1,4 +1,4 @@
-// Quantised weights, as the kernels see them. A weight is (code - zero point) x scale, rounded to BF16.
+// Quantised weights, as the kernels see them. A weight is (code - zero point) x scale - offset, rounded to BF16.
 #pragma once
 
 #include <cstdint>
@@ -14,18 +14,52 @@ enum class Code : std::uint8_t {
   kInt8,
   kInt4,  // unsigned; the zero point is 8 unless the format stores one
   kFp4,   // E2M1
+  // Unsigned. The zero point is the middle of the range, or zero where the scales come with offsets.
+  kInt2,
+  kInt3,
+  kInt5,
+  kInt6,
+  kIq4,    // one of the sixteen values of GGUF's IQ4 types
+  kNvFp4,  // E2M1, whose scales are not powers of two
 };
 
-enum class ScaleType : std::uint8_t { kF32, kBf16, kF16, kE8M0 };
+inline constexpr int kCodeCount = static_cast<int>(Code::kNvFp4) + 1;
+
+enum class ScaleType : std::uint8_t {
+  kF32,
+  kBf16,
+  kF16,
+  kE8M0,
+  // These are multiplied by a factor: in FP16 for each kFactorColumns columns of a row...
+  kI8,
+  kU8Pair,  // a scale and then an offset, each with a factor of its own
+  kU4Pair,  // the same in one byte
+  kE4M3,    // ...or in FP32 for the whole row
+};
+
+inline constexpr Index kFactorColumns = 256;
 
 KT_INLINE constexpr Index bits_of(Code code) {
   if (code == Code::kBf16) return 16;
+  if (code == Code::kInt2 || code == Code::kInt3) return code == Code::kInt2 ? 2 : 3;
+  if (code == Code::kInt5 || code == Code::kInt6) return code == Code::kInt5 ? 5 : 6;
   return code == Code::kFp8 || code == Code::kInt8 ? 8 : 4;
 }
 
+// Those in the first plane, of a code with fewer than eight: see CodedBlocks.
+KT_INLINE constexpr Index low_bits_of(Code code) { return bits_of(code) < 4 ? 2 : 4; }
+
 KT_INLINE constexpr Index size_of(ScaleType type) {
   if (type == ScaleType::kF32) return 4;
-  return type == ScaleType::kE8M0 ? 1 : 2;
+  return type == ScaleType::kBf16 || type == ScaleType::kF16 || type == ScaleType::kU8Pair ? 2 : 1;
+}
+
+KT_INLINE constexpr bool is_pair(ScaleType type) { return type == ScaleType::kU8Pair || type == ScaleType::kU4Pair; }
+
+// The bytes of the factors that some scales share.
+KT_INLINE constexpr Index factor_size(ScaleType type) {
+  if (type == ScaleType::kI8) return 2;
+  return type > ScaleType::kI8 ? 4 : 0;
 }
 
 // A 32-bit word of codes never spans two groups.
@@ -43,12 +77,17 @@ struct Format {
   Index group_rows = 1;
   Index group_columns = 0;   // a multiple of kGroupMultiple, or zero for a whole row
   bool zero_points = false;  // one with each scale; kInt4 only
+  bool reordered = false;    // each matrix says which group each column belongs to; kInt4 and kInt8 only
+
+  // Whether the decoders take a weight as value x scale - offset. The zero point is then part of the offset.
+  KT_INLINE constexpr bool has_offsets() const { return code > Code::kFp4 || factor_size(scale_type) > 0; }
 
   KT_INLINE bool operator==(const Format&) const = default;
 };
 
 // What a block needs for one group of its columns: one scale, or one for each of its rows, then as many bytes of zero
-// points if there are any. The records of a row of blocks follow each other.
+// points if there are any. The records of a row of blocks follow each other, and then come its factors, if any: for
+// each span of groups, those of every row's scales, then those of its offsets.
 struct Records {
   const std::byte* first = nullptr;
   Index bytes = 0;  // of each
@@ -60,6 +99,13 @@ struct Records {
   // From one block to the next.
   Index column_step = 0;
   Index byte_step = 0;
+  const std::uint16_t* column_groups = nullptr;  // of a reordered format; `first_column` counts from its start
+  // The rest is for formats with offsets.
+  bool offsets = false;
+  std::uint8_t middle = 0;       // the zero point
+  std::uint8_t span_shift = 0;   // a span has this power of two of groups
+  std::uint8_t first_group = 0;  // the first record's place in its span
+  std::uint32_t to_factors = 0;  // bytes from `first`
 
   KT_INLINE Records from(Index block) const {
     Records rest = *this;
@@ -68,12 +114,17 @@ struct Records {
     return rest;
   }
 
-  // The record that holds `column` of the first block.
-  KT_INLINE const std::byte* at(Index column) const { return first + (first_column + column) / group_columns * bytes; }
+  // Of record number `group`, in the row of records that begins at `row`.
+  KT_INLINE const std::byte* factors(const std::byte* row, Index group) const {
+    constexpr Index kRows = 64;
+    return row + to_factors + ((first_group + group) >> span_shift) * kRows * factor_size(type);
+  }
 };
 
 // A block of codes is [in / n][out] words, each with n codes of one row, the first in the lowest bits. Then:
 // - in 4 bits, the low nibbles of a word hold its first four codes, and the high nibbles the rest;
+// - codes of 2, 3, 5 or 6 bits are cut into planes: first their low 2 or 4 bits, then any others. As with nibbles, each
+//   four inputs take the same bits of a word's four bytes, and the next four the bits above;
 // - in FP8, every four neighbouring words are regrouped: their first pairs of codes come first, then their second.
 struct CodedBlocks {
   Blocks blocks;

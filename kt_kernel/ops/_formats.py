@@ -1,4 +1,4 @@
-"""How frozen weights are stored. A quantised weight is (code - zero point) x scale, rounded to BF16."""
+"""How frozen weights are stored. A quantised weight is (code - zero point) x scale - offset, rounded to BF16."""
 
 from dataclasses import astuple, dataclass
 
@@ -6,9 +6,17 @@ import torch
 
 from kt_kernel import _core
 
-_BITS = {"bf16": 16, "fp8": 8, "int8": 8, "int4": 4, "mxfp4": 4}
-# E8M0 is a bare exponent, which checkpoints hold as a byte.
-SCALE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "e8m0": torch.uint8}
+_BITS = {
+    "bf16": 16, "fp8": 8, "int8": 8, "int6": 6, "int5": 5, "int4": 4, "int3": 3, "int2": 2,
+    "mxfp4": 4, "nvfp4": 4, "iq4": 4,
+}  # fmt: skip
+# E8M0 is a bare exponent, which checkpoints hold as a byte. A pair is a scale and an offset.
+SCALE_DTYPES = {
+    "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "e8m0": torch.uint8,
+    "int8": torch.int8, "uint8_pair": torch.int16, "uint4_pair": torch.uint8, "e4m3": torch.float8_e4m3fn,
+}  # fmt: skip
+# Small scales are multiplied by factors: so many bytes of them for so many columns of a row, or for all.
+_FACTORS = {"int8": (2, 256), "uint8_pair": (4, 256), "uint4_pair": (4, 256), "e4m3": (4, 0)}
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,7 @@ class WeightFormat:
     group_rows: int = 1
     group_columns: int = 0
     zero_points: bool = False
+    reordered: bool = False  # each matrix says which group each of its columns belongs to
 
     def __post_init__(self) -> None:
         self.for_core()
@@ -43,10 +52,12 @@ class WeightFormat:
         return -(-outputs // self.group_rows), -(-inputs // (self.group_columns or inputs))
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        """Of the codes, scales and zero points, without padding."""
+        """Of the codes and all that goes with them, without padding."""
         rows, columns = self.groups(outputs, inputs)
         per_group = SCALE_DTYPES[self.scale_type].itemsize + self.zero_points if self.quantised else 0
-        return outputs * inputs * self.bits // 8 + rows * columns * per_group
+        factor_bytes, span = _FACTORS.get(self.scale_type, (0, 0))
+        factors = outputs * -(-inputs // (span or inputs)) * factor_bytes
+        return outputs * inputs * self.bits // 8 + rows * columns * per_group + factors + 2 * inputs * self.reordered
 
     def expert_bytes(self, hidden_size: int, intermediate_size: int, has_gate: bool = True) -> int:
         inward = self.matrix_bytes(intermediate_size, hidden_size)
@@ -55,7 +66,7 @@ class WeightFormat:
     def __str__(self) -> str:
         if not self.quantised:
             return self.name
-        group = f"{self.group_rows} x {self.group_columns or 'all'}"
+        group = f"{self.group_rows} x {self.group_columns or 'all'}{', reordered' * self.reordered}"
         return f"{self.name} ({self.scale_type} scales{' and zero points' * self.zero_points} per {group})"
 
 
@@ -87,6 +98,11 @@ class MixedFormat:
 
 
 LayerFormat = WeightFormat | MixedFormat
+
+
+def layer_format(gate: WeightFormat, up: WeightFormat, down: WeightFormat) -> LayerFormat:
+    return up if gate == up == down else MixedFormat(gate, up, down)
+
 
 # What each name means when float weights are quantised to it.
 FORMATS = {

@@ -155,16 +155,26 @@ class PackedExperts:
         codes: torch.Tensor,
         scales: torch.Tensor,
         zero_points: torch.Tensor | None = None,
+        *,
+        factors: torch.Tensor | None = None,
+        column_groups: torch.Tensor | None = None,
     ) -> None:
         """Pack a quantised matrix as it is.
 
         `codes` are the bytes of each row, the low nibble first; an INT4 code is its value plus the zero point, or plus
-        8. `scales` and the uint8 `zero_points` have one element for each group.
+        8. `scales` and the uint8 `zero_points` have one element for each group. NVFP4's scales are multiplied by
+        `factors`, one for the matrix or for each row. A reordered format needs the group of each column.
         """
         if scales.dtype != (dtype := SCALE_DTYPES[self.weight_format.of(projection).scale_type]):
             raise TypeError(f"the scales of the {projection} weight must be {dtype}, not {scales.dtype}")
-        parts = (None if part is None else _as_bytes(part) for part in (codes, scales, zero_points))
-        self.core.store_codes(expert, projection, *map(share, parts))
+        factors = None if factors is None else factors.float().reshape(-1, 1).expand(len(codes), 1).clone()
+        parts = (None if part is None else _as_bytes(part) for part in (codes, scales, zero_points, factors))
+        groups = None if column_groups is None else column_groups.long().contiguous()
+        self.core.store_codes(expert, projection, *map(share, (*parts, groups)))
+
+    def store_gguf(self, expert: int, projection: Projection, rows: torch.Tensor) -> None:
+        """Pack `[out, bytes]` of a GGUF tensor as they are. The format must be that of its type."""
+        self.core.store_gguf(expert, projection, share(rows))
 
     def store_bias(self, expert: int, projection: Projection, bias: torch.Tensor) -> None:
         self.core.store_bias(expert, projection, share(as_core_float(f"the {projection} bias", bias)))

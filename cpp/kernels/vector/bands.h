@@ -15,6 +15,7 @@ namespace {
 
 constexpr Index kBandColumns = kPanel / kBands;
 static_assert(kBandColumns == kPipelinedGroupMultiple);
+constexpr std::size_t kMaxBands = kMaxPipelinedStep / kBandColumns;
 
 template <int N>
 class TransposingPacker {
@@ -63,7 +64,31 @@ KT_INLINE TwoQuads read_two_quads(const std::uint32_t* words) {
   return {shuffle<PickQuads<Twice, 0>>(lower, upper), shuffle<PickQuads<Twice, 1>>(lower, upper)};
 }
 
-// For groups that are whole bands.
+// Calls `body(band, record)` for each band of some blocks, whose groups must be whole bands.
+template <bool Transposed>
+KT_INLINE void for_each_band(const CodedBlocks& weights, const auto& body) {
+  if (weights.blocks.count == 0) return;
+  const Records& records = weights.records;
+  const Index first_group = records.first_column / records.group_columns;
+  RecordPlace record;
+  Index left = 0;
+  for (Index band = 0; band < kBands * weights.blocks.count; ++band, left -= kBandColumns) {
+    if (band == 0 || (Transposed && band % kBands == 0)) {
+      record = {records.first + band / kBands * records.byte_step, first_group};
+      left = (first_group + 1) * records.group_columns - records.first_column;
+    } else if (left == 0) {
+      ++record.group;
+      left = records.group_columns;
+    }
+    body(band, record);
+  }
+}
+
+template <bool Transposed>
+KT_INLINE Bf16* first_tile_of(Bf16* panel, std::size_t band) {
+  return panel + band / kBands * kBlockElements + band % kBands * (Transposed ? kLineElements : kBandElements);
+}
+
 template <int N, class Decoder, bool Transposed>
 class DecodingPacker {
  public:
@@ -74,23 +99,15 @@ class DecodingPacker {
     panel_ = panel;
     const Records& records = weights_.records;
     const std::size_t capacity = kBands * weights.blocks.count > 8 ? kMaxBands : 8;
-    const std::byte* record = nullptr;
-    Index left = 0;
-    for (Index band = 0; band < kBands * weights.blocks.count; ++band, left -= kBandColumns) {
-      if (band == 0 || (Transposed && band % kBands == 0)) {
-        record = records.at(0) + band / kBands * records.byte_step;
-        left = records.group_columns - records.first_column % records.group_columns;
-      } else if (left == 0) {
-        record += records.bytes;
-        left = records.group_columns;
-      }
+    for_each_band<Transposed>(weights_, [&](Index band, RecordPlace place) KT_LAMBDA {
+      const std::byte* const record = place.address(records);
       if (record != loaded_ || slot_ >= capacity) {
         slot_ = (slot_ + 1) & (capacity - 1);
         load_group<N, true>(records, loaded_ = record, Decoder::kUnit, groups_[slot_]);
         if (std::is_same_v<Decoder, Int4Decoder<N>> && !records.zero_points) groups_[slot_].set_default_zero_points();
       }
       group_of_band_[band] = &groups_[slot_];
-    }
+    });
   }
 
   KT_INLINE void with_band(std::size_t band, const auto& body) const {
@@ -98,7 +115,7 @@ class DecodingPacker {
     const Blocks& blocks = weights_.blocks;
     const std::uint32_t* words = reinterpret_cast<const std::uint32_t*>(blocks.first + band / kBands * blocks.stride) +
                                  band % kBands * kBandColumns / (2 * kPairs) * kPanel;
-    Bf16* to = panel_ + band / kBands * kBlockElements + band % kBands * (Transposed ? kLineElements : kBandElements);
+    Bf16* to = first_tile_of<Transposed>(panel_, band);
     const Group& group = *group_of_band_[band];
     const float* scales = group.scales;
     with_scaling<N, Bf16, Decoder>(weights_.records, group, [&](const auto& to_pairs) KT_LAMBDA {
@@ -133,7 +150,6 @@ class DecodingPacker {
 
  private:
   static_assert(N == kWordsInLine);
-  static constexpr std::size_t kMaxBands = kMaxPipelinedStep / kBandColumns;
 
   Group groups_[kMaxBands];
   const Group* group_of_band_[kMaxBands];
@@ -141,6 +157,71 @@ class DecodingPacker {
   Bf16* panel_ = nullptr;
   const std::byte* loaded_ = nullptr;
   std::size_t slot_ = 0;
+};
+
+// These formats have many small scales. A band converts its own as it begins, which the products hide, into one group,
+// which stays in L1.
+template <int N, class Decoder, bool Transposed>
+  requires kDecodesPlanes<Decoder>
+class DecodingPacker<N, Decoder, Transposed> {
+ public:
+  static constexpr Index kLines = 4 / Decoder::kPairs;
+
+  KT_INLINE void select(const CodedBlocks& weights, Bf16* panel) {
+    weights_ = weights;
+    panel_ = panel;
+    const Records& records = weights_.records;
+    RecordPlace last;
+    for_each_band<Transposed>(weights_, [&](Index band, RecordPlace place) KT_LAMBDA {
+      sources_[band] = {place == last ? nullptr : place.address(records), records.factors(place.row, place.group)};
+      last = place;
+    });
+  }
+
+  KT_INLINE void with_band(std::size_t band, const auto& body) const {
+    const Blocks& blocks = weights_.blocks;
+    const auto* words = reinterpret_cast<const std::uint32_t*>(blocks.first + band / kBands * blocks.stride);
+    const Line* line = lines_of(weights_.code) + band % kBands * (kBandColumns / kLineInputs);
+    if (const Source& source = sources_[band]; source.record != nullptr)
+      load_group_with_offsets<N>(weights_.records, source.record, source.factors, Decoder::kUnit, group_);
+    const float* scales = group_.scales;
+    Bf16* to = first_tile_of<Transposed>(panel_, band);
+    body([&]() KT_LAMBDA {
+      if constexpr (Transposed) {
+        transpose_lines<N, Decoder>(words, line, scales, to);
+        transpose_lines<N, Decoder>(words + 4, line, scales + 4, to + 4 * kPanel);
+        words += 8;
+        scales += 8;
+        to += 8 * kPanel;
+      } else {
+        decode_line<N, Decoder>(words, *line, scales, to);
+        words += N;
+        scales += N;
+        to += 2 * N;
+        if (reinterpret_cast<std::uintptr_t>(scales) % sizeof(Group::scales) == 0) {
+          words -= kPanel;
+          scales -= kPanel;
+          to += 3 * kPanelRow;
+          ++line;
+        }
+      }
+      opaque(words);
+      opaque(scales);
+      opaque(to);
+      opaque(line);
+    });
+  }
+
+ private:
+  struct Source {
+    const std::byte* record;  // null if it is that of the band before
+    const std::byte* factors;
+  };
+
+  mutable Group group_;
+  Source sources_[kMaxBands];
+  CodedBlocks weights_;
+  Bf16* panel_ = nullptr;
 };
 
 }  // namespace

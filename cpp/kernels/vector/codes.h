@@ -104,22 +104,23 @@ KT_INLINE Words<N> repeat_quad(const std::uint32_t* words) {
   return broadcast<N>(read<Words<4>>(words));
 }
 
-// A quad for every four lanes, from successive lines of a block. With `Twice`, each line gives its quad two times.
+// A quad for every four lanes, from successive lines of a block. With `Twice`, each line gives its quad two times, and
+// the second line may be any other.
 template <int N, bool Twice>
-KT_INLINE Words<N> read_quads(const std::uint32_t* words) {
+KT_INLINE Words<N> read_quads(const std::uint32_t* words, Index line = kPanel) {
 #ifdef __AVX512F__
   // Quads that join as they are loaded leave the shuffle unit free.
   if constexpr (N == 16) {
     auto quads = bits<__m512i>(repeat_quad<N>(words));
     KT_UNROLL
     for (int i = 1; i < (Twice ? 2 : 4); ++i) {
-      quads = _mm512_mask_broadcast_i32x4(quads, Twice ? 0xff00 : 0xf << 4 * i, read<__m128i>(words + i * kPanel));
+      quads = _mm512_mask_broadcast_i32x4(quads, Twice ? 0xff00 : 0xf << 4 * i, read<__m128i>(words + i * line));
     }
     return bits<Words<N>>(quads);
   }
 #endif
   if constexpr (N == 16) {
-    const Words<8> upper = read_quads<8, Twice>(words + (Twice ? 1 : 2) * kPanel);
+    const Words<8> upper = read_quads<8, Twice>(words + (Twice ? 1 : 2) * line);
     return __builtin_shufflevector(read_quads<8, Twice>(words), upper, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14,
                                    15);
   } else if constexpr (Twice) {
@@ -194,6 +195,8 @@ struct Int4Decoder : Nibbles<N> {
 };
 
 // Doubled, the values are integers.
+constexpr std::int8_t kDoubledFp4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
 template <int N>
 struct Fp4Decoder : Nibbles<N> {
   static constexpr float kUnit = 0x1p-25F;
@@ -201,8 +204,7 @@ struct Fp4Decoder : Nibbles<N> {
 
   KT_INLINE static Bytes<N> doubled(Bytes<N> codes) {
     if constexpr (kHasLookup<N>) {
-      using Table = VectorOf<std::int8_t, 16>::Type;
-      return lookup<N>(repeat<N>(Table{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}), codes);
+      return lookup<N>(repeat<N>(read<Words<4>>(kDoubledFp4)), codes);
     } else {
       Bytes<N> value = codes & 7;
       value = value > 4 ? value + value - 4 : value;

@@ -2,72 +2,12 @@
 #pragma once
 
 #include "base/pages.h"
-#include "kernels/vector/groups.h"
+#include "kernels/vector/decode_planes.h"
+#include "kernels/vector/decode_reordered.h"
 #include "kernels/vector/transpose.h"
 
 namespace kt::vector {
 namespace {
-
-// values x scale in BF16's precision, ties to even, if the product is exact in FP32 and the scale has at most eight
-// bits. The product by 65535 has no room for a float's lower 16 bits, and the fused subtraction recovers the rest
-// exactly.
-template <int N>
-KT_INLINE Floats<N> rounded_product(Floats<N> values, const Scale<N>& scale) {
-  Floats<N> result = values * scale.rounding[0];
-  asm("vfmsub231ps %2, %1, %0" : "+v"(result) : "v"(values), "v"(scale.rounding[1]));
-  return result;
-}
-
-// The lower halves are left undefined, unless it rounds by multiplying.
-template <int N>
-KT_INLINE Words<N> round_upper_halves(Floats<N> values) {
-  if constexpr (kRoundsByMultiplying<N>) {
-    Scale<N> one{};
-    for (int i = 0; i < 2; ++i) one.rounding[i] += kRounding[i];
-    return bits<Words<N>>(rounded_product<N>(values, one));
-  } else {
-    const auto word = bits<Words<N>>(values);
-    return word + 0x7fff + (word >> 16 & 1);
-  }
-}
-
-template <int N>
-KT_INLINE Floats<N> rounded(Floats<N> values) {
-  return bits<Floats<N>>(round_upper_halves<N>(values) & (kRoundsByMultiplying<N> ? ~0U : 0xffff0000));
-}
-
-template <int N>
-struct OddFromSecond {
-  static constexpr int of(int lane) { return lane + (lane & 1) * 2 * N; }
-};
-
-template <int N>
-struct ZipShorts {
-  static constexpr int of(int lane) { return lane / 2 + (lane & 1) * N; }
-};
-
-// What `put` takes for a panel of T. `Exact` values are BF16 numbers already.
-template <int N, class T, bool Exact>
-KT_INLINE auto to_panel(Floats<N> even, Floats<N> odd) {
-  if constexpr (std::is_same_v<T, float>) {
-    if constexpr (Exact) return Pair<N>{even, odd};
-    return Pair<N>{rounded<N>(even), rounded<N>(odd)};
-  } else {
-#ifdef __AVX512BF16__
-    if constexpr (N == 16 && !Exact) {
-      const auto even_then_odd = bits<Shorts<2 * N>>(_mm512_cvtne2ps_pbh(odd, even));
-      return bits<Words<N>>(shuffle<ZipShorts<N>>(even_then_odd, even_then_odd));
-    }
-#endif
-    const Words<N> low = (Exact ? bits<Words<N>>(even) : round_upper_halves<N>(even)) >> 16;
-    const Words<N> high = Exact ? bits<Words<N>>(odd) : round_upper_halves<N>(odd);
-    if constexpr (kHasLookup<N>) {
-      return bits<Words<N>>(shuffle<OddFromSecond<N>>(bits<Shorts<2 * N>>(low), bits<Shorts<2 * N>>(high)));
-    } else {
-      return low | (high & 0xffff0000);
-    }
-  }
-}
 
 constexpr Index kWordsInLine = kCacheLine / sizeof(std::uint32_t);
 
@@ -205,10 +145,22 @@ template <int N, class Decoder, bool Transposed, class Sink>
   }
 }
 
+template <int N, bool Transposed, class Sink>
+KT_INLINE void decode_in_order(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
+  with_decoder<N>(coded, [&]<class Decoder>(Decoder*) KT_LAMBDA {
+    if constexpr (kDecodesPlanes<Decoder>) {
+      decode_planes<N, Decoder, Transposed>(coded, sink, prefetcher);
+    } else {
+      decode_blocks<N, Decoder, Transposed>(coded, sink, prefetcher);
+    }
+  });
+}
+
 template <int N, class Sink>
 void decode_into(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
-  with_decoder<N>(coded.code, [&]<class Decoder>(Decoder*)
-                                  KT_LAMBDA { decode_blocks<N, Decoder, false>(coded, sink, prefetcher); });
+  if (coded.records.column_groups == nullptr) return decode_in_order<N, false>(coded, sink, prefetcher);
+  if (coded.code == Code::kInt4) return decode_reordered<N, Int4Decoder<N>>(coded, sink, prefetcher);
+  decode_reordered<N, Int8Decoder<N>>(coded, sink, prefetcher);
 }
 
 // Codes are transposed almost for free as they are read, given a byte shuffle and groups that fill a cache line of the
@@ -216,10 +168,8 @@ void decode_into(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
 template <int N, class Sink>
 void decode_transposed_into(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
   if constexpr (kHasLookup<N>) {
-    if (coded.records.group_columns % kWordsInLine == 0) {
-      return with_decoder<N>(coded.code, [&]<class Decoder>(Decoder*)
-                                             KT_LAMBDA { decode_blocks<N, Decoder, true>(coded, sink, prefetcher); });
-    }
+    if (coded.records.group_columns % kWordsInLine == 0 && coded.records.column_groups == nullptr)
+      return decode_in_order<N, true>(coded, sink, prefetcher);
   }
   alignas(kCacheLine) Bf16 upright[kBlockElements];
   Prefetcher nothing;

@@ -23,6 +23,9 @@ KT_INLINE Floats<N> load_scales(ScaleType type, const std::byte* from) {
   if (type == ScaleType::kBf16) return load<N>(reinterpret_cast<const Bf16*>(from));
   if (type == ScaleType::kF32) return read<Floats<N>>(from);
   if (type == ScaleType::kE8M0) return bits<Floats<N>>(load_bytes<N>(from) << 23);
+#ifdef __AVX512F__
+  if constexpr (N == 16) return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
+#endif
   const Words<N> half = widen<N>(read<Shorts<N>>(from));
   const Words<N> magnitude = half & 0x7fff;
   const auto subnormal = bits<Words<N>>(to_floats<N>(magnitude) * 0x1p-24F);
@@ -47,6 +50,7 @@ struct alignas(kPanel * sizeof(float)) Group {
   float scales[kPanel];
   std::uint32_t zero_points[kPanel];
   float rounding[2][kPanel];  // the scales times kRounding, if a panel is wanted and kRoundsByMultiplying
+  float offsets[kPanel];
 
   KT_INLINE void set_default_zero_points() { __builtin_memset(zero_points, 8, sizeof(zero_points)); }
 
@@ -54,6 +58,7 @@ struct alignas(kPanel * sizeof(float)) Group {
     return reinterpret_cast<const std::uint32_t*>(scale + kPanel);
   }
   KT_INLINE static const float* rounding_of(const float* scale, int i) { return scale + (2 + i) * kPanel; }
+  KT_INLINE static const float* offset_of(const float* scale) { return scale + 4 * kPanel; }
 };
 
 constexpr float kRounding[2] = {65535, 65536};
@@ -78,6 +83,57 @@ struct Scale {
     return of(scale, [](const float* value) KT_LAMBDA { return splat<Floats<N>>(*value); });
   }
 };
+
+// A record, by its row of records and its place there.
+struct RecordPlace {
+  const std::byte* row = nullptr;
+  Index group = 0;
+
+  KT_INLINE bool operator==(const RecordPlace&) const = default;
+  KT_INLINE const std::byte* address(const Records& records) const { return row + group * records.bytes; }
+};
+
+template <int N>
+KT_INLINE void load_group_with_offsets(const Records& records, const std::byte* record, const std::byte* factors,
+                                       float unit, Group& group) {
+  const auto half = [](const std::byte* from, Index row)
+                        KT_LAMBDA { return load_scales<N>(ScaleType::kF16, from + 2 * row); };
+  const auto each = [&](const auto& scales_and_offsets) KT_LAMBDA {
+    for (Index row = 0; row < kPanel; row += N) {
+      const Pair<N> both = scales_and_offsets(row);
+      write(group.scales + row, both.even * unit);
+      write(group.offsets + row, both.odd);
+    }
+  };
+  const auto centred = [middle = static_cast<float>(records.middle)](Floats<N> scales)
+                           KT_LAMBDA { return Pair<N>{scales, scales * middle}; };
+  const auto paired = [&](Words<N> scales, Words<N> offsets, Index row) KT_LAMBDA {
+    return Pair<N>{to_floats<N>(scales) * half(factors, row), to_floats<N>(offsets) * half(factors, kPanel + row)};
+  };
+  if (records.type == ScaleType::kU8Pair) {
+    each([&](Index row) KT_LAMBDA {
+      const Words<N> both = widen<N>(read<Shorts<N>>(record + 2 * row));
+      return paired(both & 255, both >> 8, row);
+    });
+  } else if (records.type == ScaleType::kI8) {
+    each([&](Index row) KT_LAMBDA {
+      return centred(to_floats<N>((load_bytes<N>(record + row) ^ 128) - 128) * half(factors, row));
+    });
+  } else if (records.type == ScaleType::kU4Pair) {
+    each([&](Index row) KT_LAMBDA {
+      const Words<N> both = load_bytes<N>(record + row);
+      return paired(both & 15, both >> 4, row);
+    });
+  } else if (records.type == ScaleType::kE4M3) {
+    // FP4's values are doubled.
+    each([&](Index row) KT_LAMBDA {
+      return centred(Fp8Decoder<N>::top_byte(load_bytes<N>(record + row) << 24) * read<Floats<N>>(factors + 4 * row) *
+                     0.5F);
+    });
+  } else {
+    each([&](Index row) KT_LAMBDA { return centred(half(record, row)); });
+  }
+}
 
 template <int N, bool ForPanel>
 KT_INLINE void load_group(const Records& records, const std::byte* record, float unit, Group& group) {
@@ -105,9 +161,9 @@ class GroupWalk {
  public:
   KT_INLINE GroupWalk(const Records& records, float unit) : records_(records), unit_(unit) {
     group_.set_default_zero_points();
-    record_ = records.at(0);
+    record_ = {records.first, records.first_column / records.group_columns};
     left_ = first_left_ = records.group_columns - records.first_column % records.group_columns;
-    column_record_ = record_;
+    first_group_ = record_.group;
     load_record();
   }
 
@@ -123,24 +179,29 @@ class GroupWalk {
       step += depth;
       left_ -= depth;
       if (left_ > 0) continue;
-      record_ += records_.bytes;
+      ++record_.group;
       left_ = records_.group_columns;
     }
     if (records_.column_step > 0) return;
-    record_ = column_record_ += records_.byte_step;
+    record_ = {record_.row + records_.byte_step, first_group_};
     left_ = first_left_;
   }
 
  private:
-  [[gnu::noinline]] void load_record() { load_group<N, ForPanel>(records_, loaded_ = record_, unit_, group_); }
+  [[gnu::noinline]] void load_record() {
+    loaded_ = record_;
+    const std::byte* const record = record_.address(records_);
+    if (!records_.offsets) return load_group<N, ForPanel>(records_, record, unit_, group_);
+    load_group_with_offsets<N>(records_, record, records_.factors(record_.row, record_.group), unit_, group_);
+  }
 
   Group group_;
   Records records_;
   float unit_;
-  const std::byte* record_;
-  const std::byte* column_record_;  // the first of the current block, while walking down a column of blocks
-  const std::byte* loaded_ = nullptr;
-  Index left_;  // steps of the depth that `record_` still serves
+  RecordPlace record_;
+  RecordPlace loaded_;
+  Index first_group_;  // of every block, while walking down a column of blocks
+  Index left_;         // steps of the depth that `record_` still serves
   Index first_left_;
 };
 

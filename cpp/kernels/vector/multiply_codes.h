@@ -1,7 +1,7 @@
 // The product of very few rows, which decodes in registers.
 #pragma once
 
-#include "kernels/vector/groups.h"
+#include "kernels/vector/planes.h"
 
 namespace kt::vector {
 namespace {
@@ -42,6 +42,42 @@ KT_INLINE void multiply_stretch(const std::uint32_t* words, const Group& group, 
   }
 }
 
+// The same for a format with offsets, which are multiplied by the sum of the activations.
+template <int N, class Decoder, int R, int V, class Pacing>
+KT_INLINE void multiply_lines(const std::uint32_t* words, const Line* line, const Group& group, Index depth,
+                              const CodedProduct& product, const float* a, Index column, Pacing& pacer) {
+  Floats<N> sums[R][V] = {};
+  Floats<4> totals[R] = {};
+  _Pragma("GCC unroll 1") for (; depth > 0; depth -= kLineInputs, ++line) {
+    KT_UNROLL
+    for (int half = 0; half < 2; ++half, a += 4) {
+      KT_UNROLL
+      for (int r = 0; r < R; ++r) totals[r] += load<4>(a + r * product.a.stride);
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) {
+        if (half == 0 || Decoder::kPairs == 2) pacer.fetch();
+        const Int8Decoder<N> decoder = Decoder::upright(words + column + v * N, *line, half);
+        KT_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const Floats<N> values = signed_byte<N>(decoder.words, i);
+          KT_UNROLL
+          for (int r = 0; r < R; ++r) sums[r][v] += values * a[r * product.a.stride + i];
+        }
+      }
+    }
+  }
+  KT_UNROLL
+  for (int r = 0; r < R; ++r) {
+    float* const c = static_cast<float*>(product.c.data) + r * product.c.stride;
+    const float total = sum_lanes<4>(totals[r]);
+    KT_UNROLL
+    for (int v = 0; v < V; ++v) {
+      const Index at = column + v * N;
+      store(c + at, load<N>(c + at) + (sums[r][v] * load<N>(group.scales + at) - total * load<N>(group.offsets + at)));
+    }
+  }
+}
+
 template <int N, class Decoder, int R>
 void multiply_blocks(const CodedBlocks& coded, const CodedProduct& arguments, Prefetcher& prefetcher) {
   constexpr int kVectors = N == 16 ? 4 : 4 / R;
@@ -50,13 +86,19 @@ void multiply_blocks(const CodedBlocks& coded, const CodedProduct& arguments, Pr
   const auto* a = static_cast<const float*>(product.a.data);
   for (Index block = 0; block < coded.blocks.count; ++block) {
     const auto* words = reinterpret_cast<const std::uint32_t*>(coded.blocks.first + block * coded.blocks.stride);
+    const Line* line = lines_of(coded.code);
     Pacer<kLinesOf<Decoder> * kPanel / N> pacer(prefetcher);
     walk.for_each_stretch([&](Index depth) KT_LAMBDA {
       _Pragma("GCC unroll 1") for (Index column = 0; column < kPanel; column += Index{kVectors} * N) {
-        multiply_stretch<N, Decoder, R, kVectors>(words, walk.group(), depth, product, a, column, pacer);
+        if constexpr (kDecodesPlanes<Decoder>) {
+          multiply_lines<N, Decoder, R, kVectors>(words, line, walk.group(), depth, product, a, column, pacer);
+        } else {
+          multiply_stretch<N, Decoder, R, kVectors>(words, walk.group(), depth, product, a, column, pacer);
+        }
       }
       a += depth;
-      words += depth / (2 * Decoder::kPairs) * kPanel;
+      line += depth / kLineInputs;
+      if constexpr (!kDecodesPlanes<Decoder>) words += depth / (2 * Decoder::kPairs) * kPanel;
     });
   }
 }
@@ -64,7 +106,7 @@ void multiply_blocks(const CodedBlocks& coded, const CodedProduct& arguments, Pr
 template <int N>
 void multiply_codes(const CodedBlocks& coded, const CodedProduct& product, Prefetcher& prefetcher) {
   static_assert(kFewRows == 2);
-  with_decoder<N>(coded.code, [&]<class Decoder>(Decoder*) KT_LAMBDA {
+  with_decoder<N>(coded, [&]<class Decoder>(Decoder*) KT_LAMBDA {
     (product.rows == 1 ? multiply_blocks<N, Decoder, 1> : multiply_blocks<N, Decoder, 2>)(coded, product, prefetcher);
   });
 }

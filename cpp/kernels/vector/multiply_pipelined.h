@@ -138,9 +138,9 @@ template <class Tier, class Packer>
 template <class Tier>
 void multiply_pipelined(const PanelProduct& product, const Pipeline& pipeline) {
   constexpr int kLanes = Tier::kLanes;
-  const Code code = pipeline.weights.first.code;
-  if (code == Code::kBf16) return run_pipeline<Tier, TransposingPacker<kLanes>>(product, pipeline);
-  with_decoder<kLanes>(code, [&]<class Decoder>(Decoder*) KT_LAMBDA {
+  const CodedBlocks& weights = pipeline.weights.first;
+  if (weights.code == Code::kBf16) return run_pipeline<Tier, TransposingPacker<kLanes>>(product, pipeline);
+  with_decoder<kLanes>(weights, [&]<class Decoder>(Decoder*) KT_LAMBDA {
     if (pipeline.transposed) return run_pipeline<Tier, DecodingPacker<kLanes, Decoder, true>>(product, pipeline);
     run_pipeline<Tier, DecodingPacker<kLanes, Decoder, false>>(product, pipeline);
   });
