@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kt_kernel.hf._training import choose_experts, train_experts
     from kt_kernel.hf.export._adapter import export_adapter
     from kt_kernel.hf.export._merge import merge_checkpoint
+    from kt_kernel.hf.gguf._tokenizer import load_gguf_tokenizer
 
 __all__ = [
     "AdamW",
@@ -29,6 +30,7 @@ __all__ = [
     "get_peft_model",
     "isa",
     "load_adapter",
+    "load_gguf_tokenizer",
     "merge_checkpoint",
     "offload_experts",
     "products",
@@ -44,6 +46,7 @@ _HUGGING_FACE = {
     "from_pretrained": "_loading",
     "get_peft_model": "_peft_model",
     "load_adapter": "_peft_model",
+    "load_gguf_tokenizer": "gguf._tokenizer",
     "merge_checkpoint": "export._merge",
     "offload_experts": "_offload",
     "train_experts": "_training",

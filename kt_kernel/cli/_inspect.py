@@ -1,8 +1,9 @@
-"""`kt-moe inspect`: what a model needs, from its config alone."""
+"""`kt-moe inspect`: what a model needs, from its config or its GGUF header alone."""
 
 import re
 from argparse import Namespace
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from kt_kernel import _core
@@ -10,8 +11,10 @@ from kt_kernel.cli._machine import choose_dtype
 from kt_kernel.cli._models import load_config
 from kt_kernel.cli._report import print_table, say, size
 from kt_kernel.cli._sizing import Sizing
+from kt_kernel.formats.gguf._file import GgufFile, is_gguf
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._survey import Finding, meta_model, survey, takeable
+from kt_kernel.hf.gguf._model import expert_formats, open_gguf
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._layout import Layout
 
@@ -60,6 +63,16 @@ def _print_methods(sizing: Sizing, rank: int, free: int) -> None:
     )
 
 
+def _as_in_gguf(path: str, model: Any, layouts: dict[str, Layout]) -> list[Layout]:
+    """With the file's own formats. Whatever a load would find wrong in the header is an error here too."""
+    open_gguf(path, model, layouts)
+    file = GgufFile(path)
+    types = Counter(tensor.dtype_code for name, tensor in file.tensors.items() if name.endswith("_exps.weight"))
+    say("expert types", ", ".join(f"{count} in {kind}" for kind, count in types.most_common()))
+    formats = expert_formats(file, layouts)
+    return [replace(layout, stored_format=formats[name]) for name, layout in layouts.items()]
+
+
 def run(options: Namespace) -> int:
     model = meta_model(load_config(options.model), trust_remote_code=False)
     total = sum(parameter.numel() for parameter in model.parameters())
@@ -78,8 +91,11 @@ def run(options: Namespace) -> int:
     say("adapters", f"{size(adapters)} on the experts at rank {options.rank}, with gradients and AdamW's state")
     say("free memory", size(free))
 
-    rows = []
-    for name in FORMATS:
+    rows, names = [], [*FORMATS]
+    if is_gguf(options.model):
+        stored = _as_in_gguf(options.model, model, {finding.name: layout for finding, layout in layers})
+        names.insert(0, "auto")
+    for name in names:
         experts = sum(map(Options(name).packed_bytes, stored))
         to_train = experts + dense + adapters
         rows.append((name, size(experts), size(experts + dense), size(to_train), "yes" if to_train <= free else "no"))

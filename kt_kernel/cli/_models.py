@@ -4,7 +4,9 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
+from kt_kernel.formats.gguf._file import is_gguf
 from kt_kernel.hf._configs import read_config
+from kt_kernel.hf.gguf._tokenizer import load_gguf_tokenizer
 
 
 def load_config(name: str, revision: str | None = None) -> Any:
@@ -12,11 +14,15 @@ def load_config(name: str, revision: str | None = None) -> Any:
     try:
         return read_config(AutoConfig, name, {"revision": revision, "trust_remote_code": False}, {})[0]
     except Exception as error:  # Configs check themselves, with exceptions of many kinds.
+        if is_gguf(name):  # Its errors name the file.
+            raise
         raise ValueError(f"cannot read the config of {name}: {error}") from error
 
 
 def load_tokenizer(name: str, revision: str | None = None, adapter: str | None = None, trust: bool = False) -> Any:
     """The model's, or the one that was saved with `adapter`. Only with `trust` is code of its own run."""
+    if is_gguf(name) and not adapter:
+        return load_gguf_tokenizer(name)
     config = load_config(name, revision)
     name, revision = (adapter, None) if adapter else (name, revision)
     try:

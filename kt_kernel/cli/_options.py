@@ -91,10 +91,14 @@ def _path(text: str) -> str:
 
 def _model(text: str) -> str:
     path = _path(text)
-    if os.path.isfile(os.path.join(path, "config.json")):
+    if os.path.isfile(os.path.join(path, "config.json")) or os.path.isfile(path):
         return path
     if os.path.exists(path):
-        raise argparse.ArgumentTypeError(f"{text} is not a checkpoint folder: it has no config.json")
+        files = sorted(name for name in os.listdir(path) if name.lower().endswith(".gguf"))
+        advice = f"; name a GGUF file itself, such as {os.path.join(text, files[0])}" if files else ""
+        raise argparse.ArgumentTypeError(f"{text} is not a checkpoint folder: it has no config.json{advice}")
+    if text.lower().endswith(".gguf"):
+        raise argparse.ArgumentTypeError(f"there is no file {text}")
     if text.startswith(("/", ".", "~")) or text.count("/") > 1:
         raise argparse.ArgumentTypeError(f"there is no folder {text}")
     return text

@@ -13,7 +13,7 @@ from typing import Any
 from kt_kernel.formats._quantised import Quantised, Scheme, companion_name
 from kt_kernel.formats._schemes import scheme_of
 from kt_kernel.formats._shards import Shards, StoredTensor
-from kt_kernel.ops._formats import WeightFormat
+from kt_kernel.ops._formats import LayerFormat, WeightFormat, layer_format
 from kt_kernel.ops._layout import Layout, rows_of
 from kt_kernel.ops._packed import PackedExperts, Projection
 
@@ -105,6 +105,12 @@ class Source:
     def weight_format(self) -> WeightFormat:
         return WeightFormat() if self.quantised is None else self.quantised.format_of(self.rows)
 
+    @property
+    def is_widened(self) -> bool:
+        """Whether it is stored as codes that no packed format takes."""
+        is_coded = self.quantised is not None and self.quantised.codes.dtype_code not in ("F32", "BF16", "F16")
+        return is_coded and not self.weight_format.quantised
+
     def check(self, has_bias: bool) -> None:
         tensors = self.stored.tensors
         shape = (*self.shape[:-2], *self.shape[:-3:-1]) if self.transposed else self.shape
@@ -195,10 +201,18 @@ def plan(block: Block, layout: Layout, source_of_slot: Iterable[int], scheme: Sc
     return steps
 
 
-def stored_format(steps: Plan, must_agree: bool) -> WeightFormat:
-    """The format that holds all of a layer's matrices as published; if there is none, BF16 or an error."""
+def stored_format(steps: Plan, must_agree: bool) -> LayerFormat:
+    """What holds all of a layer's matrices as published. Each projection may have a format of its own."""
+    if len({replace(weight_format, group_rows=1) for weight_format in {step[2].weight_format for step in steps}}) < 2:
+        return _shared_format(steps, must_agree)
+    gate, up, down = ([step for step in steps if step[1] == projection] for projection in ("gate", "up", "down"))
+    return layer_format(*(_shared_format(own, must_agree) for own in (gate or up, up, down)))
+
+
+def _shared_format(steps: Plan, must_agree: bool) -> WeightFormat:
+    """If there is none, BF16 or an error."""
     sources = {source.weight_format: source for *_, source in steps}
-    if must_agree and (plain := sources.get(WeightFormat())) and plain.quantised:
+    if must_agree and (plain := sources.get(WeightFormat())) and plain.is_widened:
         cause = "no packed format has their reordered groups (act-order) or 8-bit zero points"
         warnings.warn(f"these quantised experts are held as BF16: {cause}. weights='int8' halves that", stacklevel=1)
     if len(sources) > 1:  # a fused matrix may be cut within a block, which then needs a scale for each row

@@ -11,6 +11,9 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
+from kt_kernel.formats.gguf._file import is_gguf
+from kt_kernel.hf.gguf._model import read_gguf_config
+
 _SAME_AS = {"kimi_k2": "deepseek_v3"}
 _SAYS_MOE = re.compile(r"expert|(?<![a-z])moe(?![a-z])")
 
@@ -64,7 +67,9 @@ def read_config(reader: Any, name: Any, hub: dict[str, Any], hf_kwargs: dict[str
     dtypes = {key: value for key, value in hf_kwargs.items() if key in ("dtype", "torch_dtype")}
     others = {key: value for key, value in hf_kwargs.items() if key not in dtypes} | {"return_unused_kwargs": True}
     place = {option: value for option, value in hub.items() if option != "trust_remote_code"}
-    if reader is AutoConfig and (settings := native_settings(PreTrainedConfig.get_config_dict(name, **place)[0])):
+    if is_gguf(name):
+        config, unused = read_gguf_config(name, **others)
+    elif reader is AutoConfig and (settings := native_settings(PreTrainedConfig.get_config_dict(name, **place)[0])):
         config, unused = _native_config(settings, hub.get("trust_remote_code"), name_or_path=name, **others)
     else:
         config, unused = reader.from_pretrained(name, **hub, **others)

@@ -17,9 +17,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kt_kernel.base._private import set_checkpoint_conversions
 from kt_kernel.formats._checkpoint import Block, Plan, find_blocks, plan, stored_format, stream
-from kt_kernel.formats._quantised import decoded
-from kt_kernel.formats._schemes import Scheme, scheme_of
+from kt_kernel.formats._quantised import Scheme, decoded
 from kt_kernel.formats._shards import Shards, StoredTensor
+from kt_kernel.formats.gguf._file import is_gguf
+from kt_kernel.hf._checkpoints import open_checkpoint
 from kt_kernel.hf._configs import as_native, read_config
 from kt_kernel.hf._experts import PackedLinearExperts
 from kt_kernel.hf._names import HUB_OPTIONS, ModelNames, fetch
@@ -27,11 +28,12 @@ from kt_kernel.hf._offload import install, take_over_dense_layers
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._origins import origin_of_plan
 from kt_kernel.hf._survey import meta_model, takeable
+from kt_kernel.hf.gguf._model import locate
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._memory import require_memory
 
 ADAPTER_CONFIG = "adapter_config.json"
-_REFUSED_OPTIONS = ("quantization_config", "gguf_file", "state_dict", "variant", "ignore_mismatched_sizes")
+_REFUSED_OPTIONS = ("quantization_config", "state_dict", "variant", "ignore_mismatched_sizes")
 
 
 @register_quantization_config("kt_moe")
@@ -133,7 +135,7 @@ def require_complete(report: dict[str, Any], origin: str, names: ModelNames, ten
 def _restore_origin(model: Any, name: str, hub: dict[str, Any], has_generation_config: bool) -> None:
     """What transformers does by itself when it is given a name and not tensors."""
     model.name_or_path = model.config.name_or_path = name
-    if model.can_generate() and not has_generation_config:
+    if model.can_generate() and not has_generation_config and not is_gguf(name):
         with contextlib.suppress(OSError):  # the file is optional
             model.generation_config = GenerationConfig.from_pretrained(name, **hub)
 
@@ -168,8 +170,8 @@ def from_pretrained(
     `weights` is the experts' format in memory. `threads` and `pools` default to every core and NUMA node that the
     process may use. docs/distributed.md describes `gpu_experts`, `expert_parallel` and `packed_cache`. With
     `dense_kernels=False` every other layer stays in PyTorch. With `keep_experts`, gradient checkpointing keeps the
-    experts' results and does not compute them again. Other keywords, such as `dtype` and `revision`, mean what they
-    mean to transformers.
+    experts' results and does not compute them again. Other keywords, such as `dtype`, `revision` and `gguf_file`,
+    mean what they mean to transformers. The name may also be the path of a GGUF file.
     """
     switches: dict[str, Any] = {"dense_kernels": dense_kernels, "keep_experts": keep_experts}
     options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, **switches)
@@ -178,7 +180,8 @@ def from_pretrained(
         if hf_kwargs.pop(option, None):
             raise ValueError(f"kt_kernel.from_pretrained does not take {option}")
     hub = {option: hf_kwargs.pop(option) for option in HUB_OPTIONS if option in hf_kwargs}
-    if fetch(name, ADAPTER_CONFIG, hub) is not None:
+    name = locate(name, hf_kwargs.pop("gguf_file", None), hub)
+    if not is_gguf(name) and fetch(name, ADAPTER_CONFIG, hub) is not None:
         advice = "kt_kernel.from_pretrained loads a base model, and kt_kernel.load_adapter adds an adapter to it"
         if fetch(name, "config.json", hub) is None and not hf_kwargs.get("config"):
             raise ValueError(f"{name} holds only an adapter: {advice}")
@@ -212,9 +215,8 @@ def load(
     layers = takeable(skeleton)
     layouts = {finding.name: layout for finding, layout in layers}
     owners = {finding.name: finding.tied_to or finding.name for finding, _ in layers}
-    shards = Shards.open(name, lambda file: fetch(name, file, hub))
+    shards, scheme = open_checkpoint(name, hub, found[0] or found[1], skeleton, layouts)
     names = ModelNames(skeleton, hf_kwargs.get("key_mapping"))
-    scheme = scheme_of(found[0] or found[1], shards)
     plans, others = plan_experts(shards, names, layouts, owners, options, scheme)
     formats = {module: stored_format(steps, must_agree=options.weights == "auto") for module, steps in plans.items()}
     layouts = {module: replace(layout, stored_format=formats[owners[module]]) for module, layout in layouts.items()}

@@ -18,6 +18,7 @@ from kt_kernel.hf._notice import announce
 from kt_kernel.hf._offload import offload
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._survey import survey
+from kt_kernel.hf.gguf._model import has_experts, locate
 
 
 def _obstacle(skeleton: Any) -> str | None:
@@ -48,6 +49,10 @@ def from_pretrained(
     name, rest = os.fspath(pretrained_model_name_or_path), dict(kwargs)
     hub = {option: value for option in HUB_OPTIONS if (value := rest.pop(option, None))}
     trust = rest.pop("trust_remote_code", None)
+    if gguf_file := rest.pop("gguf_file", None):
+        name = locate(name, gguf_file, hub)
+        if not has_experts(name):
+            return as_stock()
     if not isinstance(config := rest.pop("config", None), PreTrainedConfig):
         try:
             config, rest = read_config(cls.config_class, config or name, hub | {"trust_remote_code": trust}, rest)
@@ -57,7 +62,9 @@ def from_pretrained(
         return as_stock()
 
     obstacle = _obstacle(build(config))
-    if set(rest.get("adapter_kwargs") or ()).difference(HUB_OPTIONS) or fetch(name, ADAPTER_CONFIG, hub):
+    if set(rest.get("adapter_kwargs") or ()).difference(HUB_OPTIONS) or (
+        not gguf_file and fetch(name, ADAPTER_CONFIG, hub)
+    ):
         obstacle = "it comes with an adapter; load the base model, and then call PeftModel.from_pretrained"
     if obstacle:
         family = f"{config.model_type} in transformers {transformers.__version__}"
@@ -67,8 +74,8 @@ def from_pretrained(
         raise ValueError("kt-moe takes no quantization_config: leave it out, and choose the experts' `weights`")
 
     options = Options(**settings, announces=True)
-    is_plain = not (args or rest.get("gguf_file") or rest.get("variant") or rest.get("use_safetensors") is False)
-    if is_plain and (fetch(name, SINGLE_FILE, hub) or fetch(name, INDEX_FILE, hub)):
+    is_plain = not (args or rest.get("variant") or rest.get("use_safetensors") is False)
+    if gguf_file or (is_plain and (fetch(name, SINGLE_FILE, hub) or fetch(name, INDEX_FILE, hub))):
         result = load(name, config, build, options, hub, rest, complete=False)
     else:  # only transformers can read these, so for a while the experts are in memory as it holds them
         result = as_stock()

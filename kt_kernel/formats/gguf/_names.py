@@ -47,7 +47,7 @@ _BARE_TENSORS = {
 }
 _RENAMES_SECOND_NORM = ("glm4moe", "gpt-oss", "qwen3next", "qwen35moe")
 _INTERLEAVES_ROTARY_HALVES = ("llama", "granitemoe")
-_ADDS_ONE_TO_NORMS = ("qwen3next", "qwen35moe")
+_QWEN_HYBRIDS = ("qwen3next", "qwen35moe")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,13 @@ class Piece:
     transposed: bool = False  # each of those is transposed
     plus_one: bool = False
     negated_exponential: bool = False
-    first_row: int | None = None  # if the file joins q, k and v: where it lies there, from the end if negative
+    first_row: int | None = None  # if the file's tensor joins q, k and v: where it lies there
+    joined_rows: int = 0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the values are the model's, in the same order."""
+        return self.rows is None and self.columns is None and not self.plus_one and not self.negated_exponential
 
     def shape(self, whole: Sequence[int]) -> tuple[int, ...]:
         """Given the model's shape. The converter may drop dimensions of one."""
@@ -118,7 +124,8 @@ def _tile_value_heads(piece: Piece, kind: str, config: Any, shape: Sequence[int]
     return replace(piece, rows=torch.cat([torch.arange(before, device="cpu"), before + order]))
 
 
-def _plain_name(architecture: str, name: str) -> str | None:
+def usual_name(config: Any, name: str) -> str | None:
+    """Of the model's tensor `name`, before any is split or joined."""
     if not (match := re.search(r"(?:^|\.)layers\.(\d+)\.(.*)", name)):
         module, _, ending = name.rpartition(".")
         own = _OUTSIDE_LAYERS.get(module.rpartition(".")[2])
@@ -128,7 +135,7 @@ def _plain_name(architecture: str, name: str) -> str | None:
         return f"blk.{match[1]}.{_BARE_TENSORS[inner]}"
     module, _, ending = inner.rpartition(".")
     own = _MODULES.get(module)
-    if own == "ffn_norm" and architecture in _RENAMES_SECOND_NORM:
+    if own == "ffn_norm" and architecture_of(config) in _RENAMES_SECOND_NORM:
         own = "post_attention_norm"
     return own and f"blk.{match[1]}.{own}.{ending}"
 
@@ -140,7 +147,7 @@ def pieces_of(config: Any, name: str, shape: Sequence[int], present: Container[s
     default, it is the usual way of today's.
     """
     architecture, config = architecture_of(config), config.get_text_config(decoder=True)
-    if (own := _plain_name(architecture, name)) is None:
+    if (own := usual_name(config, name)) is None:
         return []
     kind = own.split(".")[2 if own.startswith("blk.") else 0]
     piece = Piece(own, negated_exponential=kind == "ssm_a")
@@ -161,13 +168,17 @@ def pieces_of(config: Any, name: str, shape: Sequence[int], present: Container[s
         gate, up = _split(shape[0], 1, 2 * [shape[0] // 2])
         return [named("ffn_gate_shexp", gate), named("ffn_up_shexp", up)]
     if kind.endswith("norm") and kind != "ssm_norm":
-        return [replace(piece, plus_one=architecture in _ADDS_ONE_TO_NORMS)]
+        return [replace(piece, plus_one=architecture in _QWEN_HYBRIDS)]
     if architecture == "qwen35moe" and ".linear_attn." in name and kind != "ssm_norm":
         return [_tile_value_heads(piece, kind, config, shape)]
     if kind in ("attn_q", "attn_k") and architecture in _INTERLEAVES_ROTARY_HALVES:
         heads = config.num_attention_heads if kind == "attn_q" else config.num_key_value_heads
         piece = replace(piece, rows=_swapped(shape[0], 2, shape[0] // heads // 2))
     if kind in ("attn_q", "attn_k", "attn_v") and own not in present and own.replace(kind, "attn_qkv") in present:
-        first_row = {"attn_q": 0, "attn_k": -2 * shape[0], "attn_v": -shape[0]}[kind]
-        piece = replace(piece, name=own.replace(kind, "attn_qkv"), first_row=first_row)
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or hidden // heads
+        # Qwen's hybrids have a gate with each query.
+        queries, keys = (1 + (architecture in _QWEN_HYBRIDS)) * heads * head_dim, config.num_key_value_heads * head_dim
+        first = {"attn_q": 0, "attn_k": queries, "attn_v": queries + keys}[kind]
+        piece = replace(piece, name=own.replace(kind, "attn_qkv"), first_row=first, joined_rows=queries + 2 * keys)
     return [piece]

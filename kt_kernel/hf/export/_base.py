@@ -13,10 +13,10 @@ from torch import nn
 from transformers import AutoConfig
 
 from kt_kernel.formats._quantised import Scheme
-from kt_kernel.formats._schemes import scheme_of
 from kt_kernel.formats._shards import Shards
+from kt_kernel.hf._checkpoints import open_checkpoint
 from kt_kernel.hf._configs import read_config
-from kt_kernel.hf._experts import PackedLinearExperts
+from kt_kernel.hf._experts import PackedLinearExperts, offloaded_modules
 from kt_kernel.hf._names import fetch
 from kt_kernel.hf._offload import install
 from kt_kernel.hf._options import Options
@@ -71,7 +71,7 @@ class Base:
 
     def open(self) -> tuple[Shards, Scheme]:
         """This downloads the weights of a model on the Hub."""
-        shards = Shards.open(self.name, lambda file: fetch(self.name, file, self.hub))
         parts = (self.config, self.config.get_text_config(decoder=True))
         declared = next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
-        return shards, scheme_of(declared, shards)
+        layouts = {name: experts.layout for name, experts in offloaded_modules(self.model).items()}
+        return open_checkpoint(self.name, self.hub, declared, self.model, layouts)

@@ -1,0 +1,32 @@
+"""Random GGUF blocks. The `gguf` package can decode the K types, but not quantise to them."""
+
+import gguf
+import numpy
+import torch
+
+# Where a block has its FP16 numbers. Every other byte may have any value.
+_HALVES = {"Q6_K": [208], "Q5_K": [0, 2], "Q4_K": [0, 2], "Q3_K": [108], "Q2_K": [80, 82]}
+_CENTRING = {"Q5_K": 15.5, "Q4_K": 7.5, "Q2_K": 1.5}
+
+
+def dequantise(rows: torch.Tensor, kind: str) -> torch.Tensor:
+    return torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[kind]))
+
+
+def random_rows(kind: str, outputs: int, inputs: int, size: float, seed: int = 0) -> torch.Tensor:
+    """The bytes of an `[outputs, inputs]` tensor whose weights are of about that size, with scales of both signs."""
+    weights, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    random = numpy.random.default_rng(seed)
+    blocks = random.integers(0, 256, (outputs * inputs // weights, nbytes), numpy.uint8)
+    scales = random.uniform(0.5, 1.5, len(blocks)) * random.choice([-1, 1], len(blocks))
+
+    def set_scales(gain: float) -> None:
+        if kind == "MXFP4":
+            blocks[:, 0] = 127 + numpy.log2(abs(scales) * gain).round()
+            return
+        for at, times in zip(_HALVES.get(kind, [0]), (1, _CENTRING.get(kind, 0)), strict=False):
+            blocks[:, at : at + 2] = (scales * gain * times).astype(numpy.float16).view(numpy.uint8).reshape(-1, 2)
+
+    set_scales(1)
+    set_scales(size / float(dequantise(torch.from_numpy(blocks[:64]), kind).std()))
+    return torch.from_numpy(blocks).view(outputs, -1)

@@ -1,0 +1,102 @@
+"""Finds a GGUF file, and gives the config and the tensors of the checkpoint that it was converted from."""
+
+import os
+import re
+from typing import Any
+
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from kt_kernel.formats._checkpoint import find_blocks
+from kt_kernel.formats._shards import Shards, StoredTensor
+from kt_kernel.formats.gguf._checkpoint import dense_view, expert_tensor, experts_view
+from kt_kernel.formats.gguf._file import PACKED_FORMATS, GgufFile, is_gguf, part_names
+from kt_kernel.formats.gguf._settings import settings_of
+from kt_kernel.hf._names import ModelNames, fetch
+from kt_kernel.ops._formats import LayerFormat, WeightFormat, layer_format
+from kt_kernel.ops._layout import Layout
+
+
+def locate(name: str, gguf_file: str | os.PathLike[str] | None, hub: dict[str, Any]) -> str:
+    """The file's absolute path, if `name` is one or `gguf_file` is in it; else `name`. All parts are downloaded."""
+    if not gguf_file:
+        return os.path.abspath(name) if is_gguf(name) else name
+    if os.path.isfile(name):
+        raise ValueError(f"{name} is a file itself, so it takes no gguf_file")
+    paths = []
+    for part in part_names(os.fspath(gguf_file)):
+        if (path := fetch(name, part, hub)) is None:
+            raise FileNotFoundError(f"{name} has no {part}")
+        paths.append(path)
+    return os.path.abspath(paths[0])
+
+
+def has_experts(path: str) -> bool:
+    return any(name.endswith("_exps.weight") for name in GgufFile(path).tensors)
+
+
+def read_gguf_config(path: str, **overrides: Any) -> Any:
+    """`overrides` are those of `PreTrainedConfig.from_dict`."""
+    settings = settings_of(GgufFile(path))
+    model_type = settings["model_type"]
+    settings["name_or_path"] = path
+    settings["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]]
+    try:
+        return transformers.CONFIG_MAPPING[model_type].from_dict(settings, **overrides)
+    except Exception as error:  # Configs check themselves, with exceptions of many kinds.
+        raise ValueError(f"the settings of {path} are not those of a {model_type} model: {error}") from error
+
+
+def _layer_of(name: str) -> int | None:
+    match = re.search(r"(?:^|\.)(?:layers|blk)\.(\d+)\.", name)
+    return int(match[1]) if match else None
+
+
+def _experts_by_layer(layouts: dict[str, Layout]) -> dict[Any, Layout]:
+    return {_layer_of(module): layout for module, layout in layouts.items()}
+
+
+def expert_formats(file: GgufFile, layouts: dict[str, Layout]) -> dict[str, LayerFormat]:
+    """What holds each module's experts as the file has them. Their tensors are checked."""
+    formats = {}
+    for module, (layer, layout) in zip(layouts, _experts_by_layer(layouts).items(), strict=True):
+        tensors = [expert_tensor(file, layer, layout, projection, False) for projection in ("gate", "up", "down")]
+        formats[module] = layer_format(*(PACKED_FORMATS.get(tensor.dtype_code, WeightFormat()) for tensor in tensors))
+    return formats
+
+
+def _require_all_used(file: GgufFile, used: set[str], config: Any) -> None:
+    """But for layers that predict further tokens, or that the config was told to leave out, and a replaced head."""
+    stated = file.get(f"{file.get('general.architecture', str)}.block_count", int)
+    for name, tensor in file.tensors.items():
+        is_left_out = config.num_hidden_layers <= (_layer_of(name) or 0) < stated
+        if name not in used and name != "output.weight" and not is_left_out:
+            raise ValueError(f"{tensor} has no place in transformers' {config.model_type} model")
+
+
+def open_gguf(path: str, skeleton: Any, layouts: dict[str, Layout]) -> Shards:
+    """The tensors of `skeleton`, which is on `meta`, under their published names. Only headers are read."""
+    file, config, names = GgufFile(path), skeleton.config, ModelNames(skeleton)
+    expert_formats(file, layouts)  # Sizes that the tensors contradict end here, before anything grows with them.
+    tied = skeleton.all_tied_weights_keys
+    own = {name: tensor for name, tensor in skeleton.state_dict().items() if name not in tied}
+    shards = Shards([], str(file))
+    for name, tensor in revert_weight_conversion(skeleton, own).items():
+        shards.tensors[name] = StoredTensor(file.path, name, "BF16", (*tensor.shape,), 0, 0)
+
+    views = {}
+    by_layer = _experts_by_layer(layouts)
+    for block in find_blocks(shards):
+        layer = _layer_of(f"{block.name}.")
+        if block.name.endswith("shared_mlp") or layer is None:
+            continue
+        for (expert, role), stored in block.stored.items():
+            for tensor in stored.tensors.values():
+                views[tensor.name] = experts_view(file, layer, by_layer[layer], tensor, expert, role)
+    for name, tensor in shards.tensors.items():
+        if name not in views and (view := dense_view(file, config, names(name)[0], name, tensor.shape)):
+            views[name] = view
+    _require_all_used(file, {source.name for view in views.values() for source in view.sources}, config)
+    shards.tensors = dict(views)
+    return shards
