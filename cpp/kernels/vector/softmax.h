@@ -8,9 +8,30 @@
 namespace kt::vector {
 namespace {
 
-// Two rows of a panel. Ties round away from zero.
+// 2^t, for a weight that will be rounded to BF16. AVX-512 takes half the instructions, for a relative error of 1e-4.
+template <int N>
+KT_INLINE Floats<N> softmax_weight(Floats<N> t) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) {
+    const Floats<N> f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return _mm512_maskz_scalef_ps(0xffff, 1 + f * (0.69511679F + f * (0.22764499F + f * 0.07706704F)), t);
+  }
+#endif
+  return power_of_two(t);
+}
+
+// Two rows of a panel.
 template <int N>
 KT_INLINE Words<N> pair_rows(Floats<N> even, Floats<N> odd) {
+#ifdef __AVX512BF16__
+  if constexpr (N == 16) {
+    struct InTurns {
+      static constexpr int of(int lane) { return lane / 2 + (lane & 1) * N; }
+    };
+    const auto both = bits<Shorts<2 * N>>(_mm512_cvtne2ps_pbh(odd, even));
+    return bits<Words<N>>(shuffle<InTurns>(both, both));
+  }
+#endif
   return (bits<Words<N>>(even) + 0x8000) >> 16 | ((bits<Words<N>>(odd) + 0x8000) & 0xffff0000);
 }
 
@@ -66,8 +87,8 @@ bool softmax_step(const SoftmaxStep& arguments) {
     for (Index key = 0; key < step.keys; key += 2) {
       KT_UNROLL
       for (Index v = 0; v < kTogether; ++v) {
-        const Floats<N> even = power_of_two(load<N>(scores + key * kPanel + v * N) * step.scale - maxima[v]);
-        const Floats<N> odd = power_of_two(load<N>(scores + (key + 1) * kPanel + v * N) * step.scale - maxima[v]);
+        const Floats<N> even = softmax_weight<N>(load<N>(scores + key * kPanel + v * N) * step.scale - maxima[v]);
+        const Floats<N> odd = softmax_weight<N>(load<N>(scores + (key + 1) * kPanel + v * N) * step.scale - maxima[v]);
         sums[v] += even + odd;
         put<N>(step.weights + key * kPanel + 2 * (first + v * N), pair_rows<N>(even, odd));
       }
@@ -93,7 +114,7 @@ void softmax_gradient(const SoftmaxGradient& arguments) {
         KT_UNROLL
         for (Index i = 0; i < 2; ++i) {
           const Index at = (key + i) * kPanel + column;
-          const Floats<N> weight = power_of_two(load<N>(io.scores + at) * io.scale - log_sum);
+          const Floats<N> weight = softmax_weight<N>(load<N>(io.scores + at) * io.scale - log_sum);
           grads[i] = weight * (load<N>(io.grad_weights + at) * io.grad_scale - delta);
           store_flushing(weights + i * io.weights.stride + column, weight);
           store_flushing(grad_scores + i * io.grad_scores.stride + column, grads[i]);
