@@ -1,6 +1,7 @@
 // The layers around the experts. Each call uses the tier that is active then.
 #include "bindings.h"
 #include "dense/attention.h"
+#include "dense/coded_weights.h"
 #include "dense/linear.h"
 #include "dense/tokens.h"
 #include "dlpack.h"
@@ -26,13 +27,28 @@ std::shared_ptr<Runtime> get_runtime(int threads, int pools) {
   return runtime;
 }
 
-// The weights, bias, A and B; then the scale, the dropout and its seed.
-using LinearArguments = std::tuple<Capsules<4>, float, float, std::uint64_t>;
+// A format, and the rows and columns of a matrix in it.
+using Coding = std::tuple<Format, Index, Index>;
+
+Matrix coded_weights_of(const View& memory, const Coding& coding) {
+  const auto& [format, out, in] = coding;
+  return coded_weights(format, out, in, memory);
+}
+
+template <auto Convert>
+void convert_weights(Runtime& runtime, const py::object& memory, const Coding& coding, const py::object& plain) {
+  const Matrix matrix = coded_weights_of(view_of(memory), coding);
+  const View view = view_of(plain);
+  without_gil([&] { Convert(runtime, active_tier(), matrix, view); });
+}
+
+// The weights, bias, A and B; then the weights' coding, the scale, the dropout and its seed.
+using LinearArguments = std::tuple<Capsules<4>, std::optional<Coding>, float, float, std::uint64_t>;
 
 Linear linear_of(const LinearArguments& arguments) {
-  const auto& [tensors, scale, dropout, seed] = arguments;
+  const auto& [tensors, coding, scale, dropout, seed] = arguments;
   const auto [weights, bias, a, b] = views_of(tensors);
-  return {plain_weights(weights), bias, a, b, scale, dropout, seed};
+  return {coding ? coded_weights_of(weights, *coding) : plain_weights(weights), bias, a, b, scale, dropout, seed};
 }
 
 void call_linear(Runtime& runtime, const LinearArguments& arguments, const Capsules<3>& x_projected_y) {
@@ -95,6 +111,9 @@ void call_score_tokens(Runtime& runtime, const Capsules<3>& logits_labels_weight
 void bind_dense(py::module_& module) {
   module.attr("MAX_HEAD_WIDTH") = kMaxHeadWidth;
   py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime").def(py::init(&get_runtime));
+  module.def("coded_bytes", [](const Format& format, Index out, Index in) { return Matrix::packed(format, out, in).bytes(); });
+  module.def("encode_weights", convert_weights<encode_weights>);
+  module.def("decode_weights", convert_weights<decode_weights>);
   module.def("linear", call_linear);
   module.def("linear_backward", call_linear_backward);
   module.def("attention", call_attention);

@@ -13,6 +13,7 @@ from kt_kernel.hf._llama4 import sparse_forward
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._saving import save_experts_too
 from kt_kernel.hf._survey import takeable
+from kt_kernel.hf.dense._quantising import quantise
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._memory import keep_freed_memory, require_memory
 from kt_kernel.ops.dense._threads import Threads
@@ -33,7 +34,11 @@ def install(model: nn.Module, name: str, experts: PackedLinearExperts) -> None:
 
 
 def take_over_dense_layers(model: nn.Module, options: Options) -> None:
-    if options.dense_kernels and dense.take_over(model, Threads(options.threads or 0, options.pools or 0)):
+    threads = Threads(options.threads or 0, options.pools or 0)
+    taken = dense.take_over(model, threads) if options.dense_kernels else {}
+    if options.dense_weights != "auto":
+        quantise(model, taken, options.dense_weights, threads)
+    if taken:
         keep_freed_memory()
 
 

@@ -13,6 +13,7 @@ from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts, Placement
 
 _WEIGHTS = ("auto", *FORMATS)
+DENSE_WEIGHTS = ("auto", *(name for name, weight_format in FORMATS.items() if weight_format.quantised))
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,17 @@ class Options:
     packed_cache: str | os.PathLike[str] | bool | None = None
     adapt_experts: bool = True  # whether a LoraConfig's target_modules reach them
     dense_kernels: bool = True
+    dense_weights: str = "auto"
     keep_experts: bool = False
     announces: bool = False
 
     def __post_init__(self) -> None:
         if self.weights not in _WEIGHTS:
             raise ValueError(f"weights must be one of {', '.join(_WEIGHTS)}, not {self.weights!r}")
+        if self.dense_weights not in DENSE_WEIGHTS:
+            raise ValueError(f"dense_weights must be one of {', '.join(DENSE_WEIGHTS)}, not {self.dense_weights!r}")
+        if self.dense_weights != "auto" and not self.dense_kernels:
+            raise ValueError("dense_weights needs the dense kernels, which dense_kernels turns off")
         for name in ("threads", "pools", "gpu_experts"):
             count = getattr(self, name)
             if count is not None and (not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 0):

@@ -16,6 +16,7 @@ from torch.fx.node import map_aggregate
 
 from kt_kernel.base._private import CONVERSION, tensor_without_data
 from kt_kernel.ops._memory import in_memory_order
+from kt_kernel.ops._read_only import ReadOnly, Unpacked
 from kt_kernel.ops._stacks import Stacks
 
 aten = torch.ops.aten
@@ -27,65 +28,7 @@ _FACTORIES = {
 }  # fmt: skip
 
 
-class _ReadOnly(Tensor):
-    """Any op gets the plain values. A view of them is read-only too, since a write to it would be lost."""
-
-    def unpack(self) -> Tensor:
-        raise NotImplementedError
-
-    def numpy(self, *, force: bool = False) -> np.ndarray:
-        values = self.unpack().numpy(force=force)
-        values.flags.writeable = False
-        return values
-
-    def tolist(self) -> Any:
-        return self.unpack().tolist()
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        def unpack(value: Any) -> Any:
-            return value.unpack() if isinstance(value, _ReadOnly) else value
-
-        def refuse(value: Any) -> None:
-            if isinstance(value, _ReadOnly):
-                raise RuntimeError(f"{op} cannot write packed experts: only copy_, add_ and sub_ of a whole stack can")
-
-        kwargs = kwargs or {}
-        if op.overloadpacket.__name__.endswith("_"):
-            map_aggregate(args[0], refuse)
-        map_aggregate(kwargs.get("out"), refuse)
-        result = op(*map_aggregate(args, unpack), **map_aggregate(kwargs, unpack))
-        if not op.is_view:
-            return result
-        return _Unpacked(result) if isinstance(result, Tensor) else [_Unpacked(view) for view in result]
-
-
-class _Unpacked(_ReadOnly):
-    plain: Tensor
-
-    @staticmethod
-    def __new__(cls: type, plain: Tensor) -> Any:
-        self = tensor_without_data(cls, plain, plain.device)
-        self.plain = plain
-        return self
-
-    def unpack(self) -> Tensor:
-        return self.plain
-
-    def data_ptr(self) -> int:
-        return self.plain.data_ptr()
-
-    def untyped_storage(self) -> Any:
-        return self.plain.untyped_storage()
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return repr(self.plain)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.plain.__reduce_ex__(protocol)
-
-
-class PackedStack(_ReadOnly):
+class PackedStack(ReadOnly):
     """One parameter of `stacks`. `dtype` and `device` say what reading gives: the packed memory is on the host.
 
     `detach`, `clone` and `to` unpack nothing. `copy_`, `add_` and `sub_` pack the result. A parameter that is asked
@@ -137,7 +80,7 @@ class PackedStack(_ReadOnly):
             if kind in _FACTORIES:
                 return op(self.shape_only(), *args[1:], **kwargs | {"device": device})
             if op is aten.select.int and args[1] == 0 and -len(self) <= args[2] < len(self):
-                return _Unpacked(self._expert(args[2] % len(self)).to(device))
+                return Unpacked(self._expert(args[2] % len(self)).to(device))
         return super().__torch_dispatch__(op, types, args, kwargs)
 
     def shape_only(self) -> Tensor:

@@ -12,6 +12,7 @@ from kt_kernel.hf.dense._forwards import has_hooks, set_forward, settings_of
 from kt_kernel.hf.dense._logits import defer_logits, is_deferring
 from kt_kernel.ops._step import draw_seed
 from kt_kernel.ops._tensors import CORE_DTYPES
+from kt_kernel.ops.dense._coded import CodedWeight
 from kt_kernel.ops.dense._linear import Layer, linear
 from kt_kernel.ops.dense._operands import product_dtype
 from kt_kernel.ops.dense._threads import Threads
@@ -42,13 +43,16 @@ def _inject_adapter(stock: Callable[..., Any], tuner: Any, model: nn.Module, *ar
 def plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None, threads: Threads) -> Layer | None:
     """None if the op does not take these. A subclass, such as another library's quantised weight, has its own ways."""
     parameters = [weight] if bias is None else [weight, bias]
-    if not (torch.compiler.is_compiling() or all(type(t) in (Tensor, nn.Parameter) for t in parameters)):
+    if not (torch.compiler.is_compiling() or all(type(t) in (Tensor, nn.Parameter, CodedWeight) for t in parameters)):
         return None
     if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or x.numel() == 0 or weight.numel() == 0:
         return None
     if (dtype := product_dtype(x, *parameters)) is None or dtype not in CORE_DTYPES:
         return None
-    return Layer(weight, bias, None, None, None, 1.0, 0.0, dtype, threads.key)
+    layer = Layer(weight, bias, None, None, None, 1.0, 0.0, dtype, threads.key)
+    if isinstance(weight, CodedWeight):
+        return layer._replace(weight=weight.codes, coding=weight.coding, coded_shape=list(weight.shape))
+    return layer
 
 
 def _run(module: nn.Module, x: Tensor, layer: Layer | None) -> Tensor:
@@ -78,7 +82,7 @@ def _adapted_layer(module: Any, threads: Threads, x: Tensor) -> Layer | None:
     if not all(factor.is_cpu and factor.dtype in CORE_DTYPES for factor in (a.weight, b.weight)):
         return None
     scale = float(module.scaling[names[0]])
-    return Layer(base.weight, base.bias, a.weight, b.weight, draw_seed(dropout), scale, dropout, *layer[-2:])
+    return layer._replace(a=a.weight, b=b.weight, seed=draw_seed(dropout), scale=scale, dropout=dropout)
 
 
 def _adapted_forward(module: Any, threads: Threads, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -37,7 +37,7 @@ torch.library.define("kt_moe::head_backward", f"({_CALL}, Tensor slopes, Tensor 
 def _blocks(layer: Layer, labels: Tensor) -> Iterator[tuple[Layer, slice, Tensor]]:
     """Of the tokens that have a label: the layer with a seed of the block's own, their ranks and their places."""
     tokens = (labels != IGNORED).nonzero().flatten()
-    most = min(_BLOCK_BYTES // (len(layer.weight) * layer.dtype.itemsize), 4 * _ROW_MULTIPLE)
+    most = min(_BLOCK_BYTES // (layer.shape[0] * layer.dtype.itemsize), 4 * _ROW_MULTIPLE)
     step = max(most // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
     for first in range(0, len(tokens), step):
         block = slice(first, min(first + step, len(tokens)))

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from kt_kernel import _core
 from kt_kernel.ops._tensors import empty
+from kt_kernel.ops.dense._coded import core_format
 from kt_kernel.ops.dense._operands import refuse_second_derivative, share_rows
 from kt_kernel.ops.dense._threads import runtime_of
 
 LAYER_SCHEMA = (
     "Tensor weight, Tensor? bias, Tensor? a, Tensor? b, Tensor? seed, float scale, float dropout, "
-    "ScalarType dtype, int[] threads"
+    "ScalarType dtype, int[] threads, str coding, int[] coded_shape"
 )
 
 
@@ -33,6 +34,12 @@ class Layer(NamedTuple):
     dropout: float
     dtype: torch.dtype
     threads: list[int]
+    coding: str = ""  # if there is one, `weight` is the codes of a `CodedWeight` of this shape
+    coded_shape: Sequence[int] = ()
+
+    @property
+    def shape(self) -> Sequence[int]:
+        return self.coded_shape if self.coding else self.weight.shape
 
     @property
     def parameters(self) -> tuple[Tensor | None, ...]:
@@ -54,14 +61,15 @@ class Layer(NamedTuple):
 
     def _for_core(self) -> tuple[Any, Any]:
         seed = 0 if self.seed is None else int(self.seed)
-        return runtime_of(self.threads), (share_rows(*self.parameters), self.scale, self.dropout, seed)
+        coding = (core_format(self.coding), *self.coded_shape) if self.coding else None
+        return runtime_of(self.threads), (share_rows(*self.parameters), coding, self.scale, self.dropout, seed)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The result, and the rank-wide products that `backward` needs."""
         projected = empty((len(x), self.rank), torch.float32)
         if self.dtype != torch.bfloat16:
             return F.linear(x, self.weight, self.bias), projected
-        y = empty((len(x), len(self.weight)), self.dtype)
+        y = empty((len(x), self.shape[0]), self.dtype)
         _core.linear(*self._for_core(), share_rows(x, projected if self.rank else None, y))
         return y, projected
 
@@ -104,14 +112,14 @@ def _forward(x: Tensor, *layer: Any) -> tuple[Tensor, Tensor]:
 @torch.library.register_fake("kt_moe::linear")
 def _fake_forward(x: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
     layer = Layer(*fields)
-    y = x.new_empty((x.shape[0], layer.weight.shape[0]), dtype=layer.dtype)
+    y = x.new_empty((x.shape[0], layer.shape[0]), dtype=layer.dtype)
     return y, x.new_empty((x.shape[0], layer.rank), dtype=torch.float32)
 
 
 def wanted_gradients(layer: Layer, rows: int, x_dtype: torch.dtype, wanted: Sequence[bool], make: Any) -> list[Any]:
     """`make(shape, dtype)` for `x` and for each parameter, or None."""
     kinds = [
-        ((rows, layer.weight.shape[1]), x_dtype),
+        ((rows, layer.shape[1]), x_dtype),
         *(t is not None and (t.shape, t.dtype) for t in layer.parameters),
     ]
     return [make(*kind) if want and kind else None for kind, want in zip(kinds, wanted, strict=True)]
