@@ -127,8 +127,12 @@ class Runtime:
 
 # The dense layers. python/dense.cpp gives the order of the tensors in each list.
 Capsules: TypeAlias = Sequence[Capsule]
-LinearArguments: TypeAlias = tuple[Capsules, float, float, int]
+Coding: TypeAlias = tuple[Format, int, int]
+LinearArguments: TypeAlias = tuple[Capsules, Coding | None, float, float, int]
 
+def coded_bytes(format: Format, outputs: int, inputs: int) -> int: ...
+def encode_weights(runtime: Runtime, codes: Capsule, coding: Coding, source: Capsule) -> None: ...
+def decode_weights(runtime: Runtime, codes: Capsule, coding: Coding, target: Capsule) -> None: ...
 def linear(runtime: Runtime, layer: LinearArguments, tensors: Capsules) -> None: ...
 def linear_backward(
     runtime: Runtime, layer: LinearArguments, inputs: Capsules, grads: Capsules, adds: bool

@@ -111,7 +111,8 @@ void call_score_tokens(Runtime& runtime, const Capsules<3>& logits_labels_weight
 void bind_dense(py::module_& module) {
   module.attr("MAX_HEAD_WIDTH") = kMaxHeadWidth;
   py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime").def(py::init(&get_runtime));
-  module.def("coded_bytes", [](const Format& format, Index out, Index in) { return Matrix::packed(format, out, in).bytes(); });
+  module.def("coded_bytes",
+             [](const Format& format, Index out, Index in) { return Matrix::packed(format, out, in).bytes(); });
   module.def("encode_weights", convert_weights<encode_weights>);
   module.def("decode_weights", convert_weights<decode_weights>);
   module.def("linear", call_linear);

@@ -1,6 +1,7 @@
 #include "kernels/check.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <vector>
 
@@ -307,6 +308,44 @@ void try_delta(Bench& bench) {
   algebra.activate(delta::Gate::kSilu, block(), slopes);
 }
 
+void try_softmax(Bench& bench) {
+  constexpr Index kKeys = 6;
+  const DenseKernels& dense = *bench.kernels.dense;
+  const auto tile = [&bench] { return bench.floats(kKeys * kPanel); };
+  const auto operand = [&bench] { return bench.matrix(bench.kernels.operand, kKeys, kPanel); };
+  std::array<std::int32_t, kPanel> begin{};
+  std::array<std::int32_t, kPanel> end{};
+  for (std::int32_t i = 0; i < kPanel; ++i) end[i] = (begin[i] = i % 3) + i % 5;
+  float* const scores = tile();
+  float* const factors = bench.floats(kPanel);
+  dense.mask_scores(scores, {0, kKeys}, {begin.data(), end.data(), nullptr});
+  dense.softmax_step(
+      {scores, kKeys, 1, bench.floats(kPanel), bench.floats(kPanel), bench.bf16s(kKeys * kPanel), factors});
+  dense.softmax_gradient({scores, tile(), kKeys, 0.5F, 0.25F, bench.floats(kPanel), bench.floats(kPanel), operand(),
+                          operand(), bench.bf16s(kKeys * kPanel)});
+  std::fill_n(scores, kKeys * kPanel, 1.0F);
+  dense.scale_columns(scores, kKeys, factors);
+}
+
+void try_tokens(Bench& bench) {
+  constexpr Index kRows = 2;
+  const DenseKernels& dense = *bench.kernels.dense;
+  for (const DType type : kFloatTypes) {
+    const auto rows = [&] { return bench.matrix(type, kRows, kOddColumns); };
+    const Rows x = rows();
+    float* const weights = bench.floats(kOddColumns);
+    if (type == DType::kBf16) dense.dot_rows(x, x, kRows, kOddColumns, bench.floats(kRows));
+    for (const bool other : {false, true}) {
+      dense.normalise({x, weights, 0.5F, kRows, kOddColumns, rows(), other ? rows() : Rows()});
+      dense.rotate({x, rows(), weights, weights + 1, kRows, kOddRows, kOddColumns, other, !other});
+      const Score score = dense.score({rows(), kOddColumns, 3, 0.5F, other ? 2.0F : 0.0F, true, 8});
+      std::ranges::copy(
+          std::array{score.log_probability, score.entropy, score.mean_logit, static_cast<float>(score.best)},
+          bench.floats(4));
+    }
+  }
+}
+
 // A call takes at most one argument from the bench outside braces, since only braces fix the order of evaluation.
 struct Trial {
   const char* kernel;
@@ -338,6 +377,8 @@ constexpr Trial kTrials[] = {
     {"sum_rows", try_sum_rows},
     {"activate", try_activations<false>, kBf16Step},
     {"activate_backward", try_activations<true>, kBf16Step},
+    {"softmax", try_softmax, kBf16Step},
+    {"tokens", try_tokens, kBf16Step},
     {"delta", try_delta, kBf16Step},
 };
 

@@ -162,6 +162,7 @@ def from_pretrained(
     expert_parallel: bool = False,
     packed_cache: str | os.PathLike[str] | bool | None = None,
     dense_kernels: bool = True,
+    dense_weights: str = "auto",
     keep_experts: bool = False,
     **hf_kwargs: Any,
 ) -> Any:
@@ -173,7 +174,11 @@ def from_pretrained(
     experts' results and does not compute them again. Other keywords, such as `dtype`, `revision` and `gguf_file`,
     mean what they mean to transformers. The name may also be the path of a GGUF file.
     """
-    switches: dict[str, Any] = {"dense_kernels": dense_kernels, "keep_experts": keep_experts}
+    switches: dict[str, Any] = {
+        "dense_kernels": dense_kernels,
+        "dense_weights": dense_weights,
+        "keep_experts": keep_experts,
+    }
     options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, **switches)
     name = os.fspath(name_or_folder)
     for option in _REFUSED_OPTIONS:

@@ -66,13 +66,18 @@ def offload_experts(
     expert_parallel: bool = False,
     packed_cache: str | os.PathLike[str] | bool | None = None,
     dense_kernels: bool = True,
+    dense_weights: str = "auto",
     keep_experts: bool = False,
 ) -> Model:
     """Moves the routed experts of a transformers model into packed host memory, in place, and returns the model.
 
     Each layer's original weights are dropped as soon as it is packed. The options are those of `from_pretrained`.
     """
-    switches: dict[str, Any] = {"dense_kernels": dense_kernels, "keep_experts": keep_experts}
+    switches: dict[str, Any] = {
+        "dense_kernels": dense_kernels,
+        "dense_weights": dense_weights,
+        "keep_experts": keep_experts,
+    }
     options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, **switches)
     return offload(model, options)
 

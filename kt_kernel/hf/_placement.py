@@ -14,6 +14,7 @@ from kt_kernel.distributed._clipping import is_own
 from kt_kernel.distributed._gradients import GradientSync
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.ops._packed_tensor import PackedStack
+from kt_kernel.ops._read_only import ReadOnly
 
 
 def _host_parameters(model: nn.Module) -> list[Any]:
@@ -44,7 +45,7 @@ def _wrap_in_ddp(stock: Callable[..., None], ddp: Any, module: nn.Module, *args:
         return stock(ddp, module, *args, **kwargs)
     on_host = set(map(id, _host_parameters(module)))
     parameters = dict(module.named_parameters(remove_duplicate=False))
-    hidden = {name for name, value in parameters.items() if id(value) in on_host or isinstance(value, PackedStack)}
+    hidden = {name for name, value in parameters.items() if id(value) in on_host or isinstance(value, ReadOnly)}
     hide_from_ddp(module, list(hidden))
     others = [value for name, value in parameters.items() if name not in hidden]
     # DDP refuses a model that leaves it nothing to train. While it looks, its smallest parameter passes for that.

@@ -46,6 +46,7 @@ def enable(
     packed_cache: str | os.PathLike[str] | bool | None = None,
     adapt_experts: bool = True,
     dense_kernels: bool = True,
+    dense_weights: str = "auto",
     keep_experts: bool = False,
 ) -> None:
     """From now on, transformers' own `from_pretrained` gives a MoE model packed experts, and leaves others alone.

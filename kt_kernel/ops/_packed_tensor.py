@@ -8,11 +8,9 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
-from torch.fx.node import map_aggregate
 
 from kt_kernel.base._private import CONVERSION, tensor_without_data
 from kt_kernel.ops._memory import in_memory_order

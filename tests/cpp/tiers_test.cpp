@@ -35,6 +35,21 @@ TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelThatDoesNothing) {
   }
 }
 
+TEST(FirstUseCheckOfABrokenTier, NoticesAnyDenseKernelThatDoesNothing) {
+  for (std::size_t at = 0; at < offsetof(DenseKernels, delta); at += sizeof(void (*)())) {
+    DenseKernels dense = kPortableDenseKernels;
+    if (at == offsetof(DenseKernels, score)) {
+      dense.score = [](const Scoring&) { return Score{}; };
+    } else {
+      const auto idle = do_nothing;
+      std::memcpy(reinterpret_cast<char*>(&dense) + at, static_cast<const void*>(&idle), sizeof(idle));
+    }
+    Kernels broken = kPortableKernels;
+    broken.dense = &dense;
+    EXPECT_STRNE(first_faulty_kernel(broken), nullptr) << "the entry at byte " << at;
+  }
+}
+
 TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelOfTheDeltaRuleThatDoesNothing) {
   for (std::size_t at = 0; at < sizeof(delta::Algebra); at += sizeof(void (*)())) {
     delta::Algebra algebra = delta::kPortableAlgebra;

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from kt_kernel.base._private import hide_from_ddp
 from kt_kernel.ops.dense._coded import CodedWeight
 from kt_kernel.ops.dense._threads import Threads
 
@@ -38,4 +37,3 @@ def quantise(model: Any, taken: dict[str, str], coding: str, threads: Threads) -
             layer.weight = nn.Parameter(CodedWeight.of(layer.weight, coding, threads), requires_grad=False)
         except ValueError as error:
             raise ValueError(f"cannot quantise {name}: {error}") from None
-    hide_from_ddp(model, [f"{name}.weight" for name in names])
