@@ -3,7 +3,7 @@
     python bench/pretrained_full.py --json full.json
 
 The text is that of pretrained.py. A side that the JSON file has, with the same settings, is not run again. On Granite
-the stock side needs 17 GB. The exit status is 1 if the held-out losses end further apart than the tolerance, or if
+the stock side needs 19 GB. The exit status is 1 if the held-out losses end further apart than the tolerance, or if
 stock transformers gets another loss from the saved model.
 """
 
@@ -95,7 +95,7 @@ def parse() -> argparse.Namespace:
     add("--batch-size", type=int, default=1)
     add("--length", type=int, default=128, help="tokens in a sequence")
     add("--eval-batches", type=int, default=12)
-    add("--learning-rate", type=float, default=3e-5, help="it rises for four steps, and falls linearly")
+    add("--learning-rate", type=float, default=1e-5, help="it rises for four steps, and falls linearly")
     add("--tolerance", type=float, default=0.01, help="on the relative gap between two held-out losses")
     add("--json", type=Path, help="keeps the figures")
     return parser.parse_args()

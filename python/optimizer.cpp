@@ -8,14 +8,6 @@ namespace kt::python {
 
 void bind_optimizer(pybind11::module_& module) {
   namespace py = pybind11;
-  struct Threads {
-    std::shared_ptr<Runtime> runtime;
-  };
-  const auto start_threads = [](int count) {
-    Threads threads;
-    without_gil([&] { threads.runtime = Runtime::get({count, 0, {}}); });
-    return threads;
-  };
   const auto hold_step = [](const py::object& weights, const py::object& codes, const py::object& exponents,
                             double learning_rate, double beta1, double beta2, double epsilon, double weight_decay,
                             Index step, std::uint64_t seed) {
@@ -23,12 +15,11 @@ void bind_optimizer(pybind11::module_& module) {
     return HeldAdamWStep{{active_tier(), view_of(weights), {view_of(codes), view_of(exponents)}, settings},
                          py::make_tuple(weights, codes, exponents)};
   };
-  const auto run_step = [](const HeldAdamWStep& held, const Threads& threads, const py::object& gradients) {
+  const auto run_step = [](const HeldAdamWStep& held, Runtime& runtime, const py::object& gradients) {
     const View view = view_of(gradients);
-    without_gil([&] { held.step.run(*threads.runtime, view); });
+    without_gil([&] { held.step.run(runtime, view); });
   };
   module.attr("MOMENT_BLOCK") = kMomentBlock;
-  py::class_<Threads>(module, "Threads").def(py::init(start_threads));
   py::class_<HeldAdamWStep>(module, "AdamWStep").def(py::init(hold_step)).def("run", run_step);
 }
 

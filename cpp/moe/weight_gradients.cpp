@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <optional>
+
+#include "gemm/shallow_product.h"
 
 namespace kt {
 namespace {
 
-// Enough to hide the packing of the input, and few enough that a strip stays in L2 beside it.
-constexpr Index kStripRows = 96;
+// For an expert with many rows, whose input is packed again for each strip.
+constexpr Index kStripRows = 4 * ShallowProduct::kStripRows;
 
 // An odd number of cache lines, so that the rows of a tile fall into different cache sets.
 Index strip_row_bytes(const View& target) {
@@ -66,12 +69,16 @@ void WeightGradients::finish() {
 }
 
 void WeightGradients::run_segments(const char* stage) {
+  constexpr Index kTasksPerThread = 8;
+  const Index items = std::ssize(segments_) * std::ssize(gradients_);
+  if (items == 0) return;
+  const Index parts = ceil_div(kTasksPerThread * std::ssize(pass_.lease.plan().threads), items);
   Queues queues(1);
-  for (Index item = 0; item < std::ssize(segments_) * std::ssize(gradients_); ++item) {
-    const Gradient& gradient = gradient_of({.item = item});
-    const Index out = gradient.target.shape[1];
-    for (Index row = 0; row < out; row += kStripRows)
-      queues[0].push_back({0, item, {row, lesser(row + kStripRows, out)}, {0, ceil_div(gradient.width, kPanel)}});
+  for (Index item = 0; item < items; ++item) {
+    const Index out = gradient_of({.item = item}).target.shape[1];
+    const Index step = round_up(ceil_div(out, parts), kStripRows);
+    for (Index row = 0; row < out; row += step)
+      queues[0].push_back({.item = item, .rows = {row, lesser(row + step, out)}});
   }
   std::atomic<Index> strips_taken = 0;
   pass_.lease.run(stage, queues, [&](Worker& worker) {
@@ -81,35 +88,52 @@ void WeightGradients::run_segments(const char* stage) {
   });
 }
 
-Matrix WeightGradients::input_of(const Task& task) const {
-  const Range rows = segment_of(task).rows;
-  return Matrix::plain(gradient_of(task).input(rows.begin), rows.size(), gradient_of(task).width);
-}
-
 void WeightGradients::run(Gemm& gemm, const Task& task, std::byte* scratch) const {
   const Gradient& gradient = gradient_of(task);
   const auto [expert, rows] = segment_of(task);
-  const Index size = size_of(gradient.target.type);
-  const Rows target = gradient.target.matrix(pass_.weights.place_of(expert)).from(task.rows.begin);
-  const bool updates = gradient.update != nullptr;
-  const Rows strip = updates ? Rows{scratch, target.type, strip_row_bytes(gradient.target) / size} : target;
+  const Range all = pass_.routing.rows_of_expert(expert);
+  Term term;
+  std::optional<ShallowProduct> shallow;
   if (rows.size() > 0) {
-    multiply(gemm, task, strip);
-  } else {
-    for (Index row = 0; row < task.rows.size(); ++row) std::memset(strip.from(row).data, 0, gradient.width * size);
+    term = dyt_x(gradient.grad_out(rows.begin), Matrix::plain(gradient.input(rows.begin), rows.size(), gradient.width));
+    if (gradient.projection == kDown) term.a_weights = pass_.routing.weight_of_row() + rows.begin;
+    if (rows.size() == all.size() && ShallowProduct::suits(pass_.kernels, term.b))
+      shallow.emplace(pass_.kernels, gemm.worker(), term);
   }
-  if (!updates || rows.end < pass_.routing.rows_of_expert(expert).end) return;
-  for (Index row = 0; row < task.rows.size(); ++row)
-    gradient.update->run_row(target.from(row).data, strip.from(row).data);
+
+  const Index size = size_of(gradient.target.type);
+  const Index step = shallow ? ShallowProduct::kStripRows : kStripRows;
+  for (Index first = task.rows.begin; first < task.rows.end; first += step) {
+    const Range outs{first, lesser(first + step, task.rows.end)};
+    const Rows target = gradient.target.matrix(pass_.weights.place_of(expert)).from(first);
+    const Rows strip =
+        gradient.update != nullptr ? Rows{scratch, target.type, strip_row_bytes(gradient.target) / size} : target;
+    if (shallow) {
+      shallow->run(outs, strip, soon_written(gradient, target, outs));
+    } else if (rows.size() > 0) {
+      multiply(gemm, task, term, outs, strip);
+    } else {
+      for (Index row = 0; row < outs.size(); ++row) std::memset(strip.from(row).data, 0, gradient.width * size);
+    }
+    for (Index row = 0; gradient.update != nullptr && rows.end == all.end && row < outs.size(); ++row)
+      gradient.update->run_row(target.from(row).data, strip.from(row).data);
+  }
 }
 
-void WeightGradients::multiply(Gemm& gemm, const Task& task, Rows strip) const {
+// This strip's weights and moments, or the next strip of a gradient.
+Blocks WeightGradients::soon_written(const Gradient& gradient, Rows target, Range outs) {
+  if (target.stride != gradient.width) return {};
+  const auto* first = static_cast<const std::byte*>(target.data);
+  const Index bytes = outs.size() * gradient.width * size_of(target.type);
+  if (gradient.update == nullptr) return {first + bytes, 0, bytes, 1};
+  return {first, gradient.update->codes_of(first) - first, bytes, 2};
+}
+
+void WeightGradients::multiply(Gemm& gemm, const Task& task, Term term, Range outs, Rows strip) const {
   const Gradient& gradient = gradient_of(task);
   const Range rows = segment_of(task).rows;
   const Range all = pass_.routing.rows_of_expert(segment_of(task).expert);
-  Term term = dyt_x(gradient.grad_out(rows.begin).from(0, task.rows.begin), input_of(task));
-  if (gradient.projection == kDown) term.a_weights = pass_.routing.weight_of_row() + rows.begin;
-
+  term.a = term.a.from(0, outs.begin);
   const auto write = [&](const Tile& tile) {
     if (rows.end < all.end) return;
     const Index column = tile.panel * kPanel;
@@ -118,10 +142,10 @@ void WeightGradients::multiply(Gemm& gemm, const Task& task, Rows strip) const {
   };
   const Rows carry{gradient.carry.as<float>(), DType::kF32, round_up(gradient.width, kPanel)};
   gemm.run({.terms = {&term, 1},
-            .rows = task.rows.size(),
+            .rows = outs.size(),
             .width = gradient.width,
-            .panels = task.panels,
-            .c = rows.size() < all.size() ? carry.from(task.rows.begin) : Rows(),
+            .panels = term.b.in_blocks(),
+            .c = rows.size() < all.size() ? carry.from(outs.begin) : Rows(),
             .accumulate = rows.begin > all.begin,
             .epilogue = std::cref(write)});
 }

@@ -11,8 +11,8 @@ namespace kt {
 //
 //   grad W = grad_out^T x input,    grad bias = grad_out^T x ones
 //
-// A task owns a strip of whole rows of one gradient, and adds the expert's rows in order. A strip that goes into an
-// update lives in its thread's scratch, and never reaches memory as a whole.
+// A task owns whole rows of one gradient, a strip at a time, and adds the expert's rows in order. A strip that goes
+// into an update lives in its thread's scratch, and never reaches memory as a whole.
 class WeightGradients {
  public:
   // Each gives rows from a first one on.
@@ -39,13 +39,13 @@ class WeightGradients {
     Buffer carry;  // FP32 [out][width in whole panels], for an expert that continues in the next wave
   };
 
-  // A task's `rows` are those of its strip, and its `item` gives the gradient and one of `segments_`.
+  // A task's `rows` are those of the gradient, and its `item` gives the gradient and one of `segments_`.
   void run_segments(const char* stage);
   const Gradient& gradient_of(const Task& task) const { return gradients_[task.item % std::ssize(gradients_)]; }
   const Segment& segment_of(const Task& task) const { return segments_[task.item / std::ssize(gradients_)]; }
-  Matrix input_of(const Task& task) const;
   void run(Gemm& gemm, const Task& task, std::byte* scratch) const;
-  void multiply(Gemm& gemm, const Task& task, Rows strip) const;
+  static Blocks soon_written(const Gradient& gradient, Rows target, Range outs);
+  void multiply(Gemm& gemm, const Task& task, Term term, Range outs, Rows strip) const;
 
   Pass& pass_;
   std::vector<Gradient> gradients_;

@@ -68,9 +68,16 @@ bool AdamWStep::covers(const View& stack) const {
   return last_row < weights_.shape[0];
 }
 
+Index AdamWStep::row_at(const void* weights) const {
+  return (static_cast<const std::byte*>(weights) - static_cast<const std::byte*>(weights_.data)) / row_bytes();
+}
+
 void AdamWStep::run_row(const void* weights, const void* gradients) const {
-  const Index offset = static_cast<const std::byte*>(weights) - static_cast<const std::byte*>(weights_.data);
-  run_blocks(offset / row_bytes(), {0, blocks_in_row()}, gradients);
+  run_blocks(row_at(weights), {0, blocks_in_row()}, gradients);
+}
+
+const std::byte* AdamWStep::codes_of(const void* weights) const {
+  return moments_.codes.rows().row<std::byte>(row_at(weights));
 }
 
 void AdamWStep::run_blocks(Index row, Range blocks, const void* row_gradients) const {

@@ -38,8 +38,11 @@ class AdamWStep {
   bool covers(const View& stack) const;
   // Only the row that starts at `weights`, on the calling thread.
   void run_row(const void* weights, const void* gradients) const;
+  // That row's moments, to prefetch.
+  const std::byte* codes_of(const void* weights) const;
 
  private:
+  Index row_at(const void* weights) const;
   Index columns() const { return weights_.shape[1]; }
   Index row_bytes() const { return columns() * size_of(weights_.type); }
   Index blocks_in_row() const { return ceil_div(columns(), kMomentBlock); }

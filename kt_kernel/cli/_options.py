@@ -225,7 +225,7 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
         "--learning-rate",
         type=_positive,
         metavar="X",
-        help="AdamW's peak rate; --dpo and methods other than lora start from 2e-05",
+        help="AdamW's peak rate; with --dpo 2e-05, and with a --method other than lora 1e-05",
     )
     add("--schedule", choices=("cosine", "linear", "constant"), help="of the rate, after the warm-up")
     add("--warmup", type=_fraction, metavar="X", help="share of the steps")

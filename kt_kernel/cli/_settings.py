@@ -7,7 +7,7 @@ from typing import Any
 # A model with random weights needs far larger steps than a pretrained one.
 _DEMO_DEFAULTS: dict[str, Any] = {"learning_rate": 3e-3, "batch_size": 8, "epochs": 3.0}
 _DPO_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-5}
-_WEIGHTS_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-5}
+_WEIGHTS_DEFAULTS: dict[str, Any] = {"learning_rate": 1e-5}
 _FREE_ON_RESUME = {"steps", "epochs", "save_steps", "threads", "pools", "gradient_checkpointing"}
 _FREE_ON_RESUME |= {"device", "gpu_experts", "expert_parallel", "packed_cache", "report_to"}
 _NEEDS = {"subset": "dataset", "split": "dataset", "eval_split": "dataset", "beta": "dpo"}

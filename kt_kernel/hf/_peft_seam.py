@@ -25,7 +25,7 @@ from kt_kernel.hf._lora_layer import ParamWrapper
 from kt_kernel.hf._notice import announce_adapter
 from kt_kernel.hf._placement import sync_if_spread
 from kt_kernel.hf._restoring import restore
-from kt_kernel.hf._saving import save_checkpoint
+from kt_kernel.hf._saving import name_as_base, save_checkpoint
 from kt_kernel.hf._targets import Targets, as_config, names_some_stacks, resolve, without_experts
 
 Stock = Callable[..., Any]
@@ -205,3 +205,5 @@ def _save_pretrained(stock: Stock, model: Any, save_directory: Any, *args: Any, 
         stock(model, str(stage), *args, **kwargs)
         for name, config in model.peft_config.items():
             finish_save(stage if name == "default" else stage / name, config)
+        if has_trained_experts(model):
+            name_as_base(stage, save_directory)

@@ -126,6 +126,13 @@ def save_checkpoint(
         _number_shards(stage, Path(folder))
 
 
+def name_as_base(stage: Path, folder: str | os.PathLike[str]) -> None:
+    """The adapters in `stage` belong to the model in `folder`. Their original base lacks the trained experts."""
+    for file in stage.rglob("adapter_config.json"):
+        config = json.loads(file.read_bytes()) | {"base_model_name_or_path": os.path.abspath(folder)}
+        file.write_text(json.dumps(config, indent=2) + "\n")
+
+
 def _save_pretrained(
     model: Any,
     save_directory: str | os.PathLike[str],

@@ -243,7 +243,7 @@ def _check(config: LoraConfig, targets: Targets, experts: dict[str, PackedLinear
     holders = {name.rsplit(".", up)[0] for name in experts for up in range(name.count(".") + 1)}
     for entry in config.modules_to_save or ():
         if any(name.endswith(entry) for name in holders):
-            raise ValueError(f"modules_to_save has {entry!r}, which holds routed experts; only LoRA can train those")
+            raise ValueError(f"modules_to_save has {entry!r}, which holds routed experts: use train_experts for those")
     for name in sorted(targets.unequal_scales):
         raise ValueError(f"gate and up share one adapter in {name}, so their alpha / rank must be equal")
     for name, size in targets.parameters.items():

@@ -1,6 +1,5 @@
 """The lean AdamW. docs/training.md describes its arithmetic."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable
 from numbers import Integral
@@ -14,11 +13,11 @@ from kt_kernel import _core
 from kt_kernel.ops._in_backward import NO_ACCUMULATION, Spent, set_updater
 from kt_kernel.ops._memory import in_memory_order, lasting_zeros, require_memory
 from kt_kernel.ops._tensors import CORE_DTYPES, share
+from kt_kernel.ops.dense._threads import Threads, runtime_of
 
 MOMENT_BYTES = 2 + 2 / _core.MOMENT_BLOCK  # for each parameter
 
 _FORMAT, _VERSION = "kt_moe_adamw", 1
-_threads = functools.cache(_core.Threads)
 
 
 def _as_matrix(values: Tensor) -> Tensor:
@@ -64,10 +63,9 @@ class AdamW(torch.optim.Optimizer):
     ) -> None:
         if in_backward:
             _require_one_process()
-        self._in_backward, self._thread_count = in_backward, threads or 0
+        self._in_backward, self._threads = in_backward, Threads(threads or 0)
         self._places: dict[Tensor, tuple[int, int]] = {}  # the group's number, and the parameter's among all
         self._updated: set[Tensor] = set()  # since the last step
-        _threads(self._thread_count)
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "seed": seed})
         trained = [parameter for parameter in self._places if parameter.requires_grad]
         count = sum(parameter.numel() for parameter in trained)
@@ -86,7 +84,7 @@ class AdamW(torch.optim.Optimizer):
             set_updater(parameter, self if self._in_backward else None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_in_backward": self._in_backward, "_thread_count": self._thread_count}
+        return super().__getstate__() | {"_in_backward": self._in_backward, "_threads": self._threads}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -128,7 +126,7 @@ class AdamW(torch.optim.Optimizer):
         weights = in_memory_order(parameter)
         on_host = weights.cpu().contiguous()
         gradients = _as_matrix(in_memory_order(gradient, parameter).to("cpu", parameter.dtype).contiguous())
-        self.begin_update(parameter, on_host).run(_threads(self._thread_count), share(gradients))
+        self.begin_update(parameter, on_host).run(runtime_of(self._threads.key), share(gradients))
         if on_host is not weights:
             weights.copy_(on_host)
 

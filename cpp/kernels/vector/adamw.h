@@ -19,6 +19,15 @@ KT_INLINE Floats<N> square_root(Floats<N> values) {
   return values;
 }
 
+// A step's size needs only a few digits, and a division would wait for the unit that takes the roots.
+template <int N>
+KT_INLINE Floats<N> rough_quotient(Floats<N> dividend, Floats<N> divisor) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) return dividend * _mm512_maskz_rcp14_ps(0xffff, divisor);
+#endif
+  return dividend / divisor;
+}
+
 template <class V>
 KT_INLINE V larger_of(V a, V b) {
   return a > b ? a : b;
@@ -70,7 +79,9 @@ KT_INLINE void adamw_block(const AdamWFactors& factors, const AdamWBlock<T>& blo
 
   auto root_base = splat<Words<N>>(std::uint32_t{block.exponents[0]} << kExponentShift);
   auto mean_base = splat<Words<N>>(std::uint32_t{block.exponents[1]} << kExponentShift);
-  for (Index i = 0; i < block.count; i += N) {
+  // Each lane starts at random in every block and step. From there, even strides are as unbiased as fresh numbers.
+  Words<N> random = hash_columns<N>(block.key, 0);
+  for (Index i = 0; i < block.count; i += N, random += 0x9e3779b9) {
     prefetch_to_l2(block.weights + i + kAhead);
     prefetch_to_l2(block.gradients + i + kAhead);
     prefetch_to_l2(block.codes + i + kAhead);
@@ -82,9 +93,8 @@ KT_INLINE void adamw_block(const AdamWFactors& factors, const AdamWBlock<T>& blo
     const Floats<N> gradient = load<N>(block.gradients + i);
     mean = mean * factors.beta1 + gradient * factors.rest1;
     root = square_root<N>(root * factors.beta2 * root + gradient * factors.rest2 * gradient);
-    const Floats<N> change = mean * factors.rate / (root * factors.root_correction + factors.epsilon);
+    const Floats<N> change = rough_quotient<N>(mean * factors.rate, root * factors.root_correction + factors.epsilon);
 
-    const Words<N> random = hash_columns<N>(block.key, i);
     store_at_random<N>(block.weights + i, load<N>(block.weights + i) * factors.decay - change, random);
     roots[i / N] = (bits<Words<N>>(root) + (random >> 13)) & ~kSign;
     means[i / N] = bits<Words<N>>(mean) + (random >> 4 & 0xfffff);

@@ -17,6 +17,7 @@ from kt_kernel.cli.training._folder import Run
 from kt_kernel.cli.training._integrity import ADAPTER, checksums, first_change, is_well_formed, write_failure
 from kt_kernel.cli.training._losses import write_losses
 from kt_kernel.cli.training._ranks import from_first_rank, on_any_rank
+from kt_kernel.hf._saving import name_as_base
 
 STATE = "trainer_state.json"
 _CHECKSUMS, _VERSION = "checksums.json", 1
@@ -102,6 +103,8 @@ class Saver(TrainerCallback):
     def _publish(self, name: str) -> None:
         with staged_folder(self._run.checkpoints / name) as stage:
             files = [path.rename(stage / path.name).name for path in list((self._drafts / name).iterdir())]
+            if self._run.settings.trains_weights:
+                name_as_base(stage, self._run.checkpoints / name)
             listing = {"version": _VERSION, "xxh3_128": checksums(stage, files)}
             (stage / _CHECKSUMS).write_text(json.dumps(listing, indent=2) + "\n")
         for _, old in _by_step(self._run)[:-_KEPT]:

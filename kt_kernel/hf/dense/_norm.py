@@ -51,8 +51,6 @@ def _forward(module: Any, threads: Threads, form: _Form, *args: Any, **kwargs: A
         and (form.keeps_dtype or x.dtype == weight.dtype)
         and x.shape[-1:] == weight.shape
         and x.numel() > 0
-        # Reentrant checkpointing runs a layer without gradients first, and both runs must round alike.
-        and not (weight.requires_grad and (module.training or torch.is_grad_enabled()))
     ):
         return rms_norm(x, weight, form.offset, getattr(module, form.epsilon), threads)
     return type(module).forward(module, *args, **kwargs)

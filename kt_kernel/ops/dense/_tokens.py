@@ -1,4 +1,4 @@
-"""The RMS norm and the rotary embedding. Neither has a gradient for its weights or angles."""
+"""The RMS norm, and the rotary embedding, which has no gradient for its angles."""
 
 from typing import Any
 
@@ -50,7 +50,11 @@ def _differentiate_norm(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.is_backward:
         refuse_second_derivative()
     x, weight = ctx.saved_tensors
-    return torch.ops.kt_moe.rms_norm(x, grad_y, weight, *ctx.settings), *[None] * 5
+    grad_weight = None
+    if ctx.needs_input_grad[2]:
+        normalised = torch.ops.kt_moe.rms_norm(x, None, torch.ones_like(weight), 0.0, *ctx.settings[1:])
+        grad_weight = normalised.mul_(grad_y).flatten(0, 1).sum(0).to(weight.dtype)
+    return torch.ops.kt_moe.rms_norm(x, grad_y, weight, *ctx.settings), None, grad_weight, *[None] * 3
 
 
 def _keep_rotation(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -72,7 +76,7 @@ torch.library.register_autograd("kt_moe::rotate", _differentiate_rotation, setup
 def rms_norm(x: Tensor, weight: Tensor, offset: float, epsilon: float, threads: Threads) -> Tensor:
     """Over the last dimension, times `offset + weight`, in the dtype of `x`."""
     rows = x.reshape(-1, x.shape[-2] if x.dim() > 3 else 1, x.shape[-1])
-    return torch.ops.kt_moe.rms_norm(rows, None, weight.detach(), offset, epsilon, threads.key).view(x.shape)
+    return torch.ops.kt_moe.rms_norm(rows, None, weight, offset, epsilon, threads.key).view(x.shape)
 
 
 def rotate(x: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool, threads: Threads) -> Tensor:

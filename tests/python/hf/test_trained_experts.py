@@ -241,6 +241,8 @@ def test_stock_trainer_resumes_on_the_same_bits_from_a_checkpoint_that_stock_loa
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4", dtype=torch.float32)
     assert_same_logits(logits(stock), logits(whole.float()))
     assert_other_logits(logits(stock), logits(tiny_model()))
+    if way == "beside_lora":
+        assert_same_logits(logits(peft.AutoPeftModel.from_pretrained(tmp_path / "checkpoint-4").float()), logits(stock))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

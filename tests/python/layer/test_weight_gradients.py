@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from reference import CONTRACT, Case, assert_all_close, assert_close, assert_same_bits
 
 import kt_kernel
+from kt_kernel import _core
 from kt_kernel.hybrid._layer import HybridLayer
 from kt_kernel.hybrid._pools import Pools
 from kt_kernel.ops._formats import FORMATS
@@ -169,6 +170,18 @@ def test_the_update_in_backward_ends_on_the_bits_of_the_ordinary_step(make, opti
         ends.append(results | trained.stacks)
     assert_same_bits(*ends)
     assert not torch.equal(trained.of("down_proj", 1), trained_of(case, **options).of("down_proj", 1))
+
+
+@pytest.mark.parametrize(("in_backward", "least", "most"), [(False, 1, 1.3), (True, 0, 0.1)])
+def test_the_update_in_backward_holds_no_gradient(in_backward, least, most):
+    case = Case(experts=16, hidden=256, intermediate=256, tokens=8)
+    packed, trained, case.lora = case.pack(threads=2, pools=1), trained_of(case), {}
+    optimizer = kt_kernel.AdamW(trained.stacks.values(), in_backward=in_backward)
+    _core.release_recycled_memory()
+    before = _core.recycled_memory()["live"]
+    backward(case, packed, trained)
+    optimizer.step()
+    assert least <= (_core.recycled_memory()["peak"] - before) / sum(s.nbytes for s in trained.stacks.values()) < most
 
 
 def test_weights_that_change_between_forward_and_backward_are_an_error():
