@@ -1,63 +1,84 @@
-"""The time of a layer's forward and backward on each GGUF type, over that on BF16. The types take turns."""
+"""The time on each GGUF type over that on BF16: of a training step, and of its experts alone. The types take turns.
+
+The model is the one-layer stand-in of `kt-moe bench`, with LoRA on every linear layer and on the experts.
+"""
 
 import argparse
-import statistics
-import time
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import peft
 import torch
 from gguf_blocks import random_rows
 
-from kt_kernel import _core
+import kt_kernel
+from kt_kernel.cli._shapes import parse_shape
+from kt_kernel.cli._stand_ins import stand_in
+from kt_kernel.cli._stopwatch import Stopwatch
 from kt_kernel.formats.gguf._file import PACKED_FORMATS
-from kt_kernel.ops._adapters import Adapters, Lora
-from kt_kernel.ops._moe import moe
-from kt_kernel.ops._packed import PackedExperts, Placement
-
-_TOP_K, _RANK = 8, 16
+from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.ops._packed import PackedExperts
 
 
-def _pack(kind: str, experts: int, hidden: int, inner: int, threads: int) -> PackedExperts:
-    packed = PackedExperts(experts, hidden, inner, placement=Placement(threads), weight_format=PACKED_FORMATS.get(kind))
+def _pack(kind: str, like: PackedExperts) -> PackedExperts:
+    packed = PackedExperts(
+        like.num_experts, like.hidden_size, like.intermediate_size, weight_format=PACKED_FORMATS[kind]
+    )
     for projection in packed.projections:
-        outputs, inputs = packed.shape_of(projection)
-        if kind == "BF16":
-            matrix, store = (torch.randn(outputs, inputs) * inputs**-0.5).bfloat16(), packed.store
-        else:
-            matrix, store = random_rows(kind, outputs, inputs, inputs**-0.5), packed.store_gguf
-        for expert in range(experts):
-            store(expert, projection, matrix)
+        rows = random_rows(kind, *packed.shape_of(projection), size=0.02)
+        for expert in range(packed.num_experts):
+            packed.store_gguf(expert, projection, rows)
     return packed
+
+
+def _step(model: Any, optimizer: Any, watch: Stopwatch, tokens: torch.Tensor) -> tuple[float, float]:
+    """The seconds of all of it, and of the experts."""
+    watch.reset()
+    with watch.timing("head and loss"):
+        watch.claim(loss := model(input_ids=tokens, labels=tokens, use_cache=False).loss)
+    loss.backward()
+    with watch.timing("optimizer"):
+        optimizer.step()
+        optimizer.zero_grad()
+    return sum(watch.seconds.values()), watch.seconds["experts"]
+
+
+def _compare(
+    step: Callable[[], tuple[float, float]], used: PackedExperts, layers: dict[str, PackedExperts], repeats: int
+) -> str:
+    """Medians of the ratios within a round."""
+    seconds: dict[str, list[tuple[float, float]]] = {kind: [] for kind in layers}
+    for _ in range(1 + repeats):
+        for kind, packed in layers.items():
+            used.take_over(packed)
+            seconds[kind].append(step())
+    base = torch.tensor(seconds.pop("BF16")[1:])
+    columns = ["BF16 {:.0f} ms (experts {:.0f})".format(*1e3 * base.median(0).values)]
+    for kind, own in seconds.items():
+        columns.append("{} {:.2f} ({:.2f})".format(kind, *(torch.tensor(own[1:]) / base).median(0).values))
+    return "  ".join(columns)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--types", default="Q4_K,Q6_K")
-    parser.add_argument("--shape", default="128,2048,768", help="experts, hidden and intermediate size")
-    parser.add_argument("--rows", default="8,32,128", help="for each expert, on average")
-    parser.add_argument("--threads", type=int, default=0)
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--shape", type=parse_shape, default="qwen3-30b")
+    parser.add_argument("--tokens", default="128,512,2048")
+    parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
-    experts, hidden, inner = map(int, options.shape.split(","))
-    layers = {
-        kind: _pack(kind, experts, hidden, inner, options.threads) for kind in ["BF16", *options.types.split(",")]
-    }
-    sizes = (_RANK, hidden), (2 * inner, _RANK), (_RANK, inner), (hidden, _RANK)
-    factors = [(0.02 * torch.randn(experts, *size)).requires_grad_() for size in sizes]
-    adapters = Adapters(gate_up=Lora(*factors[:2], 2.0), down=Lora(*factors[2:], 2.0))
-    print(_core.isa())
-    for rows in map(int, options.rows.split(",")):
-        x = torch.randn(rows * experts // _TOP_K, hidden).bfloat16().requires_grad_()
-        weights, ids = torch.randn(len(x), experts).softmax(-1).topk(_TOP_K)
-        seconds: dict[str, list[float]] = {kind: [] for kind in layers}
-        for _ in range(1 + options.repeats):
-            for kind, packed in layers.items():
-                start = time.perf_counter()
-                torch.autograd.grad(moe(packed, x, ids, weights, adapters), [x, *factors], x)
-                seconds[kind].append(time.perf_counter() - start)
-        base = seconds.pop("BF16")[1:]
-        ratios = {kind: [a / b for a, b in zip(own[1:], base, strict=True)] for kind, own in seconds.items()}
-        found = "  ".join(f"{kind} {statistics.median(own):.2f}" for kind, own in ratios.items())
-        print(f"{rows:4} rows  BF16 {1e3 * statistics.median(base):.0f} ms  {found}")
+    model = kt_kernel.offload_experts(stand_in(options.shape, torch.bfloat16))
+    (used,) = (experts.packed for experts in offloaded_modules(model).values())
+    layers = {"BF16": copy.copy(used)} | {kind: _pack(kind, used) for kind in options.types.split(",")}
+    model = kt_kernel.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear")).train()
+    model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
+    watch = Stopwatch(model.get_base_model().get_decoder())
+    print(kt_kernel.isa())
+    for count in map(int, options.tokens.split(",")):
+        step = partial(_step, model, optimizer, watch, torch.randint(model.config.vocab_size, (1, count)))
+        print(f"{count:5} tokens  {_compare(step, used, layers, options.repeats)}", flush=True)
 
 
 if __name__ == "__main__":
