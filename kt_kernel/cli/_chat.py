@@ -17,6 +17,7 @@ from kt_kernel.cli.data._chat import Template
 from kt_kernel.cli.data._examples import plain_prompt
 from kt_kernel.cli.data._tokens import Encoder
 from kt_kernel.cli.data._turns import turn
+from kt_kernel.formats.gguf._file import is_gguf
 from kt_kernel.hf._names import fetch
 from kt_kernel.hf.export._base import Base
 
@@ -85,7 +86,7 @@ class _Conversation:
 def _sources(options: Namespace) -> tuple[Base, str | None]:
     """The model, and its adapter if it has one."""
     model, adapter = options.model, options.adapter
-    if adapter is None and not model.lower().endswith(".gguf") and fetch(model, "config.json", {}) is None:
+    if adapter is None and not is_gguf(model) and fetch(model, "config.json", {}) is None:
         model, adapter = None, model
     if adapter is None:
         return Base(model), None

@@ -6,6 +6,7 @@ from pathlib import Path
 import kt_kernel
 from kt_kernel.cli._adapters import beside, locate, say_command
 from kt_kernel.cli._report import say, size
+from kt_kernel.formats.gguf._file import is_gguf
 from kt_kernel.hf.export._base import Base
 
 
@@ -18,7 +19,7 @@ def run(options: Namespace) -> int:
     files = [output] if output.is_file() else output.glob("adapter_*")
     say("exported", f"{output} ({size(sum(file.stat().st_size for file in files))})")
     if options.to == "gguf":
-        model = base.name if base.name.lower().endswith(".gguf") else "BASE.gguf"
+        model = base.name if is_gguf(base.name) else "BASE.gguf"
         say_command("llama.cpp", "llama-server", "--model", model, "--lora", output)
         say("Ollama", "name the same two files in a Modelfile, after FROM and ADAPTER")
         return 0

@@ -35,7 +35,8 @@ def read_groups(g_idx: StoredTensor, count: int) -> Tensor:
 class Codes:
     """One `[out, in]` matrix, as `PackedExperts.store_codes` takes it.
 
-    Only `decode` takes zero points for 8-bit codes, and `group_of_input`, which is for groups that are not runs.
+    `group_of_input` is for groups that are not runs, and `factor` is NVFP4's second scale. Only `decode` takes zero
+    points for 8-bit codes.
     """
 
     weight_format: WeightFormat
@@ -44,6 +45,7 @@ class Codes:
     scales: Tensor
     zero_points: Tensor | None = None
     group_of_input: Tensor | None = None
+    factor: Tensor | None = None
 
     def select(self, rows: slice, group_rows: int) -> "Codes":
         """Some rows, in groups of `group_rows`, none of which may span two of the present groups."""
@@ -74,6 +76,8 @@ class Codes:
         scales = self.scales.float()
         if self.weight_format.scale_type == "e8m0":
             scales = (self.scales.int() << 23).view(torch.float32)
+        if self.factor is not None:
+            scales = scales * self.factor
         if self.weight_format.bits == 8:
             values = self.codes.view(torch.int8 if self.weight_format.name == "int8" else torch.float8_e4m3fn).float()
         elif self.weight_format.name == "int4":
@@ -88,13 +92,10 @@ class Codes:
 
 @dataclass(frozen=True)
 class Grouped(Quantised):
-    """`is_packable` unless it has something that only `Codes.decode` takes."""
-
     weight_format: WeightFormat
     shape: tuple[int, ...]
     codes: StoredTensor
     scales: StoredTensor
-    is_packable: bool
 
     @abstractmethod
     def read(self, index: int | None) -> Codes: ...
@@ -104,8 +105,6 @@ class Grouped(Quantised):
 
     def format_of(self, rows: slice) -> WeightFormat:
         """Rows that do not keep their groups take a scale each."""
-        if not self.is_packable:
-            return WeightFormat()
         first, _, step = rows.indices(self.shape[-2])
         group = self.weight_format.group_rows
         whole = group >= self.shape[-2] or (step == 1 and first % group == 0)
@@ -118,8 +117,16 @@ class Grouped(Quantised):
         self, index: int | None, rows: slice, experts: PackedExperts, slot: int, projection: Projection
     ) -> bool:
         wanted, own = experts.weight_format.of(projection), self.format_of(rows)
-        if not self.is_packable or wanted not in (own, replace(own, group_rows=1)):
+        if not own.quantised or wanted not in (own, replace(own, group_rows=1)):
             return False
         part = self.read(index).select(rows, wanted.group_rows)
-        experts.store_codes(slot, projection, part.codes, part.scales, part.zero_points)
+        experts.store_codes(
+            slot,
+            projection,
+            part.codes,
+            part.scales,
+            part.zero_points,
+            factors=part.factor,
+            column_groups=part.group_of_input,
+        )
         return True

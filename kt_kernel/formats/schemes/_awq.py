@@ -47,4 +47,4 @@ class Awq(Scheme):
         require(scales, (*FLOAT_SCALES,), (groups, 8 * words))
         require(zero_points, ("I32",), (groups, words))
         weight_format = WeightFormat("int4", FLOAT_SCALES[scales.dtype_code], 1, self.columns, zero_points=True)
-        return _Matrix(weight_format, (8 * words, inputs), codes, scales, True, zero_points)
+        return _Matrix(weight_format, (8 * words, inputs), codes, scales, zero_points)

@@ -73,6 +73,10 @@ class _Matrix(Grouped):
     zero_points: StoredTensor
     g_idx: StoredTensor | None
 
+    def format_of(self, rows: slice) -> WeightFormat:
+        """No packed format has zero points for 8-bit codes."""
+        return self.weight_format if self.settings.bits != 8 or self.settings.symmetric else WeightFormat()
+
     def _read_zero_points(self) -> Tensor:
         bits, words = self.settings.bits, self.zero_points.read()
         if self.settings.zeros_less_one and bits != 3:
@@ -85,18 +89,20 @@ class _Matrix(Grouped):
         if self.g_idx is None:
             return None
         order, inputs = read_groups(self.g_idx, self.scales.shape[0]), self.shape[1]
-        if self.is_packable and not torch.equal(order, torch.arange(inputs) // (self.settings.columns or inputs)):
+        if self.settings.reordered:
+            return order
+        if not torch.equal(order, torch.arange(inputs) // (self.settings.columns or inputs)):
             raise ValueError(f"{self.g_idx} reorders the groups, but the quantization_config has no desc_act")
-        return None if self.is_packable else order
+        return None
 
     def read(self, index: int | None) -> Codes:
         codes, zero_points = bytes_down_columns(self.codes.read()), self._read_zero_points()
         inputs, scales, order = self.shape[1], self.scales.read().T, self._read_order()
         if self.settings.bits == 8:  # to signed codes
             offsets = (zero_points ^ 0x80).view(torch.int8)
-            if self.is_packable and offsets.any():
+            if self.settings.symmetric and offsets.any():
                 raise ValueError(f"{self.zero_points} holds zero points, but the quantization_config says sym")
-            return Codes(self.weight_format, inputs, codes ^ 0x80, scales, None if self.is_packable else offsets, order)
+            return Codes(self.weight_format, inputs, codes ^ 0x80, scales, offsets if offsets.any() else None, order)
         if self.settings.bits < 4:  # They fit in INT4.
             fields = _fields(codes, self.settings.bits)
             codes = fields[:, 0::2] | fields[:, 1::2] << 4
@@ -129,6 +135,7 @@ class Gptq(Scheme):
         if g_idx is not None:
             require(g_idx, ("I32", "I64"), (inputs,))
         code = "int8" if bits == 8 else "int4"
-        weight_format = WeightFormat(code, FLOAT_SCALES[scales.dtype_code], 1, settings.columns, bits != 8)
-        is_packable = not settings.reordered and (bits != 8 or settings.symmetric)
-        return _Matrix(weight_format, (outputs, inputs), codes, scales, is_packable, settings, zero_points, g_idx)
+        weight_format = WeightFormat(
+            code, FLOAT_SCALES[scales.dtype_code], 1, settings.columns, bits != 8, settings.reordered
+        )
+        return _Matrix(weight_format, (outputs, inputs), codes, scales, settings, zero_points, g_idx)

@@ -53,19 +53,19 @@ class _Scaled(Grouped):
     second_scale: StoredTensor | None = None
     g_idx: StoredTensor | None = None
 
-    def _read_scales(self, index: int | None) -> torch.Tensor:
-        scales = self.scales.read(index)
+    def _read_factor(self, index: int | None) -> torch.Tensor | None:
         if self.second_scale is None:
-            return scales.view(SCALE_DTYPES[self.weight_format.scale_type])
+            return None
         second = self.second_scale.read().float().flatten()
         second = second[(index or 0) % len(second)]
         # compressed-tensors stores the reciprocal of what ModelOpt does.
-        return scales.float() / second if self.second_scale.name.endswith("_global_scale") else scales.float() * second
+        return 1 / second if self.second_scale.name.endswith("_global_scale") else second
 
     def read(self, index: int | None) -> Codes:
         outputs, inputs = self.shape[-2:]
         groups = self.weight_format.groups(outputs, inputs)
-        codes, scales = self.codes.read(index).view(torch.uint8).flatten(1), self._read_scales(index)
+        codes, scales = self.codes.read(index).view(torch.uint8).flatten(1), self.scales.read(index)
+        scales = scales.view(SCALE_DTYPES[self.weight_format.scale_type])
         codes, scales = (
             (codes.T, scales.reshape(groups[::-1]).T) if self.transposed else (codes, scales.reshape(groups))
         )
@@ -76,7 +76,7 @@ class _Scaled(Grouped):
         if self.zero_points is not None:  # packed like the codes, but down each column
             zero_points = nibbles(bytes_down_columns(self.zero_points.read(index))).T[:outputs]
         order = None if self.g_idx is None else read_groups(self.g_idx, groups[1])
-        return Codes(self.weight_format, inputs, codes, scales, zero_points, order)
+        return Codes(self.weight_format, inputs, codes, scales, zero_points, order, self._read_factor(index))
 
 
 def _matrix_shape(parts: Parts, codes: StoredTensor, code: str, transposed: bool) -> tuple[int, ...] | None:
@@ -93,14 +93,14 @@ def _matrix_shape(parts: Parts, codes: StoredTensor, code: str, transposed: bool
 
 def _weight_format(encoding: Encoding, scales: StoredTensor) -> WeightFormat | None:
     columns = 0 if encoding.columns == WHOLE else encoding.columns
-    if encoding.code == "nvfp4":  # The two scales are multiplied out.
-        return WeightFormat("mxfp4", "float32", 1, columns) if scales.dtype_code == "F8_E4M3" else None
+    if encoding.code == "nvfp4":
+        return WeightFormat("nvfp4", "e4m3", 1, columns) if scales.dtype_code == "F8_E4M3" else None
     scale_type = _SCALE_TYPES.get(scales.dtype_code)
     if scale_type is None or (encoding.code == "mxfp4" and scale_type != "e8m0"):
         return None
     if encoding.rows > 1 and encoding.code.endswith("4"):
         return None
-    return WeightFormat(encoding.code, scale_type, encoding.rows, columns, encoding.zero_points)
+    return WeightFormat(encoding.code, scale_type, encoding.rows, columns, encoding.zero_points, encoding.reordered)
 
 
 def _fit(
@@ -115,7 +115,7 @@ def _fit(
     squeezed = [*filter((1).__ne__, scales.shape)] == [*filter((1).__ne__, wanted)]
     if scales.shape != wanted and (weight_format.group_columns or not squeezed):
         return None
-    return _Scaled(weight_format, shape, codes, scales, not encoding.reordered, transposed)
+    return _Scaled(weight_format, shape, codes, scales, transposed)
 
 
 def _completed(found: _Scaled, name: str, parts: Parts, encoding: Encoding) -> _Scaled:

@@ -10,7 +10,7 @@ from kt_kernel.hf.export._folders import write_per_expert, write_sglang, write_v
 from kt_kernel.hf.export._gguf import write_gguf
 from kt_kernel.hf.export._update import Update
 
-_FOLDER_WRITERS = {"per-expert": write_per_expert, "vllm": write_vllm, "sglang": write_sglang}
+_WRITERS = {"per-expert": write_per_expert, "gguf": write_gguf, "vllm": write_vllm, "sglang": write_sglang}
 
 
 def export_adapter(
@@ -27,8 +27,8 @@ def export_adapter(
     `base` at `revision`, whose weights are not read. `layout` is "vllm", "sglang", "per-expert", or "gguf", for which
     `folder` is a file. `save_pretrained` writes the layout for stock PEFT.
     """
-    if layout != "gguf" and layout not in _FOLDER_WRITERS:
-        known = ", ".join(map(repr, [*_FOLDER_WRITERS, "gguf"]))
+    if layout not in _WRITERS:
+        known = ", ".join(map(repr, _WRITERS))
         raise ValueError(f"layout must be one of {known}, not {layout!r}; model.save_pretrained writes PEFT's layout")
     if isinstance(model, str | os.PathLike):
         if os.path.realpath(model) == os.path.realpath(folder):
@@ -42,4 +42,4 @@ def export_adapter(
         raise ValueError("base and revision are for a saved adapter: a model has its base already")
     else:
         update = Update.of_model(model)
-    return write_gguf(update, folder) if layout == "gguf" else _FOLDER_WRITERS[layout](update, folder)
+    return _WRITERS[layout](update, folder)

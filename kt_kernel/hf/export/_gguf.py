@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kt_kernel.base._files import staged_file
+from kt_kernel.formats.gguf._file import GgufFile, is_gguf
 from kt_kernel.formats.gguf._names import architecture_of, experts_name, pieces_of
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.hf.export._update import Update, cannot_hold
@@ -29,20 +30,14 @@ def unserved_modules(config: Any) -> str | None:
     return (_IGNORED | _FRAGILE).get(architecture_of(config))
 
 
-def _within(lora: Lora, first_row: int, rows: int) -> Lora:
-    """The same adapter, of a tensor with more rows."""
-    return Lora(lora.a, pad(lora.b, (0, 0, first_row, rows - first_row - lora.b.shape[-2])), lora.scale)
-
-
 def _dense(update: Update, present: Container[str]) -> Iterator[tuple[str, Lora]]:
     model, architecture = update.model, architecture_of(update.model.config)
     if fragile := [module for module in update.dense if re.fullmatch(_FRAGILE.get(architecture, ""), module)]:
         cause = f"llama.cpp build 9222 aborts on an adapter for {fragile[0]} in {architecture} models"
         warnings.warn(f"{cause}: use a later build, or `kt-moe merge`", stacklevel=4)
     for module, lora in update.dense.items():
-        parent, _, leaf = module.rpartition(".")
         is_embedding = update.is_embedding(module)
-        if (is_embedding or leaf == "lm_head") and model.config.get_text_config(decoder=True).tie_word_embeddings:
+        if (is_embedding or module == "lm_head") and model.config.get_text_config(decoder=True).tie_word_embeddings:
             raise cannot_hold(_TARGET, f"an adapter to {module} alone, as the head shares the embedding", module)
         pieces = pieces_of(model.config, f"{module}.weight", (len(lora.b), lora.a.shape[1]), present)
         if not pieces or re.fullmatch(_IGNORED.get(architecture, ""), module) or re.search("vis(ual|ion)", module):
@@ -51,8 +46,11 @@ def _dense(update: Update, present: Container[str]) -> Iterator[tuple[str, Lora]
             a = lora.a if piece.columns is None else lora.a[:, piece.columns]
             part = Lora(a, lora.b if piece.rows is None else lora.b[piece.rows], lora.scale)
             if piece.first_row is not None:
-                rows = sum(len(model.get_submodule(f"{parent}.{letter}_proj").weight) for letter in "qkv")
-                part = _within(part, piece.first_row % rows, rows)
+                part = Lora(
+                    a,
+                    pad(part.b, (0, 0, piece.first_row, piece.joined_rows - piece.first_row - len(part.b))),
+                    lora.scale,
+                )
             yield piece.name, part
 
 
@@ -75,8 +73,10 @@ def _half(name: str, tensor: Tensor) -> Any:
     return tensor.numpy()
 
 
-def write_gguf(update: Update, path: str | os.PathLike[str], present: Container[str] = ()) -> int:
-    """`present` has the tensor names of the base's GGUF file, if that is known."""
+def write_gguf(update: Update, path: str | os.PathLike[str]) -> int:
+    """Converters may join some tensors. If the base is a GGUF file, the adapter follows that one."""
+    base = update.model.config.name_or_path
+    present = GgufFile(base).tensors if is_gguf(base) else {}
     architecture = architecture_of(update.model.config)
     update.require_only_factors(_TARGET)
     if os.path.isdir(path):

@@ -29,8 +29,9 @@ from kt_kernel.ops._adapters import Lora
 _NEW_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
-def _copied(tensor: StoredTensor) -> Pending:
-    indices = range(tensor.shape[0]) if len(tensor.shape) == 3 else [None]
+def _copied(tensor: StoredTensor, is_stack: bool = False) -> Pending:
+    is_stack = is_stack or (len(tensor.shape) == 3 and tensor.shape[1] > 1)  # and not a convolution's weights
+    indices = range(tensor.shape[0]) if is_stack else [None]
     return Pending(tensor.name, tensor.dtype, tensor.shape, lambda: map(tensor.read, indices))
 
 
@@ -113,7 +114,7 @@ class _Merge:
                     pieces = partial(_expert_matrices, uses.setdefault(name, []), dtype)
                     result.append(Pending(name, dtype, source.shape, pieces))
                     if layouts[module].has_bias:
-                        result.append(_copied(parts["_bias"]))
+                        result.append(_copied(parts["_bias"], source.index is not None))
                 uses[name].append((source, expert, loras.get(projection)))
         return result, others
 

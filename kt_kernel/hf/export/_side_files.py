@@ -9,7 +9,9 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from transformers.utils import CONFIG_NAME
 
+from kt_kernel.formats.gguf._file import is_gguf
 from kt_kernel.hf.export._base import Base
+from kt_kernel.hf.gguf._tokenizer import load_gguf_tokenizer
 
 _WANTED = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
 _OF_OLD_WEIGHTS = re.compile(r".*\.index\.json|(hf_)?quant(ize|ization)?_config\.json|adapter_config\.json")
@@ -25,7 +27,11 @@ def _copy(name: str, revision: str | None, patterns: tuple[str, ...], stage: Pat
 
 def write_side_files(stage: Path, base: Base, adapter: str, config_changes: dict[str, object]) -> None:
     """A tokenizer beside the adapter wins, since training may have given it a template or new tokens."""
-    _copy(base.name, base.revision, _WANTED, stage)
+    if is_gguf(base.name):
+        base.config.save_pretrained(stage)
+        load_gguf_tokenizer(base.name).save_pretrained(stage)
+    else:
+        _copy(base.name, base.revision, _WANTED, stage)
     _copy(adapter, None, _OF_TOKENIZER, stage)
     config = json.loads((stage / CONFIG_NAME).read_bytes())
     text = config.get("text_config") or config

@@ -46,6 +46,9 @@ def compressed(storage, scale_dtype=torch.bfloat16, **settings):
         state = {"weight": weight.to(scale_dtype), "weight_scale": scales.to(scale_dtype)}
         if storage == "mxfp4-pack-quantized":
             state["weight_scale"] = scales.log2().round().exp2().to(scale_dtype)
+        if storage == "nvfp4-pack-quantized":
+            state["weight_global_scale"] = 2000 * _uneven(1)
+            state["weight_scale"] = (3 * scales * state["weight_global_scale"]).to(torch.float8_e4m3fn).float()
         if not arguments.symmetric:
             state["weight_zero_point"] = torch.randint(-8, 8, shape, dtype=torch.int8)
         state = compressor.compress(state, scheme)
@@ -85,6 +88,19 @@ def gpt_oss_mxfp4():
     return {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}, encode
 
 
+def random_groups(outputs, inputs, bits, group_size, sym=False, desc_act=False, least_zero=0):
+    """Weights that lie on a grid, so that any packer finds the same codes; their scales, zero points and groups."""
+    group_size = inputs if group_size == -1 else group_size
+    groups = torch.arange(inputs, dtype=torch.int32) // group_size
+    groups = groups[torch.randperm(inputs)] if desc_act else groups
+    scales = (_uneven(outputs, -(-inputs // group_size)) / 2 ** (bits + 1)).half().float()
+    zeros = (
+        torch.full_like(scales, 2 ** (bits - 1)) if sym else torch.randint(least_zero, 2**bits, scales.shape).float()
+    )
+    codes = torch.randint(2**bits, (outputs, inputs))
+    return (codes - zeros[:, groups]) * scales[:, groups], scales, zeros, groups
+
+
 def write_quantised(folder, layout, family="qwen3_moe", **sizes):
     """Writes `folder/quantised`, and `folder/decoded` with the same values as plain BF16. Returns both."""
     config, encode = layout
@@ -99,7 +115,8 @@ def write_quantised(folder, layout, family="qwen3_moe", **sizes):
         for name in sorted(filter(_QUANTISED.fullmatch, tensors)):
             parts, decoded = encode(tensors.pop(name))
             values[name] = decoded.bfloat16().contiguous()
-            tensors |= {name + suffix: part.contiguous() for suffix, part in parts.items()}
+            for suffix, part in parts.items():  # GPTQ's and AWQ's, such as ".qweight", take the place of ".weight"
+                tensors[(name.removesuffix(".weight") if suffix[:1] == "." else name) + suffix] = part.contiguous()
 
     edit_tensors(folders[0] / "model.safetensors", quantise)
     edit_tensors(folders[1] / "model.safetensors", lambda tensors: tensors.update(values))

@@ -22,6 +22,7 @@ from peft import PeftModel
 from published import write_published
 from quantised_checkpoints import compressed, fp8_blocks, gpt_oss_mxfp4, write_quantised
 from safetensors.torch import load_file
+from tiny_gguf import write_gguf
 from tiny_models import VOCABULARY, tiny_tokenizer, write_tiny_checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -122,6 +123,17 @@ def test_a_quantised_base_gives_a_plain_checkpoint(layout, sizes, tmp_path):
     assert "quantization_config" not in json.loads((tmp_path / "merged/config.json").read_text())
     ours, plain = (Shards.open_local(folder).tensors for folder in (tmp_path / "merged", decoded))
     assert {n: (t.dtype, t.shape) for n, t in ours.items()} == {n: (t.dtype, t.shape) for n, t in plain.items()}
+
+
+def test_a_gguf_base_gives_a_checkpoint_with_its_config_and_tokenizer(tmp_path):
+    stock = write_gguf(tmp_path / "tiny.gguf")
+    save_adapter(load(tmp_path / "tiny.gguf"), tmp_path / "adapter")
+    kt_kernel.merge_checkpoint(tmp_path / "adapter", tmp_path / "merged")
+    expected = PeftModel.from_pretrained(stock, tmp_path / "adapter").merge_and_unload()
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged", dtype=torch.float32)
+    torch.testing.assert_close(merged.state_dict(), expected.state_dict(), rtol=2**-7, atol=2**-8)
+    assert merged.config.rope_parameters == expected.config.rope_parameters
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").tokenize("its") == ["it", "s"]
 
 
 def test_what_the_adapter_leaves_alone_keeps_its_bytes_even_if_transformers_has_no_use_for_it(
