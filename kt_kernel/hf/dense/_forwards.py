@@ -2,7 +2,7 @@
 
 import copyreg
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -32,9 +32,14 @@ def _method_of(module: nn.Module) -> MethodType:
     return MethodType(_call, module)
 
 
+# For each function that is bound to modules, what binds it again after pickling.
+binders: dict[Callable[..., Any], Callable[[Any], MethodType]] = {_call: _method_of}
+
+
 def _reduce(method: MethodType) -> Any:
     """Pickle looks for a method in the class."""
-    return (_method_of, (method.__self__,)) if method.__func__ is _call else method.__reduce__()
+    bind = binders.get(method.__func__) if isinstance(method.__func__, FunctionType) else None
+    return (bind, (method.__self__,)) if bind else method.__reduce__()
 
 
 copyreg.pickle(MethodType, _reduce)

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
+from kt_kernel.hf.dense._forwards import binders
 from kt_kernel.hf.dense._logits import deferring, scores_of
 from kt_kernel.ops.dense._head import IGNORED
 from kt_kernel.ops.dense._threads import Threads
@@ -27,9 +28,13 @@ def take_over(model: Any, threads: Threads) -> bool:
     if "labels" not in inspect.signature(model.forward).parameters:
         return False
     model.loss_function = causal_loss
-    kind: Any = type(model)
-    model.forward = MethodType(_forward_of(kind), model)
+    model.forward = _method_of(model)
     return True
+
+
+def _method_of(model: Any) -> MethodType:
+    kind: Any = type(model)
+    return MethodType(_forward_of(kind), model)
 
 
 @functools.cache
@@ -45,6 +50,7 @@ def _forward_of(kind: Any) -> Callable[..., Any]:
         with deferring(self.get_output_embeddings()):
             return kind.forward(self, *args, **kwargs)
 
+    binders[forward] = _method_of
     return forward
 
 
