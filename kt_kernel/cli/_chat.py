@@ -3,11 +3,13 @@
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from dataclasses import fields
 from datetime import date
 from typing import Any
 
 import torch
 from transformers import TextStreamer, set_seed
+from transformers.generation import GenerateDecoderOnlyOutput
 
 import kt_kernel
 from kt_kernel.cli._adapters import locate
@@ -22,6 +24,8 @@ from kt_kernel.hf._names import fetch
 from kt_kernel.hf.export._base import Base
 
 _CLEAR = "/clear"
+# transformers has renamed it, and warns of the old name.
+_CACHE = "cache" if "cache" in {field.name for field in fields(GenerateDecoderOnlyOutput)} else "past_key_values"
 
 
 def _note(text: str, end: str = "\n") -> None:
@@ -66,17 +70,17 @@ class _Conversation:
         result = self.model.generate(
             input_ids=torch.tensor([ids]),
             attention_mask=torch.ones(1, len(ids), dtype=torch.long),
-            past_key_values=cache,
             max_new_tokens=limit,
             eos_token_id=sorted(self.ends) or None,
             pad_token_id=min(self.ends, default=0),
             streamer=TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True),
             use_cache=True,
             return_dict_in_generate=True,
+            **{_CACHE: cache},
             **self._sampling(),
         )
         *self.cached, last = tokens = result.sequences[0].tolist()
-        self.cache = result.past_key_values
+        self.cache = getattr(result, _CACHE)
         answer = self.tokenizer.decode(tokens[len(ids) :], skip_special_tokens=True)
         self.turns += [turn("user", said), turn("assistant", answer)]
         if last not in self.ends:

@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -27,6 +28,7 @@ from kt_kernel.hf._placement import sync_if_spread
 from kt_kernel.hf._restoring import restore
 from kt_kernel.hf._saving import name_as_base, save_checkpoint
 from kt_kernel.hf._targets import Targets, as_config, names_some_stacks, resolve, without_experts
+from kt_kernel.hf.gguf._model import read_gguf_config
 
 Stock = Callable[..., Any]
 _TARGETING = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
@@ -193,6 +195,18 @@ def _load_adapter(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
     return ours(*args, **kwargs) if _takes_lora(model, model) else stock(model, *args, **kwargs)
 
 
+@contextmanager
+def _gguf_vocabulary_checked(model: Any, options: dict[str, Any]) -> Iterator[None]:
+    """PEFT saves embeddings that were resized. To tell, it wants the base's config.json, and warns without one."""
+    base = getattr(model, "name_or_path", "")
+    with warnings.catch_warnings():
+        if os.path.isfile(base) and options.get("save_embedding_layers", "auto") == "auto":
+            warnings.filterwarnings("ignore", "Could not find a config file")
+            if model.config.vocab_size != read_gguf_config(base).vocab_size:
+                options["save_embedding_layers"] = True
+        yield
+
+
 @around(PeftModel, "save_pretrained")
 def _save_pretrained(stock: Stock, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
     if has_trained_experts(model):  # the adapter is of no use without the base that it was trained with
@@ -202,7 +216,8 @@ def _save_pretrained(stock: Stock, model: Any, save_directory: Any, *args: Any, 
     with staged_folder(save_directory, ADAPTER_FILES) as stage:
         if (card := Path(save_directory, "README.md")).is_file():
             shutil.copy(card, stage)  # PEFT updates it
-        stock(model, str(stage), *args, **kwargs)
+        with _gguf_vocabulary_checked(model, kwargs):
+            stock(model, str(stage), *args, **kwargs)
         for name, config in model.peft_config.items():
             finish_save(stage if name == "default" else stage / name, config)
         if has_trained_experts(model):

@@ -70,13 +70,14 @@ def test_a_conversation_has_its_history_until_it_is_cleared(kt_moe, cli_checkpoi
     assert "cut off after 4 tokens" in outcome.err
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_a_later_turn_reuses_the_cache_and_gets_the_scores_that_it_would_without(kt_moe, run, monkeypatch):
     generate, reused = GenerationMixin.generate, []
 
-    def both_ways(model, past_key_values, streamer, **options):
-        reused.append(past_key_values is not None)
+    def both_ways(model, cache, streamer, **options):
+        reused.append(cache is not None)
         fresh = generate(model, **options, output_logits=True)
-        result = generate(model, **options, output_logits=True, past_key_values=past_key_values)
+        result = generate(model, **options, output_logits=True, cache=cache)
         torch.testing.assert_close(result.logits[0], fresh.logits[0], rtol=0, atol=0.02)
         return result
 

@@ -10,6 +10,8 @@ import torch
 from hf_support import assert_same_logits, logits
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import LoraConfig
+from safetensors.torch import load_file
 from tiny_gguf import write_gguf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -83,6 +85,16 @@ def test_saving_gives_a_checkpoint_that_stock_transformers_loads(written, tmp_pa
     model = load(written[0])
     model.save_pretrained(tmp_path / "saved")
     assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), written[1])
+
+
+@pytest.mark.filterwarnings("error:Could not find a config file")
+@pytest.mark.parametrize("new_tokens", [0, 3])
+def test_an_adapter_takes_the_embeddings_along_if_the_files_vocabulary_has_grown(written, tmp_path, new_tokens):
+    model = load(written[0])
+    model.resize_token_embeddings(model.config.vocab_size + new_tokens, mean_resizing=False)
+    kt_kernel.get_peft_model(model, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    saved = load_file(tmp_path / "adapter_model.safetensors")
+    assert any("embed_tokens" in name for name in saved) == bool(new_tokens)
 
 
 @pytest.mark.slow
