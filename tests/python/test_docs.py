@@ -48,12 +48,16 @@ def test_the_python_samples_run(page, checkpoint, tmp_path, monkeypatch):
     assert run_samples(page, checkpoint, monkeypatch), "the samples have defined nothing"
 
 
-def test_the_commands_shown_have_only_options_that_exist():
+def test_the_commands_shown_have_only_options_that_exist(tmp_path, monkeypatch):
     lines = [
         line for page in PAGES for block in blocks(page, "sh|bash") for line in block.replace("\\\n", "").splitlines()
     ]
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith("kt-moe ")]
     assert commands
+    monkeypatch.chdir(tmp_path)
+    Path("tuned").mkdir()
+    for name in {"tuned/run.json", *(word for command in commands for word in command if word.endswith(".gguf"))}:
+        Path(name).touch()
     for command in commands:
         build_parser().parse_args(command[1:])
 

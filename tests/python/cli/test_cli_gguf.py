@@ -17,6 +17,7 @@ def model(tmp_path):
     return tmp_path / "tiny.gguf"
 
 
+@pytest.mark.slow
 def test_train_learns_from_a_gguf_file_and_resumes_only_on_the_same_one(kt_moe, write, model):
     options = "--data", write(chats(SUMS)), "--rank", 3, "--learning-rate", 0.01, "--threads", 1, "--dtype", "float32"
     train = "train", "--model", "tiny.gguf", *options, "--steps", 6, "--save-steps", 3

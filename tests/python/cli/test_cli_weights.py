@@ -38,8 +38,8 @@ def changed(folder):
     ("options", "is_trained"),
     [
         ("--method full", lambda name: True),
-        ("--method experts --layers 1 --experts 0,2-3 --update-in-backward", lambda name: "1.mlp.experts" in name),
         *slow(
+            ("--method experts --layers 1 --experts 0,2-3 --update-in-backward", lambda name: "1.mlp.experts" in name),
             ("--method experts+lora --rank 2", lambda name: "_proj" in name),
             ("--method experts --expert-share 0.5 --weights int4 --packing", lambda name: "experts" in name),
         ),

@@ -137,6 +137,7 @@ def test_an_adapter_merges_into_trained_experts():
     assert_same_logits(logits(model.merge_and_unload()), expected)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_trains_its_experts():
     model = kt_kernel.train_experts(offloaded(), CHOICE)
     block, x = model.model.layers[0].mlp, torch.randn(1, 9, model.config.hidden_size)
