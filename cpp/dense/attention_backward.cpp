@@ -82,7 +82,7 @@ class AttentionBackward : AttentionPass {
     Packed grad_output;
     float grad_queries[kBundle][kMaxHeadWidth * kPanel];  // transposed
   };
-  static_assert(sizeof(Space) <= kWorkerScratchBytes);
+  static_assert(sizeof(Space) <= kWorkerScratchBytes && kBundleQueries <= kInt16Depth);
 
   // A unit's scratch. The gradients are FP32, [block of keys][panel of columns][key][column].
   struct Slot {
@@ -233,26 +233,26 @@ class AttentionBackward : AttentionPass {
     };
     score(worker, slot.keys, keys, panel, space.queries.by_query[place], space.scores,
           share(slot.grad_keys, key_width));
-    multiply(worker,
-             {by_key(slot.values, value_width, keys.begin), space.grad_output.by_query[place], tile(space.grad_weights),
-              keys.size(), padded(value_width), kPanel, false},
-             share(slot.grad_values, value_width));
+    multiply(worker, by_key(slot.values, value_width, keys.begin), space.grad_output.by_query[place],
+             tile(space.grad_weights), keys.size(), padded(value_width), false, share(slot.grad_values, value_width));
     kernels.dense->softmax_gradient({space.scores, space.grad_weights, keys.size(), attention.scale * kLog2E,
                                      attention.scale, space.log_sums[place], space.deltas[place],
                                      bundle_rows(space.weights, place), bundle_rows(space.grad_scores, place),
                                      space.grad_panel});
-    multiply(worker, {by_column(slot.key_columns, key_width, keys.begin), space.grad_panel,
-                      tile(space.grad_queries[place]), key_width, keys.size(), kPanel, true});
+    multiply(worker, by_column(slot.key_columns, key_width, keys), space.grad_panel, tile(space.grad_queries[place]),
+             key_width, keys.size(), true);
   }
 
   void add_to_keys(Worker& worker, Index unit, Range keys, Range places) const {
     Space& space = *reinterpret_cast<Space*>(worker.scratch);
+    Int16Row codes[kKeyBlock];
     const auto add = [&](float* left, const Packed& right, std::byte* sums, Index width) {
+      const LeftOperand a{bundle_rows(left, places.begin), integers ? codes : nullptr};
+      const Index depth = places.size() * kPanel;
+      if (integers) kernels.int16->pack(a.values, keys.size(), depth, codes);
       for (Index column = 0; column < width; column += kPanel) {
-        const Index columns = panel_width(width, column);
-        multiply(worker,
-                 {bundle_rows(left, places.begin), right.by_column[column / kPanel] + places.begin * kPanel * columns,
-                  sums_at(sums, width, keys.begin, column), keys.size(), places.size() * kPanel, columns, true});
+        multiply(worker, a, right.by_column[column / kPanel] + places.begin * kPanel * panel_width(width, column),
+                 sums_at(sums, width, keys.begin, column), keys.size(), depth, true);
       }
     };
     add(space.weights, space.grad_output, slot_of(unit).grad_values, value_width);

@@ -69,8 +69,8 @@ class AttentionForward : AttentionPass {
       const bool moved = kernels.dense->softmax_step({space.scores, keys.size(), attention.scale * kLog2E, space.maxima,
                                                       space.sums, space.weights, space.factors});
       if (moved && accumulate) kernels.dense->scale_columns(space.outputs, value_width, space.factors);
-      multiply(worker, {by_column(values, value_width, keys.begin), space.weights, outputs, value_width, keys.size(),
-                        kPanel, accumulate});
+      multiply(worker, by_column(values, value_width, keys), space.weights, outputs, value_width, keys.size(),
+               accumulate);
     }
 
     float* const log_sums = per_query(log_sums_, panel);

@@ -5,9 +5,15 @@
 #include <cstring>
 
 #include "dense/tensors.h"
+#include "gemm/int16_product.h"
 
 namespace kt {
 namespace {
+
+// Fewer would not make up for converting the keys and values.
+constexpr Index kLeastInt16Queries = 4 * kPanel;
+
+bool suits_int16(Index width) { return width % kPanel == 0 && width <= lesser(kInt16Depth, kRowBlock); }
 
 const Attention& checked(const Attention& attention) {
   const auto [batch, queries, two] = attention.spans.shape;
@@ -40,6 +46,8 @@ AttentionPass::AttentionPass(Runtime& runtime, const Kernels& kernels, const Att
       group(attention.queries.shape[1] / key_heads),
       key_width(attention.keys.shape[2]),
       value_width(attention.values.shape[2]),
+      integers(kernels.int16 != nullptr && query_count * group >= kLeastInt16Queries && suits_int16(key_width) &&
+               suits_int16(value_width)),
       lease(runtime),
       padded_keys_(round_up(key_count, kKeyBlock)) {
   read_spans();
@@ -124,27 +132,34 @@ void AttentionPass::for_each_wave(Index slot_bytes, const std::function<void(std
   }
 }
 
-Rows AttentionPass::by_key(std::byte* operand, Index width, Index key) const {
-  return Rows{operand, kernels.operand, padded(width)}.from(key);
+Index AttentionPass::operand_bytes(Index width) const {
+  return values_bytes(width) + (integers ? padded_keys_ * ceil_div(width, kKeyBlock) * Index{sizeof(Int16Row)} : 0);
 }
 
-Rows AttentionPass::by_column(std::byte* operand, Index width, Index key) const {
-  return Rows{operand, kernels.operand, kKeyBlock}.from(key / kKeyBlock * padded(width), key % kKeyBlock);
+LeftOperand AttentionPass::by_key(std::byte* operand, Index width, Index key) const {
+  return {Rows{operand, kernels.operand, padded(width)}.from(key), integers ? codes_of(operand, width) + key : nullptr};
+}
+
+LeftOperand AttentionPass::by_column(std::byte* operand, Index width, Range keys) const {
+  const Index row = keys.begin / kKeyBlock * padded(width);
+  return {Rows{operand, kernels.operand, kKeyBlock}.from(row, keys.begin % kKeyBlock),
+          integers && keys.size() == kKeyBlock ? codes_of(operand, width) + row : nullptr};
 }
 
 void AttentionPass::copy_by_key(const View& view, Index unit, Range keys, std::byte* operand) const {
   const Index width = view.shape[2];
-  kernels.copy(key_rows(view, unit, keys.begin), by_key(operand, width, keys.begin), keys.size(), width, padded(width),
-               1);
-  std::memset(by_key(operand, width, keys.end).data, 0,
-              (kKeyBlock - keys.size()) * padded(width) * size_of(kernels.operand));
+  const Rows to = by_key(operand, width, keys.begin).values;
+  kernels.copy(key_rows(view, unit, keys.begin), to, keys.size(), width, padded(width), 1);
+  std::memset(to.from(keys.size()).data, 0, (kKeyBlock - keys.size()) * padded(width) * size_of(kernels.operand));
+  if (integers) kernels.int16->pack(to, kKeyBlock, width, codes_of(operand, width) + keys.begin);
 }
 
 void AttentionPass::copy_by_column(const View& view, Index unit, Range keys, std::byte* operand) const {
   const Index width = view.shape[2];
-  const Rows to = by_column(operand, width, keys.begin);
+  const Rows to = by_column(operand, width, keys).values;
   if (keys.size() < kKeyBlock) std::memset(to.data, 0, width * kKeyBlock * size_of(kernels.operand));
   kernels.transpose(key_rows(view, unit, keys.begin), to, keys.size(), width);
+  if (integers) kernels.int16->pack(to, width, kKeyBlock, codes_of(operand, width) + keys.begin / kKeyBlock * width);
 }
 
 Rows AttentionPass::staged(const View& view, const QueryPanel& panel, Bf16* staging) const {
@@ -173,17 +188,23 @@ void AttentionPass::pack_queries(Rows rows, Index width, const QueryPanel& panel
   kernels.pack_columns({rows, width, panel.queries.size(), to, padded(width), kPanel});
 }
 
-void AttentionPass::multiply(Worker& worker, const PanelProduct& product, const Blocks& upcoming) const {
-  Prefetcher prefetcher(upcoming, kernels.passes(product.rows) * ceil_div(product.depth, kPanel));
-  kernels.multiply(product, prefetcher);
-  worker.work.flops += 2 * product.rows * product.depth * product.width;
+void AttentionPass::multiply(Worker& worker, const LeftOperand& a, const Bf16* panel, Rows c, Index rows, Index depth,
+                             bool accumulate, const Blocks& upcoming) const {
+  const PanelProduct product{a.values, panel, c, rows, depth, c.stride, accumulate};
+  const Index passes = a.codes != nullptr ? kernels.int16->passes(rows) : kernels.passes(rows);
+  Prefetcher prefetcher(upcoming, passes * ceil_div(depth, kPanel));
+  if (a.codes != nullptr) {
+    rows += multiply_in_int16(kernels, product, a.codes, prefetcher);
+  } else {
+    kernels.multiply(product, prefetcher);
+  }
+  worker.work.flops += 2 * rows * depth * product.width;
 }
 
 void AttentionPass::score(Worker& worker, std::byte* key_operand, Range keys, const QueryPanel& panel,
                           const Bf16* packed, float* scores, const Blocks& upcoming) const {
   const Rows tile{scores, DType::kF32, kPanel};
-  multiply(worker,
-           {by_key(key_operand, key_width, keys.begin), packed, tile, keys.size(), padded(key_width), kPanel, false},
+  multiply(worker, by_key(key_operand, key_width, keys.begin), packed, tile, keys.size(), padded(key_width), false,
            upcoming);
   const Range before{keys.begin, std::clamp(panel.open.begin, keys.begin, keys.end)};
   const Range after{std::clamp(panel.open.end, before.end, keys.end), keys.end};

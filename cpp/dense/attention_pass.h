@@ -24,6 +24,12 @@ struct QueryPanel {
   ScoreMask mask;
 };
 
+// The left side of a product.
+struct LeftOperand {
+  Rows values;
+  const Int16Row* codes = nullptr;  // the same, if it may be multiplied in integers
+};
+
 class AttentionPass {
  public:
   AttentionPass(Runtime& runtime, const Kernels& kernels, const Attention& attention);
@@ -45,11 +51,11 @@ class AttentionPass {
   std::byte* slot(Index unit) const { return scratch_ + unit % wave_ * slot_bytes_; }
 
   // An operand in a slot is either [keys][width] or, for each block of keys, [width][kKeyBlock]. Both have zeros for
-  // padding.
-  Index operand_bytes(Index width) const { return padded_keys_ * padded(width) * size_of(kernels.operand); }
+  // padding. With `integers`, the codes of these rows follow.
+  Index operand_bytes(Index width) const;
   Index sums_bytes(Index width) const { return padded_keys_ * padded(width) * size_of(DType::kF32); }
-  Rows by_key(std::byte* operand, Index width, Index key) const;
-  Rows by_column(std::byte* operand, Index width, Index key) const;
+  LeftOperand by_key(std::byte* operand, Index width, Index key) const;
+  LeftOperand by_column(std::byte* operand, Index width, Range keys) const;
   void copy_by_key(const View& view, Index unit, Range keys, std::byte* operand) const;
   void copy_by_column(const View& view, Index unit, Range keys, std::byte* operand) const;
 
@@ -62,7 +68,9 @@ class AttentionPass {
 
   // Into a panel with a column for each query.
   void pack_queries(Rows rows, Index width, const QueryPanel& panel, Bf16* to) const;
-  void multiply(Worker& worker, const PanelProduct& product, const Blocks& upcoming = {}) const;
+  // Into `c`, a panel as wide as its stride.
+  void multiply(Worker& worker, const LeftOperand& a, const Bf16* panel, Rows c, Index rows, Index depth,
+                bool accumulate, const Blocks& upcoming = {}) const;
   // The tile of `keys` against a panel of queries, masked.
   void score(Worker& worker, std::byte* key_operand, Range keys, const QueryPanel& panel, const Bf16* packed,
              float* scores, const Blocks& upcoming = {}) const;
@@ -79,10 +87,15 @@ class AttentionPass {
   const Index group;
   const Index key_width;
   const Index value_width;
+  const bool integers;
   Runtime::Lease lease;
 
  private:
   void read_spans();
+  Index values_bytes(Index width) const { return padded_keys_ * padded(width) * size_of(kernels.operand); }
+  Int16Row* codes_of(std::byte* operand, Index width) const {
+    return reinterpret_cast<Int16Row*>(operand + values_bytes(width));
+  }
 
   const Index padded_keys_;
   // For each sequence and each kPanel of its queries.

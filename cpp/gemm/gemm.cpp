@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "gemm/int16_product.h"
 #include "gemm/left_side.h"
 #include "gemm/lookahead.h"
 
@@ -18,6 +19,7 @@ class Gemm::Loops {
         product_(product),
         rows_(rows),
         term_count_(std::ssize(product.terms)),
+        outputs_(output_count(product)),
         group_(plan_group(kernels_, product)) {
     std::array<bool, kMaxOutputs> started{product.accumulate};
     Index left_bytes = 0;
@@ -167,7 +169,7 @@ class Gemm::Loops {
     if (product_.c.data != nullptr) return product_.c.from(rows_.begin, at.panel * kPanel);
     const Index place =
         term_count_ == 1 && planned_[0].blocks == 1 && panels_at(at).size() == 1 ? 0 : at.panel - at.group.begin;
-    return {space_.sums + (place * kMaxOutputs + output) * rows_.size() * kPanel, DType::kF32, kPanel};
+    return {space_.sums + (place * outputs_ + output) * rows_.size() * kPanel, DType::kF32, kPanel};
   }
 
   void multiply_block(const Position& at) {
@@ -332,28 +334,8 @@ class Gemm::Loops {
   KT_INLINE void multiply_panel(const Planned& planned, const PanelProduct& product, Range step,
                                 Prefetcher& prefetcher) const {
     if (planned.plan.method != Method::kInt16) return kernels_.multiply(product, prefetcher);
-    std::array<std::uint8_t, kRowBlock> missed{};
-    kernels_.int16->multiply(product, planned.a.int16_at(step.begin), missed.data(), prefetcher);
-    if (std::count(missed.begin(), missed.begin() + product.rows, 0) < product.rows) add_missed(product, missed.data());
-  }
-
-  // In floating point, what the integers left out.
-  void add_missed(const PanelProduct& product, const std::uint8_t* missed) const {
-    const Rows a{space_.staging, kernels_.operand, Workspace::kStagingStride};
-    const Rows sums{space_.missed, DType::kF32, kPanel};
-    Index count = 0;
-    for (Index row = 0; row < product.rows; ++row) {
-      if (missed[row] != 0) kernels_.copy(product.a.from(row), a.from(count++), 1, product.depth, product.depth, 1);
-    }
-    Prefetcher nothing;
-    kernels_.multiply({a, product.panel, sums, count, product.depth, kPanel, false}, nothing);
-    for (Index row = 0, next = 0; row < product.rows; next += missed[row++] != 0 ? 1 : 0) {
-      for (Index column = 0; column < kPanel; column += kWidthMultiple) {
-        if ((missed[row] >> column / kWidthMultiple & 1) != 0)
-          add_row(sums.from(next, column), product.c.from(row, column), kWidthMultiple);
-      }
-    }
-    gemm_.worker_.work.flops += 2 * count * product.depth * kPanel;
+    const Index twice = multiply_in_int16(kernels_, product, planned.a.int16_at(step.begin), prefetcher);
+    gemm_.worker_.work.flops += 2 * twice * product.depth * kPanel;
   }
 
   Gemm& gemm_;
@@ -362,6 +344,7 @@ class Gemm::Loops {
   const Product& product_;
   Range rows_;
   Index term_count_;
+  Index outputs_;
   Index group_;
   Index streamed_ = 0;    // the leading terms, which are deep enough to prefetch for each other
   bool keeps_a_ = false;  // whether all that is packed of A fits in scratch, so that the first group packs for all

@@ -24,9 +24,8 @@ bool fuses_packing(const Kernels& kernels) {
 }
 
 bool suits_int16(const Product& product, const Term& term) {
-  const Index columns = term.direction == Direction::kForward ? term.b.in() : term.b.out();
-  return product.all_rows >= kLeastInt16Rows && (term.a_is_padded || columns % kPanel == 0) && !term.a_is_transposed &&
-         term.a_mask.row_keys == nullptr && product.width % kPanel == 0 &&
+  return product.all_rows >= kLeastInt16Rows && (term.a_is_padded || unpadded_depth(term) % kPanel == 0) &&
+         !term.a_is_transposed && term.a_mask.row_keys == nullptr && product.width % kPanel == 0 &&
          term.b.depth(term.direction).size() % kPanel == 0;
 }
 
@@ -101,6 +100,8 @@ bool a_stays_in_cache(const Kernels& kernels, const Product& product, Index rows
 
 }  // namespace
 
+Index output_count(const Product& product) { return std::ranges::max(product.terms, {}, &Term::output).output + 1; }
+
 Plan plan_term(const Kernels& kernels, const Product& product, const Term& term) {
   const Index rows = lesser(product.all_rows, kRowBlock);
   const Method method = method_for(kernels, product, term);
@@ -123,7 +124,8 @@ Plan plan_term(const Kernels& kernels, const Product& product, const Term& term)
 
 Index plan_group(const Kernels& kernels, const Product& product) {
   const Index rows = lesser(product.all_rows, kRowBlock);
-  const Index fitting = product.c.data != nullptr ? product.panels.size() : Workspace::kSumRows / (kMaxOutputs * rows);
+  const Index fitting =
+      product.c.data != nullptr ? product.panels.size() : Workspace::kSumRows / (output_count(product) * rows);
   const Term& first = product.terms.front();
   if (lies_across_panels(product, first)) return lesser(fitting, kGroupPanels);
   if (first.direction == Direction::kBackward && method_for(kernels, product, first) == Method::kPipelined) {

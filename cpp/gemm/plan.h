@@ -21,6 +21,8 @@ struct Plan {
   Index block = 0;  // the depth that is prefetched at once, and of A that is packed at once; a multiple of `step`
 };
 
+Index output_count(const Product& product);
+
 // The method and the step decide the order of summation, so they depend on `Product::all_rows` and not on its rows.
 Plan plan_term(const Kernels& kernels, const Product& product, const Term& term);
 

@@ -137,7 +137,8 @@ inline constexpr Index kInt16Depth = 256;
 struct alignas(64) Int16Row {
   std::int16_t codes[kInt16Depth];
   float scale;
-  float energy;  // the sum of the codes' squares; infinite if the codes cannot hold the values
+  float variance;       // that rounding adds to a sum, times 12; infinite if the codes cannot hold the values
+  std::uint32_t start;  // of its sums
 };
 
 // The same product in 16-bit integers, with a scale for each row of A and for each column of the panel.

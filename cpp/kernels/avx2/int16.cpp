@@ -5,19 +5,45 @@
 namespace kt {
 namespace {
 
+using vector::bits;
 using Sum = vector::Words<8>;
+using Codes = vector::Shorts<16>;
 
-// Twelve sums, two pairs of weights, a broadcast and a product fill the sixteen registers.
+// Eight sums, four broadcasts and the four factors of two products fill the sixteen registers.
 struct Avx2 {
+  static constexpr int kLanes = 8;
+  static constexpr int kRows = 2;
+  static constexpr int kVectors = 4;
+  static constexpr bool kWinograd = true;
+
+  KT_INLINE static void dot(int number, Sum& sum, Sum a, Sum b) { vector::multiply_then_add_int16(number, sum, a, b); }
+
+  // Adds (a[r][0] + second) . (a[r][1] + first) to column v of each row's sums.
+  KT_INLINE static void dot_of_sums(Sum (&sums)[1][kVectors], int v, const Sum (&a)[1][2], Sum first, Sum second) {
+    const auto add = [](Sum x, Sum y) KT_LAMBDA { return bits<Sum>(bits<Codes>(x) + bits<Codes>(y)); };
+    dot(v, sums[0][v], add(a[0][0], second), add(a[0][1], first));
+  }
+
+  // This order is the fastest on Zen 3.
+  KT_INLINE static void dot_of_sums(Sum (&sums)[2][kVectors], int v, const Sum (&a)[2][2], Sum first, Sum second) {
+    Sum upper;
+    Sum other;
+    asm volatile(
+        "vpaddw %3, %4, %0\n vpaddw %2, %5, %1\n vpaddw %3, %6, %3\n vpaddw %2, %7, %2\n"
+        "vpmaddwd %1, %0, %0\n vpmaddwd %2, %3, %3"
+        : "=&x"(upper), "=&x"(other), "+&x"(first), "+&x"(second)
+        : "x"(a[0][0]), "x"(a[0][1]), "x"(a[1][0]), "x"(a[1][1]));
+    vector::add_words(v, sums[0][v], upper);
+    vector::add_words(kVectors + v, sums[1][v], second);
+  }
+};
+
+// Alder Lake and later.
+struct AvxVnni {
   static constexpr int kLanes = 8;
   static constexpr int kRows = 6;
   static constexpr int kVectors = 2;
 
-  KT_INLINE static void dot(int number, Sum& sum, Sum a, Sum b) { vector::multiply_then_add_int16(number, sum, a, b); }
-};
-
-// Alder Lake and later.
-struct AvxVnni : Avx2 {
   KT_INLINE static void dot(int number, Sum& sum, Sum a, Sum b) { vector::dot_add_int16(number, sum, a, b); }
 };
 

@@ -65,12 +65,17 @@ KT_INLINE void dot_add_int16(int number, Sum& sum, Sum a, Sum b) {
 #endif
 }
 
+template <class Sum>
+KT_INLINE void add_words(int number, Sum& sum, Sum a) {
+  const Sum b = sum;
+  KT_PINNED("vpaddd")
+}
+
 // Without VNNI the products go through a register first.
 template <class Sum>
 KT_INLINE void multiply_then_add_int16(int number, Sum& sum, Sum a, Sum b) {
   asm volatile("vpmaddwd %2, %1, %0" : "=x"(a) : "x"(a), "x"(b));
-  b = sum;
-  KT_PINNED("vpaddd")
+  add_words(number, sum, a);
 }
 #endif
 

@@ -1,25 +1,32 @@
 // Products in 16-bit integers. A tier names kLanes, kRows and kVectors as in multiply.h, and `Tier::dot(i, sum, a, b)`,
 // which adds the products of pairs to a tile's 32-bit sum number i.
 //
+// Without VNNI a product takes a multiply and an add, and the adds get in the multipliers' way. Such a tier also names
+// `kWinograd` and `dot_of_sums`, for Winograd's inner product (1968), which trades half of the multiplies
+// for adds: a0 b0 + a2 b2 = (a0 + b2)(a2 + b0) - a0 a2 - b0 b2. The last two terms belong to a row and to a column
+// alone, and a sum starts from them. It may wrap around on its way, and ends on the same integer.
+//
 // A column of the panel is scaled by its largest magnitude, and a row of A by the sum of its magnitudes. A sum of
 // products is at most the one times the other, so it cannot overflow, and a row with outliers keeps more of its bits
 // than it would under a bound on each code.
 //
-// Rounding to codes adds a variance of (|a|^2 + |b|^2) / 12 to the sum of a row's and a column's codes. Each tile
-// compares that with the sums that it got, and leaves out a row whose sums are too small to be precise. So it is the
-// products that count, and not the range of either side: moderate outliers do no harm unless the other side cancels
-// them.
+// Rounding to codes adds a variance of (|a|^2 + |b|^2) / 12 to the sum of a row's and a column's codes. The row's
+// part is always at least a sixth of the column's, so the column's codes are not measured, but taken to be half of
+// the largest. Each tile compares that variance with the sums that it got, and leaves out a row whose sums are too
+// small to be precise. So it is the products that count, and not the range of either side: moderate outliers do no harm
+// unless the other side cancels them.
 #pragma once
 
 #include "kernels/vector/decode.h"
 #include "kernels/vector/multiply.h"
+#include "kernels/vector/pack.h"
 
 namespace kt::vector {
 namespace {
 
 constexpr float kLargestWeightCode = 4095;
-constexpr float kLargestRowCode = 32767;
-constexpr float kRowCodeSum = 524000;  // with rounding, still below 2^31 / 4096
+constexpr float kLargestRowCode = 32767 - kLargestWeightCode;  // the two may be added
+constexpr float kRowCodeSum = 524000;                          // with rounding, still below 2^31 / 4096
 
 // The relative error that a tile's row may have, a little below that of rounding A to BF16. It is 0.025% on bell
 // curves.
@@ -52,15 +59,73 @@ KT_INLINE float greatest_lane(Floats<N> values) {
   }
 }
 
+template <class Tier>
+constexpr bool kWinograd = requires { requires Tier::kWinograd; };
+
+// From 2N floats that are integers plus kIntegerRounder: lane i has those of `low` and `high`.
+template <int N>
+KT_INLINE Words<N> pair_codes(Floats<N> low, Floats<N> high) {
+  return bits<Words<N>>(
+      shuffle<OddFromSecond<N>>(bits<Shorts<2 * N>>(low), bits<Shorts<2 * N>>(bits<Words<N>>(high) << 16)));
+}
+
+// 2N neighbours: those in even places, and those in odd ones.
+template <int N>
+KT_INLINE Pair<N> load_split(const Bf16* from) {
+  return split<N>(read<Words<N>>(from));
+}
+
+template <int N>
+KT_INLINE Pair<N> load_split(const float* from) {
+  const Floats<N> first = load<N>(from);
+  const Floats<N> second = load<N>(from + N);
+  return {shuffle<EveryOther<0>>(first, second), shuffle<EveryOther<1>>(first, second)};
+}
+
+// The same in any order.
 template <int N, class T>
+KT_INLINE Pair<N> load_both(const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return {load<N>(from), load<N>(from + N)};
+  } else {
+    return load_split<N>(from);
+  }
+}
+
+template <int N>
+KT_INLINE std::uint32_t sum_words(Words<N> words) {
+  if constexpr (N == 1) {
+    return words[0];
+  } else {
+    return sum_words<N / 2>(read<Words<N / 2>>(&words) +
+                            read<Words<N / 2>>(reinterpret_cast<std::uint32_t*>(&words) + N / 2));
+  }
+}
+
+// Whether most of the values that are not zero are below `least`.
+template <int N, class T>
+bool are_mostly_below(float least, const T* from, Index depth) {
+  Ints<N> balance{};
+  for (Index k = 0; k < depth; k += N) {
+    const Floats<N> magnitude = magnitude_of<N>(load<N>(from + k));
+    balance += 2 * (magnitude >= least) - (magnitude > 0);
+  }
+  return static_cast<std::int32_t>(sum_words<N>(bits<Words<N>>(balance))) > 0;
+}
+
+template <class Tier, class T>
 KT_INLINE void pack_int16_row(const T* from, Index depth, Int16Row& to) {
+  constexpr int N = Tier::kLanes;
+  using Signed = typename VectorOf<std::int16_t, 2 * N>::Type;
+  using Quads = typename VectorOf<std::uint64_t, N / 2>::Type;
   Floats<N> sums[2] = {};
   Floats<N> squares[2] = {};
   Floats<N> greatest[2] = {};
   for (Index k = 0; k < depth; k += 2 * N) {
+    const auto [first, second] = load_both<N>(from + k);
     KT_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const Floats<N> magnitude = magnitude_of<N>(load<N>(from + k + i * N));
+      const Floats<N> magnitude = magnitude_of<N>(i == 0 ? first : second);
       sums[i] += magnitude;
       squares[i] += magnitude * magnitude;
       greatest[i] = greatest[i] > magnitude ? greatest[i] : magnitude;
@@ -68,28 +133,41 @@ KT_INLINE void pack_int16_row(const T* from, Index depth, Int16Row& to) {
   }
   const float sum = sum_lanes<N>(sums[0] + sums[1]);
   if (!(sum >= kLeastMagnitude && sum <= kGreatestMagnitude)) {
-    to = {.codes = {}, .scale = 0, .energy = sum == 0 ? 0 : __builtin_inff()};
+    to = {.codes = {}, .scale = 0, .variance = sum == 0 ? 0 : __builtin_inff(), .start = 0};
     return;
   }
   const float by_greatest = greatest_lane<N>(greatest[0] > greatest[1] ? greatest[0] : greatest[1]) / kLargestRowCode;
   const float by_sum = sum / kRowCodeSum;
-  to.scale = by_sum > by_greatest ? by_sum : by_greatest;
-  const float inverse = 1 / to.scale;
-  to.energy = sum_lanes<N>(squares[0] + squares[1]) * inverse * inverse;
-  Ints<N> balance{};
-  for (Index k = 0; k < depth; k += N) {
-    const Floats<N> values = load<N>(from + k);
-    const Floats<N> magnitude = magnitude_of<N>(values);
-    balance += 2 * (magnitude >= kLeastMedianCode * to.scale) - (magnitude > 0);
-    write(to.codes + k, narrow<N>(bits<Words<N>>(values * inverse + kIntegerRounder) & 0xffff));
+  const float scale = by_sum > by_greatest ? by_sum : by_greatest;
+  const float inverse = 1 / scale;
+  Words<N> crossed{};
+  Signed large{};
+  for (Index k = 0; k < depth; k += 2 * N) {
+    const auto [even, odd] = load_split<N>(from + k);
+    const Words<N> codes = pair_codes<N>(even * inverse + kIntegerRounder, odd * inverse + kIntegerRounder);
+    write(to.codes + k, codes);
+    const auto each = bits<Signed>(codes);
+    large -= (each < 0 ? -each : each) > static_cast<std::int16_t>(kLeastMedianCode);
+    if constexpr (kWinograd<Tier>) Tier::dot(0, crossed, codes, bits<Words<N>>(bits<Quads>(codes) >> 32));
   }
-  if (sum_lanes<N>(to_floats<N>(bits<Words<N>>(balance))) > 0) to.energy = __builtin_inff();
+  const std::uint32_t counts = sum_words<N>(bits<Words<N>>(large));
+  const bool is_coarse =
+      2 * ((counts >> 16) + (counts & 0xffff)) < depth && are_mostly_below<N>(kLeastMedianCode * scale, from, depth);
+  const float weights = static_cast<float>(depth) * (kLargestWeightCode * kLargestWeightCode / 4);
+  to.scale = scale;
+  to.variance = is_coarse ? __builtin_inff() : sum_lanes<N>(squares[0] + squares[1]) * inverse * inverse + weights;
+  to.start = -sum_words<N>(crossed);
 }
 
-template <int N>
+template <class Tier>
 void pack_int16(Rows a, Index rows, Index depth, Int16Row* to) {
   with_type(a.type, [&]<class T>(T) KT_LAMBDA {
-    for (Index row = 0; row < rows; ++row) pack_int16_row<N>(a.row<T>(row), depth, to[row]);
+    for (Index row = 0; row < rows; ++row) {
+      constexpr Index kRowsAhead = 2;
+      const T* ahead = a.row<T>(lesser(row + kRowsAhead, rows - 1));
+      for (Index k = 0; k < depth; k += kCacheLine / Index{sizeof(T)}) prefetch_to_l1(ahead + k);
+      pack_int16_row<Tier>(a.row<T>(row), depth, to[row]);
+    }
   });
 }
 
@@ -119,9 +197,11 @@ KT_INLINE void find_greatest(const Bf16* panel, Index depth, float* greatest, Pr
 template <class Tier>
 struct Int16Panel {
   Words<Tier::kLanes> codes[kInt16Depth / 2][Tier::kVectors];
+  Words<Tier::kLanes> starts[Tier::kVectors];  // of their sums
   Floats<Tier::kLanes> scales[Tier::kVectors];
-  float squared_scales;  // their sum
-  float energy;          // the sum of the weights' squares; not finite if the codes cannot hold a column
+  // What a row's squared sums must reach, over its variance. NaN if the codes cannot hold a column, which even a row of
+  // zeros then misses.
+  float least;
 };
 
 template <class Tier>
@@ -131,7 +211,6 @@ KT_INLINE void convert(const Bf16* panel, Index depth, const float* greatest, In
   using V = Floats<kLanes>;
   V inverse[Tier::kVectors];
   V squared_scales{};
-  V energy{};
   KT_UNROLL
   for (int v = 0; v < Tier::kVectors; ++v) {
     const V most = load<kLanes>(greatest + v * kLanes);
@@ -139,37 +218,59 @@ KT_INLINE void convert(const Bf16* panel, Index depth, const float* greatest, In
     const auto in_range = (most >= kLeastMagnitude) & (most <= kGreatestMagnitude);
     to.scales[v] = most / kLargestWeightCode;
     inverse[v] = kLargestWeightCode / (in_range ? most : splat<V>(1.0F));
-    squared_scales += to.scales[v] * to.scales[v];
-    energy += in_range | is_zero ? V{} : splat<V>(__builtin_inff());
+    squared_scales += in_range | is_zero ? to.scales[v] * to.scales[v] : splat<V>(__builtin_nanf(""));
   }
-  Words<kLanes> squares[Tier::kVectors] = {};
+  to.least = sum_lanes<kLanes>(squared_scales) / (12 * kMostError * kMostError);
+  Words<kLanes> crossed[Tier::kVectors] = {};
   for (Index first = 0; first < depth / 2; first += kPanel / 2) {
-    Pacer<kPanel / 2> pacer(prefetcher);
-    _Pragma("GCC unroll 2") for (Index pair = first; pair < first + kPanel / 2; ++pair) {
+    Pacer<kPanel / 4> pacer(prefetcher);
+    _Pragma("GCC unroll 1") for (Index pair = first; pair < first + kPanel / 2; pair += 2) {
       pacer.fetch();
       KT_UNROLL
       for (int v = 0; v < Tier::kVectors; ++v) {
-        const auto [even, odd] = split<kLanes>(read<Words<kLanes>>(panel + pair * kPanelRow + 2 * kLanes * v));
-        const auto low = bits<Shorts<2 * kLanes>>(even * inverse[v] + kIntegerRounder);
-        const auto high = bits<Shorts<2 * kLanes>>(bits<Words<kLanes>>(odd * inverse[v] + kIntegerRounder) << 16);
-        const auto codes = to.codes[pair][v] = bits<Words<kLanes>>(shuffle<OddFromSecond<kLanes>>(low, high));
-        Tier::dot(v, squares[v], codes, codes);
+        Words<kLanes> codes[2];
+        KT_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          const auto [even, odd] = load_split<kLanes>(panel + (pair + i) * kPanelRow + 2 * kLanes * v);
+          codes[i] = to.codes[pair + i][v] =
+              pair_codes<kLanes>(even * inverse[v] + kIntegerRounder, odd * inverse[v] + kIntegerRounder);
+        }
+        if constexpr (kWinograd<Tier>) Tier::dot(v, crossed[v], codes[0], codes[1]);
       }
     }
   }
   KT_UNROLL
-  for (int v = 0; v < Tier::kVectors; ++v)
-    energy += 2 * to_floats<kLanes>(squares[v] >> 1) * to.scales[v] * to.scales[v];
-  to.squared_scales = sum_lanes<kLanes>(squared_scales);
-  to.energy = sum_lanes<kLanes>(energy);
+  for (int v = 0; v < Tier::kVectors; ++v) to.starts[v] = -crossed[v];
 }
 
-// A row of zeros is exact, but must still get the NaN of a column that is not finite.
-template <class Tier>
-KT_INLINE bool is_precise(float squared_sums, const Int16Row& row, const Int16Panel<Tier>& panel) {
-  if (row.energy == 0) return panel.energy < __builtin_inff();
-  const float variance = __builtin_fmaf(panel.squared_scales, row.energy, panel.energy);
-  return variance < __builtin_inff() && squared_sums * (12 * kMostError * kMostError) >= variance;
+// Adds four steps of the depth to a tile's sums.
+template <class Tier, int R, int V, int N = Tier::kLanes>
+KT_INLINE void multiply_quad(Words<N> (&sums)[R][V], const std::byte*& a, Index pair, const Words<N> (*b)[V]) {
+  const auto codes = [&](int row, int i) KT_LAMBDA {
+    return splat<Words<N>>(read<std::uint32_t>(a + row * sizeof(Int16Row) + 4 * (pair + i)));
+  };
+  if constexpr (kWinograd<Tier>) {
+    Words<N> rows[R][2];
+    KT_UNROLL
+    for (int i = 0; i < 2 * R; ++i) rows[i / 2][i % 2] = codes(i / 2, i % 2);
+    KT_UNROLL
+    for (int v = 0; v < V; ++v) Tier::dot_of_sums(sums, v, rows, b[pair][v], b[pair + 1][v]);
+    opaque(a);
+  } else {
+    KT_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      Words<N> weights[V];
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) weights[v] = b[pair + i][v];
+      KT_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const Words<N> both = codes(r, i);
+        KT_UNROLL
+        for (int v = 0; v < V; ++v) Tier::dot(r * V + v, sums[r][v], both, weights[v]);
+      }
+      opaque(a);
+    }
+  }
 }
 
 template <class Tier, int R>
@@ -179,28 +280,34 @@ template <class Tier, int R>
   constexpr int kLanes = Tier::kLanes;
   constexpr int V = Tier::kVectors;
   constexpr int kPairsAtOnce = 4;
+  constexpr Index kTilesAhead = R > 2 ? 1 : 2;
+  const Index stride = product.c.stride;
+  float* c = product.c.row<float>(tiles.row) + column;
   for (Index row = tiles.row; row < tiles.row + tiles.count * R; row += R) {
-    Words<kLanes> sums[R][V] = {};
     const auto* a = reinterpret_cast<const std::byte*>(rows[row].codes);
+    Words<kLanes> sums[R][V] = {};
+    KT_UNROLL
+    for (int r = 0; r < R; ++r) {
+      prefetch_to_l1(a + (kTilesAhead * R + r) * sizeof(Int16Row) + sizeof(Int16Row::codes));
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) {
+        if (v * kLanes % kWidthMultiple == 0) prefetch_to_l1(c + r * stride + v * kLanes);
+        if constexpr (kWinograd<Tier>) sums[r][v] = panel.starts[v] + rows[row + r].start;
+      }
+    }
     const auto* b = panel.codes;
     for (Index left = product.depth; left > 0; left -= kPanel) {
-      Pacer<kPanel / 2> pacer(prefetcher);
+      Pacer<kPanel / 4> pacer(prefetcher);
       if (product.queue_pace > 0) product.queue->fetch(product.queue_pace);
+      KT_UNROLL
+      for (int line = 0; line < 2 * R; ++line)
+        prefetch_to_l1(a + (kTilesAhead * R + line / 2) * sizeof(Int16Row) + line % 2 * kCacheLine);
       const auto* const end = b + kPanel / 2;
       do {
         KT_UNROLL
-        for (int pair = 0; pair < kPairsAtOnce; ++pair) {
+        for (int pair = 0; pair < kPairsAtOnce; pair += 2) {
           pacer.fetch();
-          Words<kLanes> weights[V];
-          KT_UNROLL
-          for (int v = 0; v < V; ++v) weights[v] = b[pair][v];
-          KT_UNROLL
-          for (int r = 0; r < R; ++r) {
-            const auto codes = splat<Words<kLanes>>(read<std::uint32_t>(a + r * sizeof(Int16Row) + 4 * pair));
-            KT_UNROLL
-            for (int v = 0; v < V; ++v) Tier::dot(r * V + v, sums[r][v], codes, weights[v]);
-          }
-          opaque(a);
+          multiply_quad<Tier>(sums, a, pair, b);
         }
         a += 4 * kPairsAtOnce;
         b += kPairsAtOnce;
@@ -208,8 +315,6 @@ template <class Tier, int R>
       } while (b != end);
     }
     // The fused operations are spelled out, or the compiler would fuse them for some heights only.
-    float* c = product.c.row<float>(row) + column;
-    const Index stride = product.c.stride;
     const bool accumulate = product.accumulate;
     KT_UNROLL
     for (int r = 0; r < R; ++r, c += stride) {
@@ -221,13 +326,19 @@ template <class Tier, int R>
         scaled[v] = to_floats<kLanes>(sums[r][v]) * panel.scales[v];
         multiply_add(r * V, squares, scaled[v], scaled[v]);
       }
-      const bool precise = is_precise(sum_lanes<kLanes>(squares), of, panel);
-      if (!precise) missed[row + r] |= ((1U << V * kLanes / kWidthMultiple) - 1) << column / kWidthMultiple;
-      KT_UNROLL
-      for (int v = 0; v < V; ++v) {
-        Floats<kLanes> sum = accumulate ? load<kLanes>(c + v * kLanes) : Floats<kLanes>{};
-        if (precise) multiply_add(r * V + v, sum, scaled[v], splat<Floats<kLanes>>(of.scale));
-        store(c + v * kLanes, sum);
+      if (!(sum_lanes<kLanes>(squares) >= panel.least * of.variance)) [[unlikely]] {
+        missed[row + r] |= ((1U << V * kLanes / kWidthMultiple) - 1) << column / kWidthMultiple;
+        if (!accumulate) __builtin_memset(c, 0, sizeof(scaled));
+      } else if (const auto scale = splat<Floats<kLanes>>(of.scale); accumulate) {
+        KT_UNROLL
+        for (int v = 0; v < V; ++v) {
+          Floats<kLanes> sum = load<kLanes>(c + v * kLanes);
+          multiply_add(r * V + v, sum, scaled[v], scale);
+          store(c + v * kLanes, sum);
+        }
+      } else {
+        KT_UNROLL
+        for (int v = 0; v < V; ++v) store(c + v * kLanes, scaled[v] * scale);
       }
     }
   }
@@ -256,7 +367,7 @@ Index int16_passes(Index rows) {
 
 template <class Tier>
 constexpr Int16Kernels make_int16_table() {
-  return {pack_int16<Tier::kLanes>, multiply_int16<Tier>, int16_passes<Tier>};
+  return {pack_int16<Tier>, multiply_int16<Tier>, int16_passes<Tier>};
 }
 
 }  // namespace
