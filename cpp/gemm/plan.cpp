@@ -133,7 +133,9 @@ Index plan_group(const Kernels& kernels, const Product& product) {
     const bool waits = first.b.format().code == Code::kBf16 && rows <= 4 * kernels.tile.rows;
     return waits ? lesser(fitting, kGroupPanels / 2) : 1;
   }
-  return a_stays_in_cache(kernels, product, rows) ? 1 : lesser(fitting, kGroupPanels);
+  if (a_stays_in_cache(kernels, product, rows)) return 1;
+  // Each group may have to pack A again, and converting it costs as much as copying it several times.
+  return lesser(fitting, kernels.int16 != nullptr ? 4 * kGroupPanels : kGroupPanels);
 }
 
 }  // namespace kt

@@ -1,9 +1,8 @@
 #include "moe/adapters.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include "base/random.h"
+#include "gemm/dropout.h"
 
 namespace kt {
 
@@ -38,16 +37,15 @@ Adapters::Adapters(Runtime::Lease& lease, const Kernels& kernels, const Inputs& 
   if (inputs.dropout > 0 && product_width_ > 0) draw_keys(lease, inputs, routing);
 }
 
-// A key depends on the seed, the slot and the projection alone, so backward and a recomputed forward get the same mask.
 void Adapters::draw_keys(Runtime::Lease& lease, const Inputs& inputs, const Routing& routing) {
   constexpr Index kRowsPerTask = 4096;
-  threshold_ = static_cast<std::uint32_t>(std::ldexp(static_cast<double>(inputs.dropout), 32));
+  threshold_ = dropout_threshold(inputs.dropout);
   keys_ = Buffer(std::ssize(kProjections) * rows_ * Index{sizeof(std::uint32_t)});
   lease.for_each("adapters.dropout", even_tasks(rows_, kRowsPerTask), [&](const Task& task) {
     for (const Projection projection : kProjections) {
       for (Index row = task.rows.begin; row < task.rows.end; ++row) {
-        const std::uint64_t counter = routing.slot_of_row()[row] * kProjections.size() + projection + 1;
-        keys_.as<std::uint32_t>()[projection * rows_ + row] = random_at(mix(inputs.seed), counter) >> 32;
+        const std::uint64_t number = routing.slot_of_row()[row] * kProjections.size() + projection;
+        keys_.as<std::uint32_t>()[projection * rows_ + row] = dropout_key(inputs.seed, number);
       }
     }
   });

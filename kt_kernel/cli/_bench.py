@@ -82,7 +82,7 @@ def _median_seconds(engine: Engine, batch: Batch, rounds: int) -> float:
 class _Bench:
     def __init__(self, options: Namespace) -> None:
         self.options = options
-        self.dtype, self.dtype_reason = choose_dtype(options.dtype)
+        self.dtype, self.dtype_reason = choose_dtype(options.dtype, has_dense_kernels=False)
         cores, nodes = count_threads_and_pools()
         self.threads = options.threads or sorted({max(cores // 2, 1), cores})
         self.pools = options.pools or sorted({1, nodes})

@@ -1,6 +1,5 @@
 """`kt-moe inspect`: what a model needs, from its config or its GGUF header alone."""
 
-import re
 from argparse import Namespace
 from collections import Counter
 from dataclasses import replace
@@ -9,36 +8,18 @@ from typing import Any
 from kt_kernel import _core
 from kt_kernel.cli._machine import choose_dtype
 from kt_kernel.cli._models import load_config
+from kt_kernel.cli._modules import print_modules
 from kt_kernel.cli._report import print_table, say, size
 from kt_kernel.cli._sizing import Sizing
 from kt_kernel.formats.gguf._file import GgufFile, is_gguf
 from kt_kernel.hf._options import Options
-from kt_kernel.hf._survey import Finding, meta_model, survey, takeable
+from kt_kernel.hf._survey import meta_model, takeable
 from kt_kernel.hf.gguf._model import expert_formats, open_gguf
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._layout import Layout
 
 # An FP32 value, its gradient and AdamW's two moments.
 _BYTES_PER_TRAINED = 16
-
-
-def _describe(layout: Layout) -> str:
-    sizes = f"{layout.num_experts} experts of {layout.hidden_size} x {layout.intermediate_size}"
-    return f"kt-moe: {sizes}, {layout.epilogue.kind}" + ", biases" * layout.has_bias
-
-
-def _print_modules(model: Any, findings: list[Finding]) -> None:
-    """A row for each module with weights; those that differ only in a layer's number share one."""
-    homes = {f.name: _describe(f.layout) if f.layout else f"PyTorch: {f.reason}" for f in findings}
-    parameters: Counter[tuple[str, str]] = Counter()
-    modules: dict[tuple[str, str], set[str]] = {}
-    for name, parameter in model.named_parameters():
-        module = next((home for home in homes if name.startswith(f"{home}.")), name.rpartition(".")[0])
-        row = re.sub(r"\.\d+\b", ".*", module), homes.get(module, "PyTorch")
-        parameters[row] += parameter.numel()
-        modules.setdefault(row, set()).add(module)
-    rows = [(*row, len(modules[row]), f"{count:,}") for row, count in parameters.items()]
-    print_table(("module", "runs in", "count", "parameters"), rows, text_columns=2)
 
 
 def _adapter_parameters(layout: Layout, rank: int) -> int:
@@ -77,7 +58,7 @@ def run(options: Namespace) -> int:
     model = meta_model(load_config(options.model), trust_remote_code=False)
     total = sum(parameter.numel() for parameter in model.parameters())
     say("model", f"{options.model} ({type(model).__name__}, {total:,} parameters)")
-    _print_modules(model, survey(model))
+    print_modules(model)
 
     layers = takeable(model)
     stored = [layout for finding, layout in layers if finding.tied_to is None]

@@ -32,10 +32,12 @@ def cpu_flags() -> set[str]:
     return set(_cpu_field("flags", "Features").split())
 
 
-def choose_dtype(name: str) -> tuple[torch.dtype, str]:
-    """The dtype for what PyTorch computes, and a phrase that gives the reason."""
+def choose_dtype(name: str, has_dense_kernels: bool = True) -> tuple[torch.dtype, str]:
+    """The dense layers' dtype, and a phrase that gives the reason. The portable tier is slower than PyTorch's FP32."""
     if name != "auto":
         return getattr(torch, name), f"{name}, as asked"
+    if has_dense_kernels and _core.isa() != "portable":
+        return torch.bfloat16, "bfloat16, on kt-moe's kernels"
     if cpu_flags() & _BF16_FLAGS:
         return torch.bfloat16, "bfloat16, as this CPU has BF16 instructions"
     return torch.float32, "float32, as PyTorch's BF16 is far slower on a CPU without BF16 instructions"

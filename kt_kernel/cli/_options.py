@@ -15,12 +15,15 @@ from kt_kernel.cli._config import merged_with_file
 from kt_kernel.cli._settings import METHODS, Settings
 from kt_kernel.cli._shapes import NAMED
 from kt_kernel.cli.data._records import FIELDS
-from kt_kernel.ops._formats import FORMATS
+from kt_kernel.ops._formats import DENSE_WEIGHTS, FORMATS
 
 ENGINES = ("kt-moe", "pytorch", "peft")
 _DTYPES = ("auto", "float32", "bfloat16")
 _MODEL_HELP = "a checkpoint folder, or a name on the Hugging Face Hub"
 _ADAPTER_HELP = "an adapter's folder, the folder of a run, or a name on the Hub"
+_DENSE_WEIGHTS_HELP = "a format for the dense linear layers; auto keeps their dtype"
+_NO_DENSE_HELP = "leave all but the experts to PyTorch"
+_KEEP_HELP = "under gradient checkpointing, keep the experts' results, and compute them once"
 _TRUST_HELP = "run the tokenizer code that comes with the model, as Kimi's needs"
 
 
@@ -232,11 +235,14 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--weight-decay", type=_not_negative, metavar="X", help="(default: 0)")
     add("--max-grad-norm", type=_not_negative, metavar="X", help="0 turns clipping off")
     add("--gradient-checkpointing", action="store_true", help="recompute activations, to save memory")
+    add("--keep-experts", action="store_true", help=_KEEP_HELP)
     add("--seed", type=_seed, metavar="N", help="(default: 0)")
 
     add = _adder(parser.add_argument_group("machine"))
     add("--weights", choices=("auto", *FORMATS), help="the experts' format; auto keeps the checkpoint's")
     add("--dtype", choices=_DTYPES, help="of the dense layers; auto takes the faster on this CPU")
+    add("--dense-weights", choices=DENSE_WEIGHTS, help=_DENSE_WEIGHTS_HELP)
+    add("--no-dense-kernels", action="store_true", help=_NO_DENSE_HELP)
     _add_placement(add)
     add("--device", choices=("cpu", "cuda"), help="of the dense layers")
     add("--gpu-experts", type=_seed, metavar="N", help="of each layer that run on the GPU too: the busiest")
@@ -318,6 +324,9 @@ def _run_options(parser: argparse.ArgumentParser) -> None:
     add("--expert-parallel", action="store_true", help="each process holds its share of the experts")
     add("--packed-cache", type=_path, metavar="FOLDER", help="for packed experts, which processes and runs share")
     add("--no-adapt-experts", dest="adapt_experts", action="store_false", help="keep LoRA's module targets off them")
+    add("--dense-weights", choices=DENSE_WEIGHTS, help=_DENSE_WEIGHTS_HELP)
+    add("--no-dense-kernels", dest="dense_kernels", action="store_false", help=_NO_DENSE_HELP)
+    add("--keep-experts", action="store_true", help=_KEEP_HELP)
     add("program", nargs=argparse.REMAINDER, metavar="COMMAND...", help="the program and its own arguments")
 
 

@@ -8,9 +8,10 @@ from typing import Any
 _DEMO_DEFAULTS: dict[str, Any] = {"learning_rate": 3e-3, "batch_size": 8, "epochs": 3.0}
 _DPO_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-5}
 _WEIGHTS_DEFAULTS: dict[str, Any] = {"learning_rate": 1e-5}
-_FREE_ON_RESUME = {"steps", "epochs", "save_steps", "threads", "pools", "gradient_checkpointing"}
+_FREE_ON_RESUME = {"steps", "epochs", "save_steps", "threads", "pools", "gradient_checkpointing", "keep_experts"}
 _FREE_ON_RESUME |= {"device", "gpu_experts", "expert_parallel", "packed_cache", "report_to"}
 _NEEDS = {"subset": "dataset", "split": "dataset", "eval_split": "dataset", "beta": "dpo"}
+_NEEDS |= {"keep_experts": "gradient_checkpointing"}
 
 METHODS = ("lora", "full", "experts", "experts+lora")
 # The options that only some methods have.
@@ -70,11 +71,14 @@ class Settings:
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
     gradient_checkpointing: bool = False
+    keep_experts: bool = False
     save_steps: int = 100
     report_to: list[str] = field(default_factory=list)
     seed: int = 0
     weights: str = "auto"
     dtype: str = "auto"
+    dense_weights: str = "auto"
+    no_dense_kernels: bool = False
     threads: int = 0
     pools: int = 0
     device: str = "cpu"
@@ -132,6 +136,8 @@ def _checked(settings: Settings, given: dict[str, Any]) -> Settings:
         raise ValueError(f"{cause}: choose some with --method experts and --layers, --experts or --expert-share")
     if settings.update_in_backward and (settings.accumulation > 1 or settings.max_grad_norm):
         raise ValueError("--update-in-backward keeps no gradients: it takes neither --accumulation nor --max-grad-norm")
+    if settings.dense_weights != "auto" and (settings.no_dense_kernels or settings.trains_weights):
+        raise ValueError("--dense-weights needs --method lora, and does not go with --no-dense-kernels")
     if settings.gpu_experts and settings.device == "cpu":
         raise ValueError("--gpu-experts needs --device cuda")
     if settings.dpo and (settings.packing or settings.has_demo_data):

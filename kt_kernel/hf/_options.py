@@ -8,12 +8,11 @@ from pathlib import Path
 from kt_kernel.distributed._exchange import own_experts
 from kt_kernel.distributed._packed_file import default_folder
 from kt_kernel.distributed._ranks import rank_and_world_size, ranks_on_this_host
-from kt_kernel.ops._formats import FORMATS, LayerFormat
+from kt_kernel.ops._formats import DENSE_WEIGHTS, FORMATS, LayerFormat
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts, Placement
 
 _WEIGHTS = ("auto", *FORMATS)
-DENSE_WEIGHTS = ("auto", *(name for name, weight_format in FORMATS.items() if weight_format.quantised))
 
 
 @dataclass(frozen=True)

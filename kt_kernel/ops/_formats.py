@@ -112,3 +112,4 @@ FORMATS = {
     "int4": WeightFormat("int4", group_columns=32),
     "mxfp4": WeightFormat("mxfp4", "e8m0", group_columns=32),
 }
+DENSE_WEIGHTS = ("auto", *(name for name, weight_format in FORMATS.items() if weight_format.quantised))

@@ -74,7 +74,8 @@ def read_run(given: dict[str, Any]) -> Run:
     try:
         saved = json.loads(path.read_bytes())
         if (version := saved.pop("version")) in (1, _VERSION):
-            run = Run(path.parent, Settings(**{"rules": version} | saved.pop("settings")), **saved)
+            before = {"rules": version, "no_dense_kernels": True}  # how runs went before they recorded these
+            run = Run(path.parent, Settings(**before | saved.pop("settings")), **saved)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     if version not in (1, _VERSION):

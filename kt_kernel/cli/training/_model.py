@@ -25,7 +25,7 @@ from kt_kernel.hf._experts import offloaded_modules
 def dense_dtype(settings: Settings) -> tuple[torch.dtype, str]:
     if settings.device == "cuda" and settings.dtype == "auto":
         return torch.bfloat16, "bfloat16, on the GPU"
-    return choose_dtype(settings.dtype)
+    return choose_dtype(settings.dtype, not settings.no_dense_kernels)
 
 
 def load_model(name: str, run: Run, device: torch.device, examples: Examples) -> Any:
@@ -45,6 +45,9 @@ def load_model(name: str, run: Run, device: torch.device, examples: Examples) ->
         gpu_experts=settings.gpu_experts,
         expert_parallel=settings.expert_parallel,
         packed_cache=settings.packed_cache or (False if settings.trains_every_expert else None),
+        dense_kernels=not settings.no_dense_kernels,
+        dense_weights=settings.dense_weights,
+        keep_experts=settings.keep_experts,
         dtype=dtype,
         device_map=None if device.type == "cpu" else {"": device},
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import kt_kernel
 from kt_kernel import _core
 from kt_kernel.cli import _engines, _machine
 from kt_kernel.cli._bench import limit
@@ -62,9 +63,10 @@ def test_each_fault_of_a_machine_gets_its_own_advice(change, advice):
 
 
 @pytest.mark.parametrize(("flags", "dtype"), [({"avx2", "avx512f"}, torch.float32), ({"avx512_bf16"}, torch.bfloat16)])
-def test_dense_layers_take_bf16_only_where_the_cpu_has_it(monkeypatch, flags, dtype):
+def test_pytorch_takes_bf16_only_where_the_cpu_has_it(monkeypatch, tier, flags, dtype):
     monkeypatch.setattr(_machine, "cpu_flags", lambda: flags)
-    assert _machine.choose_dtype("auto")[0] == dtype
+    assert _machine.choose_dtype("auto", has_dense_kernels=False)[0] == dtype
+    assert _machine.choose_dtype("auto")[0] == (dtype if kt_kernel.isa() == "portable" else torch.bfloat16)
 
 
 def test_the_limit_is_the_slower_of_arithmetic_and_reading_the_used_experts():

@@ -24,7 +24,14 @@ def test_inspect_needs_only_the_config(kt_moe, tmp_path):
     _, home, count, parameters = row(outcome, "model.layers.*.mlp.experts")
     assert home.startswith(f"kt-moe: {EXPERTS} experts of {HIDDEN} x {INTERMEDIATE}")
     assert (count, parameters) == (str(LAYERS), f"{LAYERS * EXPERTS * 3 * HIDDEN * INTERMEDIATE:,}")
-    assert row(outcome, "model.layers.*.mlp.shared_expert.up_proj")[1] == "PyTorch"
+    homes = {
+        "model.embed_tokens": "PyTorch",
+        "model.layers.*.mlp.shared_expert.up_proj": "kt-moe: linear",
+        "model.layers.*.self_attn ": "kt-moe: attention",
+        "model.norm": "kt-moe: norm",
+        "lm_head": "kt-moe: head and loss",
+    }
+    assert {name: row(outcome, name)[1] for name in homes} == homes
 
 
 def test_inspect_gives_the_memory_of_a_large_model(kt_moe, tmp_path):

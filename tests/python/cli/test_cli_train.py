@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
 from kt_kernel.cli import _settings, _train
+from kt_kernel.ops.dense._coded import CodedWeight
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -60,11 +61,34 @@ def test_skip_lora_trains_everything_but_the_experts(train, skip):
     assert moved == {(False, True), (True, not skip)}
 
 
-def test_bfloat16_dense_layers_train_too(train):
-    outcome = train("--steps", 4, "--dtype", "bfloat16", "--schedule", "constant")
-    before, after = losses(outcome)
-    assert outcome.line("dense layers").startswith("bfloat16")
+@pytest.mark.parametrize(
+    ("options", "stages"),
+    [
+        ((), {"linear.forward", "attention.backward"}),
+        (("--dense-weights", "int8"), {"linear.forward", "attention.backward"}),
+        (("--no-dense-kernels",), set()),
+    ],
+)
+def test_the_dense_layers_run_where_the_options_say(train, monkeypatch, options, stages):
+    loaded, load = [], kt_kernel.from_pretrained
+    monkeypatch.setattr(kt_kernel, "from_pretrained", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[0])
+    with kt_kernel.profile() as profile:
+        before, after = losses(train("--steps", 3, "--dtype", "bfloat16", "--schedule", "constant", *options))
     assert after < before
+    assert profile.stages.keys() & {"linear.forward", "attention.backward"} == stages
+    assert any(isinstance(weight, CodedWeight) for weight in loaded[0].parameters()) == ("int8" in options)
+
+
+def test_kept_experts_are_computed_once(train):
+    def forwards(*options):
+        with kt_kernel.profile() as profile:
+            assert train("--steps", 2, "--gradient-checkpointing", *options).status == 0
+        return profile.stages["forward.down"].calls, profile.stages["backward.down"].calls
+
+    repeated, backwards = forwards()
+    assert forwards("--keep-experts") == (repeated - backwards, backwards)
+    assert "needs --gradient-checkpointing" in train("--keep-experts").cause
+    assert "--no-dense-kernels" in train("--dense-weights", "int8", "--no-dense-kernels").cause
 
 
 @pytest.mark.parametrize(("family", "weights"), [("llama4_text", "auto"), ("gpt_oss", "int4")])
