@@ -28,6 +28,7 @@ from kt_kernel.cli._machine import choose_dtype, cpu_name
 from kt_kernel.cli._report import print_table, say, write_json
 
 STOCK = "stock"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @dataclass
@@ -55,7 +56,7 @@ def make_batches(options: argparse.Namespace) -> tuple[torch.Tensor, torch.Tenso
     return parts[1], parts[0]
 
 
-def build(engine: str, options: argparse.Namespace) -> Any:
+def build(engine: str, options: argparse.Namespace, products: str = "auto") -> Any:
     """`engine` is STOCK or a weight format. Only the experts get adapters, so all learning passes through them."""
     dtype = choose_dtype(options.dtype)[0]
     targets = ["experts.gate_up_proj", "experts.down_proj"]
@@ -65,13 +66,20 @@ def build(engine: str, options: argparse.Namespace) -> Any:
         if options.stock_checkpointing:
             model.activation_checkpointing_enable({"use_reentrant": False})
     else:
-        model = kt_kernel.get_peft_model(kt_kernel.from_pretrained(options.model, weights=engine, dtype=dtype), config)
-    source = torch.Generator().manual_seed(0)
+        base = kt_kernel.from_pretrained(options.model, weights=engine, products=products, dtype=dtype)
+        model = kt_kernel.get_peft_model(base, config)
+    draw_adapters(model, 0)
+    return model
+
+
+def draw_adapters(model: Any, seed: int) -> None:
+    source = torch.Generator().manual_seed(seed)
     for name, parameter in sorted(model.named_parameters()):
         if "lora_A" in name:
             bound = parameter.shape[1] ** -0.5
             parameter.data.copy_(torch.empty(parameter.shape).uniform_(-bound, bound, generator=source))
-    return model
+        elif "lora_B" in name:
+            parameter.data.zero_()
 
 
 def loss_of(model: Any, batch: torch.Tensor) -> torch.Tensor:
@@ -114,7 +122,7 @@ def faults(outcomes: dict[str, Outcome], tolerance: float) -> list[str]:
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    add("--model", default=GRANITE)
     add("--weights", default="bf16", help="the experts' formats, with commas between")
     add("--no-stock", action="store_true", help="skip the run of stock transformers + PEFT")
     add("--stock-checkpointing", action="store_true", help="stock keeps no W + BA for backward: less RAM, more time")

@@ -42,19 +42,22 @@ void convert_weights(Runtime& runtime, const py::object& memory, const Coding& c
   without_gil([&] { Convert(runtime, active_tier(), matrix, view); });
 }
 
-// The weights, bias, A and B; then the weights' coding, the scale, the dropout and its seed.
-using LinearArguments = std::tuple<Capsules<4>, std::optional<Coding>, float, float, std::uint64_t>;
+// The weights, bias, A and B; then the weights' coding, the scale, the dropout, its seed, and whether to multiply in 8
+// bits.
+using LinearArguments = std::tuple<Capsules<4>, std::optional<Coding>, float, float, std::uint64_t, bool>;
 
 Linear linear_of(const LinearArguments& arguments) {
-  const auto& [tensors, coding, scale, dropout, seed] = arguments;
+  const auto& [tensors, coding, scale, dropout, seed, int8] = arguments;
   const auto [weights, bias, a, b] = views_of(tensors);
   return {coding ? coded_weights_of(weights, *coding) : plain_weights(weights), bias, a, b, scale, dropout, seed};
 }
 
+const Kernels& tier_of(const LinearArguments& arguments) { return active_tier(std::get<bool>(arguments)); }
+
 void call_linear(Runtime& runtime, const LinearArguments& arguments, const Capsules<3>& x_projected_y) {
   const Linear linear = linear_of(arguments);
   const auto views = views_of(x_projected_y);
-  without_gil([&] { linear_forward(runtime, active_tier(), linear, views[0], views[1], views[2]); });
+  without_gil([&] { linear_forward(runtime, tier_of(arguments), linear, views[0], views[1], views[2]); });
 }
 
 void call_linear_backward(Runtime& runtime, const LinearArguments& arguments, const Capsules<3>& x_projected_grad_y,
@@ -63,7 +66,7 @@ void call_linear_backward(Runtime& runtime, const LinearArguments& arguments, co
   const auto views = views_of(x_projected_grad_y);
   const auto [x, a, b, weights] = views_of(grads);
   const LinearGradients gradients{x, a, b, weights, adds_to_weights};
-  without_gil([&] { linear_backward(runtime, active_tier(), linear, views[0], views[1], views[2], gradients); });
+  without_gil([&] { linear_backward(runtime, tier_of(arguments), linear, views[0], views[1], views[2], gradients); });
 }
 
 Attention attention_of(const Capsules<6>& inputs, float scale) {

@@ -64,7 +64,8 @@ HeldStackGradients hold_stack_gradients(const ThreeTensors& weights, const Three
 
 std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediate, std::string_view activation,
                                   float limit, float up_limit, float alpha, bool has_bias, int threads, int pools,
-                                  std::vector<int> numa_nodes, const std::array<Format, 3>& formats, bool plain) {
+                                  std::vector<int> numa_nodes, const std::array<Format, 3>& formats, bool plain,
+                                  bool int8_products) {
   constexpr std::array kKinds{"silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2", "softcapped"};
   const LayerConfig config{
       .experts = experts,
@@ -76,7 +77,8 @@ std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediat
       .format = formats[kUp],
       .plain = plain,
       .gate_format = formats[kGate],
-      .down_format = formats[kDown]};
+      .down_format = formats[kDown],
+      .int8_products = int8_products};
   std::unique_ptr<Layer> layer;
   without_gil([&] { layer = std::make_unique<Layer>(config); });
   return layer;
@@ -148,7 +150,8 @@ void bind_layer(py::module_& module) {
   layer_class
       .def(py::init(&make_layer), py::kw_only(), arg("experts"), arg("hidden"), arg("intermediate"), arg("activation"),
            arg("limit"), arg("up_limit"), arg("alpha"), arg("has_bias"), arg("threads"), arg("pools"),
-           arg("numa_nodes"), arg("formats") = std::array<Format, 3>{}, arg("plain") = false)
+           arg("numa_nodes"), arg("formats") = std::array<Format, 3>{}, arg("plain") = false,
+           arg("int8_products") = false)
       .def_property_readonly("preactivation_width", &Layer::preactivation_width)
       .def_property_readonly("bytes", [](const Layer& layer) { return layer.weights().bytes(); })
       .def("store", with_part<&ExpertWeights::store>)

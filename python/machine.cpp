@@ -24,6 +24,12 @@ std::string products() {
   return name;
 }
 
+bool int8_products_pay() {
+  bool pays = false;
+  without_gil([&] { pays = int8_pays(); });
+  return pays;
+}
+
 std::vector<std::string> available_isas() {
   std::vector<std::string> names;
   without_gil([&] {
@@ -68,7 +74,8 @@ py::tuple finish_profile() {
 void bind_machine(py::module_& module) {
   allow_host_team();
   module.def("isa", isa, "The instruction-set tier that new layers use.");
-  module.def("products", products, "What new layers multiply in: int16, bf16 or fp32.");
+  module.def("products", products, "What new layers multiply in: int8, int16, bf16 or fp32.");
+  module.def("int8_products_pay", int8_products_pay);
   module.def("available_isas", available_isas);
   module.def("force_isa", [](std::string_view name) { without_gil([name] { force_tier(name); }); });
   module.def("describe_machine", describe_machine, "threads"_a = 0, "pools"_a = 0, "numa_nodes"_a = std::vector<int>());

@@ -37,7 +37,9 @@ class Gemm::Loops {
       if (!planned.shares_a) left_bytes += planned.blocks * planned.a.bytes(plan.block);
       if (streamed_ == index && depth.size() >= planned_[0].depth.size()) ++streamed_;
     }
-    keeps_a_ = left_bytes <= Workspace::kLeftBytes;
+    // Quantising A costs as much as multiplying it by a panel or more, so it is worth much room to do that once.
+    if (left_bytes > std::ssize(left_) && planned_[0].plan.method == Method::kInt8) left_ = large_left_scratch();
+    keeps_a_ = left_bytes <= std::ssize(left_);
   }
 
   void run() {
@@ -81,7 +83,10 @@ class Gemm::Loops {
       return std::tuple(term.a.data, term.a.index, term.a_mask.row_keys, planned.plan.method, planned.plan.block,
                         planned.depth.begin, planned.depth.end);
     };
-    return key(index) == key(index - 1) && !product_.terms[index].a_is_transposed;
+    const Term& term = product_.terms[index];
+    const bool takes_scales_of_b =
+        planned_[index].plan.method == Method::kInt8 && term.direction == Direction::kBackward;
+    return key(index) == key(index - 1) && !term.a_is_transposed && !takes_scales_of_b;
   }
 
   Range group_from(Index panel, Range panels) const { return {panel, lesser(panel + group_, panels.end)}; }
@@ -161,7 +166,7 @@ class Gemm::Loops {
     Planned& planned = planned_[at.term];
     const Index offset = keeps_a_ ? planned.a_offset + at.block * planned.a.bytes(planned.plan.block) : 0;
     const bool packs = !keeps_a_ || (at.group.begin == product_.panels.begin && !planned.shares_a);
-    planned.a.select(depth_at(at), reinterpret_cast<std::byte*>(space_.left) + offset, packs, space_);
+    planned.a.select(depth_at(at), left_.data() + offset, packs, space_);
   }
 
   // A panel that is finished in one go takes the first place, which is still in L1.
@@ -231,6 +236,7 @@ class Gemm::Loops {
   Index passes(Method method, Index width) const {
     constexpr Index kNarrowTileRows = 8;
     if (method == Method::kInRegisters) return 1;
+    if (method == Method::kInt8) return kernels_.int8->passes(rows_.size());
     if (method == Method::kInt16) return kernels_.int16->passes(rows_.size());
     return width < kPanel ? ceil_div(rows_.size(), kNarrowTileRows) : kernels_.passes(rows_.size());
   }
@@ -266,7 +272,9 @@ class Gemm::Loops {
     const CodedBlocks all = term.b.blocks(term.direction, at.panel, depth);
     const Region region = at.term < streamed_ ? region_after(at) : Region();
     const CodedBlocks next = region.b != nullptr && !region.b->is_plain() ? region.blocks() : CodedBlocks();
-    const bool packs = (transposed || all.code != Code::kBf16) && method != Method::kInRegisters;
+    const bool packs = method == Method::kInt8
+                           ? !kernels_.int8->reads_in_place(int8_weights(term, all))
+                           : (transposed || all.code != Code::kBf16) && method != Method::kInRegisters;
     const Index walks = passes(method, kPanel) + (packs ? 1 : 0);
     prefetch_scales(next);
     Prefetcher prefetcher(walks == 1 && method == Method::kInPlace ? just_ahead_of(all.blocks) : next.blocks,
@@ -279,6 +287,10 @@ class Gemm::Loops {
     for_each_step(planned, block, depth, [&](PanelProduct& product, Range step) KT_LAMBDA {
       const CodedBlocks weights = blocks_of(step.begin, step.end);
       if (method == Method::kInRegisters) return multiply_in_registers(product, weights, prefetcher);
+      if (method == Method::kInt8) {
+        return kernels_.int8->pack_and_multiply(product, planned.a.int8_at(step.begin), int8_weights(term, weights),
+                                                space_.panel, prefetcher);
+      }
       if (method == Method::kFused) return kernels_.multiply_packing(product, weights, transposed, prefetcher);
       if (packs) kernels_.pack_blocks(weights, transposed, space_.panel, prefetcher);
       product.panel = packs ? space_.panel : reinterpret_cast<const Bf16*>(weights.blocks.first);
@@ -348,6 +360,7 @@ class Gemm::Loops {
   Index group_;
   Index streamed_ = 0;    // the leading terms, which are deep enough to prefetch for each other
   bool keeps_a_ = false;  // whether all that is packed of A fits in scratch, so that the first group packs for all
+  std::span<std::byte> left_ = std::as_writable_bytes(std::span<float>(space_.left));
   std::array<Planned, kMaxTerms> planned_;
   std::optional<Upcoming> upcoming_;
 };

@@ -2,18 +2,30 @@
 
 #include <algorithm>
 
+#include "base/pages.h"
+
 namespace kt {
+
+Int8Weights int8_weights(const Term& term, const CodedBlocks& step) {
+  return {step, term.direction == Direction::kBackward, step.records.group_columns < term.b.in()};
+}
+
+std::span<std::byte> large_left_scratch() {
+  thread_local const Pages pages(Index{4} << 20);
+  return {pages.data(), static_cast<std::size_t>(pages.bytes())};
+}
 
 LeftSide::LeftSide(const Kernels& kernels, const Term& term, Method method, Range rows)
     : kernels_(&kernels),
       term_(&term),
       rows_(rows),
       type_(method == Method::kInRegisters ? DType::kF32 : kernels.operand),
-      as_int16_(method == Method::kInt16) {
+      as_int16_(method == Method::kInt16),
+      as_int8_(method == Method::kInt8) {
   const Index columns = unpadded_depth(term);
   const bool ends_early = round_up(term.b.depth(term.direction).end, kernels.depth_multiple) > columns;
   const bool takes_index = kernels.takes_index && method != Method::kInRegisters;
-  in_place_ = !as_int16_ && term.a.type == type_ && (term.a.index == nullptr || takes_index) &&
+  in_place_ = !as_int16_ && !as_int8_ && term.a.type == type_ && (term.a.index == nullptr || takes_index) &&
               (term.a_is_padded || !ends_early) && !term.a_is_transposed && term.a_mask.row_keys == nullptr;
 }
 
@@ -24,6 +36,7 @@ Index LeftSide::row_bytes(Index depth) const {
 
 Index LeftSide::bytes(Index depth) const {
   if (in_place_) return 0;
+  if (as_int8_) return ceil_div(depth, kInt8Depth) * int8_capacity(rows_.size()) * Index{sizeof(Int8Row)};
   return rows_.size() * (as_int16_ ? ceil_div(depth, kInt16Depth) * Index{sizeof(Int16Row)} : row_bytes(depth));
 }
 
@@ -33,6 +46,16 @@ void LeftSide::select(Range depth, std::byte* scratch, bool packs, Workspace& sp
   current_ = term.a.from(rows_.begin, depth.begin);
   if (in_place_) return;
   const Rows source = current_;
+  if (as_int8_) {
+    bytes_ = reinterpret_cast<Int8Row*>(scratch);
+    for (Index k = depth.begin; packs && k < depth.end; k += kInt8Depth) {
+      const Range step{k, lesser(k + kInt8Depth, depth.end)};
+      const CodedBlocks weights = term.b.blocks(term.direction, term.b.panels(term.direction).begin, step);
+      kernels_->int8->quantise(rows_at(k), rows_.size(), lesser(step.end, unpadded_depth(term)) - k,
+                               int8_weights(term, weights), int8_at(k));
+    }
+    return;
+  }
   if (as_int16_) {
     codes_ = reinterpret_cast<Int16Row*>(scratch);
     for (Index k = 0; packs && k < depth.size(); k += kInt16Depth) {

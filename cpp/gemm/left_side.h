@@ -3,8 +3,15 @@
 
 #include "gemm/plan.h"
 #include "gemm/workspace.h"
+#include "kernels/int8.h"
 
 namespace kt {
+
+// One step of a term's B.
+Int8Weights int8_weights(const Term& term, const CodedBlocks& step);
+
+// Room for 8-bit rows that outgrow `Workspace::left`. A thread maps it when it first asks.
+std::span<std::byte> large_left_scratch();
 
 class LeftSide {
  public:
@@ -20,6 +27,7 @@ class LeftSide {
   // From a place in the whole depth on.
   Rows rows_at(Index depth) const { return current_.from(0, depth - first_); }
   const Int16Row* int16_at(Index depth) const { return codes_ + (depth - first_) / kInt16Depth * rows_.size(); }
+  Int8Row* int8_at(Index depth) const { return bytes_ + (depth - first_) / kInt8Depth * int8_capacity(rows_.size()); }
 
  private:
   Index row_bytes(Index depth) const;
@@ -30,9 +38,11 @@ class LeftSide {
   Range rows_;
   DType type_ = DType::kF32;
   bool as_int16_ = false;
+  bool as_int8_ = false;
   bool in_place_ = false;
   Rows current_;
   Int16Row* codes_ = nullptr;
+  Int8Row* bytes_ = nullptr;
   Index first_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gemm/workspace.h"
+#include "kernels/int8.h"
 #include "runtime/cpu.h"
 
 namespace kt {
@@ -29,6 +30,11 @@ bool suits_int16(const Product& product, const Term& term) {
          term.b.depth(term.direction).size() % kPanel == 0;
 }
 
+bool takes_int8(const Kernels& kernels, const Term& term) {
+  return kernels.int8 != nullptr && feeds_int8(term.b.format()) && !term.a_is_transposed &&
+         term.a_mask.row_keys == nullptr;
+}
+
 // It takes two tiles of rows to hide the packing. Its panels have no sums of their own, to start from a bias or to
 // mask.
 bool suits_pipeline(const Product& product, const Term& term) {
@@ -44,6 +50,7 @@ Method method_for(const Kernels& kernels, const Product& product, const Term& te
   const bool forward = term.direction == Direction::kForward;
   const bool coded = term.b.format().code != Code::kBf16;
   if (coded && forward && product.all_rows <= kFewRows && !term.b.format().reordered) return Method::kInRegisters;
+  if (takes_int8(kernels, term)) return Method::kInt8;
   if (kernels.int16 != nullptr && suits_int16(product, term)) return Method::kInt16;
   if (term.b.is_plain()) return Method::kPacked;
   if (!coded && forward) return Method::kInPlace;
@@ -62,6 +69,8 @@ Index step_for(const Kernels& kernels, const Product& product, const Term& term,
       return kMaxDepthStep;
     case Method::kInt16:
       return kInt16Depth;
+    case Method::kInt8:
+      return kInt8Depth;
     case Method::kFused:
       return coded ? kMaxDepthStep : 4 * kPanel;
     case Method::kPipelined:
@@ -95,6 +104,7 @@ bool a_stays_in_cache(const Kernels& kernels, const Product& product, Index rows
     const Index own = term.b.depth(term.direction).size();
     if (own >= first.b.depth(first.direction).size() && std::exchange(last, term.a.data) != term.a.data) depth += own;
   }
+  if (takes_int8(kernels, first)) return rows * depth <= kResidentBytes;
   return rows * depth * (kernels.int16 != nullptr ? 2 : size_of(kernels.operand)) <= kResidentBytes;
 }
 
@@ -113,11 +123,14 @@ Plan plan_term(const Kernels& kernels, const Product& product, const Term& term)
     block = kMaxDepthStep;
   }
   // What is packed of A must fit its scratch.
-  while (rows * (block + kPanel) * size_of(kernels.operand) > Workspace::kLeftBytes) block /= 2;
+  static_assert(int8_capacity(kRowBlock) * sizeof(Int8Row) * kMaxDepthStep / kInt8Depth <= Workspace::kLeftBytes);
+  while (method != Method::kInt8 && rows * (block + kPanel) * size_of(kernels.operand) > Workspace::kLeftBytes)
+    block /= 2;
   step = lesser(step, block);
   // Blocks of nearly equal depth keep the prefetching even. A plain matrix may be cut anywhere, and keeps whole steps.
   const Index depth = term.b.depth(term.direction).size();
-  const Index unit = block > step || method == Method::kInt16 || term.b.is_plain() ? step : kPanel;
+  const bool integers = method == Method::kInt16 || method == Method::kInt8;
+  const Index unit = block > step || integers || term.b.is_plain() ? step : kPanel;
   if (depth > block) block = round_up(ceil_div(depth, ceil_div(depth, block)), unit);
   return {method, lesser(step, block), block};
 }

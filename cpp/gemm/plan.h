@@ -13,6 +13,7 @@ enum class Method : std::uint8_t {
   kFused,        // the micro-kernel packs it, a few blocks at a time
   kInRegisters,  // codes are decoded as they are multiplied
   kInt16,        // in place or packed, and then converted to integers
+  kInt8,         // its codes are multiplied as 8-bit integers
 };
 
 struct Plan {

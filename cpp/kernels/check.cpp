@@ -7,6 +7,7 @@
 
 #include "kernels/delta.h"
 #include "kernels/dense.h"
+#include "kernels/int8.h"
 #include "kernels/scope.h"
 #include "kernels/tables.h"
 
@@ -198,6 +199,28 @@ void try_int16(Bench& bench) {
   kernels.int16->multiply(product, codes.data(), missed, nothing);
 }
 
+// The last row has an outlier, and so a row of remainders.
+void try_int8(Bench& bench) {
+  const Int8Kernels& int8 = bench.kernels.int8 != nullptr ? *bench.kernels.int8 : kPortableInt8Kernels;
+  std::vector<Int8Row> codes(int8_capacity(kOddRows));
+  std::vector<std::uint32_t> scratch(kInt8BlockWords);
+  Index trial = 0;
+  for (const Format& format : kFormats) {
+    if (!feeds_int8(format)) continue;
+    const CodedBlocks coded = coded_block(bench, format);
+    for (const Index rows : {Index{1}, Index{4}, Index{7}, kOddRows}) {
+      const Int8Weights weights{coded, ++trial % 2 == 0, trial % 4 < 2};
+      const Rows a = bench.matrix(kFloatTypes[trial % 3 % 2], rows, kPanel);
+      bench.kernels.copy(a.from(rows - 1), a.from(rows - 1), 1, 1, 1, 1024);
+      const Rows c = bench.matrix(DType::kF32, rows + 1, kPanel);
+      Prefetcher nothing;
+      int8.quantise(a, rows, kOddColumns, weights, codes.data());
+      int8.pack_and_multiply({a, nullptr, c, rows, kPanel, kPanel, rows == 4}, codes.data(), weights, scratch.data(),
+                             nothing);
+    }
+  }
+}
+
 void try_multiply_codes(Bench& bench) {
   const Rows a = bench.matrix(DType::kF32, kFewRows, kPanel);
   for (const Format& format : kFormats) {
@@ -360,12 +383,16 @@ constexpr float kBf16Step = 1.0F / 128;
 // Sums of about 60, from codes of about twelve bits.
 constexpr float kInt16Error = 0.1F;
 
+// The integers are the same, but not every tier fuses their scaling.
+constexpr float kInt8Error = 1e-4F;
+
 constexpr Trial kTrials[] = {
     {"multiply", try_multiply},
     {"multiply_pipelined", try_multiply_pipelined, 0,
      [](const Kernels& of) { return of.multiply_pipelined != nullptr; }},
     {"multiply_packing", try_multiply_packing, 0, [](const Kernels& of) { return of.multiply_packing != nullptr; }},
     {"int16", try_int16, kInt16Error, [](const Kernels& of) { return of.int16 != nullptr; }},
+    {"int8", try_int8, kInt8Error, [](const Kernels& of) { return of.int8 != nullptr; }},
     {"pack_blocks", try_pack_blocks},
     {"multiply_codes", try_multiply_codes, kBf16Step},
     {"quantise", try_quantise},

@@ -158,6 +158,7 @@ struct TileShape {
 };
 
 struct DenseKernels;
+struct Int8Kernels;
 
 // gemm/plan.cpp chooses among the ways to multiply. Those that a tier lacks are null.
 struct Kernels {
@@ -167,6 +168,7 @@ struct Kernels {
   bool takes_index;
   TileShape tile;
   const Int16Kernels* int16 = nullptr;
+  const Int8Kernels* int8 = nullptr;  // only on request, since they change the numbers
   const DenseKernels* dense;
 
   void (*multiply)(const PanelProduct& product, Prefetcher& prefetcher);

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/process.h"
 #include "kernels/check.h"
+#include "kernels/int8.h"
 #include "kernels/tables.h"
 #include "runtime/cpu.h"
 
@@ -42,6 +43,29 @@ std::vector<const Kernels*> offered_tiers([[maybe_unused]] bool integers) {
   return tiers;
 }
 
+// Without VNNI, 512 bits take the kernels of AVX2.
+const Int8Kernels& int8_kernels_of([[maybe_unused]] std::string_view tier) {
+#ifdef __x86_64__
+  static const Int8Kernels amx = with_amx_int8(kAvx512VnniInt8Kernels);
+  if (tier == "amx" && cpu_has_amx_int8()) return amx;
+  if (tier != "portable" && tier != "avx2" && cpu_has_avx512_vnni()) return kAvx512VnniInt8Kernels;
+  if (tier != "portable") return cpu_has_avx_vnni() ? kAvxVnniInt8Kernels : kAvx2Int8Kernels;
+#endif
+  return kPortableInt8Kernels;
+}
+
+std::vector<const Kernels*> offered_int8_tiers() {
+  static const std::vector<Kernels> tables = [] {
+    std::vector<Kernels> all;
+    for (const Kernels* tier : offered_tiers(true)) all.emplace_back(*tier).int8 = &int8_kernels_of(tier->name);
+    return all;
+  }();
+  std::vector<const Kernels*> tiers;
+  tiers.reserve(tables.size());
+  for (const Kernels& table : tables) tiers.push_back(&table);
+  return tiers;
+}
+
 std::string_view variable(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the library never sets a variable
   return value != nullptr ? value : "";
@@ -49,9 +73,9 @@ std::string_view variable(const char* name) {
 
 std::vector<const Kernels*> offered_tiers() {
   const std::string_view products = variable("KT_PRODUCTS");
-  require(products.empty() || products == "auto" || products == "float", "KT_PRODUCTS must be auto or float, not \"",
-          products, "\"");
-  return offered_tiers(products != "float");
+  require(products.empty() || products == "auto" || products == "float" || products == "int8",
+          "KT_PRODUCTS must be auto, float or int8, not \"", products, "\"");
+  return products == "int8" ? offered_int8_tiers() : offered_tiers(products != "float");
 }
 
 const char* refusal_of(const Kernels& tier) { return tier.unlock != nullptr ? tier.unlock() : nullptr; }
@@ -98,12 +122,21 @@ const Kernels& choose_tier(std::span<const Kernels* const> offered, std::string_
 
 const Kernels& tier_named(std::string_view name) { return choose_tier(offered_tiers(), name); }
 
-const Kernels& active_tier() {
-  if (const Kernels* tier = forced) return *tier;
-  return tier_named(variable("KT_ISA"));
+const Kernels& active_tier(bool int8) {
+  const Kernels* tier = forced;
+  if (int8) tier = &choose_tier(offered_int8_tiers(), tier != nullptr ? tier->name : variable("KT_ISA"));
+  if (tier == nullptr) tier = &tier_named(variable("KT_ISA"));
+  if (tier->int8 != nullptr && !tier->int8->pays) {
+    warn_once("int8 does not pay", concat("8-bit products lose precision and gain little or no speed here: the ",
+                                          tier->name, " tier on this CPU has neither VNNI nor AMX"));
+  }
+  return *tier;
 }
 
+bool int8_pays() { return int8_kernels_of(active_tier().name).pays; }
+
 const char* products_of(const Kernels& tier) {
+  if (tier.int8 != nullptr) return "int8";
   if (tier.int16 != nullptr) return "int16";
   return tier.operand == DType::kBf16 ? "bf16" : "fp32";
 }

@@ -12,12 +12,17 @@ namespace kt {
 std::vector<const Kernels*> available_tiers();
 
 // The tier that new layers get: the forced one, else KT_ISA's, else the fastest that works.
-const Kernels& active_tier();
+//
+// With `int8`, or with KT_PRODUCTS=int8, it has 8-bit products, and warns once if they do not pay.
+const Kernels& active_tier(bool int8 = false);
+
+// Whether the active tier has an instruction for 8-bit products.
+bool int8_pays();
 
 // Throws as `choose_tier` does.
 const Kernels& tier_named(std::string_view name);
 
-// "int16", "bf16" or "fp32": what the tier multiplies most weights in.
+// "int8", "int16", "bf16" or "fp32": what the tier multiplies most weights in.
 const char* products_of(const Kernels& tier);
 
 // An empty name returns to the default.

@@ -1,9 +1,11 @@
 // The boundary: every argument is checked here, and nowhere further in.
 #include "moe/layer.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
+#include "kernels/int8.h"
 #include "kernels/tiers.h"
 #include "moe/passes.h"
 
@@ -140,7 +142,15 @@ Layer::Layer(const LayerConfig& config, const Kernels* kernels)
       scratch_budget_(config.scratch_budget),
       weights_({config.experts, config.hidden, config.intermediate, activation_.has_gate(), config.has_bias,
                 config.format, config.plain, config.gate_format, config.down_format},
-               Runtime::get(config.placement), kernels != nullptr ? *kernels : active_tier()) {}
+               Runtime::get(config.placement), kernels != nullptr ? *kernels : active_tier(config.int8_products)) {
+  const auto lacks_integers = [this](Projection projection) {
+    return !feeds_int8(weights_.shape().format_of(projection));
+  };
+  if (weights_.kernels().int8 != nullptr && !config.plain &&
+      std::ranges::any_of(weights_.shape().projections(), lacks_integers)) {
+    warn_once("int8 weights", "8-bit products need INT8, INT4 or MXFP4 weights; experts in other formats do without");
+  }
+}
 
 void Layer::forward(const Inputs& inputs, const View& output, const Saved& saved) const {
   check_inputs(weights_.shape(), inputs);

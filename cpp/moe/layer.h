@@ -32,6 +32,8 @@ struct LayerConfig {
   // Where they differ from `format`.
   std::optional<Format> gate_format{};
   std::optional<Format> down_format{};
+  // Weights whose codes allow it multiply rows rounded to 8 bits: see docs/int8.md.
+  bool int8_products = false;
 };
 
 // A is [experts, rank, in] and B is [experts, out, rank]: BF16 or FP32, with any strides.

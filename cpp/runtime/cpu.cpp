@@ -57,6 +57,11 @@ bool cpu_has_avx_vnni() {
 
 bool cpu_has_avx512_vnni() { return cpu_has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 
+bool cpu_has_amx_int8() {
+  static const bool has = cpu_has_amx() && (read_amx_report().features >> 25 & 1) != 0;
+  return has;
+}
+
 bool cpu_is_intel() { return __builtin_cpu_is("intel"); }
 
 bool offers_amx(const AmxReport& report) {

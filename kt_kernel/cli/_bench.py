@@ -115,7 +115,7 @@ class _Bench:
         if pools is None:
             engine = getattr(_engines, name)(layer, self.dtype)
         else:
-            engine = _engines.kt_moe(layer, Placement(threads, pools), options.weights)
+            engine = _engines.kt_moe(layer, Placement(threads, pools), options.weights, options.products)
         rates = [self.ceilings[threads, count] for count in ([pools] if pools else self.pools)]
         for tokens in options.tokens:
             batch = Batch.draw(shape, tokens, engine.dtype)
@@ -166,6 +166,8 @@ def run(options: Namespace) -> int:
     machine = f"{cpu_name()}, {_core.isa()} tier"
     say("machine", machine)
     say("layer", f"forward and backward, rank {options.rank}, kt-moe's experts in {options.weights}")
+    products = _core.products() if options.products == "auto" else options.products
+    say("products", products)
     if set(options.engines) - {_OURS}:
         say("peers", bench.dtype_reason)
     bench.measure_ceilings()
@@ -202,7 +204,12 @@ def run(options: Namespace) -> int:
         report = {
             "version": _VERSION,
             "machine": {"cpu": cpu_name(), "tier": _core.isa(), "torch": torch.__version__},
-            "settings": {"rank": options.rank, "weights": options.weights, "peer_dtype": str(bench.dtype)},
+            "settings": {
+                "rank": options.rank,
+                "weights": options.weights,
+                "products": products,
+                "peer_dtype": str(bench.dtype),
+            },
             "shapes": [asdict(shape) for shape in shapes],
             "ceilings": [{"threads": t, "pools": p, **rates} for (t, p), rates in bench.ceilings.items()],
             "results": rows,

@@ -15,7 +15,19 @@ from kt_kernel.cli._machine import choose_dtype, cpu_flags, cpu_name, read_syste
 from kt_kernel.cli._report import say, size
 
 _PACKAGES = ("kt-moe", "torch", "transformers", "peft", "trl", "accelerate", "datasets")
-_FEATURES = ("avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve", "bf16")
+_FEATURES = (
+    "avx2",
+    "fma",
+    "avx512f",
+    "avx_vnni",
+    "avx512_vnni",
+    "avx512_bf16",
+    "amx_bf16",
+    "amx_int8",
+    "asimd",
+    "sve",
+    "bf16",
+)
 _HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
 
 
@@ -29,6 +41,7 @@ class Facts:
     numa_balancing: bool
     versions: dict[str, str | None]
     environment: dict[str, str]
+    int8_pays: bool = False
 
 
 def _version(package: str) -> str | None:
@@ -49,6 +62,7 @@ def gather(threads: int = 0, pools: int = 0) -> Facts:
         numa_balancing=read_system_file("/proc/sys/kernel/numa_balancing") not in ("", "0"),
         versions={package: _version(package) for package in (*_PACKAGES, "kt-kernel")},
         environment={name: value for name, value in os.environ.items() if name.startswith(("KT_", "OMP_", "HWLOC_"))},
+        int8_pays=_core.int8_products_pay(),
     )
 
 
@@ -61,6 +75,11 @@ def advise(facts: Facts) -> Iterator[str]:
         yield "No tuned tier fits this CPU. The portable one gives the same answers, more slowly."
     if facts.environment.get("KT_PRODUCTS") == "float":
         yield "KT_PRODUCTS forces floating-point products. Unset it to get 16-bit integers where they are faster."
+    if facts.environment.get("KT_PRODUCTS") == "int8":
+        if not facts.int8_pays:
+            yield "KT_PRODUCTS rounds activations to 8 bits, which gains little or no speed on this CPU. Unset it."
+    elif facts.int8_pays:
+        yield "This CPU multiplies 8-bit integers fastest. To trade a little precision: --weights int8 --products int8"
     if "amx_bf16" in facts.flags and "amx" not in facts.tiers:
         yield "The CPU has AMX, but it cannot be used. It needs Linux 5.16 or later, and a sandbox that permits it."
     if not facts.topology["hwloc"]:

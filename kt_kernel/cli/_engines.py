@@ -79,10 +79,15 @@ class Layer:
         return torch.cat([self.matrix(expert, "gate"), self.matrix(expert, "up")])
 
 
-def pack(layer: Layer, placement: Placement, weights: str = "bf16") -> PackedExperts:
+def pack(layer: Layer, placement: Placement, weights: str = "bf16", products: str = "auto") -> PackedExperts:
     shape = layer.shape
     packed = PackedExperts(
-        shape.experts, shape.hidden, shape.intermediate, placement=placement, weight_format=FORMATS[weights]
+        shape.experts,
+        shape.hidden,
+        shape.intermediate,
+        placement=placement,
+        weight_format=FORMATS[weights],
+        products=products,
     )
     for expert in range(shape.experts):
         for projection in _PROJECTIONS:
@@ -90,8 +95,8 @@ def pack(layer: Layer, placement: Placement, weights: str = "bf16") -> PackedExp
     return packed
 
 
-def kt_moe(layer: Layer, placement: Placement, weights: str) -> Engine:
-    packed = pack(layer, placement, weights)
+def kt_moe(layer: Layer, placement: Placement, weights: str, products: str = "auto") -> Engine:
+    packed = pack(layer, placement, weights, products)
     trained = [tensor.clone().requires_grad_() for tensor in layer.adapters]
     adapters = Adapters(gate_up=Lora(trained[0], trained[1], _SCALE), down=Lora(trained[2], trained[3], _SCALE))
     return Engine(partial(moe, packed, adapters=adapters), trained, torch.bfloat16)

@@ -15,7 +15,7 @@ from kt_kernel.cli._config import merged_with_file
 from kt_kernel.cli._settings import METHODS, Settings
 from kt_kernel.cli._shapes import NAMED
 from kt_kernel.cli.data._records import FIELDS
-from kt_kernel.ops._formats import DENSE_WEIGHTS, FORMATS
+from kt_kernel.ops._formats import DENSE_WEIGHTS, FORMATS, PRODUCTS
 
 ENGINES = ("kt-moe", "pytorch", "peft")
 _DTYPES = ("auto", "float32", "bfloat16")
@@ -24,6 +24,7 @@ _ADAPTER_HELP = "an adapter's folder, the folder of a run, or a name on the Hub"
 _DENSE_WEIGHTS_HELP = "a format for the dense linear layers; auto keeps their dtype"
 _NO_DENSE_HELP = "leave all but the experts to PyTorch"
 _KEEP_HELP = "under gradient checkpointing, keep the experts' results, and compute them once"
+_PRODUCTS_HELP = "int8 multiplies int8, int4 and mxfp4 weights in 8 bits: less exact, for CPUs with VNNI or AMX"
 _TRUST_HELP = "run the tokenizer code that comes with the model, as Kimi's needs"
 
 
@@ -240,6 +241,7 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
 
     add = _adder(parser.add_argument_group("machine"))
     add("--weights", choices=("auto", *FORMATS), help="the experts' format; auto keeps the checkpoint's")
+    add("--products", choices=PRODUCTS, help=_PRODUCTS_HELP)
     add("--dtype", choices=_DTYPES, help="of the dense layers; auto takes the faster on this CPU")
     add("--dense-weights", choices=DENSE_WEIGHTS, help=_DENSE_WEIGHTS_HELP)
     add("--no-dense-kernels", action="store_true", help=_NO_DENSE_HELP)
@@ -307,6 +309,7 @@ def _bench_options(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=_list_of(_count), metavar="N,N", help="(default: half of the cores, and all)")
     add("--pools", type=_list_of(_count), metavar="N,N", help="(default: 1, and one for each NUMA node)")
     add("--weights", choices=FORMATS, default="bf16", help="the format of kt-moe's experts (default: bf16)")
+    add("--products", choices=PRODUCTS, default="auto", help=_PRODUCTS_HELP)
     add("--dtype", choices=_DTYPES, default="auto", help="of the peers and the dense layers; auto takes the faster")
     add("--rounds", type=_count, default=5, metavar="N", help="timings behind each median (default: 5)")
     either = parser.add_mutually_exclusive_group().add_argument

@@ -76,6 +76,7 @@ class Settings:
     report_to: list[str] = field(default_factory=list)
     seed: int = 0
     weights: str = "auto"
+    products: str = "auto"
     dtype: str = "auto"
     dense_weights: str = "auto"
     no_dense_kernels: bool = False
@@ -134,6 +135,8 @@ def _checked(settings: Settings, given: dict[str, Any]) -> Settings:
     if settings.trains_every_expert and settings.weights not in ("auto", "bf16"):
         cause = f"--weights {settings.weights} is for frozen experts, as quantised weights cannot be trained"
         raise ValueError(f"{cause}: choose some with --method experts and --layers, --experts or --expert-share")
+    if settings.trains_every_expert and settings.products == "int8":
+        raise ValueError("--products int8 is for frozen, quantised experts, and this --method trains them all")
     if settings.update_in_backward and (settings.accumulation > 1 or settings.max_grad_norm):
         raise ValueError("--update-in-backward keeps no gradients: it takes neither --accumulation nor --max-grad-norm")
     if settings.dense_weights != "auto" and (settings.no_dense_kernels or settings.trains_weights):

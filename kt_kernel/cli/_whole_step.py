@@ -70,12 +70,12 @@ def measure_steps(options: Namespace, shapes: list[Shape], threads: int, pools: 
     dtype, placement = choose_dtype(options.dtype)[0], (options.weights, threads, pools)
     gc.collect()
     if options.model:
-        model = kt_kernel.from_pretrained(options.model, *placement, dtype=dtype)
+        model = kt_kernel.from_pretrained(options.model, *placement, products=options.products, dtype=dtype)
         yield from _measure(options.model, model, options, threads, pools)
         return
     for shape in shapes:
         try:
-            model = kt_kernel.offload_experts(stand_in(shape, dtype), *placement)
+            model = kt_kernel.offload_experts(stand_in(shape, dtype), *placement, products=options.products)
         except (MemoryError, ValueError) as error:  # The layer's figures stand without it.
             say("whole step", f"not timed for {shape.name}: {error}")
             continue

@@ -164,6 +164,7 @@ def from_pretrained(
     dense_kernels: bool = True,
     dense_weights: str = "auto",
     keep_experts: bool = False,
+    products: str = "auto",
     **hf_kwargs: Any,
 ) -> Any:
     """Loads a transformers MoE model whose routed experts go straight from the files into packed host memory.
@@ -171,13 +172,15 @@ def from_pretrained(
     `weights` is the experts' format in memory. `threads` and `pools` default to every core and NUMA node that the
     process may use. docs/distributed.md describes `gpu_experts`, `expert_parallel` and `packed_cache`. With
     `dense_kernels=False` every other layer stays in PyTorch. With `keep_experts`, gradient checkpointing keeps the
-    experts' results and does not compute them again. Other keywords, such as `dtype`, `revision` and `gguf_file`,
-    mean what they mean to transformers. The name may also be the path of a GGUF file.
+    experts' results and does not compute them again. `products="int8"` multiplies integer weights in 8 bits: see
+    docs/int8.md. Other keywords, such as `dtype`, `revision` and `gguf_file`, mean what they mean to transformers. The
+    name may also be the path of a GGUF file.
     """
     switches: dict[str, Any] = {
         "dense_kernels": dense_kernels,
         "dense_weights": dense_weights,
         "keep_experts": keep_experts,
+        "products": products,
     }
     options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, **switches)
     name = os.fspath(name_or_folder)

@@ -34,7 +34,7 @@ def install(model: nn.Module, name: str, experts: PackedLinearExperts) -> None:
 
 
 def take_over_dense_layers(model: nn.Module, options: Options) -> None:
-    threads = Threads(options.threads or 0, options.pools or 0)
+    threads = Threads(options.threads or 0, options.pools or 0, options.products)
     taken = dense.take_over(model, threads) if options.dense_kernels else {}
     if options.dense_weights != "auto":
         quantise(model, taken, options.dense_weights, threads)
@@ -68,6 +68,7 @@ def offload_experts(
     dense_kernels: bool = True,
     dense_weights: str = "auto",
     keep_experts: bool = False,
+    products: str = "auto",
 ) -> Model:
     """Moves the routed experts of a transformers model into packed host memory, in place, and returns the model.
 
@@ -77,6 +78,7 @@ def offload_experts(
         "dense_kernels": dense_kernels,
         "dense_weights": dense_weights,
         "keep_experts": keep_experts,
+        "products": products,
     }
     options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, **switches)
     return offload(model, options)

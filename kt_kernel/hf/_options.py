@@ -8,7 +8,7 @@ from pathlib import Path
 from kt_kernel.distributed._exchange import own_experts
 from kt_kernel.distributed._packed_file import default_folder
 from kt_kernel.distributed._ranks import rank_and_world_size, ranks_on_this_host
-from kt_kernel.ops._formats import DENSE_WEIGHTS, FORMATS, LayerFormat
+from kt_kernel.ops._formats import DENSE_WEIGHTS, FORMATS, LayerFormat, checked_products
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts, Placement
 
@@ -27,6 +27,7 @@ class Options:
     dense_kernels: bool = True
     dense_weights: str = "auto"
     keep_experts: bool = False
+    products: str = "auto"
     announces: bool = False
 
     def __post_init__(self) -> None:
@@ -36,6 +37,7 @@ class Options:
             raise ValueError(f"dense_weights must be one of {', '.join(DENSE_WEIGHTS)}, not {self.dense_weights!r}")
         if self.dense_weights != "auto" and not self.dense_kernels:
             raise ValueError("dense_weights needs the dense kernels, which dense_kernels turns off")
+        checked_products(self.products)
         for name in ("threads", "pools", "gpu_experts"):
             count = getattr(self, name)
             if count is not None and (not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 0):
@@ -83,4 +85,5 @@ class Options:
             has_bias=layout.has_bias,
             weight_format=self.weight_format(layout),
             placement=Placement(self.threads or 0, self.pools or 0),
+            products=self.products,
         )

@@ -48,6 +48,7 @@ def enable(
     dense_kernels: bool = True,
     dense_weights: str = "auto",
     keep_experts: bool = False,
+    products: str = "auto",
 ) -> None:
     """From now on, transformers' own `from_pretrained` gives a MoE model packed experts, and leaves others alone.
 

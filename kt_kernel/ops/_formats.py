@@ -113,3 +113,10 @@ FORMATS = {
     "mxfp4": WeightFormat("mxfp4", "e8m0", group_columns=32),
 }
 DENSE_WEIGHTS = ("auto", *(name for name, weight_format in FORMATS.items() if weight_format.quantised))
+PRODUCTS = ("auto", "int8")
+
+
+def checked_products(products: str) -> str:
+    if products not in PRODUCTS:
+        raise ValueError(f"products must be one of {', '.join(PRODUCTS)}, not {products!r}")
+    return products

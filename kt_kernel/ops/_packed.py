@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 
 from kt_kernel import _core
-from kt_kernel.ops._formats import SCALE_DTYPES, LayerFormat, WeightFormat
+from kt_kernel.ops._formats import SCALE_DTYPES, LayerFormat, WeightFormat, checked_products
 from kt_kernel.ops._tensors import as_core_float, share
 
 Projection = Literal["gate", "up", "down"]
@@ -92,6 +92,7 @@ class PackedExperts:
         placement: Placement | None = None,
         weight_format: LayerFormat | None = None,
         plain: bool = False,
+        products: str = "auto",
     ) -> None:
         self.num_experts = num_experts
         self.hidden_size = hidden_size
@@ -99,6 +100,7 @@ class PackedExperts:
         self.epilogue = epilogue or Epilogue()
         self.has_bias = has_bias
         self.plain = plain
+        self.products = checked_products(products)
         self.placement = placement or Placement()
         self.weight_format = weight_format or WeightFormat()
         self.core = _core.Layer(
@@ -115,6 +117,7 @@ class PackedExperts:
             numa_nodes=self.placement.numa_nodes,
             formats=[self.weight_format.of(projection).for_core() for projection in ("gate", "up", "down")],
             plain=plain,
+            int8_products=products == "int8",
         )
         self.preactivation_width: int = self.core.preactivation_width
         # Ops take the layer as a tensor: compiled code then serves every layer, and a graph that
@@ -221,7 +224,11 @@ class PackedExperts:
             warnings.filterwarnings("ignore", "The given buffer is not writable")
             segments = [torch.frombuffer(part, dtype=torch.uint8) if part else None for part in self.core.segments()]
         placement = Placement(self.placement.threads, len(segments) - 1)
-        settings = self._settings() | {"placement": placement, "weight_format": self.weight_format}
+        settings = self._settings() | {
+            "placement": placement,
+            "weight_format": self.weight_format,
+            "products": self.products,
+        }
         return _unpickle, (_core.PACKED_LAYOUT_VERSION, settings, segments)
 
 

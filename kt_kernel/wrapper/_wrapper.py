@@ -18,6 +18,7 @@ from kt_kernel.hybrid._overlap import Overlap
 from kt_kernel.hybrid._pools import Pools
 from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
+from kt_kernel.ops._formats import checked_products
 from kt_kernel.ops._packed import PackedExperts, Placement
 from kt_kernel.ops._tensors import CORE_DTYPES, as_core_float, empty_like, require_host_tensor, restored
 from kt_kernel.wrapper._bound_adapters import LORA_NAMES, BoundAdapters, bind_adapters
@@ -88,6 +89,7 @@ class KTMoEWrapper:
         group_size: int | None = None,
         zero_point: bool | None = None,
         exact_backward: bool | None = None,
+        products: str = "auto",
     ) -> None:
         if mode != "sft":
             raise NotImplementedError(f"mode={mode!r} is not built: this library trains, with mode='sft'")
@@ -99,6 +101,7 @@ class KTMoEWrapper:
         _count("chunked_prefill_size", chunked_prefill_size or 0)  # a hint: scratch grows with the batch
         self._resident_slots = _resident_slots(self.num_experts, gpu_experts_mask, num_gpu_experts)
         self._method = parse_method(method, group_size, zero_point)
+        self._products = checked_products(products)
         self._weight_path = weight_path
         nodes = numa_nodes if isinstance(numa_nodes, Iterable) else [numa_nodes] if numa_nodes else []
         self._placement = Placement(
@@ -174,6 +177,7 @@ class KTMoEWrapper:
             self.moe_intermediate_size,
             placement=self._placement,
             weight_format=self._method.weight_format,
+            products=self._products,
         )
 
     def _source_of_slot(self, mapping: Tensor | Sequence[int] | None) -> list[int]:

@@ -48,7 +48,7 @@ endif()
 
 # The stand-ins for tiers are code under test, so every build compiles its own. Instrumenting them takes minutes, and
 # the sanitizers run the real tiers instead.
-add_executable(kt_tests wide/tables.cpp)
+add_executable(kt_tests wide/tables.cpp wide/int8.cpp)
 if(KT_X86)
   kt_add_tier(kt_tests wide -O1 -mavx2 -mfma -fno-sanitize=all)
 endif()

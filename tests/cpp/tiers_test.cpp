@@ -10,6 +10,7 @@
 #include "kernels/check.h"
 #include "kernels/delta.h"
 #include "kernels/dense.h"
+#include "kernels/int8.h"
 #include "kernels/tables.h"
 #include "support/tiers.h"
 
@@ -89,6 +90,17 @@ TEST(FirstUseCheckOfABrokenTier, NoticesIntegerProductsThatAddNothing) {
   Kernels broken = kPortableKernels;
   broken.int16 = &idle;
   EXPECT_STREQ(first_faulty_kernel(broken), "int16");
+}
+
+TEST(FirstUseCheckOfABrokenTier, NoticesEightBitProductsWithTheWrongSignOrNoResult) {
+  Int8Kernels int8 = kPortableInt8Kernels;
+  Kernels broken = kPortableKernels;
+  broken.int8 = &int8;
+  int8.unsigned_weights = true;
+  EXPECT_STREQ(first_faulty_kernel(broken), "int8");
+  int8 = kPortableInt8Kernels;
+  int8.multiply = [](const Int8Kernels&, const PanelProduct&, const Int8Operands&, Prefetcher&) {};
+  EXPECT_STREQ(first_faulty_kernel(broken), "int8");
 }
 
 class ChoosingATier : public testing::Test {

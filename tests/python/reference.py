@@ -53,7 +53,7 @@ class Case:
     def batch(self):
         return self.x, self.ids, self.routing
 
-    def pack(self, weight_format=None, **placement):
+    def pack(self, weight_format=None, products="auto", **placement):
         sizes = self.experts, self.hidden, self.intermediate
         packed = PackedExperts(
             *sizes,
@@ -61,6 +61,7 @@ class Case:
             has_bias=self.has_bias,
             placement=Placement(**placement),
             weight_format=weight_format,
+            products=products,
         )
         for expert in range(self.experts):
             for name, weight in self.weights.items():

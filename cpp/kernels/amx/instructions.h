@@ -51,4 +51,10 @@ KT_INLINE void multiply_tiles() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(C), "i"(A), "i"(B));
 }
 
+// The same for INT32 C[rows][16], INT8 A[rows][64] and INT8 B[16][16][4].
+template <int C, int A, int B>
+KT_INLINE void multiply_int8_tiles() {
+  asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(C), "i"(A), "i"(B));
+}
+
 }  // namespace kt::amx

@@ -4,6 +4,7 @@
 // apart from the tile instructions it runs anywhere, which lets the tests emulate only those.
 #include "base/pages.h"
 #include "kernels/amx/instructions.h"
+#include "kernels/int8.h"
 #include "kernels/tables.h"
 #include "runtime/cpu.h"
 
@@ -150,6 +151,56 @@ void multiply(const PanelProduct& product, Prefetcher& prefetcher) {
   }
 }
 
+// R tiles of 8-bit rows by C of columns. The block before, `waiting`, is scaled while the tiles are busy with this one.
+template <int R, int C>
+[[gnu::noinline]] void multiply_int8_block(const Int8Kernels& kernels, const PanelProduct& product,
+                                           const Int8Operands& operands, Index row, Index column, std::int32_t* sums,
+                                           Int8Sums& waiting, Prefetcher& prefetcher) {
+  constexpr Index kWidth = C * kTileWidth;
+  const Index height = lesser(product.rows, kTileRows);
+  const std::int8_t* a[R];
+  unrolled<R>(KT_EACH(r) { a[r] = operands.a[row + r * height].codes; });
+  unrolled<R * C>(KT_EACH(sum) { zero_tile<sum>(); });
+  const std::uint32_t* b = operands.panel.codes + column;
+  const Index depth = product.depth;
+  for (Index k = 0; k < depth; k += kPanel, b += kInt8BlockWords) {
+    const Prefetcher::Run run = prefetcher.next_run();
+    if (product.queue_pace > 0) product.queue->fetch(product.queue_pace);
+    for (Index offset = 0; offset < run.step * Prefetcher::kSteps; offset += kCacheLine)
+      prefetch_to_l2(run.address + offset);
+    unrolled<C>(KT_EACH(j) {
+      constexpr int kB = kFirstB + j % 2;
+      load_tile<kB>(b + j * kTileWidth, kPanel * sizeof(*b));
+      unrolled<R>(KT_EACH(r) {
+        if constexpr (j == 0) load_tile<kFirstA + r>(a[r] + k, sizeof(Int8Row));
+        multiply_int8_tiles<r * C + j, kFirstA + r, kB>();
+      });
+    });
+  }
+  kernels.add_sums(product, operands, waiting);
+  unrolled<R * C>(KT_EACH(sum) {
+    store_tile<sum>(sums + sum / C * height * kWidth + sum % C * kTileWidth, kWidth * sizeof(*sums));
+  });
+  waiting = {sums, {row, lesser(row + R * height, operands.a->count)}, {column, column + kWidth}};
+}
+
+// Tiles are as high as those of the BF16 terms around them. The last may read rows that do not count.
+void multiply_int8(const Int8Kernels& kernels, const PanelProduct& product, const Int8Operands& operands,
+                   Prefetcher& prefetcher) {
+  const Index height = lesser(product.rows, kTileRows);
+  const Index count = operands.a->count;
+  configure(height);
+  alignas(kCacheLine) std::int32_t sums[kTileRows * kPanel];
+  Int8Sums waiting{};
+  Index row = 0;
+  for (; row + height < count; row += 2 * height) {
+    for (Index column = 0; column < kPanel; column += 2 * kTileWidth)
+      multiply_int8_block<2, 2>(kernels, product, operands, row, column, sums, waiting, prefetcher);
+  }
+  if (row < count) multiply_int8_block<1, 4>(kernels, product, operands, row, 0, sums, waiting, prefetcher);
+  kernels.add_sums(product, operands, waiting);
+}
+
 Index passes(Index rows) { return ceil_div(rows, kTileRows); }
 
 Index peak() {
@@ -183,6 +234,15 @@ Kernels with_amx(const Kernels& vectors) {
   kernels.unlock = request_amx;
   kernels.enter = amx::enter;
   kernels.leave = amx::leave;
+  return kernels;
+}
+
+Int8Kernels with_amx_int8(const Int8Kernels& vectors) {
+  Int8Kernels kernels = vectors;
+  kernels.pays = true;
+  kernels.unsigned_weights = false;
+  kernels.multiply = amx::multiply_int8;
+  kernels.passes = amx::passes;
   return kernels;
 }
 

@@ -40,6 +40,7 @@ def load_model(name: str, run: Run, device: torch.device, examples: Examples) ->
         name,
         revision=run.revision,
         weights=settings.weights,
+        products=settings.products,
         threads=threads,
         pools=pools,
         gpu_experts=settings.gpu_experts,

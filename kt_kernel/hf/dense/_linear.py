@@ -51,6 +51,7 @@ def plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None, threads: Threads
         return None
     layer = Layer(weight, bias, None, None, None, 1.0, 0.0, dtype, threads.key)
     if isinstance(weight, CodedWeight):
+        layer = layer._replace(int8_products=threads.products == "int8")
         return layer._replace(weight=weight.codes, coding=weight.coding, coded_shape=list(weight.shape))
     return layer
 

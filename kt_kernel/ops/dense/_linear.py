@@ -15,7 +15,7 @@ from kt_kernel.ops.dense._threads import runtime_of
 
 LAYER_SCHEMA = (
     "Tensor weight, Tensor? bias, Tensor? a, Tensor? b, Tensor? seed, float scale, float dropout, "
-    "ScalarType dtype, int[] threads, str coding, int[] coded_shape"
+    "ScalarType dtype, int[] threads, str coding, int[] coded_shape, bool int8_products"
 )
 
 
@@ -36,6 +36,7 @@ class Layer(NamedTuple):
     threads: list[int]
     coding: str = ""  # if there is one, `weight` is the codes of a `CodedWeight` of this shape
     coded_shape: Sequence[int] = ()
+    int8_products: bool = False
 
     @property
     def shape(self) -> Sequence[int]:
@@ -62,7 +63,8 @@ class Layer(NamedTuple):
     def _for_core(self) -> tuple[Any, Any]:
         seed = 0 if self.seed is None else int(self.seed)
         coding = (core_format(self.coding), *self.coded_shape) if self.coding else None
-        return runtime_of(self.threads), (share_rows(*self.parameters), coding, self.scale, self.dropout, seed)
+        settings = coding, self.scale, self.dropout, seed, self.int8_products
+        return runtime_of(self.threads), (share_rows(*self.parameters), *settings)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The result, and the rank-wide products that `backward` needs."""

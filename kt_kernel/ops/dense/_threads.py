@@ -17,11 +17,15 @@ def runtime_of(key: Sequence[int]) -> _core.Runtime:
 
 
 class Threads:
-    """Keeps a runtime alive for the ops, which name it by `key`. Zero means as many as the machine has."""
+    """Keeps a runtime alive for the ops, which name it by `key`. Zero means as many as the machine has.
 
-    def __init__(self, threads: int = 0, pools: int = 0) -> None:
+    `products` is what quantised weights are multiplied in.
+    """
+
+    def __init__(self, threads: int = 0, pools: int = 0, products: str = "auto") -> None:
         self.key = [threads, pools]
+        self.products = products
         self._runtime = runtime_of(self.key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Threads, tuple(self.key)
+        return Threads, (*self.key, self.products)

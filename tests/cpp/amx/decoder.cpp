@@ -33,15 +33,18 @@ void decode_memory(const std::uint8_t* code, TileInstruction& instruction) {
 }  // namespace
 
 std::optional<TileInstruction> decode_tile_instruction(const std::uint8_t* code) {
-  if (code[0] != 0xc4 || (code[1] & 0x1f) != 2 || (code[2] & 0x84) != 0) return {};
+  if (code[0] != 0xc4 || (code[1] & 0x1f) != 2 || (code[2] & 0x80) != 0) return {};
+  const bool is_256_bits = (code[2] & 4) != 0;
   const int prefix = code[2] & 3;
   const int opcode = code[3];
   const bool in_memory = code[4] >> 6 != 3;
   const int rm = code[4] & 7;
   TileInstruction instruction{.length = 5, .tile = (code[4] >> 3 & 7) | (~code[1] >> 4 & 8), .b = ~code[2] >> 3 & 15};
 
-  if (opcode == 0x5c && prefix == kF3 && !in_memory) {
-    instruction.op = TileOp::kMultiply;
+  const bool dots_bytes = opcode == 0x50 && prefix == k66 && !in_memory;
+  if (is_256_bits != dots_bytes) return {};
+  if (dots_bytes || (!in_memory && ((opcode == 0x5c && prefix == kF3) || (opcode == 0x5e && prefix == kF2)))) {
+    instruction.op = dots_bytes ? TileOp::kDotBytes : (opcode == 0x5c ? TileOp::kMultiply : TileOp::kMultiplyInt8);
     instruction.a = rm | (~code[1] >> 2 & 8);
     return instruction;
   }

@@ -13,7 +13,9 @@ enum class TileOp : std::uint8_t {
   kLoad,
   kLoadStreamed,
   kStore,
-  kMultiply
+  kMultiply,
+  kMultiplyInt8,
+  kDotBytes  // not of tiles: AVX-VNNI's vpdpbusd, on three 256-bit registers
 };
 
 // General registers have the numbers of their encodings: rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8 and so on.

@@ -9,6 +9,7 @@
 #include <csignal>
 #include <cstring>
 #include <tuple>
+#include <utility>
 
 #include "amx/decoder.h"
 
@@ -74,8 +75,7 @@ void move(int tile, std::uint8_t* memory, std::int64_t stride, bool store) {
   ++(store ? counts.stores : counts.loads);
 }
 
-// As the manual has it: the even and the odd products are summed apart, from zero, and then added to c.
-void multiply(int c, int a, int b) {
+void require_product(int c, int a, int b) {
   for (const int tile : {c, a, b}) {
     require_configured(tile);
     enforce(state.bytes(tile) % 4 == 0, "a row's bytes are not a multiple of 4");
@@ -84,7 +84,45 @@ void multiply(int c, int a, int b) {
   enforce(state.rows(c) == state.rows(a), "C and A differ in rows");
   enforce(state.bytes(c) == state.bytes(b), "C and B differ in columns");
   enforce(state.bytes(a) / 4 == state.rows(b), "A and B differ in depth");
+}
 
+// The products of four bytes with four signed ones. Sums wrap, as the hardware's do.
+template <class Byte>
+std::uint32_t dot_bytes(std::uint32_t a, std::uint32_t b) {
+  int sum = 0;
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += static_cast<Byte>(a >> shift) * static_cast<std::int8_t>(b >> shift);
+  return sum;
+}
+
+void multiply_int8(int c, int a, int b) {
+  require_product(c, a, b);
+  for (int row = 0; row < state.rows(c); ++row) {
+    for (int quad = 0; quad < state.rows(b); ++quad) {
+      for (int column = 0; column < state.bytes(c) / 4; ++column)
+        state.data[c][row][column] += dot_bytes<std::int8_t>(state.data[a][row][quad], state.data[b][quad][column]);
+    }
+  }
+  ++counts.products;
+  counts.multiply_adds += Index{state.rows(c)} * state.bytes(c) / 4 * state.bytes(a);
+}
+
+// The registers are where XSAVE left them for the handler: their lower and their upper halves apart. Halves that the
+// header does not mark are zero, whatever their place holds.
+void dot_vectors(const TileInstruction& instruction, std::uint8_t* saved) {
+  constexpr int kHeader = 512;
+  for (const auto& [offset, mark] : {std::pair{160, 2}, {576, 4}}) {
+    auto* const halves = reinterpret_cast<std::uint32_t (*)[4]>(saved + offset);
+    if ((saved[kHeader] & mark) == 0) std::memset(halves, 0, 16 * sizeof(*halves));
+    saved[kHeader] |= mark;
+    for (int i = 0; i < 4; ++i)
+      halves[instruction.tile][i] += dot_bytes<std::uint8_t>(halves[instruction.b][i], halves[instruction.a][i]);
+  }
+}
+
+// As the manual has it: the even and the odd products are summed apart, from zero, and then added to c.
+void multiply(int c, int a, int b) {
+  require_product(c, a, b);
   constexpr int kVectors = kMostBytes / sizeof(__m128);
   const auto even = [](__m128i pairs) { return _mm_castsi128_ps(_mm_slli_epi32(pairs, 16)); };
   const auto odd = [](__m128i pairs) { return _mm_castsi128_ps(_mm_slli_epi32(_mm_srli_epi32(pairs, 16), 16)); };
@@ -105,7 +143,8 @@ void multiply(int c, int a, int b) {
   counts.multiply_adds += Index{state.rows(c)} * state.bytes(c) / 4 * state.bytes(a) / 2;
 }
 
-void execute(const TileInstruction& instruction, const greg_t* registers) {
+void execute(const TileInstruction& instruction, const mcontext_t& context) {
+  const greg_t* const registers = context.gregs;
   constexpr int kSlots[] = {REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI,
                             REG_R8,  REG_R9,  REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15};
   const auto value = [&](int number) -> greg_t {
@@ -136,6 +175,11 @@ void execute(const TileInstruction& instruction, const greg_t* registers) {
     case TileOp::kMultiply:
       multiply(instruction.tile, instruction.a, instruction.b);
       break;
+    case TileOp::kMultiplyInt8:
+      multiply_int8(instruction.tile, instruction.a, instruction.b);
+      break;
+    case TileOp::kDotBytes:
+      return dot_vectors(instruction, reinterpret_cast<std::uint8_t*>(context.fpregs));
   }
   state.config[1] = 0;
 }
@@ -144,12 +188,13 @@ void execute(const TileInstruction& instruction, const greg_t* registers) {
 [[gnu::force_align_arg_pointer]] void on_illegal_instruction(int /*signal*/, siginfo_t* /*info*/, void* context) {
   constexpr unsigned kNearestWithoutDenormals = 0x9fc0;
   _mm_setcsr(kNearestWithoutDenormals);  // until the handler returns
-  greg_t* registers = static_cast<ucontext_t*>(context)->uc_mcontext.gregs;
+  mcontext_t& machine = static_cast<ucontext_t*>(context)->uc_mcontext;
+  greg_t* registers = machine.gregs;
   const greg_t first = registers[REG_RIP];
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   while (const auto instruction = decode_tile_instruction(reinterpret_cast<const std::uint8_t*>(registers[REG_RIP]))) {
     registers[REG_RIP] += instruction->length;
-    execute(*instruction, registers);
+    execute(*instruction, machine);
   }
   if (registers[REG_RIP] == first) std::signal(SIGILL, SIG_DFL);
 }
@@ -169,7 +214,6 @@ bool amx_is_emulated() {
 }
 
 void install_amx_emulator() {
-  if (!amx_is_emulated()) return;
   struct sigaction action{};
   action.sa_sigaction = on_illegal_instruction;
   action.sa_flags = SA_SIGINFO;

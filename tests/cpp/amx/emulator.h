@@ -1,12 +1,13 @@
 // Runs AMX machine code on a CPU without AMX. There each tile instruction raises SIGILL, and a handler carries it out
 // on tiles of its own, one set for each thread. Where the hardware would fault, the process ends with the broken rule.
+// The handler also carries out AVX-VNNI's vpdpbusd.
 #pragma once
 
 #include "kernels/table.h"
 
 namespace kt::test {
 
-// Does nothing on a CPU with AMX, which raises no signal to emulate from.
+// An instruction that the CPU has raises no signal, and so runs on the hardware.
 void install_amx_emulator();
 bool amx_is_emulated();
 

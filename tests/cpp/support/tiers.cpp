@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "kernels/int8.h"
 #include "kernels/tables.h"
 #include "runtime/cpu.h"
 #include "wide/tables.h"
@@ -59,6 +60,35 @@ std::vector<const Kernels*> tiers_under_test() {
     return tiers;
   }();
   return all;
+}
+
+std::vector<const Kernels*> int8_tiers_under_test() {
+  static std::list<Kernels> variants;
+  const auto add = [](const char* name, const Kernels& base, const Int8Kernels& int8) {
+    Kernels& variant = variants.emplace_back(base);
+    variant.name = name;
+    variant.int8 = &int8;
+  };
+  if (variants.empty()) {
+#ifdef __x86_64__
+    if (cpu_has_avx2()) {
+      install_amx_emulator();
+      const bool vnni = cpu_has_avx512_vnni();
+      static const Int8Kernels tiles = with_amx_int8(vnni ? kAvx512VnniInt8Kernels : kWideInt8Kernels);
+      if (cpu_has_amx_int8() && request_amx() == nullptr) add("amx", tier_named("amx"), tiles);
+      if (emulated_amx() != nullptr) add("amx_emulated", *emulated_amx(), tiles);
+      add(vnni ? "avx512_vnni" : "wide_vnni", vnni ? kAvx512Kernels : kWideKernels,
+          vnni ? kAvx512VnniInt8Kernels : kWideInt8Kernels);
+      add(cpu_has_avx_vnni() ? "avx2_vnni" : "avx2_vnni_emulated", kAvx2Kernels, kAvxVnniInt8Kernels);
+      add("avx2", kAvx2Kernels, kAvx2Int8Kernels);
+    }
+#endif
+    add("portable", kPortableKernels, kPortableInt8Kernels);
+  }
+  std::vector<const Kernels*> tiers;
+  tiers.reserve(variants.size());
+  for (const Kernels& variant : variants) tiers.push_back(&variant);
+  return tiers;
 }
 
 }  // namespace kt::test

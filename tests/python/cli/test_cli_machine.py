@@ -45,6 +45,8 @@ def test_doctor_runs_as_a_module_and_describes_this_machine():
         ({"tier": "portable"}, "No tuned tier"),
         ({"environment": {"KT_ISA": "avx2"}}, "KT_ISA"),
         ({"environment": {"KT_PRODUCTS": "float"}}, "KT_PRODUCTS"),
+        ({"environment": {"KT_PRODUCTS": "int8"}}, "little or no speed"),
+        ({"int8_pays": True}, "--products int8"),
         ({"environment": {"OMP_NUM_THREADS": "1"}}, "OMP_NUM_THREADS"),
         ({"flags": {"amx_bf16"}}, "has AMX"),
         ({"huge_pages": "never"}, "Huge pages"),

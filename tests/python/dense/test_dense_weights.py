@@ -110,3 +110,17 @@ def test_an_option_that_would_do_nothing_is_refused():
         kt_kernel.offload_experts(model_of("qwen3_moe", kernels=None), dense_weights="q4")
     with pytest.raises(ValueError, match="no linear layer on the CPU that can take it"):
         kt_kernel.offload_experts(model_of("qwen3_moe", kernels=None), dense_weights="int8")
+
+
+@pytest.mark.filterwarnings("ignore:8-bit products")
+@pytest.mark.parametrize("part", [{"weights": "int8"}, {"dense_weights": "int4"}])
+def test_8_bit_products_reach_quantised_experts_and_dense_layers(part, tmp_path):
+    model_of("qwen3_moe", kernels=None, **SIZES).save_pretrained(tmp_path)
+    exact, rounded = (
+        outcome(adapted(kt_kernel.from_pretrained(tmp_path, dtype=BF16, products=products, **part)), BATCHES["padded"])
+        for products in ("auto", "int8")
+    )
+    assert 0 < relative_error(rounded["logits"], exact["logits"]) < 0.05
+    assert 0 < relative_error(rounded["gradients"], exact["gradients"]) < 0.15
+    with pytest.raises(ValueError, match="products must be one of auto, int8"):
+        kt_kernel.from_pretrained(tmp_path, products=True)

@@ -37,7 +37,7 @@ def test_floating_point_products_can_be_forced(avx2, monkeypatch):
 def test_unknown_products_are_refused(monkeypatch):
     _core.force_isa("")
     monkeypatch.setenv("KT_PRODUCTS", "int3")
-    with pytest.raises(ValueError, match=r"KT_PRODUCTS must be auto or float.*int3"):
+    with pytest.raises(ValueError, match=r"KT_PRODUCTS must be auto, float or int8.*int3"):
         Case().pack()
 
 
