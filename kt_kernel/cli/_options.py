@@ -322,6 +322,7 @@ def _bench_options(parser: argparse.ArgumentParser) -> None:
 def _run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--weights", choices=["auto", *FORMATS], help="the experts' format in memory (default: the checkpoint's)")
+    add("--products", choices=PRODUCTS, help=_PRODUCTS_HELP)
     _add_placement(add)
     add("--gpu-experts", type=_seed, metavar="N", help="of each layer that run on the GPU too")
     add("--expert-parallel", action="store_true", help="each process holds its share of the experts")

@@ -30,9 +30,23 @@ void decode_memory(const std::uint8_t* code, TileInstruction& instruction) {
   }
 }
 
+// This one has an EVEX prefix, here without a mask or a broadcast:
+//
+//   62   [~R ~X ~B ~R' 0010]   [0 ~vvvv 1 01]   [0 10 0 ~V' 000]   50   [11 reg rm]
+std::optional<TileInstruction> decode_wide_dot(const std::uint8_t* code) {
+  if ((code[1] & 15) != 2 || (code[2] & 0x87) != 5 || (code[3] & 0xf7) != 0x40 || code[4] != 0x50 || code[5] < 0xc0)
+    return {};
+  return TileInstruction{.op = TileOp::kDotWideBytes,
+                         .length = 6,
+                         .tile = (code[5] >> 3 & 7) | (~code[1] >> 4 & 8) | (~code[1] & 16),
+                         .a = (code[5] & 7) | (~code[1] >> 2 & 24),
+                         .b = (~code[2] >> 3 & 15) | (~code[3] & 8) << 1};
+}
+
 }  // namespace
 
 std::optional<TileInstruction> decode_tile_instruction(const std::uint8_t* code) {
+  if (code[0] == 0x62) return decode_wide_dot(code);
   if (code[0] != 0xc4 || (code[1] & 0x1f) != 2 || (code[2] & 0x80) != 0) return {};
   const bool is_256_bits = (code[2] & 4) != 0;
   const int prefix = code[2] & 3;

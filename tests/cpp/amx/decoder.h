@@ -15,7 +15,9 @@ enum class TileOp : std::uint8_t {
   kStore,
   kMultiply,
   kMultiplyInt8,
-  kDotBytes  // not of tiles: AVX-VNNI's vpdpbusd, on three 256-bit registers
+  // Not of tiles: vpdpbusd, on three registers of 256 or of 512 bits.
+  kDotBytes,
+  kDotWideBytes
 };
 
 // General registers have the numbers of their encodings: rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8 and so on.

@@ -9,7 +9,6 @@
 #include <csignal>
 #include <cstring>
 #include <tuple>
-#include <utility>
 
 #include "amx/decoder.h"
 
@@ -107,16 +106,27 @@ void multiply_int8(int c, int a, int b) {
   counts.multiply_adds += Index{state.rows(c)} * state.bytes(c) / 4 * state.bytes(a);
 }
 
-// The registers are where XSAVE left them for the handler: their lower and their upper halves apart. Halves that the
-// header does not mark are zero, whatever their place holds.
-void dot_vectors(const TileInstruction& instruction, std::uint8_t* saved) {
+// Four words of a register, where XSAVE left them for the handler. A component that the header does not mark is zero,
+// whatever its place holds. The offsets of the last two are Skylake's, the one CPU with AVX-512 and no VNNI.
+std::uint32_t* quarter_of(int number, int quarter, std::uint8_t* saved) {
   constexpr int kHeader = 512;
-  for (const auto& [offset, mark] : {std::pair{160, 2}, {576, 4}}) {
-    auto* const halves = reinterpret_cast<std::uint32_t (*)[4]>(saved + offset);
-    if ((saved[kHeader] & mark) == 0) std::memset(halves, 0, 16 * sizeof(*halves));
-    saved[kHeader] |= mark;
-    for (int i = 0; i < 4; ++i)
-      halves[instruction.tile][i] += dot_bytes<std::uint8_t>(halves[instruction.b][i], halves[instruction.a][i]);
+  struct Component {
+    int mark, offset, first_quarter, quarters;
+  };
+  constexpr Component kComponents[] = {{2, 160, 0, 1}, {4, 576, 1, 1}, {64, 1152, 2, 2}, {128, 1664, 0, 4}};
+  const Component& part = kComponents[number >= 16 ? 3 : lesser(quarter, 2)];
+  auto* const quarters = reinterpret_cast<std::uint32_t (*)[4]>(saved + part.offset);
+  if ((saved[kHeader] & part.mark) == 0) std::memset(quarters, 0, 16 * sizeof(*quarters) * part.quarters);
+  saved[kHeader] |= part.mark;
+  return quarters[number % 16 * part.quarters + quarter - part.first_quarter];
+}
+
+void dot_vectors(const TileInstruction& instruction, std::uint8_t* saved) {
+  for (int quarter = 0; quarter < (instruction.op == TileOp::kDotBytes ? 2 : 4); ++quarter) {
+    std::uint32_t* const sums = quarter_of(instruction.tile, quarter, saved);
+    const std::uint32_t* const a = quarter_of(instruction.a, quarter, saved);
+    const std::uint32_t* const b = quarter_of(instruction.b, quarter, saved);
+    for (int i = 0; i < 4; ++i) sums[i] += dot_bytes<std::uint8_t>(b[i], a[i]);
   }
 }
 
@@ -179,6 +189,7 @@ void execute(const TileInstruction& instruction, const mcontext_t& context) {
       multiply_int8(instruction.tile, instruction.a, instruction.b);
       break;
     case TileOp::kDotBytes:
+    case TileOp::kDotWideBytes:
       return dot_vectors(instruction, reinterpret_cast<std::uint8_t*>(context.fpregs));
   }
   state.config[1] = 0;

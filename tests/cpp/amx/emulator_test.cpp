@@ -36,6 +36,10 @@ TEST(TileDecoder, ReadsTheAssemblersEncodings) {
       decodes_as(KT_ASSEMBLE("tdpbssd %%tmm6, %%tmm5, %%tmm2"), {.op = kMultiplyInt8, .tile = 2, .a = 5, .b = 6}));
   EXPECT_TRUE(decodes_as(KT_ASSEMBLE("%{vex%} vpdpbusd %%ymm9, %%ymm3, %%ymm14"),
                          {.op = kDotBytes, .tile = 14, .a = 9, .b = 3}));
+  EXPECT_TRUE(decodes_as(KT_ASSEMBLE("vpdpbusd %%zmm17, %%zmm10, %%zmm29"),
+                         {.op = kDotWideBytes, .tile = 29, .a = 17, .b = 10}));
+  EXPECT_TRUE(decodes_as(KT_ASSEMBLE("vpdpbusd %%zmm9, %%zmm20, %%zmm3"),
+                         {.op = kDotWideBytes, .tile = 3, .a = 9, .b = 20}));
   EXPECT_TRUE(decodes_as(KT_ASSEMBLE("ldtilecfg (%%rdi)"), {.op = kLoadConfig, .base = 7}));
   EXPECT_TRUE(decodes_as(KT_ASSEMBLE("ldtilecfg (%%r13)"), {.op = kLoadConfig, .base = 13}));
   EXPECT_TRUE(decodes_as(KT_ASSEMBLE("ldtilecfg 300(%%rip)"),
@@ -55,7 +59,7 @@ TEST(TileDecoder, LeavesOtherInstructionsAlone) {
   for (const std::uint8_t* code :
        {KT_ASSEMBLE("ud2"), KT_ASSEMBLE("%{vex%} vpdpbusd %%xmm2, %%xmm1, %%xmm0"),
         KT_ASSEMBLE("%{vex%} vpdpbusds %%ymm2, %%ymm1, %%ymm0"), KT_ASSEMBLE("tdpbusd %%tmm2, %%tmm1, %%tmm0"),
-        KT_ASSEMBLE("vpshufb %%xmm2, %%xmm1, %%xmm0")}) {
+        KT_ASSEMBLE("vpdpbusd %%zmm2, %%zmm1, %%zmm0%{%%k1%}"), KT_ASSEMBLE("vpshufb %%xmm2, %%xmm1, %%xmm0")}) {
     EXPECT_FALSE(decode_tile_instruction(code + 1).has_value());
   }
 }

@@ -73,12 +73,12 @@ std::vector<const Kernels*> int8_tiers_under_test() {
 #ifdef __x86_64__
     if (cpu_has_avx2()) {
       install_amx_emulator();
-      const bool vnni = cpu_has_avx512_vnni();
-      static const Int8Kernels tiles = with_amx_int8(vnni ? kAvx512VnniInt8Kernels : kWideInt8Kernels);
+      const Int8Kernels& widest = cpu_has_avx512() ? kAvx512VnniInt8Kernels : kWideInt8Kernels;
+      static const Int8Kernels tiles = with_amx_int8(widest);
       if (cpu_has_amx_int8() && request_amx() == nullptr) add("amx", tier_named("amx"), tiles);
       if (emulated_amx() != nullptr) add("amx_emulated", *emulated_amx(), tiles);
-      add(vnni ? "avx512_vnni" : "wide_vnni", vnni ? kAvx512Kernels : kWideKernels,
-          vnni ? kAvx512VnniInt8Kernels : kWideInt8Kernels);
+      if (cpu_has_avx512()) add(cpu_has_avx512_vnni() ? "avx512_vnni" : "avx512_vnni_emulated", kAvx512Kernels, widest);
+      if (!cpu_has_avx512()) add("wide_vnni", kWideKernels, widest);
       add(cpu_has_avx_vnni() ? "avx2_vnni" : "avx2_vnni_emulated", kAvx2Kernels, kAvxVnniInt8Kernels);
       add("avx2", kAvx2Kernels, kAvx2Int8Kernels);
     }

@@ -82,8 +82,9 @@ def test_the_widest_heads_and_scores_that_keep_rising(tier):
 
 
 @pytest.mark.parametrize("kind", ["causal", "packed"])
-def test_bits_do_not_depend_on_the_threads(kind):
-    inputs, visible = problem(1, 700, 700, 6, 2, 32, 32), Visible(spans_of(kind, 1, 700))
+@pytest.mark.parametrize("width", [32, 64], ids=["floats", "integers where they pay"])
+def test_bits_do_not_depend_on_the_threads(tier, kind, width):
+    inputs, visible = problem(1, 700, 700, 6, 2, width, width), Visible(spans_of(kind, 1, 700))
     for threads in (2, 7):
         assert_same_bits(ours(inputs, visible), ours(inputs, visible, threads))
 
