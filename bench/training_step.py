@@ -1,7 +1,8 @@
 """A whole LoRA training step (forward, loss, backward, AdamW): kt-moe against stock transformers + PEFT.
 
-The model has Qwen3-30B-A3B's layer sizes. Both sides load the same checkpoint, start from the same adapters on
-attention and all experts, and run in a fresh process each. Prints JSON; the losses show that they do the same work.
+The model has Qwen3-30B-A3B's layer sizes, and its vocabulary is cut as much as its depth, so that the head keeps its
+share of the work. Our side is the README's two lines, with no options. Both sides load the same checkpoint, start from
+the same adapters, and run in a fresh process each. Prints JSON; the losses show that they do the same work.
 With the default sizes the stock side needs about 13 GB in FP32, and half of that in BF16.
 """
 
@@ -19,33 +20,33 @@ from typing import Any
 import peft
 import torch
 import transformers
+from pretrained import draw_adapters
 from random_checkpoint import SIZES, write_checkpoint
 
 import kt_kernel
 from kt_kernel import _core
+from kt_kernel.cli._machine import count_threads_and_pools
+
+PUBLISHED_LAYERS, PUBLISHED_VOCABULARY = 48, 151_936
 
 
 def load(side: str, folder: str, arguments: argparse.Namespace) -> Any:
-    config = peft.LoraConfig(
-        r=arguments.rank,
-        lora_alpha=2 * arguments.rank,
-        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
-        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
-    )
     if side == "stock":
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=arguments.dtype)
     else:
-        model = kt_kernel.from_pretrained(folder, threads=arguments.threads, dtype=arguments.dtype)
-    torch.manual_seed(0)
-    return (peft if side == "stock" else kt_kernel).get_peft_model(model, config).train()
+        model = kt_kernel.from_pretrained(folder, threads=arguments.threads)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=arguments.rank, target_modules="all-linear"))
+    draw_adapters(model, 0)
+    return model.train()
 
 
 def measure(side: str, folder: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    torch.set_num_threads(arguments.threads)
+    torch.set_num_threads(arguments.threads or count_threads_and_pools()[0])
     model = load(side, folder, arguments)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trainable, lr=1e-4, fused=True)  # Trainer's default
-    tokens = torch.randint(SIZES["vocab_size"], (1, arguments.tokens), generator=torch.Generator().manual_seed(1))
+    source = torch.Generator().manual_seed(1)
+    tokens = torch.randint(model.config.vocab_size, (1, arguments.tokens), generator=source)
     seconds, losses = [], []
     for _ in range(1 + arguments.steps):
         start = time.perf_counter()
@@ -73,18 +74,20 @@ def main() -> None:
     parser.add_argument("--experts", type=int, default=SIZES["num_experts"])
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
-    parser.add_argument("--threads", type=int, default=sum(p["threads"] for p in _core.describe_machine()["pools"]))
+    parser.add_argument("--threads", type=int, help="default: one for each core")
     parser.add_argument(
         "--dtype",
         choices=["bfloat16", "float32"],
         default="bfloat16" if has_bf16 else "float32",
-        help="of what PyTorch computes (default: bfloat16 if the CPU multiplies it natively, as that is stock's best)",
+        help="stock's (default: bfloat16 if the CPU multiplies it natively, as that is its best)",
     )
     arguments = parser.parse_args()
 
     result = vars(arguments) | {"isa": kt_kernel.isa()}
     with tempfile.TemporaryDirectory() as folder:
-        write_checkpoint(Path(folder), num_hidden_layers=arguments.layers, num_experts=arguments.experts)
+        sizes = {"num_hidden_layers": arguments.layers, "num_experts": arguments.experts}
+        vocabulary = PUBLISHED_VOCABULARY * arguments.layers // PUBLISHED_LAYERS
+        write_checkpoint(Path(folder), **sizes, vocab_size=vocabulary)
         for side in ("kt_moe", "stock"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 result[side] = process.submit(measure, side, folder, arguments).result()

@@ -315,7 +315,7 @@ class Gemm::Loops {
                       .following = {},
                       .transposed = term.direction == Direction::kBackward,
                       .step = planned.plan.step,
-                      .c_step = product_.c.data != nullptr ? kPanel : kMaxOutputs * rows_.size() * kPanel,
+                      .c_step = product_.c.data != nullptr ? kPanel : outputs_ * rows_.size() * kPanel,
                       .panels = {space_.pipeline[gemm_.half_], space_.pipeline[gemm_.half_ ^ 1]}};
     at.panel = panels.end - 1;
     const Region next = at.term < streamed_ ? region_after(at) : Region();
