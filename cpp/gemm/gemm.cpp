@@ -275,7 +275,8 @@ class Gemm::Loops {
     const bool packs = method == Method::kInt8
                            ? !kernels_.int8->reads_in_place(int8_weights(term, all))
                            : (transposed || all.code != Code::kBf16) && method != Method::kInRegisters;
-    const Index walks = passes(method, kPanel) + (packs ? 1 : 0);
+    const bool converts = method == Method::kInt16 && feeds_int16(term.b.format());
+    const Index walks = passes(method, kPanel) + (converts ? -1 : packs ? 1 : 0);
     prefetch_scales(next);
     Prefetcher prefetcher(walks == 1 && method == Method::kInPlace ? just_ahead_of(all.blocks) : next.blocks,
                           walks * all.blocks.count);
@@ -290,6 +291,10 @@ class Gemm::Loops {
       if (method == Method::kInt8) {
         return kernels_.int8->pack_and_multiply(product, planned.a.int8_at(step.begin), int8_weights(term, weights),
                                                 space_.panel, prefetcher);
+      }
+      if (converts) {
+        return count_repeats(product, multiply_codes_in_int16(kernels_, product, planned.a.int16_at(step.begin),
+                                                              weights, transposed, space_.panel, prefetcher));
       }
       if (method == Method::kFused) return kernels_.multiply_packing(product, weights, transposed, prefetcher);
       if (packs) kernels_.pack_blocks(weights, transposed, space_.panel, prefetcher);
@@ -346,8 +351,11 @@ class Gemm::Loops {
   KT_INLINE void multiply_panel(const Planned& planned, const PanelProduct& product, Range step,
                                 Prefetcher& prefetcher) const {
     if (planned.plan.method != Method::kInt16) return kernels_.multiply(product, prefetcher);
-    const Index twice = multiply_in_int16(kernels_, product, planned.a.int16_at(step.begin), prefetcher);
-    gemm_.worker_.work.flops += 2 * twice * product.depth * kPanel;
+    count_repeats(product, multiply_in_int16(kernels_, product, planned.a.int16_at(step.begin), prefetcher));
+  }
+
+  void count_repeats(const PanelProduct& product, Index rows) const {
+    gemm_.worker_.work.flops += 2 * rows * product.depth * kPanel;
   }
 
   Gemm& gemm_;

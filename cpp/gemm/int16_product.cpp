@@ -31,13 +31,9 @@ void add_missed(const Kernels& kernels, const PanelProduct& product, std::span<c
   }
 }
 
-}  // namespace
+using Missed = std::array<std::uint8_t, kRowBlock>;
 
-Index multiply_in_int16(const Kernels& kernels, const PanelProduct& product, const Int16Row* codes,
-                        Prefetcher& prefetcher) {
-  std::array<std::uint8_t, kRowBlock> missed{};
-  kernels.int16->multiply(product, codes, missed.data(), prefetcher);
-  if (missed == decltype(missed){}) return 0;
+Index add_all_missed(const Kernels& kernels, const PanelProduct& product, const Missed& missed) {
   std::array<Index, kRowBlock> rows{};
   Index count = 0;
   for (Index row = 0; row < product.rows; ++row) {
@@ -46,6 +42,25 @@ Index multiply_in_int16(const Kernels& kernels, const PanelProduct& product, con
   for (Index first = 0; first < count; first += kRowsAtOnce)
     add_missed(kernels, product, std::span(rows).subspan(first, lesser(kRowsAtOnce, count - first)), missed.data());
   return count;
+}
+
+}  // namespace
+
+Index multiply_in_int16(const Kernels& kernels, const PanelProduct& product, const Int16Row* codes,
+                        Prefetcher& prefetcher) {
+  Missed missed{};
+  kernels.int16->multiply(product, codes, missed.data(), prefetcher);
+  return missed == Missed{} ? 0 : add_all_missed(kernels, product, missed);
+}
+
+Index multiply_codes_in_int16(const Kernels& kernels, PanelProduct& product, const Int16Row* codes,
+                              const CodedBlocks& weights, bool transposed, Bf16* scratch, Prefetcher& prefetcher) {
+  Missed missed{};
+  const bool taken = kernels.int16->multiply_codes(product, codes, weights, transposed, missed.data(), prefetcher);
+  if (taken && missed == Missed{}) return 0;
+  kernels.pack_blocks(weights, transposed, scratch, prefetcher);
+  product.panel = scratch;
+  return taken ? add_all_missed(kernels, product, missed) : multiply_in_int16(kernels, product, codes, prefetcher);
 }
 
 }  // namespace kt

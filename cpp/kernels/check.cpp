@@ -130,19 +130,36 @@ constexpr Format kFormats[] = {
     {Code::kIq4, ScaleType::kF16, 1, kGroupColumns},
 };
 
-CodedBlocks coded_block(Bench& bench, const Format& format) {
+// One for each way to 16-bit codes.
+constexpr Format kInt16Formats[] = {
+    {Code::kFp8, ScaleType::kF32, kPanel, kPanel},           {Code::kInt8, ScaleType::kBf16, 1, kGroupColumns},
+    {Code::kInt8, ScaleType::kF16, 1, kGroupColumns},        {Code::kInt4, ScaleType::kBf16, 1, kGroupColumns},
+    {Code::kInt4, ScaleType::kBf16, 1, kGroupColumns, true}, {Code::kFp4, ScaleType::kE8M0, 1, kGroupColumns},
+    {Code::kInt5, ScaleType::kF16, 1, kGroupColumns},        {Code::kIq4, ScaleType::kF16, 1, kGroupColumns},
+};
+
+CodedBlocks coded_block(Bench& bench, const Format& format, bool close_scales = false) {
   const Index bytes = kBlockElements * bits_of(format.code) / 8;
-  const Index record = kPanel * (size_of(format.scale_type) + 1);
+  const Index size = size_of(format.scale_type);
+  const Index record = kPanel * (size + 1);
   // Such bytes make moderate scales.
   const int least = format.scale_type == ScaleType::kE8M0 ? 124 : 0x38;
+  std::byte* const records = bench.bytes(record * kPanel / kGroupColumns, 7, least);
+  for (Index i = 0; close_scales && i < record * kPanel / kGroupColumns; ++i) {
+    if (i % record >= kPanel * size) {
+      records[i] &= std::byte{15};
+    } else if (i % size == size - 1) {
+      records[i] = static_cast<std::byte>(least + (size == 1 ? i % 3 / 2 : 0));
+    }
+  }
   return {{bench.bytes(bytes), bytes, bytes, 1},
           format.code,
-          {.first = bench.bytes(record * kPanel / kGroupColumns, 7, least),
+          {.first = records,
            .bytes = record,
            .type = format.scale_type,
            .per_row = format.group_rows == 1,
            .zero_points = format.zero_points,
-           .group_columns = kGroupColumns,
+           .group_columns = format.group_columns,
            .column_step = kPanel,
            .offsets = format.has_offsets(),
            .middle = 16}};
@@ -197,6 +214,34 @@ void try_int16(Bench& bench) {
   kernels.int16->pack(a, kRows, kDepth, codes.data());
   std::uint8_t missed[kRows] = {};
   kernels.int16->multiply(product, codes.data(), missed, nothing);
+}
+
+// The scales are within a factor of two, so that none is declined, and the sums are scaled to about 60.
+void try_int16_codes(Bench& bench) {
+  constexpr Index kRows = 3;
+  const Kernels& kernels = bench.kernels;
+  const Rows a = bench.matrix(DType::kF32, kRows, kPanel);
+  std::vector<Int16Row> codes(kRows);
+  if (kernels.int16 != nullptr) kernels.int16->pack(a, kRows, kPanel, codes.data());
+  std::vector<Bf16> panel(kBlockElements);
+  Prefetcher nothing;
+  for (const Format& format : kInt16Formats) {
+    const CodedBlocks coded = coded_block(bench, format, true);
+    for (const bool transposed : {false, true}) {
+      const PanelProduct product{a,      panel.data(), bench.matrix(DType::kF32, kRows, kPanel), kRows, kPanel,
+                                 kPanel, false};
+      kPortableKernels.pack_blocks(coded, transposed, panel.data(), nothing);
+      std::uint8_t missed[kRows] = {};
+      if (kernels.int16 == nullptr) {
+        kernels.multiply(product, nothing);
+      } else {
+        kernels.int16->multiply_codes(product, codes.data(), coded, transposed, missed, nothing);
+      }
+      float largest = 0;
+      for (const Bf16 weight : panel) largest = std::max(largest, std::abs(to_float(weight)));
+      kPortableKernels.copy(product.c, product.c, kRows, kPanel, kPanel, 4 / largest);
+    }
+  }
 }
 
 // The last row has an outlier, and so a row of remainders.
@@ -392,6 +437,7 @@ constexpr Trial kTrials[] = {
      [](const Kernels& of) { return of.multiply_pipelined != nullptr; }},
     {"multiply_packing", try_multiply_packing, 0, [](const Kernels& of) { return of.multiply_packing != nullptr; }},
     {"int16", try_int16, kInt16Error, [](const Kernels& of) { return of.int16 != nullptr; }},
+    {"int16 codes", try_int16_codes, kInt16Error, [](const Kernels& of) { return of.int16 != nullptr; }},
     {"int8", try_int8, kInt8Error, [](const Kernels& of) { return of.int8 != nullptr; }},
     {"pack_blocks", try_pack_blocks},
     {"multiply_codes", try_multiply_codes, kBf16Step},

@@ -133,6 +133,14 @@ struct alignas(64) ThreadState {
 // The depth that shares one scale in a product of 16-bit integers.
 inline constexpr Index kInt16Depth = 256;
 
+inline constexpr Index kInt16GroupMultiple = 16;
+
+// Whether Int16Kernels::multiply_codes takes such weights.
+KT_INLINE constexpr bool feeds_int16(const Format& format) {
+  if (format.code == Code::kFp8) return format.group_rows % kPanel == 0 && format.group_columns % kPanel == 0;
+  return format.code != Code::kBf16 && format.group_columns % kInt16GroupMultiple == 0 && !format.reordered;
+}
+
 // Up to kInt16Depth values of one row of A.
 struct alignas(64) Int16Row {
   std::int16_t codes[kInt16Depth];
@@ -148,6 +156,10 @@ struct Int16Kernels {
   // Takes `a` in place of `product.a`, and a panel of whole blocks, which it converts as it reads. It adds nothing
   // where the codes are not precise enough, and sets a bit of `missed[row]` for each kWidthMultiple such columns.
   void (*multiply)(const PanelProduct& product, const Int16Row* a, std::uint8_t* missed, Prefetcher& prefetcher);
+  // The same with quantised weights in place of the panel, in one pass less. It does nothing and returns false where
+  // their scales would make coarse codes.
+  bool (*multiply_codes)(const PanelProduct& product, const Int16Row* a, const CodedBlocks& weights, bool transposed,
+                         std::uint8_t* missed, Prefetcher& prefetcher);
   Index (*passes)(Index rows);
 };
 

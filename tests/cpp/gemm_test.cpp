@@ -1,6 +1,7 @@
 // The three products on every tier, format and method, against float64.
 #include "gemm/gemm.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -27,9 +28,11 @@ struct Weights {
       store_weights(kernels, matrix, block, tensor.view());
   }
 
-  Weights(const Kernels& kernels, Random& random, const Format& format, Index out, Index in) {
-    const RandomMatrix drawn(random, format, out, in, 1);
-    values = drawn.weights;
+  Weights(const Kernels& kernels, Random& random, const Format& format, Index out, Index in)
+      : Weights(kernels, RandomMatrix(random, format, out, in, 1), format, out, in) {}
+
+  Weights(const Kernels& kernels, const RandomMatrix& drawn, const Format& format, Index out, Index in)
+      : values(drawn.weights) {
     matrix = allocate(format, out, in);
     const Pages scratch(kWorkerScratchBytes);
     for (Index block = 0; block < matrix.out_blocks().end; ++block)
@@ -212,15 +215,112 @@ TEST_P(Products, IntegersServeEveryFormatFromAFewRowsOn) {
   for (const Matrix& matrix : matrices) {
     for (const Direction direction : kDirections) {
       const Term term{.a = {}, .b = matrix, .direction = direction, .a_is_padded = true};
-      for (const Index rows : {3, 32}) {
+      for (const Index rows : {2, 3, 32}) {
+        const Index least = feeds_int16(matrix.format()) ? 3 : 10;
         const Plan plan = plan_term(tier(), {.terms = {&term, 1}, .rows = rows, .width = 128, .panels = {0, 2}}, term);
-        EXPECT_EQ(plan.method == Method::kInt16, tier().int16 != nullptr && rows == 32);
+        EXPECT_EQ(plan.method == Method::kInt16, tier().int16 != nullptr && rows >= least);
       }
     }
   }
 }
 
 KT_FOR_EVERY_TIER(Products);
+
+class Int16Codes : public Products {
+ protected:
+  static constexpr Index kSize = kInt16Depth;
+  static constexpr Format kFp8{Code::kFp8, ScaleType::kF32, 128, 128};
+  static constexpr Format kInt8{Code::kInt8, ScaleType::kBf16, 1, 0};
+  static constexpr Format kInt4{Code::kInt4, ScaleType::kBf16, 1, 32};
+
+  void SetUp() override {
+    if (tier().int16 == nullptr) GTEST_SKIP() << "this tier has no integer products";
+  }
+
+  // The product with the first panel, with NaN for what the kernel misses. Nothing if it declines.
+  static Values multiply(const Values& a, const Weights& weights, Direction direction) {
+    const Index rows = std::ssize(a) / kSize;
+    std::vector<Int16Row> codes(rows);
+    tier().int16->pack(Tensor(DType::kF32, {rows, kSize}, a).rows(), rows, kSize, codes.data());
+    std::vector<float> sums(rows * kPanel);
+    std::vector<std::uint8_t> missed(rows);
+    Prefetcher nothing;
+    const bool taken = tier().int16->multiply_codes(
+        {{}, nullptr, {sums.data(), DType::kF32, kPanel}, rows, kSize, kPanel, false}, codes.data(),
+        weights.matrix.blocks(direction, 0, {0, kSize}), direction == Direction::kBackward, missed.data(), nothing);
+    for (Index i = 0; i < rows * kPanel; ++i) {
+      if ((missed[i / kPanel] >> i % kPanel / kWidthMultiple & 1) != 0) sums[i] = NAN;
+    }
+    return taken ? Values(sums.begin(), sums.end()) : Values();
+  }
+};
+
+// Without the rounding to BF16, a large weight would be up to eight codes away.
+TEST_P(Int16Codes, EveryWeightIsWithinACodeOfItsBf16Value) {
+  Values identity(kSize * kSize);
+  for (Index i = 0; i < kSize; ++i) identity[i * (kSize + 1)] = 1;
+  for (const Format& format : kFormats) {
+    if (!feeds_int16(format)) continue;
+    const Weights weights(tier(), random, format, kSize, kSize);
+    const double code = std::max(std::ranges::max(weights.values), -std::ranges::min(weights.values)) / 4095;
+    for (const Direction direction : kDirections) {
+      const Values got = multiply(identity, weights, direction);
+      const Values wanted = weights.product(identity, direction);
+      Index compared = 0;
+      for (Index i = 0; i < std::ssize(got); ++i) {
+        if (std::isnan(got[i])) continue;
+        ASSERT_NEAR(got[i], wanted[i / kPanel * kSize + i % kPanel], 1.2 * code) << describe(format) << ", " << i;
+        ++compared;
+      }
+      EXPECT_GT(compared, kSize * kPanel * 3 / 4) << describe(format);
+    }
+  }
+}
+
+TEST_P(Int16Codes, TheLargestSumsDoNotOverflow) {
+  for (const auto& [format, byte, value] :
+       {std::tuple{kFp8, 0xfe, -448.0F}, {kInt8, 0x80, -128.0F}, {kInt4, 0, -8.0F}}) {
+    RandomMatrix drawn(random, format, kSize, kSize, 1);
+    std::ranges::fill(drawn.codes, byte);
+    std::ranges::fill(drawn.scales, 0x3f);
+    const float scale = format.scale_type == ScaleType::kF32 ? std::bit_cast<float>(0x3f3f3f3f) : 0x1.7ep-1F;
+    for (const Direction direction : kDirections) {
+      const Values got = multiply(Values(kSize, 1), {tier(), drawn, format, kSize, kSize}, direction);
+      ASSERT_FALSE(got.empty()) << describe(format);
+      EXPECT_LT(relative_error(got, Values(kPanel, kSize * to_float(to_bf16(value * scale)))), 3e-4);
+    }
+  }
+}
+
+TEST_P(Int16Codes, ScalesThatSayTooLittleOfAColumnAreDeclinedAndTheProductStaysRight) {
+  const Values a = random.bf16(4 * kSize);
+  RandomMatrix one_large_row(random, kInt8, kSize, kSize, 1);
+  one_large_row.scales[2 * 5 + 1] += 4;
+  for (Index i = 0; i < kSize; ++i) one_large_row.weights[5 * kSize + i] *= 256;
+  const Weights uneven(tier(), one_large_row, kInt8, kSize, kSize);
+  EXPECT_FALSE(multiply(a, uneven, Direction::kForward).empty());
+  EXPECT_TRUE(multiply(a, uneven, Direction::kBackward).empty());
+  EXPECT_LT(relative_error(run(a, uneven, Direction::kBackward), uneven.product(a, Direction::kBackward)), 1.5e-3);
+
+  for (const Direction direction : kDirections) {
+    RandomMatrix one_small_column(random, kFp8, kSize, kSize, 1);
+    for (Index i = 0; i < kSize; ++i)
+      one_small_column.codes[direction == Direction::kForward ? 37 * kSize + i : i * kSize + 37] &= 0xbf;
+    EXPECT_TRUE(multiply(a, {tier(), one_small_column, kFp8, kSize, kSize}, direction).empty());
+  }
+}
+
+TEST_P(Int16Codes, RowsThatTheCodesCannotHoldTakeFloatingPoint) {
+  const Weights weights(tier(), random, kInt4, kSize, kSize);
+  for (const Direction direction : kDirections) {
+    Values a = random.bf16(4 * kSize);
+    for (Index i = 0; i < kSize; ++i) a[kSize + i] *= 0x1p60;
+    EXPECT_TRUE(std::isnan(multiply(a, weights, direction).at(kPanel)));
+    EXPECT_LT(relative_error(run(a, weights, direction), weights.product(a, direction)), 2e-6);
+  }
+}
+
+KT_FOR_EVERY_TIER(Int16Codes);
 
 // Shapes are small, since an emulated instruction takes microseconds.
 class Int8Products : public Products {

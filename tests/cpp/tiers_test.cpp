@@ -86,7 +86,7 @@ TEST(FirstUseCheckOfABrokenTier, NoticesOneWrongElement) {
 
 TEST(FirstUseCheckOfABrokenTier, NoticesIntegerProductsThatAddNothing) {
   const Int16Kernels idle{[](Rows, Index, Index, Int16Row*) {},
-                          [](const PanelProduct&, const Int16Row*, std::uint8_t*, Prefetcher&) {}, nullptr};
+                          [](const PanelProduct&, const Int16Row*, std::uint8_t*, Prefetcher&) {}, nullptr, nullptr};
   Kernels broken = kPortableKernels;
   broken.int16 = &idle;
   EXPECT_STREQ(first_faulty_kernel(broken), "int16");

@@ -1,6 +1,5 @@
-#include "kernels/vector/int16.h"
-
 #include "kernels/tables.h"
+#include "kernels/vector/int16_codes.h"
 
 namespace kt {
 namespace {
@@ -17,6 +16,10 @@ struct Avx2 {
   static constexpr bool kWinograd = true;
 
   KT_INLINE static void dot(int number, Sum& sum, Sum a, Sum b) { vector::multiply_then_add_int16(number, sum, a, b); }
+
+  KT_INLINE static Sum products(Sum a, Sum b) {
+    return bits<Sum>(_mm256_madd_epi16(bits<__m256i>(a), bits<__m256i>(b)));
+  }
 
   // Adds (a[r][0] + second) . (a[r][1] + first) to column v of each row's sums.
   KT_INLINE static void dot_of_sums(Sum (&sums)[1][kVectors], int v, const Sum (&a)[1][2], Sum first, Sum second) {

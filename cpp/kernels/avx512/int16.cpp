@@ -1,6 +1,5 @@
-#include "kernels/vector/int16.h"
-
 #include "kernels/tables.h"
+#include "kernels/vector/int16_codes.h"
 
 namespace kt {
 namespace {

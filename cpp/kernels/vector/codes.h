@@ -234,21 +234,35 @@ KT_INLINE Words<N> interleave(Bytes<N> low, Bytes<N> high, int half) {
                                   : shuffle<InterleaveBytes<N, true>>(low, high));
 }
 
+// Sixteen 16-bit integers, for a nibble to choose from.
+template <int N>
+struct ShortTable {
+  Bytes<N> low;
+  Bytes<N> high;
+
+  KT_INLINE static ShortTable of(Words<8> first_eight, Words<8> last_eight) {
+    const auto first = bits<Bytes<4>>(narrow<8>(first_eight));
+    const auto last = bits<Bytes<4>>(narrow<8>(last_eight));
+    const auto table = [](Bytes<4> bytes) KT_LAMBDA { return bits<Bytes<N>>(broadcast<N>(bits<Words<4>>(bytes))); };
+    return {table(shuffle<EveryOther<0>>(first, last)), table(shuffle<EveryOther<1>>(first, last))};
+  }
+
+  KT_INLINE Words<N> pairs(Bytes<N> nibbles, int i) const {
+    return interleave<N>(lookup<N>(low, nibbles), lookup<N>(high, nibbles), i);
+  }
+};
+
 // FP8 times one scale, straight to BF16. How a product rounds depends on the code's mantissa alone, so there are only
 // sixteen cases: eight subnormal codes, and eight mantissas to which the exponent and the sign are added as integers.
 template <int N>
 struct Fp8Table {
-  Bytes<N> low;
-  Bytes<N> high;
+  ShortTable<N> cases;
 
   // `scale` is at least kLeastScale.
   KT_INLINE static Fp8Table of(float scale) {
     const Floats<8> subnormal = Floats<8>{0, 1, 2, 3, 4, 5, 6, 7} * 0x1p-9F * scale;
     const Floats<8> mantissas = Floats<8>{8, 9, 10, 11, 12, 13, 14, 15} * 0x1p-10F * scale;
-    const auto first = bits<Bytes<4>>(narrow<8>(round_to_bf16<8>(subnormal)));
-    const auto second = bits<Bytes<4>>(narrow<8>(round_to_bf16<8>(mantissas)));
-    const auto table = [](Bytes<4> bytes) KT_LAMBDA { return bits<Bytes<N>>(broadcast<N>(bits<Words<4>>(bytes))); };
-    return {table(shuffle<EveryOther<0>>(first, second)), table(shuffle<EveryOther<1>>(first, second))};
+    return {ShortTable<N>::of(round_to_bf16<8>(subnormal), round_to_bf16<8>(mantissas))};
   }
 
   // Pair `i` of each word, as two BF16 values.
@@ -257,7 +271,7 @@ struct Fp8Table {
     const Bytes<N> magnitude = codes & 0x7f;
     const Bytes<N> normal = (codes & 7) | 8;
     const Bytes<N> index = magnitude < normal ? magnitude : normal;
-    const auto looked_up = bits<Shorts<2 * N>>(interleave<N>(lookup<N>(low, index), lookup<N>(high, index), i));
+    const auto looked_up = bits<Shorts<2 * N>>(cases.pairs(index, i));
     const auto shifted = bits<Shorts<2 * N>>(bits<Signed>(interleave<N>(codes, codes, i)) >> 4);
     return bits<Words<N>>(looked_up + (shifted & 0x8780));
   }

@@ -52,7 +52,10 @@ struct alignas(kPanel * sizeof(float)) Group {
   float rounding[2][kPanel];  // the scales times kRounding, if a panel is wanted and kRoundsByMultiplying
   float offsets[kPanel];
 
-  KT_INLINE void set_default_zero_points() { __builtin_memset(zero_points, 8, sizeof(zero_points)); }
+  KT_INLINE void set_default_zero_points() {
+    KT_UNROLL
+    for (Index row = 0; row < kPanel; row += 8) write(zero_points + row, splat<Words<8>>(0x08080808U));
+  }
 
   KT_INLINE static const std::uint32_t* zero_point_of(const float* scale) {
     return reinterpret_cast<const std::uint32_t*>(scale + kPanel);
@@ -155,19 +158,20 @@ KT_INLINE void load_group(const Records& records, const std::byte* record, float
   }
 }
 
-// Walks along the depth of some blocks, a stretch of one group and one block at a time.
-template <int N, bool ForPanel>
+// Walks along the depth of some blocks, a stretch of one group and one block at a time. With room for more than
+// one group, it keeps all that it has passed.
+template <int N, bool ForPanel, Index Room = 1>
 class GroupWalk {
  public:
   KT_INLINE GroupWalk(const Records& records, float unit) : records_(records), unit_(unit) {
-    group_.set_default_zero_points();
+    if constexpr (Room == 1) groups_[0].set_default_zero_points();
     record_ = {records.first, records.first_column / records.group_columns};
     left_ = first_left_ = records.group_columns - records.first_column % records.group_columns;
     first_group_ = record_.group;
     load_record();
   }
 
-  KT_INLINE const Group& group() const { return group_; }
+  KT_INLINE const Group& group() const { return groups_[Room > 1 ? count_ - 1 : 0]; }
 
   // Calls `body(depth)` for each stretch of the next block.
   template <class Body>
@@ -191,11 +195,14 @@ class GroupWalk {
   [[gnu::noinline]] void load_record() {
     loaded_ = record_;
     const std::byte* const record = record_.address(records_);
-    if (!records_.offsets) return load_group<N, ForPanel>(records_, record, unit_, group_);
-    load_group_with_offsets<N>(records_, record, records_.factors(record_.row, record_.group), unit_, group_);
+    Group& group = groups_[Room > 1 ? count_++ : 0];
+    if (Room > 1 && !records_.offsets) group.set_default_zero_points();
+    if (!records_.offsets) return load_group<N, ForPanel>(records_, record, unit_, group);
+    load_group_with_offsets<N>(records_, record, records_.factors(record_.row, record_.group), unit_, group);
   }
 
-  Group group_;
+  Group groups_[Room];
+  Index count_ = 0;
   Records records_;
   float unit_;
   RecordPlace record_;

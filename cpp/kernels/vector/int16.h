@@ -2,7 +2,7 @@
 // which adds the products of pairs to a tile's 32-bit sum number i.
 //
 // Without VNNI a product takes a multiply and an add, and the adds get in the multipliers' way. Such a tier also names
-// `kWinograd` and `dot_of_sums`, for Winograd's inner product (1968), which trades half of the multiplies
+// `kWinograd`, `products` and `dot_of_sums`, for Winograd's inner product (1968), which trades half of the multiplies
 // for adds: a0 b0 + a2 b2 = (a0 + b2)(a2 + b0) - a0 a2 - b0 b2. The last two terms belong to a row and to a column
 // alone, and a sum starts from them. It may wrap around on its way, and ends on the same integer.
 //
@@ -82,16 +82,6 @@ KT_INLINE Pair<N> load_split(const float* from) {
   return {shuffle<EveryOther<0>>(first, second), shuffle<EveryOther<1>>(first, second)};
 }
 
-// The same in any order.
-template <int N, class T>
-KT_INLINE Pair<N> load_both(const T* from) {
-  if constexpr (std::is_same_v<T, float>) {
-    return {load<N>(from), load<N>(from + N)};
-  } else {
-    return load_split<N>(from);
-  }
-}
-
 template <int N>
 KT_INLINE std::uint32_t sum_words(Words<N> words) {
   if constexpr (N == 1) {
@@ -122,10 +112,9 @@ KT_INLINE void pack_int16_row(const T* from, Index depth, Int16Row& to) {
   Floats<N> squares[2] = {};
   Floats<N> greatest[2] = {};
   for (Index k = 0; k < depth; k += 2 * N) {
-    const auto [first, second] = load_both<N>(from + k);
     KT_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const Floats<N> magnitude = magnitude_of<N>(i == 0 ? first : second);
+      const Floats<N> magnitude = magnitude_of<N>(load<N>(from + k + Index{i} * N));
       sums[i] += magnitude;
       squares[i] += magnitude * magnitude;
       greatest[i] = greatest[i] > magnitude ? greatest[i] : magnitude;
@@ -204,12 +193,11 @@ struct Int16Panel {
   float least;
 };
 
+// Sets the scales for columns whose magnitudes are at most `greatest`.
 template <class Tier>
-KT_INLINE void convert(const Bf16* panel, Index depth, const float* greatest, Int16Panel<Tier>& to,
-                       Prefetcher& prefetcher) {
+KT_INLINE void set_scales(const float* greatest, Int16Panel<Tier>& to, Floats<Tier::kLanes>* inverse) {
   constexpr int kLanes = Tier::kLanes;
   using V = Floats<kLanes>;
-  V inverse[Tier::kVectors];
   V squared_scales{};
   KT_UNROLL
   for (int v = 0; v < Tier::kVectors; ++v) {
@@ -217,11 +205,28 @@ KT_INLINE void convert(const Bf16* panel, Index depth, const float* greatest, In
     const auto is_zero = bits<Ints<kLanes>>(most) == 0;
     const auto in_range = (most >= kLeastMagnitude) & (most <= kGreatestMagnitude);
     to.scales[v] = most / kLargestWeightCode;
+    to.starts[v] = Words<kLanes>{};
     inverse[v] = kLargestWeightCode / (in_range ? most : splat<V>(1.0F));
     squared_scales += in_range | is_zero ? to.scales[v] * to.scales[v] : splat<V>(__builtin_nanf(""));
   }
   to.least = sum_lanes<kLanes>(squared_scales) / (12 * kMostError * kMostError);
-  Words<kLanes> crossed[Tier::kVectors] = {};
+}
+
+// Writes four steps of vector v of the columns, and takes their part from the start of its sums.
+template <class Tier, int N = Tier::kLanes>
+KT_INLINE void put_quad(Words<N> (*to)[Tier::kVectors], int v, const Words<N> (&codes)[2], Words<N>& start) {
+  to[0][v] = codes[0];
+  to[1][v] = codes[1];
+  if constexpr (kWinograd<Tier>) start -= Tier::products(codes[0], codes[1]);
+}
+
+template <class Tier>
+KT_INLINE void convert(const Bf16* panel, Index depth, const Floats<Tier::kLanes>* factors, Int16Panel<Tier>& to,
+                       Prefetcher& prefetcher) {
+  constexpr int kLanes = Tier::kLanes;
+  Floats<kLanes> inverse[Tier::kVectors];
+  Words<kLanes> starts[Tier::kVectors] = {};
+  for (int v = 0; v < Tier::kVectors; ++v) inverse[v] = factors[v];
   for (Index first = 0; first < depth / 2; first += kPanel / 2) {
     Pacer<kPanel / 4> pacer(prefetcher);
     _Pragma("GCC unroll 1") for (Index pair = first; pair < first + kPanel / 2; pair += 2) {
@@ -232,15 +237,14 @@ KT_INLINE void convert(const Bf16* panel, Index depth, const float* greatest, In
         KT_UNROLL
         for (int i = 0; i < 2; ++i) {
           const auto [even, odd] = load_split<kLanes>(panel + (pair + i) * kPanelRow + 2 * kLanes * v);
-          codes[i] = to.codes[pair + i][v] =
-              pair_codes<kLanes>(even * inverse[v] + kIntegerRounder, odd * inverse[v] + kIntegerRounder);
+          codes[i] = pair_codes<kLanes>(even * inverse[v] + kIntegerRounder, odd * inverse[v] + kIntegerRounder);
         }
-        if constexpr (kWinograd<Tier>) Tier::dot(v, crossed[v], codes[0], codes[1]);
+        put_quad<Tier>(to.codes + pair, v, codes, starts[v]);
       }
     }
   }
   KT_UNROLL
-  for (int v = 0; v < Tier::kVectors; ++v) to.starts[v] = -crossed[v];
+  for (int v = 0; v < Tier::kVectors; ++v) to.starts[v] = starts[v];
 }
 
 // Adds four steps of the depth to a tile's sums.
@@ -344,14 +348,16 @@ template <class Tier, int R>
   }
 }
 
-template <class Tier>
-void multiply_int16(const PanelProduct& product, const Int16Row* rows, std::uint8_t* missed, Prefetcher& prefetcher) {
-  alignas(kCacheLine) float greatest[kPanel];
-  find_greatest<Tier::kLanes>(product.panel, product.depth, greatest, prefetcher);
+// `convert(column, inverse, panel)` writes the codes of each tile's columns, whose scales are 1 / inverse.
+template <class Tier, class Convert>
+KT_INLINE void multiply_columns(const PanelProduct& product, const Int16Row* rows, const float* greatest,
+                                std::uint8_t* missed, Prefetcher& prefetcher, const Convert& convert) {
   const Tiling tiling(product.rows, Tier::kRows);
   alignas(kCacheLine) Int16Panel<Tier> panel;
   for (Index column = 0; column < kPanel; column += Index{Tier::kVectors} * Tier::kLanes) {
-    convert<Tier>(product.panel + 2 * column, product.depth, greatest + column, panel, prefetcher);
+    Floats<Tier::kLanes> inverse[Tier::kVectors];
+    set_scales<Tier>(greatest + column, panel, inverse);
+    convert(column, inverse, panel);
     tiling.for_each({0, tiling.count()}, [&](Tiles tiles) KT_LAMBDA {
       with_height<1, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
         multiply_int16_tiles<Tier, R>(product, rows, panel, column, tiles, missed, prefetcher);
@@ -361,13 +367,18 @@ void multiply_int16(const PanelProduct& product, const Int16Row* rows, std::uint
 }
 
 template <class Tier>
-Index int16_passes(Index rows) {
-  return 1 + (1 + ceil_div(rows, Tier::kRows)) * (kPanel / (Index{Tier::kVectors} * Tier::kLanes));
+void multiply_int16(const PanelProduct& product, const Int16Row* rows, std::uint8_t* missed, Prefetcher& prefetcher) {
+  alignas(kCacheLine) float greatest[kPanel];
+  find_greatest<Tier::kLanes>(product.panel, product.depth, greatest, prefetcher);
+  multiply_columns<Tier>(product, rows, greatest, missed, prefetcher,
+                         [&](Index column, const auto* inverse, Int16Panel<Tier>& panel) KT_LAMBDA {
+                           convert<Tier>(product.panel + 2 * column, product.depth, inverse, panel, prefetcher);
+                         });
 }
 
 template <class Tier>
-constexpr Int16Kernels make_int16_table() {
-  return {pack_int16<Tier>, multiply_int16<Tier>, int16_passes<Tier>};
+Index int16_passes(Index rows) {
+  return 1 + (1 + ceil_div(rows, Tier::kRows)) * (kPanel / (Index{Tier::kVectors} * Tier::kLanes));
 }
 
 }  // namespace

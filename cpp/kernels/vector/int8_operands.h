@@ -5,6 +5,7 @@
 #include "kernels/int8.h"
 #include "kernels/vector/groups.h"
 #include "kernels/vector/int16.h"
+#include "kernels/vector/shorts.h"
 
 namespace kt::vector {
 namespace {
@@ -81,13 +82,8 @@ template <int N>
 KT_INLINE Words<N> rescale(Words<N> codes, Words<N> multipliers) {
   using Pairs = Shorts<2 * N>;
   const auto times = [multipliers](Pairs high_bytes) KT_LAMBDA {
-#ifdef __AVX512BW__
-    if constexpr (N == 16)
-      return bits<Pairs>(_mm512_mulhrs_epi16(bits<__m512i>(high_bytes), bits<__m512i>(multipliers)));
-#endif
 #ifdef __AVX2__
-    if constexpr (N == 8)
-      return bits<Pairs>(_mm256_mulhrs_epi16(bits<__m256i>(high_bytes), bits<__m256i>(multipliers)));
+    if constexpr (N >= 8) return bits<Pairs>(multiply_fractions<N>(bits<Words<N>>(high_bytes), multipliers));
 #endif
     using Signed = typename VectorOf<std::int16_t, 2 * N>::Type;
     return bits<Pairs>(((bits<Signed>(high_bytes) >> 8) * bits<Signed>(multipliers) + 64) >> 7);

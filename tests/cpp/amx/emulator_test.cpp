@@ -38,8 +38,8 @@ TEST(TileDecoder, ReadsTheAssemblersEncodings) {
                          {.op = kDotBytes, .tile = 14, .a = 9, .b = 3}));
   EXPECT_TRUE(decodes_as(KT_ASSEMBLE("vpdpbusd %%zmm17, %%zmm10, %%zmm29"),
                          {.op = kDotWideBytes, .tile = 29, .a = 17, .b = 10}));
-  EXPECT_TRUE(decodes_as(KT_ASSEMBLE("vpdpbusd %%zmm9, %%zmm20, %%zmm3"),
-                         {.op = kDotWideBytes, .tile = 3, .a = 9, .b = 20}));
+  EXPECT_TRUE(
+      decodes_as(KT_ASSEMBLE("vpdpbusd %%zmm9, %%zmm20, %%zmm3"), {.op = kDotWideBytes, .tile = 3, .a = 9, .b = 20}));
   EXPECT_TRUE(decodes_as(KT_ASSEMBLE("ldtilecfg (%%rdi)"), {.op = kLoadConfig, .base = 7}));
   EXPECT_TRUE(decodes_as(KT_ASSEMBLE("ldtilecfg (%%r13)"), {.op = kLoadConfig, .base = 13}));
   EXPECT_TRUE(decodes_as(KT_ASSEMBLE("ldtilecfg 300(%%rip)"),

@@ -4,7 +4,7 @@
 
 #include "kernels/vector/delta.h"
 #include "kernels/vector/dense.h"
-#include "kernels/vector/int16.h"
+#include "kernels/vector/int16_codes.h"
 #include "kernels/vector/table.h"
 
 namespace kt::test {

@@ -1,0 +1,268 @@
+// From quantised weights to 16-bit codes, a quad at a time: four steps of the depth, for a vector of columns. The
+// weights are rounded to BF16 on the way, as in a panel. A converter has:
+//
+//   Scales         what a quad needs of its group
+//   words_before   the place of an input in a block
+//   bound          at least the magnitude of any weight in N rows of a group
+//   prepare        the Scales of N rows, whose weights are to be multiplied by `inverse`
+//   of_quad        if transposed, those of four rows, from what was prepared for a block's 64
+//   load_quad      a quad's Values
+//   weigh          those times their scales
+//   finish         one of the quad's two vectors of codes. It uses only what a column's Scales have in common
+#pragma once
+
+#include "kernels/vector/int16.h"
+#include "kernels/vector/shorts.h"
+
+namespace kt::vector {
+namespace {
+
+// Where a quad lies. Upright, `row` is the first of N rows and `input` of four inputs; transposed, the other way round.
+struct QuadPlace {
+  const std::uint32_t* words;  // these two are of the input from which `input` counts
+  const Line* lines;
+  const Group* group;
+  Index row;
+  Index input;
+};
+
+// Keeps the compiler from moving a computation down to its use.
+template <class V>
+KT_INLINE V here(V value) {
+  if constexpr (kLanesOf<V> == kNativeLanes) asm volatile("" : "+v"(value));
+  return value;
+}
+
+// 16 bytes hold four inputs of each of four rows. This is their order in the two vectors of a quad.
+template <bool Transposed>
+KT_INLINE Bytes<4> pair_order() {
+  if constexpr (Transposed) return Bytes<4>{0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15};
+  return Bytes<4>{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+}
+
+template <int N>
+KT_INLINE Words<N> in_both_halves(Words<N> words) {
+  return bits<Words<N>>(lookup<N>(bits<Bytes<N>>(words), repeat<N>(Words<4>{0, 4, 8, 12} * 0x01010101 + 0x01000100)));
+}
+
+template <int N>
+KT_INLINE Floats<N> power_of_two_in(Floats<N> values) {
+  return bits<Floats<N>>(bits<Words<N>>(values) & 0xff800000);
+}
+
+// Each of the lower or the upper two of every four lanes, twice.
+template <bool Upper>
+struct Doubled {
+  static constexpr int of(int lane) { return (lane & ~3) + (Upper ? 2 : 0) + lane % 4 / 2; }
+};
+
+// Any code, through floats. A power of two brings the weights to 15 bits, which keeps their rounding; the rest of
+// `inverse` is an integer product. `ShortScale` says that the scales have BF16's precision.
+template <int N, class Decoder, bool Transposed, bool ShortScale>
+struct FloatConverter {
+  static constexpr float kUnit = Decoder::kUnit;
+  static constexpr bool kRoundsProduct = ShortScale && kRoundsByMultiplying<N>;
+
+  // For each half of a vector, or if transposed for each vector. The second is an offset, or with kRoundsProduct the
+  // two are the rounding's factors.
+  struct Scales {
+    Floats<N> first[2];
+    Floats<N> second[2];
+    Words<N> fraction;
+  };
+
+  float centre = 0;  // of the decoder's values
+  float radius;
+
+  KT_INLINE explicit FloatConverter(const CodedBlocks& coded) {
+    constexpr float kOne = 1 / kUnit;
+    if (coded.code == Code::kInt8 || coded.code == Code::kIq4) {
+      radius = 128 * kOne;
+    } else if (coded.code == Code::kNvFp4) {
+      radius = kDoubledFp4[7] * kOne;
+    } else if (kDecodesPlanes<Decoder>) {
+      centre = radius = static_cast<float>((1 << bits_of(coded.code)) - 1) / 2 * kOne;
+    } else {
+      radius = (coded.records.zero_points ? 15 : 8) * kOne;
+    }
+  }
+
+  KT_INLINE static Index words_before(Index input) {
+    return kDecodesPlanes<Decoder> ? 0 : input / (2 * Decoder::kPairs) * kPanel;
+  }
+
+  KT_INLINE Floats<N> bound(const Group& group, Index row) const {
+    const Floats<N> scale = load<N>(group.scales + row);
+    const Floats<N> reach = magnitude_of<N>(scale) * radius;
+    if constexpr (!kDecodesPlanes<Decoder>) return reach;
+    return reach + magnitude_of<N>(scale * centre - load<N>(group.offsets + row));
+  }
+
+  KT_INLINE static void prepare(const Group& group, Index row, Floats<N> inverse, Scales& to) {
+    const Floats<N> power = power_of_two_in<N>(8 * inverse);
+    const Floats<N> scale = load<N>(group.scales + row) * power;
+    const Floats<N> first = kRoundsProduct ? scale * kRounding[0] : scale;
+    Floats<N> second = scale * kRounding[1];
+    if constexpr (kDecodesPlanes<Decoder>) second = load<N>(group.offsets + row) * power;
+    to.fraction = in_both_halves<N>(((bits<Words<N>>(inverse) & 0x7fffff) + 0x800400) >> 11);
+    const auto spread = [](Floats<N> values, Floats<N>(&both)[2]) KT_LAMBDA {
+      both[0] = Transposed ? values : shuffle<Doubled<false>>(values, values);
+      if constexpr (!Transposed) both[1] = shuffle<Doubled<true>>(values, values);
+    };
+    spread(first, to.first);
+    spread(second, to.second);
+  }
+
+  KT_INLINE static Scales of_quad(const Scales* all, int vector, int row) {
+    const auto two = [row](const Floats<N>& values, int pair) KT_LAMBDA {
+      const auto both = read<std::uint64_t>(reinterpret_cast<const float*>(&values) + row + 2 * pair);
+      return bits<Floats<N>>(splat<Squares<N>>(both));
+    };
+    const Scales& of = all[vector];
+    return {{two(of.first[0], 0), two(of.first[0], 1)}, {two(of.second[0], 0), two(of.second[0], 1)}, all->fraction};
+  }
+
+  // Each half of the first vector, then of the second.
+  using Values = Floats<N>[4];
+
+  KT_INLINE static void load_quad(const QuadPlace& at, const Scales& /*scales*/, Values& values) {
+    const Bytes<N> bytes = bytes_at(at);
+    KT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const auto places =
+          Transposed ? Words<4>{0, 4, 1, 5} + (i / 2 * 8 + i % 2 * 2) : Words<4>{0, 1, 4, 5} + (i / 2 * 2 + i % 2 * 8);
+      values[i] = here(pick<N>(bytes, places));
+    }
+  }
+
+  KT_INLINE static void weigh(const Values& values, const Scales& scales, Values& to) {
+    KT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int own = Transposed ? i / 2 : i % 2;
+      to[i] = here(weights(values[i], scales.first[own], scales.second[own]));
+    }
+  }
+
+  KT_INLINE static Words<N> finish(const Values& weights, const Scales& scales, int i) {
+    return here(multiply_fractions<N>(pack_words<N>(to_words<N>(weights[2 * i]), to_words<N>(weights[2 * i + 1])),
+                                      scales.fraction));
+  }
+
+ private:
+  KT_INLINE static Floats<N> weights(Floats<N> values, Floats<N> first, Floats<N> second) {
+    if constexpr (kRoundsProduct) {
+      return rounded_product<N>(values, Scale<N>{first, {first, second}});
+    } else {
+      return rounded<N>(kDecodesPlanes<Decoder> ? values * first - second : values * first);
+    }
+  }
+
+  KT_INLINE static Bytes<N> bytes_at(const QuadPlace& at) {
+    const std::uint32_t* const words = at.words + at.row + words_before(at.input);
+    const std::uint32_t* const zero_points = at.group->zero_points + at.row;
+    const Index half = at.input / 4 % 2;
+    if constexpr (kDecodesPlanes<Decoder>) {
+      const Line* const line = at.lines + at.input / kLineInputs;
+      if constexpr (Transposed) return Decoder::transposed(words, line).quads;
+      return bits<Bytes<N>>(Decoder::upright(words, *line, half).words);
+    } else {
+      if constexpr (Transposed) {
+        return Decoder::transposed(read_quads<N, Decoder::kPairs == 4>(words), repeat_quad<N>(zero_points)).quads;
+      } else if constexpr (Decoder::kPairs == 2) {
+        return read<Bytes<N>>(words);
+      } else {
+        const auto both = Decoder::of(read<Words<N>>(words), zero_points);
+        return bits<Bytes<N>>((half == 0 ? both.lower : both.upper).words);
+      }
+    }
+  }
+};
+
+// FP4, and INT4 whose scales have BF16's precision and no zero points, in integers alone. A weight is its code times
+// the scale's eight bits, plus what rounding adds to that, times a power of two. Only the products by 3, 5, 6 and 7 are
+// inexact, so each row has a table of four corrections.
+template <int N, bool Fp4, bool Transposed>
+struct NibbleConverter {
+  static constexpr float kUnit = 1;
+
+  struct Scales {
+    Words<N> mantissas[2];  // in 16 bits, beside a one for the correction; if transposed, for each vector
+    Words<N> powers[2];
+    Bytes<N> corrections;  // for every four rows: those for 3, then for 5, 6 and 7
+  };
+
+  KT_INLINE explicit NibbleConverter(const CodedBlocks& /*coded*/) {}
+
+  KT_INLINE static Index words_before(Index input) { return input / kLineInputs * kPanel; }
+
+  KT_INLINE static Floats<N> bound(const Group& group, Index row) {
+    return magnitude_of<N>(load<N>(group.scales + row)) * (Fp4 ? 6 : 8);
+  }
+
+  KT_INLINE static void prepare(const Group& group, Index row, Floats<N> inverse, Scales& to) {
+    const Floats<N> scale = load<N>(group.scales + row);
+    const Words<N> mantissa = (bits<Words<N>>(scale) >> 16 & 0x7f) | 0x180;
+    const Words<N> power = to_words<N>(power_of_two_in<N>(scale) * (16 * inverse));
+    const auto spread = [](Words<N> words)
+                            KT_LAMBDA { return Transposed ? pack_words<N>(words, words) : in_both_halves<N>(words); };
+    to.mantissas[0] = spread(mantissa);
+    to.powers[0] = spread(power);
+    if constexpr (!Fp4) {
+      // Sixteen times the mantissa, as the codes are sixteen times theirs.
+      const auto whole = bits<Floats<N>>((bits<Words<N>>(scale) & 0x7f0000) | (127 + 11) << 23);
+      const auto correction = [whole](float code) KT_LAMBDA {
+        const Floats<N> product = whole * code;
+        return to_words<N>(rounded<N>(product) - product);
+      };
+      const Words<N> of_three = correction(3);
+      to.corrections = bits<Bytes<N>>(
+          pack_shorts<N>(pack_words<N>(of_three, correction(5)), pack_words<N>(of_three + of_three, correction(7))));
+    }
+  }
+
+  KT_INLINE static Scales of_quad(const Scales* all, int vector, int row) {
+    const auto place = [row](const auto& words)
+                           KT_LAMBDA { return reinterpret_cast<const std::uint32_t*>(&words) + row; };
+    const auto two = [&](const Words<N>& words, int pair)
+                         KT_LAMBDA { return splat<Words<N>>(read<std::uint32_t>(place(words) + pair)); };
+    const Scales& of = all[vector];
+    return {{two(of.mantissas[0], 0), two(of.mantissas[0], 1)},
+            {two(of.powers[0], 0), two(of.powers[0], 1)},
+            bits<Bytes<N>>(repeat_quad<N>(place(of.corrections)))};
+  }
+
+  using Values = Words<N>[2];
+
+  KT_INLINE static void load_quad(const QuadPlace& at, const Scales& scales, Values& to) {
+    constexpr std::uint8_t kExact = 0x80;
+    const Bytes<N> order = repeat<N>(pair_order<Transposed>());
+    const std::uint32_t* const words = at.words + at.row + words_before(at.input);
+    const auto stored = bits<Bytes<N>>(Transposed ? read_quads<N, true>(words) : read<Words<N>>(words));
+    const auto ordered = bits<Words<N>>(lookup<N>(stored, order));
+    const Bytes<N> nibbles =
+        Transposed ? Nibbles<N>::spread(ordered) : Nibbles<N>::low_nibbles(ordered >> at.input % kLineInputs);
+    const Bytes<4> ascending{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Bytes<N> values = lookup<N>(repeat<N>(Fp4 ? read<Bytes<4>>(kDoubledFp4) * 8 : (ascending - 8) * 16), nibbles);
+    Bytes<N> corrections{};
+    if constexpr (!Fp4) {
+      const Bytes<4> tables{kExact, 12, 8, 4, kExact, 0, kExact, kExact, kExact, kExact, kExact, 0, kExact, 4, 8, 12};
+      const Bytes<N> places = lookup<N>(repeat<N>(tables), nibbles) + repeat<N>(pair_order<Transposed>() / 4);
+      corrections = with_signs<N>(lookup<N>(scales.corrections, places), values);
+    }
+    KT_UNROLL
+    for (int i = 0; i < 2; ++i) to[i] = interleave<N>(values, corrections, i);
+  }
+
+  KT_INLINE static void weigh(const Values& values, const Scales& scales, Values& to) {
+    KT_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int own = Transposed ? i : 0;
+      to[i] = multiply_fractions<N>(dot_bytes<N>(scales.mantissas[own], values[i]), scales.powers[own]);
+    }
+  }
+
+  KT_INLINE static Words<N> finish(const Values& weights, const Scales& /*scales*/, int i) { return weights[i]; }
+};
+
+}  // namespace
+}  // namespace kt::vector
