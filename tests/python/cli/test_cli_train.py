@@ -69,7 +69,8 @@ def test_skip_lora_trains_everything_but_the_experts(train, skip):
         (("--no-dense-kernels",), set()),
     ],
 )
-def test_the_dense_layers_run_where_the_options_say(train, monkeypatch, options, stages):
+def test_the_dense_layers_run_where_the_options_say(train, monkeypatch, tmp_path, options, stages):
+    options += ("--model", write_tiny_checkpoint(tmp_path / "wide", hidden_size=64))
     loaded, load = [], kt_kernel.from_pretrained
     monkeypatch.setattr(kt_kernel, "from_pretrained", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[0])
     with kt_kernel.profile() as profile:

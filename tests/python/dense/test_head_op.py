@@ -74,10 +74,10 @@ def test_ignored_tokens_cost_nothing_and_a_frozen_head_takes_two_products():
     inputs, _ = problem(64, vocabulary=128)
     inputs = inputs | {"x": inputs["x"].repeat(1, 8), "weight": inputs["weight"].repeat(1, 8)}
     _core.start_profile()
-    found = ours(inputs, torch.tensor([3, IGNORED, IGNORED, IGNORED] * 16), ["x"])
+    found = ours(inputs, torch.tensor([3, *[IGNORED] * 7] * 8), ["x"])  # too few for integers, which repeat some rows
     stages, _ = _core.stop_profile()
-    assert sum(stage[2] for stage in stages.values()) == 2 * (2 * 16 * 320 * 128)
-    assert found["x"].any(-1).tolist() == [True, False, False, False] * 16
+    assert sum(stage[2] for stage in stages.values()) == 2 * (2 * 8 * 320 * 128)
+    assert found["x"].any(-1).tolist() == [True, *[False] * 7] * 8
     assert not ours(inputs, torch.full((64,), IGNORED), ["x"])["x"].any()
 
 
