@@ -57,10 +57,11 @@ def make_batches(options: argparse.Namespace) -> tuple[torch.Tensor, torch.Tenso
 
 
 def build(engine: str, options: argparse.Namespace, products: str = "auto") -> Any:
-    """`engine` is STOCK or a weight format. Only the experts get adapters, so all learning passes through them."""
-    dtype = choose_dtype(options.dtype)[0]
-    targets = ["experts.gate_up_proj", "experts.down_proj"]
-    config = peft.LoraConfig(r=options.rank, lora_alpha=2 * options.rank, target_modules=[], target_parameters=targets)
+    """`engine` is STOCK or a weight format. With adapters on the experts alone, all learning passes through them."""
+    dtype = choose_dtype(options.stock_dtype if engine == STOCK else options.dtype)[0]
+    experts = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    targets = {"target_modules": "all-linear"} if options.all_linear else experts
+    config = peft.LoraConfig(r=options.rank, lora_alpha=2 * options.rank, **targets)
     if engine == STOCK:
         model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype), config)
         if options.stock_checkpointing:
@@ -126,7 +127,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--weights", default="bf16", help="the experts' formats, with commas between")
     add("--no-stock", action="store_true", help="skip the run of stock transformers + PEFT")
     add("--stock-checkpointing", action="store_true", help="stock keeps no W + BA for backward: less RAM, more time")
-    add("--dtype", choices=("auto", "float32", "bfloat16"), default="float32", help="of all that PyTorch computes")
+    add("--dtype", choices=("auto", "float32", "bfloat16"), default="auto", help="of our side's dense layers")
+    add("--stock-dtype", choices=("float32", "bfloat16"), default="float32")
+    add("--all-linear", action="store_true", help="adapt the dense layers too")
     add("--steps", type=int, default=8)
     add("--batch-size", type=int, default=2)
     add("--length", type=int, default=128, help="tokens in a sequence")
@@ -143,7 +146,7 @@ def main(argv: list[str] | None = None) -> int:
     training, held_out = make_batches(options)
     say(
         "machine",
-        f"{cpu_name()}, {kt_kernel.isa()} tier; PyTorch in {options.dtype}, threads: {torch.get_num_threads()}",
+        f"{cpu_name()}, {kt_kernel.isa()} tier; stock in {options.stock_dtype}, threads: {torch.get_num_threads()}",
     )
     say("model", options.model)
     say("text", f"{options.steps} steps of {training[0].numel()} tokens; {held_out.numel()} tokens held out")

@@ -9,9 +9,9 @@
 namespace kt {
 namespace {
 
-// Converting a panel to integers costs about as much as they save on this many rows. Quantised weights have to
-// be decoded anyway.
+// Converting a panel to integers costs about as much as they save on this many rows. Codes have to be decoded anyway.
 constexpr Index kLeastInt16Rows = 10;
+constexpr Index kLeastInt16RowsForCodes = 5;
 
 // A larger A would leave L2 between one panel and the next.
 constexpr Index kResidentBytes = Index{512} << 10;
@@ -26,7 +26,7 @@ bool fuses_packing(const Kernels& kernels) {
 }
 
 bool suits_int16(const Product& product, const Term& term) {
-  const Index least = feeds_int16(term.b.format()) ? kFewRows + 1 : kLeastInt16Rows;
+  const Index least = feeds_int16(term.b.format()) ? kLeastInt16RowsForCodes : kLeastInt16Rows;
   return product.all_rows >= least && (term.a_is_padded || unpadded_depth(term) % kPanel == 0) &&
          !term.a_is_transposed && term.a_mask.row_keys == nullptr && product.width % kPanel == 0 &&
          term.b.depth(term.direction).size() % kPanel == 0;

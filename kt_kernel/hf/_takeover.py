@@ -18,7 +18,7 @@ from kt_kernel.hf._notice import announce
 from kt_kernel.hf._offload import offload
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._survey import survey
-from kt_kernel.hf.gguf._model import has_experts, locate
+from kt_kernel.hf.gguf._model import has_experts, locate, read_gguf_config
 
 
 def _obstacle(skeleton: Any) -> str | None:
@@ -27,6 +27,20 @@ def _obstacle(skeleton: Any) -> str | None:
     if any(finding.layout for finding in findings):
         return next((finding.reason for finding in findings if finding.on_interface and not finding.layout), None)
     return findings[0].reason if findings else "it has no module that transformers calls experts"
+
+
+def _gguf_config(path: str, given: PreTrainedConfig) -> PreTrainedConfig:
+    """transformers reads only some of a file's settings. So this is our reading, with what the caller changed in its."""
+    config = read_gguf_config(path)
+    if type(config) is not type(given):
+        raise ValueError(
+            f"transformers takes {path} for a {given.model_type} model, and it is a {config.model_type} one: "
+            "load it with kt_kernel.from_pretrained"
+        )
+    unchanged = vars(transformers.AutoConfig.from_pretrained(os.path.dirname(path), gguf_file=os.path.basename(path)))
+    vars(config).update({key: value for key, value in vars(given).items() if value != unchanged.get(key)})
+    config.name_or_path = path
+    return config
 
 
 def from_pretrained(
@@ -58,6 +72,8 @@ def from_pretrained(
             config, rest = read_config(cls.config_class, config or name, hub | {"trust_remote_code": trust}, rest)
         except (OSError, AttributeError):  # transformers has other places to look, and better words for the fault
             return as_stock()
+    elif gguf_file:
+        config = _gguf_config(name, config)
     if not mentions_experts(config.to_dict()):
         return as_stock()
 

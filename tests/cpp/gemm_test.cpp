@@ -215,8 +215,8 @@ TEST_P(Products, IntegersServeEveryFormatFromAFewRowsOn) {
   for (const Matrix& matrix : matrices) {
     for (const Direction direction : kDirections) {
       const Term term{.a = {}, .b = matrix, .direction = direction, .a_is_padded = true};
-      for (const Index rows : {2, 3, 32}) {
-        const Index least = feeds_int16(matrix.format()) ? 3 : 10;
+      for (const Index rows : {4, 5, 32}) {
+        const Index least = feeds_int16(matrix.format()) ? 5 : 10;
         const Plan plan = plan_term(tier(), {.terms = {&term, 1}, .rows = rows, .width = 128, .panels = {0, 2}}, term);
         EXPECT_EQ(plan.method == Method::kInt16, tier().int16 != nullptr && rows >= least);
       }

@@ -42,13 +42,17 @@ def test_a_family_is_as_accurate_as_in_pytorch(family):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - set(END_TO_END)))
 def test_any_other_family_that_runs_in_pytorch_gives_the_same_logits(family):
+    @torch.no_grad()
+    def logits(kernels):
+        model = model_of(model_type(family), BF16, kernels)
+        torch.manual_seed(0)  # A diffusion model draws its canvas.
+        return model(**BATCHES["padded"], use_cache=False).logits
+
     try:
-        with torch.no_grad():
-            wanted = model_of(model_type(family), BF16, False)(**BATCHES["padded"], use_cache=False).logits
+        wanted = logits(False)
     except Exception as error:
         pytest.skip(f"the tiny model does not run in PyTorch: {error}")
-    with torch.no_grad():
-        found = model_of(model_type(family), BF16, True)(**BATCHES["padded"], use_cache=False).logits
+    found = logits(True)
     assert ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median() < 0.05
 
 
