@@ -30,7 +30,7 @@ def _obstacle(skeleton: Any) -> str | None:
 
 
 def _gguf_config(path: str, given: PreTrainedConfig) -> PreTrainedConfig:
-    """transformers reads only some of a file's settings. So this is our reading, with what the caller changed in its."""
+    """transformers reads only some of a file's settings. This is our reading, with the caller's changes."""
     config = read_gguf_config(path)
     if type(config) is not type(given):
         raise ValueError(

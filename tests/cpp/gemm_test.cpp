@@ -9,6 +9,7 @@
 #include "gemm/store.h"
 #include "kernels/check.h"
 #include "kernels/int8.h"
+#include "kernels/tables.h"
 #include "support/codes.h"
 #include "support/panel.h"
 #include "support/tiers.h"

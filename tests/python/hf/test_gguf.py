@@ -101,7 +101,8 @@ def test_an_adapter_takes_the_embeddings_along_if_the_files_vocabulary_has_grown
 def test_after_enable_transformers_own_gguf_file_keeps_the_codes(written):
     program = (
         "import sys, kt_kernel, transformers; kt_kernel.enable();"
-        "model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], gguf_file='tiny.gguf', use_cache=False);"
+        "load = transformers.AutoModelForCausalLM.from_pretrained;"
+        "model = load(sys.argv[1], gguf_file='tiny.gguf', use_cache=False);"
         "print(model.model.layers[0].mlp.experts.packed.weight_format.name, model.config.norm_topk_prob,"
         "model.config.use_cache)"
     )
