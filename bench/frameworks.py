@@ -21,6 +21,8 @@ import yaml
 from random_checkpoint import write_checkpoint
 from transformers import AutoTokenizer
 
+from kt_kernel.cli._machine import choose_dtype
+
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples" / "frameworks"
 TOKENS = 512  # in a step
@@ -111,6 +113,8 @@ class Swift(Framework):
     def start(self, name: str, ours: bool, data: Path, settings: dict[str, Any]) -> str:
         settings = {"model": self.model, "dataset": data / "chats.jsonl", "add_version": "false"} | settings
         settings["truncation_strategy"] = "right"
+        if not ours:  # Without BF16 instructions, PyTorch's BF16 would take minutes for a step.
+            settings["torch_dtype"] = str(choose_dtype("auto", has_dense_kernels=False)[0]).removeprefix("torch.")
         flags = [word for key, value in settings.items() for word in (f"--{key}", value)]
         (nothing := self.work / "no_plugin.py").touch()
         return self.call(EXAMPLES / "ms-swift.sh", *flags, *["--external_plugins", nothing] * (not ours))

@@ -17,6 +17,8 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[...
         def patched(*args: Any, **kwargs: Any) -> Any:
             return ours(stock, *args, **kwargs)
 
+        if inspect.ismodule(owner) and inspect.isfunction(stock):
+            stock.__qualname__ += ".__wrapped__"  # where pickle now finds it, for whoever still holds it
         setattr(owner, name, classmethod(patched) if isinstance(found, classmethod) else patched)
         return ours
 

@@ -20,6 +20,9 @@ ROOT = Path(kt_kernel.__file__).parents[1]
 RELEASE = "04bc3ae"
 THROUGH_PRIVATE_SCRIPTS = {"launch", "__file__"}  # these start other processes on files that import private names
 OUTDATED = {
+    "test_inspect_needs_only_the_config": "it wants the shared experts to be left to PyTorch",
+    "test_an_unknown_scheme_is_refused_with_a_tensors_name[config1": "it wants AWQ to be unknown",
+    "test_an_unknown_scheme_is_refused_with_a_tensors_name[config5": "it wants NVFP4 to be unknown",
     "test_mixing_up_the_stock_functions": "it wants stock peft.get_peft_model to fail",
     "test_the_curve_follows_stock_peft_with_accumulation_clipping_and_either_checkpointing[dpo]": (
         "a router's near tie fails it on some CPUs, in the release too"

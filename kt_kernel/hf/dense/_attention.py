@@ -47,7 +47,8 @@ def take_over(module: Any, threads: Threads) -> bool:
 
 
 def _serve(module: Any) -> None:
-    _install(sys.modules[type(module).__module__])
+    _install(source := sys.modules[type(module).__module__])
+    _rotary.update_references(module, source)
     _configs[id(module.config)] = module.config
 
 

@@ -1,6 +1,7 @@
 """Rotary embedding. Every family has its own functions, so each is recognised by what it computes."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,6 +15,7 @@ from kt_kernel.ops._tensors import CORE_DTYPES
 from kt_kernel.ops.dense._threads import Threads
 from kt_kernel.ops.dense._tokens import rotate
 
+_NAMES = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave")
 _threads: ContextVar[Threads | None] = ContextVar("threads", default=None)
 
 
@@ -34,12 +36,19 @@ def running_on(threads: Threads) -> Iterator[None]:
 
 def install(source: Any) -> None:
     """`source` is a family's Python module."""
-    for name in ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave"):
+    for name in _NAMES:
         stock = getattr(source, name, None)
         if isinstance(stock, nn.Module):  # the `kernels` package makes it one
             stock.forward = functools.partial(_apply, stock.forward)
         elif stock is not None:
             around(source, name)(_apply)
+
+
+def update_references(module: nn.Module, source: Any) -> None:
+    """Older transformers keeps the functions in a dict on each module. Another process knows only their own names."""
+    for held in vars(module).values():
+        if isinstance(held, dict):
+            held.update({name: getattr(source, name) for name in _NAMES if inspect.isfunction(held.get(name))})
 
 
 def _apply(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,7 @@ from kt_kernel.launch import _enable
 def stock_again_afterwards(monkeypatch):
     monkeypatch.setattr(_enable, "_options", None)
     monkeypatch.setattr(base := transformers.PreTrainedModel, "from_pretrained", vars(base)["from_pretrained"])
+    monkeypatch.setattr(base := transformers.PreTrainedConfig, "get_config_dict", vars(base)["get_config_dict"])
 
 
 @pytest.fixture(scope="module")
