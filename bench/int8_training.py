@@ -60,7 +60,7 @@ def parse() -> argparse.Namespace:
     add("--eval-batches", type=int, default=8, help="of four sequences each")
     add("--learning-rate", type=float, default=5e-4, help="it falls to zero in a straight line")
     add("--tolerance", type=float, default=0.005)
-    parser.set_defaults(model=pretrained.GRANITE, dtype="auto", all_linear=False, rank=8, batch_size=4)
+    parser.set_defaults(model=pretrained.GRANITE, dtype="auto", attention=False, rank=8, batch_size=4)
     return parser.parse_args()
 
 

@@ -59,9 +59,12 @@ def make_batches(options: argparse.Namespace) -> tuple[torch.Tensor, torch.Tenso
 def build(engine: str, options: argparse.Namespace, products: str = "auto") -> Any:
     """`engine` is STOCK or a weight format. With adapters on the experts alone, all learning passes through them."""
     dtype = choose_dtype(options.stock_dtype if engine == STOCK else options.dtype)[0]
-    experts = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-    targets = {"target_modules": "all-linear"} if options.all_linear else experts
-    config = peft.LoraConfig(r=options.rank, lora_alpha=2 * options.rank, **targets)
+    config = peft.LoraConfig(
+        r=options.rank,
+        lora_alpha=2 * options.rank,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"] if options.attention else [],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
     if engine == STOCK:
         model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype), config)
         if options.stock_checkpointing:
@@ -129,7 +132,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--stock-checkpointing", action="store_true", help="stock keeps no W + BA for backward: less RAM, more time")
     add("--dtype", choices=("auto", "float32", "bfloat16"), default="auto", help="of our side's dense layers")
     add("--stock-dtype", choices=("float32", "bfloat16"), default="float32")
-    add("--all-linear", action="store_true", help="adapt the dense layers too")
+    add("--attention", action="store_true", help="adapt attention's projections too")
     add("--steps", type=int, default=8)
     add("--batch-size", type=int, default=2)
     add("--length", type=int, default=128, help="tokens in a sequence")

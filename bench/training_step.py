@@ -35,7 +35,11 @@ def load(side: str, folder: str, arguments: argparse.Namespace) -> Any:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=arguments.dtype)
     else:
         model = kt_kernel.from_pretrained(folder, threads=arguments.threads)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=arguments.rank, target_modules="all-linear"))
+    # To stock PEFT, "all-linear" would mean the routers too.
+    targets = (
+        [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")] if side == "stock" else "all-linear"
+    )
+    model = peft.get_peft_model(model, peft.LoraConfig(r=arguments.rank, target_modules=targets))
     draw_adapters(model, 0)
     return model.train()
 
