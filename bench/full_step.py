@@ -2,7 +2,8 @@
 
 The model has Qwen3-30B-A3B's layer sizes, in BF16. The limit is three products for each weight that a token meets, and
 for causal attention, at the floating-point peak, plus the optimizer's traffic at the speed of a read. Each side runs
-in a fresh process. With the default sizes stock needs about 13 GB, with BF16 moments and no FP32 copy of the weights.
+in a fresh process. Stock runs in its faster dtype. With the default sizes it needs about 13 GB in BF16, with BF16
+moments, and twice that on a CPU without BF16 instructions.
 """
 
 import argparse
@@ -19,12 +20,12 @@ from random_checkpoint import SIZES, write_checkpoint
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.cli._machine import count_threads_and_pools, cpu_name
+from kt_kernel.cli._machine import choose_dtype, count_threads_and_pools, cpu_name
 from kt_kernel.cli._report import print_table, say
 
 SIDES = ("lean", "in-backward", "stock")
-# Weights and moments are read and written, and gradients read, unless they never leave the cache.
-TRAFFIC = {"lean": 10, "in-backward": 8, "stock": 14}
+# Weights and moments are read and written, and gradients read, unless they never leave the cache. In weights.
+TRAFFIC = {"lean": 5, "in-backward": 4, "stock": 7}
 
 
 def count_flops(model: Any, tokens: int) -> int:
@@ -40,7 +41,7 @@ def measure(side: str, folder: str, options: argparse.Namespace) -> tuple[str, .
     ceilings = [_core.measure_ceilings(options.threads)]
     libraries = resident_bytes()
     if side == "stock":
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=choose_dtype("auto", False)[0])
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     else:
         model = kt_kernel.from_pretrained(folder, threads=options.threads).requires_grad_()
@@ -61,7 +62,7 @@ def measure(side: str, folder: str, options: argparse.Namespace) -> tuple[str, .
     ceilings.append(_core.measure_ceilings(options.threads))
     flops, speed = (max(ceiling[key] for ceiling in ceilings) for key in ("flops", "bytes"))
     seconds = statistics.median(steps[1:])
-    limit = count_flops(model, options.tokens) / flops + TRAFFIC[side] * count / speed
+    limit = count_flops(model, options.tokens) / flops + TRAFFIC[side] * model.dtype.itemsize * count / speed
     figures = seconds, limit, limit / seconds, peak / count
     return (
         side,
