@@ -105,8 +105,9 @@ def test_dpo_follows_the_same_run_without_us(framework, first, tmp_path):
     (tmp_path / "dataset_info.json").write_text(json.dumps(info))
     new = framework.train("dpo", 2, data=tmp_path, stage="dpo", learning_rate=0.002)
     assert new.losses[0] == pytest.approx(math.log(2), abs=1e-3)  # the reference is the policy at its start
+    # The loss turns on a small difference of log-probabilities, which BF16 layers move by more than the tolerance.
     ours, stock = framework.with_and_without_us(
-        "dpo", new.checkpoint, STEPS, data=tmp_path, stage="dpo", learning_rate=0.002
+        "dpo", new.checkpoint, STEPS, data=tmp_path, stage="dpo", learning_rate=0.002, bf16=False
     )
     print(ours.losses, stock.losses)
     assert ours.losses == pytest.approx(stock.losses, rel=0.02)
