@@ -31,7 +31,7 @@ const Attention& checked(const Attention& attention) {
   AttentionPass::require_heads("values", attention.values, keys, attention.values.shape[2]);
   if (attention.present) require_dense("present", attention.present, DType::kU8, {batch, keys.shape[0] / batch});
   require(attention.scale > 0 && std::isfinite(attention.scale), "attention's scale must be positive");
-  return attention;
+  return attention;  // NOLINT(bugprone-return-const-ref-from-parameter): the pass's caller holds it
 }
 
 }  // namespace

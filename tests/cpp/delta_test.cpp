@@ -22,7 +22,7 @@ constexpr Index kTaps = 4;
 // A forward and a backward. Every instance has the same inputs, each in an allocation of exactly its size.
 class DeltaStep {
  public:
-  DeltaStep(const Kernels& tier, int threads) {
+  DeltaStep(const Kernels& tier, int threads) {  // NOLINT(bugprone-random-generator-seed)
     const delta::Call call{tensors(1), delta::Gate::kSilu, 1e-6F, states()};
     const View grad_output = heads(2 * kValueWidth);
     const View grad_final_state = states();

@@ -445,7 +445,7 @@ TEST_P(Int8Products, AnOutlierDoesNotDrownItsRowAndNanAndInfinityStayInTheirs) {
     const Values clean = run(a, weights, direction);
     EXPECT_LT(relative_error(clean, weights.product(a, direction)), 0.01);
     a[2 * kDepth + 7] = NAN;
-    a[11 * kDepth + 300] = -INFINITY;
+    a[11 * kDepth + 300] = -HUGE_VAL;
     const Values got = run(a, weights, direction, 2);
     for (Index i = 0; i < kRows * kPanel; ++i)
       ASSERT_TRUE(i / kPanel == 2 || i / kPanel == 11 ? std::isnan(got[i]) : got[i] == clean[i]) << i;

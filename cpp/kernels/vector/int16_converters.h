@@ -83,7 +83,7 @@ struct FloatConverter {
     } else if (kDecodesPlanes<Decoder>) {
       centre = radius = static_cast<float>((1 << bits_of(coded.code)) - 1) / 2 * kOne;
     } else {
-      radius = (coded.records.zero_points ? 15 : 8) * kOne;
+      radius = (coded.records.zero_points ? 15.0F : 8.0F) * kOne;
     }
   }
 

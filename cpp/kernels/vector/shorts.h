@@ -8,6 +8,7 @@
 namespace kt::vector {
 namespace {
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is a template
 #ifdef __AVX512BW__
 #define KT_WIDE(name, intrinsic) bits<Words<N>>(_mm512_##intrinsic(bits<__m512i>(a), bits<__m512i>(b)))
 #else
@@ -24,6 +25,7 @@ namespace {
       return KT_WIDE(name, intrinsic);                                               \
     }                                                                                \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 struct Halves {
   Words<8> lower, upper;
