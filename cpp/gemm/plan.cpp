@@ -9,10 +9,6 @@
 namespace kt {
 namespace {
 
-// Converting a panel to integers costs about as much as they save on this many rows. Codes have to be decoded anyway.
-constexpr Index kLeastInt16Rows = 10;
-constexpr Index kLeastInt16RowsForCodes = 5;
-
 // A larger A would leave L2 between one panel and the next.
 constexpr Index kResidentBytes = Index{512} << 10;
 
@@ -25,10 +21,17 @@ bool fuses_packing(const Kernels& kernels) {
   return kernels.multiply_packing != nullptr && (cpu_is_intel() || kernels.tile.columns == kPanel);
 }
 
+// Converting to integers costs about as much as they save on this many rows. Codes have to be decoded anyway, and those
+// with offsets become integers more quickly than floats.
+Index least_int16_rows(const Format& format) {
+  if (format.has_offsets()) return 1;
+  return feeds_int16(format) ? 5 : 10;
+}
+
 bool suits_int16(const Product& product, const Term& term) {
-  const Index least = feeds_int16(term.b.format()) ? kLeastInt16RowsForCodes : kLeastInt16Rows;
-  return product.all_rows >= least && (term.a_is_padded || unpadded_depth(term) % kPanel == 0) &&
-         !term.a_is_transposed && term.a_mask.row_keys == nullptr && product.width % kPanel == 0 &&
+  return product.all_rows >= least_int16_rows(term.b.format()) &&
+         (term.a_is_padded || unpadded_depth(term) % kPanel == 0) && !term.a_is_transposed &&
+         term.a_mask.row_keys == nullptr && product.width % kPanel == 0 &&
          term.b.depth(term.direction).size() % kPanel == 0;
 }
 

@@ -135,7 +135,9 @@ constexpr Format kInt16Formats[] = {
     {Code::kFp8, ScaleType::kF32, kPanel, kPanel},           {Code::kInt8, ScaleType::kBf16, 1, kGroupColumns},
     {Code::kInt8, ScaleType::kF16, 1, kGroupColumns},        {Code::kInt4, ScaleType::kBf16, 1, kGroupColumns},
     {Code::kInt4, ScaleType::kBf16, 1, kGroupColumns, true}, {Code::kFp4, ScaleType::kE8M0, 1, kGroupColumns},
-    {Code::kInt5, ScaleType::kF16, 1, kGroupColumns},        {Code::kIq4, ScaleType::kF16, 1, kGroupColumns},
+    {Code::kInt2, ScaleType::kF16, 1, kGroupColumns},        {Code::kInt3, ScaleType::kF16, 1, kGroupColumns},
+    {Code::kInt5, ScaleType::kF16, 1, kGroupColumns},        {Code::kInt6, ScaleType::kF16, 1, kGroupColumns},
+    {Code::kIq4, ScaleType::kF16, 1, kGroupColumns},
 };
 
 CodedBlocks coded_block(Bench& bench, const Format& format, bool close_scales = false) {
@@ -148,6 +150,9 @@ CodedBlocks coded_block(Bench& bench, const Format& format, bool close_scales = 
   for (Index i = 0; close_scales && i < record * kPanel / kGroupColumns; ++i) {
     if (i % record >= kPanel * size) {
       records[i] &= std::byte{15};
+    } else if (format.has_offsets()) {
+      // Powers of two, since the integers skip the rounding of these weights.
+      records[i] = static_cast<std::byte>(i % 2 * (least + i % 3 / 2 * 4));
     } else if (i % size == size - 1) {
       records[i] = static_cast<std::byte>(least + (size == 1 ? i % 3 / 2 : 0));
     }
@@ -162,7 +167,7 @@ CodedBlocks coded_block(Bench& bench, const Format& format, bool close_scales = 
            .group_columns = format.group_columns,
            .column_step = kPanel,
            .offsets = format.has_offsets(),
-           .middle = 16}};
+           .middle = static_cast<std::uint8_t>(1 << (bits_of(format.code) - 1))}};
 }
 
 // Calls `body(weights, transposed)` for each kind of block that has to be packed.

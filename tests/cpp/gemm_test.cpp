@@ -113,7 +113,9 @@ class Products : public TierTest {
                                       << weights.matrix.in() << ", direction " << static_cast<int>(direction));
       const Values a = random.bf16(rows * weights.depth(direction));
       const Values got = run(a, weights, direction);
-      const bool skips_rounding = rows <= kFewRows && weights.matrix.format().code != Code::kBf16;
+      const Format& format = weights.matrix.format();
+      const bool skips_rounding =
+          (rows <= kFewRows && format.code != Code::kBf16) || (format.has_offsets() && tier().int16 != nullptr);
       EXPECT_LT(relative_error(got, weights.product(a, direction)), skips_rounding ? 3e-3 : tolerance());
       EXPECT_TRUE(run(a, weights, direction, 2, DType::kF32) == got);
     }
@@ -140,6 +142,13 @@ TEST_P(Products, EveryFormatWorksWithFewRowsAndMany) {
     const Weights weights(tier(), random, format, 270 + random.below(60), 270 + random.below(60));
     for (const Index rows : {1 + random.below(7), 8 + random.below(11), 19 + random.below(12)})
       check(weights, rows, describe(format));
+  }
+}
+
+TEST_P(Products, FormatsWithOffsetsWorkWithFewRowsAndMany) {
+  for (const Format& format : kFormatsWithOffsets) {
+    const Weights weights(tier(), random, format, 270 + random.below(60), 288 + 32 * random.below(2));
+    for (const Index rows : {1 + random.below(4), 5 + random.below(20)}) check(weights, rows, describe(format));
   }
 }
 
@@ -254,26 +263,61 @@ class Int16Codes : public Products {
     }
     return taken ? Values(sums.begin(), sums.end()) : Values();
   }
-};
 
-// Without the rounding to BF16, a large weight would be up to eight codes away.
-TEST_P(Int16Codes, EveryWeightIsWithinACodeOfItsBf16Value) {
-  Values identity(kSize * kSize);
-  for (Index i = 0; i < kSize; ++i) identity[i * (kSize + 1)] = 1;
-  for (const Format& format : kFormats) {
-    if (!feeds_int16(format)) continue;
-    const Weights weights(tier(), random, format, kSize, kSize);
+  // The kernel must not leave out more than `1 - share` of them.
+  static void expect_weights_within(double codes, double share, const Weights& weights) {
+    SCOPED_TRACE(describe(weights.matrix.format()));
     const double code = std::max(std::ranges::max(weights.values), -std::ranges::min(weights.values)) / 4095;
+    Values identity(kSize * kSize);
+    for (Index i = 0; i < kSize; ++i) identity[i * (kSize + 1)] = 1;
     for (const Direction direction : kDirections) {
       const Values got = multiply(identity, weights, direction);
       const Values wanted = weights.product(identity, direction);
       Index compared = 0;
       for (Index i = 0; i < std::ssize(got); ++i) {
         if (std::isnan(got[i])) continue;
-        ASSERT_NEAR(got[i], wanted[i / kPanel * kSize + i % kPanel], 1.2 * code) << describe(format) << ", " << i;
+        ASSERT_NEAR(got[i], wanted[i / kPanel * kSize + i % kPanel], codes * code) << i;
         ++compared;
       }
-      EXPECT_GT(compared, kSize * kPanel * 3 / 4) << describe(format);
+      EXPECT_GT(compared, kSize * kPanel * share);
+    }
+  }
+};
+
+// Without the rounding to BF16, a large weight would be up to eight codes away.
+TEST_P(Int16Codes, EveryWeightIsWithinACodeOfItsBf16Value) {
+  for (const Format& format : kFormats) {
+    if (feeds_int16(format)) expect_weights_within(1.2, 0.75, {tier(), random, format, kSize, kSize});
+  }
+}
+
+// The scale, the product and the offset are each rounded once.
+TEST_P(Int16Codes, EveryWeightWithAnOffsetIsNearItsUnroundedValue) {
+  for (const Format& format : kFormatsWithOffsets) {
+    RandomMatrix drawn(random, format, kSize, kSize, 1);
+    drawn.weights = drawn.unrounded;
+    expect_weights_within(1.5, 0.6, {tier(), drawn, format, kSize, kSize});
+  }
+}
+
+TEST_P(Int16Codes, TheLargestSumsOfWeightsWithOffsetsDoNotOverflow) {
+  for (const Format& format : kFormatsWithOffsets) {
+    for (const int byte : {0x00, 0xff}) {
+      if (format.code == Code::kNvFp4 && byte == 0) continue;  // the weight zero
+      RandomMatrix drawn(random, format, kSize, kSize, 1);
+      std::ranges::fill(drawn.codes, byte);
+      std::ranges::fill(drawn.scales, 0x3f);
+      std::ranges::fill(drawn.factors, 0x3b);
+      const Weights weights(tier(), drawn, format, kSize, kSize);
+      Bf16 decoded[kBlockElements];
+      Prefetcher nothing;
+      kPortableKernels.pack_blocks(weights.matrix.blocks(Direction::kForward, 0, {0, kPanel}), false, decoded, nothing);
+      const double sum = kSize * to_float(decoded[0]);
+      for (const Direction direction : kDirections) {
+        const Values got = multiply(Values(kSize, 1), weights, direction);
+        ASSERT_FALSE(got.empty()) << describe(format);
+        EXPECT_NEAR(got[0], sum, std::abs(sum) / 200) << describe(format);
+      }
     }
   }
 }

@@ -128,7 +128,7 @@ template <int N, class Decoder, bool Transposed, class Sink>
   using T = typename Sink::Element;
   GroupWalk<N, true> walk(coded.records, Decoder::kUnit);
   for (Index block = 0; block < coded.blocks.count; ++block, sink.next()) {
-    const auto* words = reinterpret_cast<const std::uint32_t*>(coded.blocks.first + block * coded.blocks.stride);
+    const auto* words = coded.words(block);
     Pacer<(Transposed ? kPanel / 4 : kLinesOf<Decoder>)*kPanel / kWordsInLine> pacer(prefetcher);
     T* to = sink.block();
     walk.for_each_stretch([&](Index depth) KT_LAMBDA {

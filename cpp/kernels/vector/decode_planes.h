@@ -40,7 +40,7 @@ template <int N, class Decoder, bool Transposed, class Sink>
   GroupWalk<N, true> walk(coded.records, Decoder::kUnit);
   const float* const scales = walk.group().scales;
   for (Index block = 0; block < coded.blocks.count; ++block, sink.next()) {
-    const auto* words = reinterpret_cast<const std::uint32_t*>(coded.blocks.first + block * coded.blocks.stride);
+    const auto* words = coded.words(block);
     const Line* line = lines_of(coded.code);
     Pacer<kPanel> pacer(prefetcher);
     T* to = sink.block();

@@ -14,7 +14,7 @@ template <int N, class Decoder, class Sink>
   const float usual_zero_point = coded.code == Code::kInt4 ? 8 : 0;
   for (Index block = 0; block < coded.blocks.count; ++block, sink.next()) {
     const Records records = coded.records.from(block);
-    const auto* words = reinterpret_cast<const std::uint32_t*>(coded.blocks.first + block * coded.blocks.stride);
+    const auto* words = coded.words(block);
     const std::uint16_t* groups = records.column_groups + records.first_column;
     const auto scaled = [&](Floats<N> values, Index row, Index group) KT_LAMBDA {
       const std::byte* record = records.first + group * records.bytes;

@@ -1,15 +1,13 @@
-// Quantised weights straight to 16-bit codes, without a BF16 panel in between. They are the same weights, rounded to
-// BF16 on the way. But a column's scale comes from what its groups can hold, not from its largest weight, so a step
-// whose scales say too little about its columns is declined.
+// Quantised weights straight to 16-bit codes, without a BF16 panel in between. A column's scale comes from what its
+// groups can hold, not from its largest weight, so a step whose scales say too little about its columns is declined.
 #pragma once
 
 #include "kernels/vector/int16_converters.h"
+#include "kernels/vector/int16_planes.h"
 
 namespace kt::vector {
 namespace {
 
-// A group has a multiple of this many inputs.
-constexpr Index kPartInputs = kInt16GroupMultiple;
 constexpr Index kPartsInBlock = kPanel / kPartInputs;
 constexpr Index kPartsInStep = kInt16Depth / kPartInputs;
 
@@ -37,10 +35,6 @@ class StepGroups {
   GroupWalk<N, false, kPartsInStep> walk_;
   const Group* groups_[kPartsInStep];
 };
-
-KT_INLINE const std::uint32_t* words_of(const CodedBlocks& coded, Index block) {
-  return reinterpret_cast<const std::uint32_t*>(coded.blocks.first + block * coded.blocks.stride);
-}
 
 template <int N>
 KT_INLINE Floats<N> greater(Floats<N> a, Floats<N> b) {
@@ -84,9 +78,10 @@ class ScaledCodes {
     return true;
   }
 
-  // A group's inputs share the bound of its largest row, which must not stand far above the rest.
+  // A group's inputs share the bound of its largest row, which must not stand far above the rest. A short group's
+  // bound is nearer to its weights, and may stand higher.
   KT_INLINE bool bound_inputs(float* bounds) const {
-    constexpr float kMostOverMean = 3;
+    const float most_over_mean = coded_.records.group_columns <= 32 ? 5 : 3;
     const Converter converter(coded_);
     float most = 0;
     for (Index input = 0; input < kPanel; input += N) {
@@ -103,7 +98,7 @@ class ScaledCodes {
         }
         most = greatest_lane<N>(greater<N>(greatest[0], greatest[1]));
         const auto rows = static_cast<float>(coded_.blocks.count * kPanel);
-        if (most * rows > kMostOverMean * sum_lanes<N>(sums[0] + sums[1])) return false;
+        if (most * rows > most_over_mean * sum_lanes<N>(sums[0] + sums[1])) return false;
       }
       store(bounds + input, splat<Floats<N>>(most * kBoundSlack));
     }
@@ -112,6 +107,7 @@ class ScaledCodes {
 
   KT_INLINE void convert_rows(Index first_row, const Floats<N>* inverse, Int16Panel<Tier>& to,
                               Prefetcher& prefetcher) const {
+    const Converter converter(coded_);
     const Index depth = coded_.blocks.count * kPanel;
     Pacer<kPanel / 4> pacer(prefetcher);
     Index parts = 0;
@@ -120,7 +116,7 @@ class ScaledCodes {
       const Floats<N> factor = inverse[v];
       const Group* group = &groups_.at(0, 0);
       Scales scales;
-      Converter::prepare(*group, row, factor, scales);
+      converter.prepare(*group, row, factor, scales);
       typename Converter::Values weights = {};
       Words<N> start{};
       _Pragma("GCC unroll 1") for (std::size_t at = 0; at < static_cast<std::size_t>(depth); at += kPartInputs) {
@@ -128,17 +124,16 @@ class ScaledCodes {
         const auto input = static_cast<Index>(at % kPanel);
         if (const Group* next = &groups_.at(block, input); next != group) {
           group = next;
-          Converter::prepare(*group, row, factor, scales);
+          converter.prepare(*group, row, factor, scales);
         }
         if (parts > 0 && parts % (kPartsInBlock * V) == 0) pacer = Pacer<kPanel / 4>(prefetcher);
         ++parts;
         for (int i = 0; i < 4 / V; ++i) pacer.fetch();
-        const std::uint32_t* const from = words_of(coded_, block) + Converter::words_before(input);
-        const Line* const lines = lines_of(coded_.code) + input / kLineInputs;
+        const std::uint32_t* const from = coded_.words(block) + Converter::words_before(input);
         KT_UNROLL
         for (int step = 0; step < kPartInputs; step += 4) {
           typename Converter::Values values;
-          Converter::load_quad({from, lines, group, row, step}, scales, values);
+          converter.load_quad({from, input / kPartInputs, group, row, step}, scales, values);
           if (at + step > 0) finish(weights, scales, to.codes + (at + step - 4) / 2, v, start);
           Converter::weigh(values, scales, weights);
         }
@@ -157,6 +152,7 @@ class ScaledCodes {
   KT_INLINE void convert_inputs(Index first_input, const Floats<N>* inverse, Int16Panel<Tier>& to,
                                 Prefetcher& prefetcher) const {
     constexpr int kInPart = kPartInputs / N;
+    const Converter converter(coded_);
     Scales prepared[kPanel / N];
     const Group* group = nullptr;
     for (Index block = 0; block < coded_.blocks.count; ++block) {
@@ -166,10 +162,9 @@ class ScaledCodes {
         if (group != &groups_.at(block, input)) {
           group = &groups_.at(block, input);
           const Floats<N> factor = inverse[first];
-          for (int v = 0; v < kPanel / N; ++v) Converter::prepare(*group, Index{v} * N, factor, prepared[v]);
+          for (int v = 0; v < kPanel / N; ++v) converter.prepare(*group, Index{v} * N, factor, prepared[v]);
         }
-        const std::uint32_t* const from = words_of(coded_, block) + Converter::words_before(input);
-        const Line* const lines = lines_of(coded_.code) + input / kLineInputs;
+        const std::uint32_t* const from = coded_.words(block) + Converter::words_before(input);
         auto* codes = to.codes + block * kPanel / 2;
         Words<N> starts[kInPart];
         for (int v = 0; v < kInPart; ++v) starts[v] = to.starts[first + v];
@@ -182,7 +177,8 @@ class ScaledCodes {
             KT_UNROLL
             for (int v = 0; v < kInPart; ++v) {
               typename Converter::Values values;
-              Converter::load_quad({from, lines, group, Index{vector} * N + row, Index{v} * N}, scales, values);
+              converter.load_quad({from, input / kPartInputs, group, Index{vector} * N + row, Index{v} * N}, scales,
+                                  values);
               const int last = (v + kInPart - 1) % kInPart;
               if (vector + row + v > 0) finish(weights, scales, v > 0 ? codes : codes - 2, first + last, starts[last]);
               Converter::weigh(values, scales, weights);
@@ -225,7 +221,7 @@ class Fp8Codes {
       Bytes<N> most{};
       KT_UNROLL
       for (Index step = 0; step < kPanel; step += 4) {
-        const Bytes<N> magnitudes = quad_at(words_of(coded_, block), column, step) & 0x7f;
+        const Bytes<N> magnitudes = quad_at(coded_.words(block), column, step) & 0x7f;
         most = most > magnitudes ? most : magnitudes;
       }
       const auto reaches = bits<Bytes<N>>(most >= kLeastGreatest);
@@ -244,7 +240,7 @@ class Fp8Codes {
       const auto times = [&](float factor)
                              KT_LAMBDA { return to_words<8>(weights * (factor * inverse[0][0])) & 0xffff; };
       const auto mantissas = ShortTable<N>::of(times(4), times(8));
-      const std::uint32_t* const words = words_of(coded_, block);
+      const std::uint32_t* const words = coded_.words(block);
       Pacer<kPanel / 4> pacer(prefetcher);
       Words<N> starts[V];
       for (int v = 0; v < V; ++v) starts[v] = to.starts[v];
@@ -296,6 +292,9 @@ template <class Tier, bool Transposed, class Decoder, bool ShortScale = false>
 constexpr auto kMultiplyThroughFloats =
     kMultiplyWith<Tier, Transposed, FloatConverter<Tier::kLanes, Decoder, Transposed, ShortScale>>;
 
+template <class Tier, bool Transposed, int Bits>
+constexpr auto kMultiplyPlanes = kMultiplyWith<Tier, Transposed, PlaneConverter<Tier::kLanes, Bits, Transposed>>;
+
 template <class Tier, bool Transposed>
 KT_INLINE auto kernel_for(const CodedBlocks& coded) {
   constexpr int N = Tier::kLanes;
@@ -304,8 +303,11 @@ KT_INLINE auto kernel_for(const CodedBlocks& coded) {
   if (coded.code == Code::kFp8) return &multiply_converted<Tier, Fp8Codes<Tier, Transposed>>;
   if (coded.code == Code::kFp4) return kMultiplyWith<Tier, Transposed, NibbleConverter<N, true, Transposed>>;
   if (records.offsets) {
-    return bits_of(coded.code) == 4 ? kMultiplyThroughFloats<Tier, Transposed, PlaneDecoder<N, false>>
-                                    : kMultiplyThroughFloats<Tier, Transposed, PlaneDecoder<N, true>>;
+    constexpr decltype(kMultiplyPlanes<Tier, Transposed, 2>) kOfBits[] = {
+        kMultiplyPlanes<Tier, Transposed, 2>, kMultiplyPlanes<Tier, Transposed, 3>,
+        kMultiplyPlanes<Tier, Transposed, 4>, kMultiplyPlanes<Tier, Transposed, 5>,
+        kMultiplyPlanes<Tier, Transposed, 6>};
+    return kOfBits[bits_of(coded.code) - 2];
   }
   if (coded.code == Code::kInt8) {
     return is_short ? kMultiplyThroughFloats<Tier, Transposed, Int8Decoder<N>, true>

@@ -1,5 +1,5 @@
 // From quantised weights to 16-bit codes, a quad at a time: four steps of the depth, for a vector of columns. The
-// weights are rounded to BF16 on the way, as in a panel. A converter has:
+// converters here round the weights to BF16 on the way, as in a panel. A converter has:
 //
 //   Scales         what a quad needs of its group
 //   words_before   the place of an input in a block
@@ -17,10 +17,13 @@
 namespace kt::vector {
 namespace {
 
+// A group has a multiple of this many inputs.
+constexpr Index kPartInputs = kInt16GroupMultiple;
+
 // Where a quad lies. Upright, `row` is the first of N rows and `input` of four inputs; transposed, the other way round.
 struct QuadPlace {
-  const std::uint32_t* words;  // these two are of the input from which `input` counts
-  const Line* lines;
+  const std::uint32_t* words;  // of the part's first input, from which `input` counts
+  Index part;                  // in its block
   const Group* group;
   Index row;
   Index input;
@@ -45,6 +48,18 @@ KT_INLINE Words<N> in_both_halves(Words<N> words) {
   return bits<Words<N>>(lookup<N>(bits<Bytes<N>>(words), repeat<N>(Words<4>{0, 4, 8, 12} * 0x01010101 + 0x01000100)));
 }
 
+// A 16-bit integer for each of N rows, as a quad takes them.
+template <int N, bool Transposed>
+KT_INLINE Words<N> to_shorts(Words<N> words) {
+  return Transposed ? pack_words<N>(words, words) : in_both_halves<N>(words);
+}
+
+// Of those, if transposed, a pair from the four rows that begin with `row`.
+template <int N>
+KT_INLINE Words<N> pair_of_rows(const Words<N>& shorts, int row, int pair) {
+  return splat<Words<N>>(read<std::uint32_t>(reinterpret_cast<const std::uint32_t*>(&shorts) + row + pair));
+}
+
 template <int N>
 KT_INLINE Floats<N> power_of_two_in(Floats<N> values) {
   return bits<Floats<N>>(bits<Words<N>>(values) & 0xff800000);
@@ -56,61 +71,46 @@ struct Doubled {
   static constexpr int of(int lane) { return (lane & ~3) + (Upper ? 2 : 0) + lane % 4 / 2; }
 };
 
-// Any code, through floats. A power of two brings the weights to 15 bits, which keeps their rounding; the rest of
+// INT8 and INT4, through floats. A power of two brings the weights to 15 bits, which keeps their rounding; the rest of
 // `inverse` is an integer product. `ShortScale` says that the scales have BF16's precision.
 template <int N, class Decoder, bool Transposed, bool ShortScale>
 struct FloatConverter {
   static constexpr float kUnit = Decoder::kUnit;
   static constexpr bool kRoundsProduct = ShortScale && kRoundsByMultiplying<N>;
 
-  // For each half of a vector, or if transposed for each vector. The second is an offset, or with kRoundsProduct the
-  // two are the rounding's factors.
+  // For each half of a vector, or if transposed for each vector. With kRoundsProduct the two are the rounding's
+  // factors.
   struct Scales {
     Floats<N> first[2];
     Floats<N> second[2];
     Words<N> fraction;
   };
 
-  float centre = 0;  // of the decoder's values
-  float radius;
+  float radius;  // of the decoder's values
 
-  KT_INLINE explicit FloatConverter(const CodedBlocks& coded) {
-    constexpr float kOne = 1 / kUnit;
-    if (coded.code == Code::kInt8 || coded.code == Code::kIq4) {
-      radius = 128 * kOne;
-    } else if (coded.code == Code::kNvFp4) {
-      radius = kDoubledFp4[7] * kOne;
-    } else if (kDecodesPlanes<Decoder>) {
-      centre = radius = static_cast<float>((1 << bits_of(coded.code)) - 1) / 2 * kOne;
-    } else {
-      radius = (coded.records.zero_points ? 15.0F : 8.0F) * kOne;
-    }
-  }
+  KT_INLINE explicit FloatConverter(const CodedBlocks& coded)
+      : radius((coded.code == Code::kInt8   ? 128.0F
+                : coded.records.zero_points ? 15.0F
+                                            : 8.0F) /
+               kUnit) {}
 
-  KT_INLINE static Index words_before(Index input) {
-    return kDecodesPlanes<Decoder> ? 0 : input / (2 * Decoder::kPairs) * kPanel;
-  }
+  KT_INLINE static Index words_before(Index input) { return input / (2 * Decoder::kPairs) * kPanel; }
 
   KT_INLINE Floats<N> bound(const Group& group, Index row) const {
-    const Floats<N> scale = load<N>(group.scales + row);
-    const Floats<N> reach = magnitude_of<N>(scale) * radius;
-    if constexpr (!kDecodesPlanes<Decoder>) return reach;
-    return reach + magnitude_of<N>(scale * centre - load<N>(group.offsets + row));
+    return magnitude_of<N>(load<N>(group.scales + row)) * radius;
   }
 
   KT_INLINE static void prepare(const Group& group, Index row, Floats<N> inverse, Scales& to) {
     const Floats<N> power = power_of_two_in<N>(8 * inverse);
     const Floats<N> scale = load<N>(group.scales + row) * power;
     const Floats<N> first = kRoundsProduct ? scale * kRounding[0] : scale;
-    Floats<N> second = scale * kRounding[1];
-    if constexpr (kDecodesPlanes<Decoder>) second = load<N>(group.offsets + row) * power;
     to.fraction = in_both_halves<N>(((bits<Words<N>>(inverse) & 0x7fffff) + 0x800400) >> 11);
     const auto spread = [](Floats<N> values, Floats<N>(&both)[2]) KT_LAMBDA {
       both[0] = Transposed ? values : shuffle<Doubled<false>>(values, values);
       if constexpr (!Transposed) both[1] = shuffle<Doubled<true>>(values, values);
     };
     spread(first, to.first);
-    spread(second, to.second);
+    spread(scale * kRounding[1], to.second);
   }
 
   KT_INLINE static Scales of_quad(const Scales* all, int vector, int row) {
@@ -153,27 +153,20 @@ struct FloatConverter {
     if constexpr (kRoundsProduct) {
       return rounded_product<N>(values, Scale<N>{first, {first, second}});
     } else {
-      return rounded<N>(kDecodesPlanes<Decoder> ? values * first - second : values * first);
+      return rounded<N>(values * first);
     }
   }
 
   KT_INLINE static Bytes<N> bytes_at(const QuadPlace& at) {
     const std::uint32_t* const words = at.words + at.row + words_before(at.input);
     const std::uint32_t* const zero_points = at.group->zero_points + at.row;
-    const Index half = at.input / 4 % 2;
-    if constexpr (kDecodesPlanes<Decoder>) {
-      const Line* const line = at.lines + at.input / kLineInputs;
-      if constexpr (Transposed) return Decoder::transposed(words, line).quads;
-      return bits<Bytes<N>>(Decoder::upright(words, *line, half).words);
+    if constexpr (Transposed) {
+      return Decoder::transposed(read_quads<N, Decoder::kPairs == 4>(words), repeat_quad<N>(zero_points)).quads;
+    } else if constexpr (Decoder::kPairs == 2) {
+      return read<Bytes<N>>(words);
     } else {
-      if constexpr (Transposed) {
-        return Decoder::transposed(read_quads<N, Decoder::kPairs == 4>(words), repeat_quad<N>(zero_points)).quads;
-      } else if constexpr (Decoder::kPairs == 2) {
-        return read<Bytes<N>>(words);
-      } else {
-        const auto both = Decoder::of(read<Words<N>>(words), zero_points);
-        return bits<Bytes<N>>((half == 0 ? both.lower : both.upper).words);
-      }
+      const auto both = Decoder::of(read<Words<N>>(words), zero_points);
+      return bits<Bytes<N>>((at.input / 4 % 2 == 0 ? both.lower : both.upper).words);
     }
   }
 };
@@ -203,10 +196,8 @@ struct NibbleConverter {
     const Floats<N> scale = load<N>(group.scales + row);
     const Words<N> mantissa = (bits<Words<N>>(scale) >> 16 & 0x7f) | 0x180;
     const Words<N> power = to_words<N>(power_of_two_in<N>(scale) * (16 * inverse));
-    const auto spread = [](Words<N> words)
-                            KT_LAMBDA { return Transposed ? pack_words<N>(words, words) : in_both_halves<N>(words); };
-    to.mantissas[0] = spread(mantissa);
-    to.powers[0] = spread(power);
+    to.mantissas[0] = to_shorts<N, Transposed>(mantissa);
+    to.powers[0] = to_shorts<N, Transposed>(power);
     if constexpr (!Fp4) {
       // Sixteen times the mantissa, as the codes are sixteen times theirs.
       const auto whole = bits<Floats<N>>((bits<Words<N>>(scale) & 0x7f0000) | (127 + 11) << 23);
@@ -221,14 +212,10 @@ struct NibbleConverter {
   }
 
   KT_INLINE static Scales of_quad(const Scales* all, int vector, int row) {
-    const auto place = [row](const auto& words)
-                           KT_LAMBDA { return reinterpret_cast<const std::uint32_t*>(&words) + row; };
-    const auto two = [&](const Words<N>& words, int pair)
-                         KT_LAMBDA { return splat<Words<N>>(read<std::uint32_t>(place(words) + pair)); };
     const Scales& of = all[vector];
-    return {{two(of.mantissas[0], 0), two(of.mantissas[0], 1)},
-            {two(of.powers[0], 0), two(of.powers[0], 1)},
-            bits<Bytes<N>>(repeat_quad<N>(place(of.corrections)))};
+    return {{pair_of_rows<N>(of.mantissas[0], row, 0), pair_of_rows<N>(of.mantissas[0], row, 1)},
+            {pair_of_rows<N>(of.powers[0], row, 0), pair_of_rows<N>(of.powers[0], row, 1)},
+            bits<Bytes<N>>(repeat_quad<N>(reinterpret_cast<const std::uint32_t*>(&of.corrections) + row))};
   }
 
   using Values = Words<N>[2];

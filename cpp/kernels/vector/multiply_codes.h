@@ -85,7 +85,7 @@ void multiply_blocks(const CodedBlocks& coded, const CodedProduct& arguments, Pr
   GroupWalk<N, false> walk(coded.records, Decoder::kUnit);
   const auto* a = static_cast<const float*>(product.a.data);
   for (Index block = 0; block < coded.blocks.count; ++block) {
-    const auto* words = reinterpret_cast<const std::uint32_t*>(coded.blocks.first + block * coded.blocks.stride);
+    const auto* words = coded.words(block);
     const Line* line = lines_of(coded.code);
     Pacer<kLinesOf<Decoder> * kPanel / N> pacer(prefetcher);
     walk.for_each_stretch([&](Index depth) KT_LAMBDA {

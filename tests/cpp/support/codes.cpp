@@ -21,7 +21,9 @@ double minifloat(Index code, int exponent_bits, int mantissa_bits) {
 
 double value_of(Code code, Index bits, Index zero_point) {
   if (code == Code::kFp8) return minifloat(bits, 4, 3);
-  if (code == Code::kFp4) return minifloat(bits, 2, 1);
+  if (code == Code::kFp4 || code == Code::kNvFp4) return minifloat(bits, 2, 1);
+  constexpr double kIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+  if (code == Code::kIq4) return kIq4[bits];
   return static_cast<double>(code == Code::kInt8 ? static_cast<std::int8_t>(bits) : bits - zero_point);
 }
 
@@ -37,6 +39,29 @@ float draw_scale(Random& random, Scale type, double size, std::uint8_t* to) {
   return put(static_cast<std::uint16_t>(half)), static_cast<float>(minifloat(half, 5, 10));
 }
 
+// Writes the small numbers that factors multiply, and returns them: a scale, and an offset. Some are zero.
+std::pair<float, float> draw_small_scale(Random& random, Scale type, std::uint8_t* to) {
+  if (type == Scale::kI8) return {static_cast<std::int8_t>(*to = random.below(256)), 0};
+  if (type == Scale::kE4M3) return {minifloat(*to = 0x60 + random.below(31), 4, 3), 0};
+  const Index limit = type == Scale::kU8Pair ? 64 : 16;
+  const Index scale = random.below(limit);
+  const Index offset = random.below(limit);
+  if (type == Scale::kU8Pair) to[1] = offset;
+  to[0] = type == Scale::kU8Pair ? scale : scale | offset << 4;
+  return {scale, offset};
+}
+
+void put_code(Code code, Index bits, Index column, std::uint8_t* row) {
+  const Index size = bits_of(code);
+  if (size % 4 == 0) return void(row[column * size / 8] |= bits << column * size % 8);
+  row += column / kPanel * kPanel * size / 8;
+  const Index low = low_bits_of(code);
+  for (const auto& [below, width] : {std::pair<Index, Index>{0, low}, {low, size - low}}) {
+    const Index place = column % kPanel / 4 * width;
+    if (width > 0) row[below * kPanel / 8 + place / 8 * 4 + column % 4] |= (bits >> below) % (1 << width) << place % 8;
+  }
+}
+
 }  // namespace
 
 const std::vector<Format> kFormats{
@@ -44,6 +69,12 @@ const std::vector<Format> kFormats{
     {Code::kFp8, Scale::kF32, 64, 24},      {Code::kInt8, Scale::kBf16, 1, 0}, {Code::kInt8, Scale::kF32, 64, 48},
     {Code::kInt4, Scale::kBf16, 1, 32},     {Code::kInt4, Scale::kF16, 1, 8},  {Code::kInt4, Scale::kBf16, 1, 96, true},
     {Code::kInt4, Scale::kF32, 1, 0, true}, {Code::kFp4, Scale::kE8M0, 1, 32},
+};
+
+const std::vector<Format> kFormatsWithOffsets{
+    {Code::kInt2, Scale::kU4Pair, 1, 16}, {Code::kInt3, Scale::kI8, 1, 16},  {Code::kInt4, Scale::kU8Pair, 1, 32},
+    {Code::kInt5, Scale::kU8Pair, 1, 32}, {Code::kInt5, Scale::kF16, 1, 32}, {Code::kInt6, Scale::kI8, 1, 16},
+    {Code::kIq4, Scale::kF16, 1, 32},     {Code::kIq4, Scale::kI8, 1, 32},   {Code::kNvFp4, Scale::kE4M3, 1, 16},
 };
 
 std::string describe(const Format& format) {
@@ -56,7 +87,7 @@ RandomMatrix::RandomMatrix(Random& random, const Format& format, Index out, Inde
   const Index group_columns = format.group_columns > 0 ? format.group_columns : in;
   const Index groups = ceil_div(in, group_columns);
   const Index row_groups = ceil_div(out, format.group_rows);
-  const Index row_bytes = ceil_div(in * bits, 8);
+  const Index row_bytes = code_bytes(format.code, in);
   const Index scale_bytes = size_of(format.scale_type);
   const auto bytes = [](std::vector<std::uint8_t>& memory, Index rows, Index columns) {
     memory.resize(rows * columns);
@@ -66,20 +97,37 @@ RandomMatrix::RandomMatrix(Random& random, const Format& format, Index out, Inde
             format.zero_points ? bytes(zero_points, out, groups) : View()};
   for (auto& zero_point : zero_points) zero_point = random.below(16);
   const double typical = format.code == Code::kFp8 ? 200 : (bits == 8 ? 127 : 8);
-  std::vector<float> scale_values;
-  scale_values.reserve(row_groups * groups);
+  const Scale type = format.scale_type;
+  const Scale factor_type = type == Scale::kE4M3 ? Scale::kF32 : Scale::kF16;
+  const Index span = type == Scale::kE4M3 ? in : kFactorColumns;
+  if (factor_size(type) > 0) matrix.factors = bytes(factors, out, ceil_div(in, span) * factor_size(type));
+  std::uint8_t* next_factor = factors.data();
+  const auto draw_factor = [&](double about) {
+    return draw_scale(random, factor_type, about, std::exchange(next_factor, next_factor + size_of(factor_type)));
+  };
+  std::vector<std::pair<float, float>> scales_and_offsets(row_groups * groups);
+  std::pair<float, float> factor;
   for (Index i = 0; i < row_groups * groups; ++i) {
-    scale_values.push_back(draw_scale(random, format.scale_type, size / typical, &scales[i * scale_bytes]));
+    if (factors.empty()) {
+      scales_and_offsets[i].first = draw_scale(random, type, size / typical, &scales[i * scale_bytes]);
+      continue;
+    }
+    if (i % groups * group_columns % span == 0)
+      factor = {draw_factor(size / 1024), is_pair(type) ? draw_factor(size / 256) : 0};
+    const auto [scale, offset] = draw_small_scale(random, type, &scales[i * scale_bytes]);
+    scales_and_offsets[i] = {scale * factor.first, offset * factor.second};
   }
+  const Index middle = is_pair(type) ? 0 : 1 << (bits - 1);
   for (Index row = 0; row < out; ++row) {
     for (Index column = 0; column < in; ++column) {
       Index code = random.below(1 << bits);
       if (format.code == Code::kFp8 && code % 128 == 127) code -= 127;
-      codes[row * row_bytes + column * bits / 8] |= code << column * bits % 8;
+      put_code(format.code, code, column, &codes[row * row_bytes]);
       const Index group = column / group_columns;
-      const double value = value_of(format.code, code, format.zero_points ? zero_points[row * groups + group] : 8);
-      const float scale = scale_values[row / format.group_rows * groups + group];
-      weights.push_back(to_float(to_bf16(static_cast<float>(value) * scale)));
+      const double value = value_of(format.code, code, format.zero_points ? zero_points[row * groups + group] : middle);
+      const auto [scale, offset] = scales_and_offsets[row / format.group_rows * groups + group];
+      unrounded.push_back(static_cast<float>(value * scale - offset));
+      weights.push_back(to_float(to_bf16(static_cast<float>(unrounded.back()))));
     }
   }
 }

@@ -9,6 +9,7 @@
 namespace kt::test {
 
 extern const std::vector<Format> kFormats;
+extern const std::vector<Format> kFormatsWithOffsets;
 
 std::string describe(const Format& format);
 
@@ -16,9 +17,10 @@ std::string describe(const Format& format);
 struct RandomMatrix {
   RandomMatrix(Random& random, const Format& format, Index out, Index in, double size);
 
-  std::vector<std::uint8_t> codes, scales, zero_points;
+  std::vector<std::uint8_t> codes, scales, zero_points, factors;
   CodedMatrix matrix;
   Values weights;
+  Values unrounded;
 };
 
 }  // namespace kt::test
