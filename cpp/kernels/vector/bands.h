@@ -182,8 +182,10 @@ class DecodingPacker<N, Decoder, Transposed> {
     const Blocks& blocks = weights_.blocks;
     const auto* words = reinterpret_cast<const std::uint32_t*>(blocks.first + band / kBands * blocks.stride);
     const Line* line = lines_of(weights_.code) + band % kBands * (kBandColumns / kLineInputs);
-    if (const Source& source = sources_[band]; source.record != nullptr)
-      load_group_with_offsets<N>(weights_.records, source.record, source.factors, Decoder::kUnit, group_);
+    if (const Source& source = sources_[band]; source.record != nullptr) {
+      factors_.select(weights_.records.type, source.factors);
+      load_group_with_offsets<N>(weights_.records, source.record, factors_, Decoder::kUnit, group_);
+    }
     const float* scales = group_.scales;
     Bf16* to = first_tile_of<Transposed>(panel_, band);
     body([&]() KT_LAMBDA {
@@ -219,6 +221,7 @@ class DecodingPacker<N, Decoder, Transposed> {
   };
 
   mutable Group group_;
+  mutable Factors<N> factors_;
   Source sources_[kMaxBands];
   CodedBlocks weights_;
   Bf16* panel_ = nullptr;

@@ -1,6 +1,7 @@
 // The walk over blocks of codes: which scales and zero points apply, and what to prefetch.
 #pragma once
 
+#include "base/pages.h"
 #include "kernels/vector/codes.h"
 
 namespace kt::vector {
@@ -96,11 +97,33 @@ struct RecordPlace {
   KT_INLINE const std::byte* address(const Records& records) const { return row + group * records.bytes; }
 };
 
+// Those of one span, as floats. Widening FP16 takes longer than the rest of a record, and up to 16 records share them.
 template <int N>
-KT_INLINE void load_group_with_offsets(const Records& records, const std::byte* record, const std::byte* factors,
+class Factors {
+ public:
+  KT_INLINE void select(ScaleType type, const std::byte* stored) {
+    if (stored == stored_ || factor_size(type) == 0) return;
+    stored_ = stored;
+    if (type == ScaleType::kE4M3) {
+      // FP4's values are doubled.
+      for (Index i = 0; i < kPanel; i += N) store(values_ + i, read<Floats<N>>(stored + 4 * i) * 0.5F);
+      return;
+    }
+    for (Index i = 0; i < (is_pair(type) ? 2 : 1) * kPanel; i += N)
+      store(values_ + i, load_scales<N>(ScaleType::kF16, stored + 2 * i));
+  }
+
+  KT_INLINE Floats<N> of_scales(Index row) const { return load<N>(values_ + row); }
+  KT_INLINE Floats<N> of_offsets(Index row) const { return load<N>(values_ + kPanel + row); }
+
+ private:
+  alignas(kCacheLine) float values_[2 * kPanel];
+  const std::byte* stored_ = nullptr;
+};
+
+template <int N>
+KT_INLINE void load_group_with_offsets(const Records& records, const std::byte* record, const Factors<N>& factors,
                                        float unit, Group& group) {
-  const auto half = [](const std::byte* from, Index row)
-                        KT_LAMBDA { return load_scales<N>(ScaleType::kF16, from + 2 * row); };
   const auto each = [&](const auto& scales_and_offsets) KT_LAMBDA {
     for (Index row = 0; row < kPanel; row += N) {
       const Pair<N> both = scales_and_offsets(row);
@@ -111,7 +134,7 @@ KT_INLINE void load_group_with_offsets(const Records& records, const std::byte* 
   const auto centred = [middle = static_cast<float>(records.middle)](Floats<N> scales)
                            KT_LAMBDA { return Pair<N>{scales, scales * middle}; };
   const auto paired = [&](Words<N> scales, Words<N> offsets, Index row) KT_LAMBDA {
-    return Pair<N>{to_floats<N>(scales) * half(factors, row), to_floats<N>(offsets) * half(factors, kPanel + row)};
+    return Pair<N>{to_floats<N>(scales) * factors.of_scales(row), to_floats<N>(offsets) * factors.of_offsets(row)};
   };
   if (records.type == ScaleType::kU8Pair) {
     each([&](Index row) KT_LAMBDA {
@@ -120,7 +143,7 @@ KT_INLINE void load_group_with_offsets(const Records& records, const std::byte* 
     });
   } else if (records.type == ScaleType::kI8) {
     each([&](Index row) KT_LAMBDA {
-      return centred(to_floats<N>((load_bytes<N>(record + row) ^ 128) - 128) * half(factors, row));
+      return centred(to_floats<N>((load_bytes<N>(record + row) ^ 128) - 128) * factors.of_scales(row));
     });
   } else if (records.type == ScaleType::kU4Pair) {
     each([&](Index row) KT_LAMBDA {
@@ -128,13 +151,11 @@ KT_INLINE void load_group_with_offsets(const Records& records, const std::byte* 
       return paired(both & 15, both >> 4, row);
     });
   } else if (records.type == ScaleType::kE4M3) {
-    // FP4's values are doubled.
     each([&](Index row) KT_LAMBDA {
-      return centred(Fp8Decoder<N>::top_byte(load_bytes<N>(record + row) << 24) * read<Floats<N>>(factors + 4 * row) *
-                     0.5F);
+      return centred(Fp8Decoder<N>::top_byte(load_bytes<N>(record + row) << 24) * factors.of_scales(row));
     });
   } else {
-    each([&](Index row) KT_LAMBDA { return centred(half(record, row)); });
+    each([&](Index row) KT_LAMBDA { return centred(load_scales<N>(ScaleType::kF16, record + 2 * row)); });
   }
 }
 
@@ -198,10 +219,12 @@ class GroupWalk {
     Group& group = groups_[Room > 1 ? count_++ : 0];
     if (Room > 1 && !records_.offsets) group.set_default_zero_points();
     if (!records_.offsets) return load_group<N, ForPanel>(records_, record, unit_, group);
-    load_group_with_offsets<N>(records_, record, records_.factors(record_.row, record_.group), unit_, group);
+    factors_.select(records_.type, records_.factors(record_.row, record_.group));
+    load_group_with_offsets<N>(records_, record, factors_, unit_, group);
   }
 
   Group groups_[Room];
+  Factors<N> factors_;
   Index count_ = 0;
   Records records_;
   float unit_;

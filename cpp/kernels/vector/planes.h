@@ -63,7 +63,7 @@ KT_INLINE Words<N> rotate_right(Words<N> words, auto counts) {
   return words >> counts | words << (-counts & 31);
 }
 
-// With `Wide`, for codes of two, three, five or six bits. Otherwise for four bits, whose values come from a table.
+// With `Wide`, for codes of two to six bits that are their own values. Otherwise for four bits, through a table.
 // `words` always points at a row's first word in its block.
 template <int N, bool Wide>
 struct PlaneDecoder {
@@ -84,10 +84,22 @@ struct PlaneDecoder {
     if constexpr (kHasLookup<N>) {
       return lookup<N>(bits<Bytes<N>>(broadcast<N>(read<Words<4>>(line.values))), codes);
     } else {
-      Bytes<N> values;
-      for (int i = 0; i < 4 * N; ++i) values[i] = line.values[codes[i]];
-      return values;
+      return bits<Bytes<N>>(look_up_words(line, bits<Words<N>>(codes), std::make_integer_sequence<int, N>()));
     }
+  }
+
+  // In general registers: a vector that is filled a byte at a time goes through memory, and stalls at each.
+  template <int... Lane>
+  KT_INLINE static Words<N> look_up_words(const Line& line, Words<N> codes,
+                                          std::integer_sequence<int, Lane...> /*lanes*/) {
+    const auto of = [&line](std::uint32_t word) KT_LAMBDA {
+      std::uint32_t values = 0;
+      KT_UNROLL
+      for (int at = 0; at < 32; at += 8)
+        values |= std::uint32_t{bits<std::uint8_t>(line.values[word >> at & 255])} << at;
+      return values;
+    };
+    return Words<N>{of(codes[Lane])...};
   }
 
   // The first or the second four inputs of the line, with a lane for each of N rows.
@@ -120,7 +132,9 @@ constexpr bool kDecodesPlanes = requires { &Decoder::upright; };
 template <int N, class Body>
 KT_INLINE void with_decoder(const CodedBlocks& coded, const Body& body) {
   if (!coded.records.offsets) return with_decoder<N>(coded.code, body);
-  if (bits_of(coded.code) == 4) return body(static_cast<PlaneDecoder<N, false>*>(nullptr));
+  // INT4's table changes nothing, and is slow without an instruction for it.
+  if (bits_of(coded.code) == 4 && (kHasLookup<N> || coded.code != Code::kInt4))
+    return body(static_cast<PlaneDecoder<N, false>*>(nullptr));
   body(static_cast<PlaneDecoder<N, true>*>(nullptr));
 }
 
