@@ -24,8 +24,7 @@ from pretrained import draw_adapters
 from random_checkpoint import SIZES, write_checkpoint
 
 import kt_kernel
-from kt_kernel import _core
-from kt_kernel.cli._machine import count_threads_and_pools
+from kt_kernel.cli._machine import choose_dtype, count_threads_and_pools
 
 PUBLISHED_LAYERS, PUBLISHED_VOCABULARY = 48, 151_936
 
@@ -71,7 +70,6 @@ def measure(side: str, folder: str, arguments: argparse.Namespace) -> dict[str, 
 
 
 def main() -> None:
-    has_bf16 = bool({"avx512_bf16", "amx"} & set(_core.available_isas()))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--layers", type=int, default=2)
@@ -82,7 +80,7 @@ def main() -> None:
     parser.add_argument(
         "--dtype",
         choices=["bfloat16", "float32"],
-        default="bfloat16" if has_bf16 else "float32",
+        default=str(choose_dtype("auto", has_dense_kernels=False)[0]).removeprefix("torch."),
         help="stock's (default: bfloat16 if the CPU multiplies it natively, as that is its best)",
     )
     arguments = parser.parse_args()

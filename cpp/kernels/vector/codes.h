@@ -26,6 +26,11 @@ using Ints = typename VectorOf<std::int32_t, N>::Type;
 template <int N>
 constexpr bool kHasLookup = N >= 8;
 
+// Of a 512-bit vector, where AVX2 stands in for AVX-512.
+struct Halves {
+  Words<8> lower, upper;
+};
+
 // Within each 16 bytes, byte i becomes table[index[i]], or zero if the index is above 127.
 template <int N>
 KT_INLINE Bytes<N> lookup(Bytes<N> table, Bytes<N> index) {
@@ -35,12 +40,11 @@ KT_INLINE Bytes<N> lookup(Bytes<N> table, Bytes<N> index) {
 #ifdef __AVX512BW__
     return bits<Bytes<N>>(_mm512_shuffle_epi8(bits<__m512i>(table), bits<__m512i>(index)));
 #else
-    struct Both {
-      Bytes<N / 2> lower, upper;
-    };
-    const auto tables = bits<Both>(table);
-    const auto indices = bits<Both>(index);
-    return bits<Bytes<N>>(Both{lookup<N / 2>(tables.lower, indices.lower), lookup<N / 2>(tables.upper, indices.upper)});
+    const auto half = [](Words<8> of, Words<8> at)
+                          KT_LAMBDA { return bits<Words<8>>(lookup<8>(bits<Bytes<8>>(of), bits<Bytes<8>>(at))); };
+    const auto tables = bits<Halves>(table);
+    const auto indices = bits<Halves>(index);
+    return bits<Bytes<N>>(Halves{half(tables.lower, indices.lower), half(tables.upper, indices.upper)});
 #endif
   }
 }

@@ -27,10 +27,6 @@ namespace {
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-struct Halves {
-  Words<8> lower, upper;
-};
-
 // a x b / 2^15, rounded, in each 16 bits.
 KT_BINARY(multiply_fractions, mulhrs_epi16)
 // In each 16 bits, the two unsigned bytes of a times the two signed ones of b.
