@@ -21,7 +21,7 @@ def run(options: Namespace) -> int:
     if options.to == "gguf":
         model = base.name if is_gguf(base.name) else "BASE.gguf"
         say_command("llama.cpp", "llama-server", "--model", model, "--lora", output)
-        say("Ollama", "name the same two files in a Modelfile, after FROM and ADAPTER")
+        say("Ollama", "takes it after ADAPTER in a Modelfile, but for few models. For the rest, use kt-moe merge")
         return 0
     say("rank", f"the server must allow {rank}")
     lora = "--enable-lora", "--max-lora-rank", rank

@@ -79,7 +79,7 @@ def test_llama_cpp_gives_the_logits_of_stock_peft_and_every_target_counts(tiny, 
 
 @contextmanager
 def serving(command, log):
-    """Yields a function that asks the server a question, with the adapter at some scale."""
+    """Yields a function that asks the server a question, with each adapter at some scale."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
@@ -93,8 +93,9 @@ def serving(command, log):
         finally:
             connection.close()
 
-    def ask(question, scale):
-        settings = {"temperature": 0, "max_tokens": 12, "lora": [{"id": 0, "scale": scale}]}
+    def ask(question, *scales):
+        adapters = [{"id": index, "scale": scale} for index, scale in enumerate(scales)]
+        settings = {"temperature": 0, "max_tokens": 12, "lora": adapters}
         reply = request("POST", "/v1/chat/completions", json.dumps({"messages": [SYSTEM, user(question)]} | settings))
         return reply["choices"][0]["message"]["content"]
 
@@ -111,7 +112,7 @@ def serving(command, log):
         server.wait()
 
 
-def test_granite_in_q4_k_m_learns_facts_that_llama_cpp_and_chat_then_say(kt_moe, tmp_path, monkeypatch):
+def test_granite_in_q4_k_m_learns_facts_that_its_export_chat_and_merge_then_say(kt_moe, tmp_path, monkeypatch):
     (tmp_path / "granite.gguf").symlink_to(llama_cpp_tools.granite("Q4_K_M"))
     write_lines("facts.jsonl", [{"messages": [SYSTEM, user(q), assistant(a)]} for q, a in FACTS.items()])
     options = "--assistant-only --eval-fraction 0 --rank 4 --steps 20 --learning-rate 0.002 --output tuned"
@@ -126,3 +127,8 @@ def test_granite_in_q4_k_m_learns_facts_that_llama_cpp_and_chat_then_say(kt_moe,
     monkeypatch.setattr("sys.stdin", io.StringIO("\n/clear\n".join(FACTS)))
     chat = kt_moe(*shlex.split(trained.line("try it"))[1:], "--system", SYSTEM["content"], "--temperature", 0)
     assert chat.out.splitlines() == list(FACTS.values())
+
+    assert kt_moe("merge", "tuned", "--output", "merged").status == 0
+    merged = llama_cpp_tools.convert("merged", "merged.gguf", "q8_0")
+    with serving(["llama-server", "--model", merged], tmp_path / "server.log") as ask:
+        assert [ask(question) for question in FACTS] == list(FACTS.values())
