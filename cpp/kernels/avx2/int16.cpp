@@ -31,13 +31,11 @@ struct Avx2 {
   KT_INLINE static void dot_of_sums(Sum (&sums)[2][kVectors], int v, const Sum (&a)[2][2], Sum first, Sum second) {
     Sum upper;
     Sum other;
-    asm volatile(
-        "vpaddw %3, %4, %0\n vpaddw %2, %5, %1\n vpaddw %3, %6, %3\n vpaddw %2, %7, %2\n"
-        "vpmaddwd %1, %0, %0\n vpmaddwd %2, %3, %3"
-        : "=&x"(upper), "=&x"(other), "+&x"(first), "+&x"(second)
-        : "x"(a[0][0]), "x"(a[0][1]), "x"(a[1][0]), "x"(a[1][1]));
-    vector::add_words(v, sums[0][v], upper);
-    vector::add_words(kVectors + v, sums[1][v], second);
+    asm volatile("vpaddw %3, %4, %0\n vpaddw %2, %5, %1\n vpaddw %2, %7, %2\n vpaddw %3, %6, %3"
+                 : "=&x"(upper), "=&x"(other), "+&x"(first), "+&x"(second)
+                 : "x"(a[0][0]), "x"(a[0][1]), "x"(a[1][0]), "x"(a[1][1]));
+    dot(v, sums[0][v], upper, other);
+    dot(kVectors + v, sums[1][v], second, first);
   }
 };
 

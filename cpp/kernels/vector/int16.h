@@ -59,6 +59,18 @@ KT_INLINE float greatest_lane(Floats<N> values) {
   }
 }
 
+// Of values that are not negative. One lane mostly decides, and much sooner than the sum would.
+template <int N>
+KT_INLINE bool sum_reaches(Floats<N> values, float least) {
+#ifdef __AVX2__
+  if constexpr (N == 8) {
+    if (_mm256_movemask_ps(bits<__m256>(values >= least)) != 0) [[likely]]
+      return true;
+  }
+#endif
+  return sum_lanes<N>(values) >= least;
+}
+
 template <class Tier>
 constexpr bool kWinograd = requires { requires Tier::kWinograd; };
 
@@ -283,7 +295,7 @@ template <class Tier, int R>
                                             std::uint8_t* missed, Prefetcher& prefetcher) {
   constexpr int kLanes = Tier::kLanes;
   constexpr int V = Tier::kVectors;
-  constexpr int kPairsAtOnce = 4;
+  constexpr int kPairsAtOnce = R > 2 ? 4 : 8;
   constexpr Index kTilesAhead = R > 2 ? 1 : 2;
   const Index stride = product.c.stride;
   float* c = product.c.row<float>(tiles.row) + column;
@@ -330,7 +342,7 @@ template <class Tier, int R>
         scaled[v] = to_floats<kLanes>(sums[r][v]) * panel.scales[v];
         multiply_add(r * V, squares, scaled[v], scaled[v]);
       }
-      if (!(sum_lanes<kLanes>(squares) >= panel.least * of.variance)) [[unlikely]] {
+      if (!sum_reaches<kLanes>(squares, panel.least * of.variance)) [[unlikely]] {
         missed[row + r] |= ((1U << V * kLanes / kWidthMultiple) - 1) << column / kWidthMultiple;
         if (!accumulate) __builtin_memset(c, 0, sizeof(scaled));
       } else if (const auto scale = splat<Floats<kLanes>>(of.scale); accumulate) {
