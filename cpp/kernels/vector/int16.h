@@ -81,17 +81,17 @@ KT_INLINE Words<N> pair_codes(Floats<N> low, Floats<N> high) {
       shuffle<OddFromSecond<N>>(bits<Shorts<2 * N>>(low), bits<Shorts<2 * N>>(bits<Words<N>>(high) << 16)));
 }
 
-// 2N neighbours: those in even places, and those in odd ones.
+// The codes of 2N neighbours.
 template <int N>
-KT_INLINE Pair<N> load_split(const Bf16* from) {
-  return split<N>(read<Words<N>>(from));
+KT_INLINE Words<N> load_codes(const Bf16* from, Floats<N> inverse) {
+  const auto [even, odd] = split<N>(read<Words<N>>(from));
+  return pair_codes<N>(even * inverse + kIntegerRounder, odd * inverse + kIntegerRounder);
 }
 
 template <int N>
-KT_INLINE Pair<N> load_split(const float* from) {
-  const Floats<N> first = load<N>(from);
-  const Floats<N> second = load<N>(from + N);
-  return {shuffle<EveryOther<0>>(first, second), shuffle<EveryOther<1>>(first, second)};
+KT_INLINE Words<N> load_codes(const float* from, Floats<N> inverse) {
+  return bits<Words<N>>(shuffle<EveryOther<0>>(bits<Shorts<2 * N>>(load<N>(from) * inverse + kIntegerRounder),
+                                               bits<Shorts<2 * N>>(load<N>(from + N) * inverse + kIntegerRounder)));
 }
 
 template <int N>
@@ -144,8 +144,7 @@ KT_INLINE void pack_int16_row(const T* from, Index depth, Int16Row& to) {
   Words<N> crossed{};
   Signed large{};
   for (Index k = 0; k < depth; k += 2 * N) {
-    const auto [even, odd] = load_split<N>(from + k);
-    const Words<N> codes = pair_codes<N>(even * inverse + kIntegerRounder, odd * inverse + kIntegerRounder);
+    const Words<N> codes = load_codes<N>(from + k, splat<Floats<N>>(inverse));
     write(to.codes + k, codes);
     const auto each = bits<Signed>(codes);
     large -= (each < 0 ? -each : each) > static_cast<std::int16_t>(kLeastMedianCode);
@@ -247,10 +246,8 @@ KT_INLINE void convert(const Bf16* panel, Index depth, const Floats<Tier::kLanes
       for (int v = 0; v < Tier::kVectors; ++v) {
         Words<kLanes> codes[2];
         KT_UNROLL
-        for (int i = 0; i < 2; ++i) {
-          const auto [even, odd] = load_split<kLanes>(panel + (pair + i) * kPanelRow + 2 * kLanes * v);
-          codes[i] = pair_codes<kLanes>(even * inverse[v] + kIntegerRounder, odd * inverse[v] + kIntegerRounder);
-        }
+        for (int i = 0; i < 2; ++i)
+          codes[i] = load_codes<kLanes>(panel + (pair + i) * kPanelRow + 2 * kLanes * v, inverse[v]);
         put_quad<Tier>(to.codes + pair, v, codes, starts[v]);
       }
     }
