@@ -160,6 +160,7 @@ void bind_layer(py::module_& module) {
       .def("unpack", with_part<&ExpertWeights::unpack>)
       .def("bias", unpack_bias)
       .def("segments", segments)
+      .def("runs", [](const Layer& layer, int pool) { return layer.weights().runs(pool); })
       .def("map", map_file)
       .def("require_complete", [](const Layer& layer) { layer.weights().require_complete(); })
       .def("forward", forward)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "gemm/fed_product.h"
 #include "gemm/int16_product.h"
 #include "gemm/left_side.h"
 #include "gemm/lookahead.h"
@@ -143,7 +144,7 @@ class Gemm::Loops {
     } else {
       next.panels.end = next.panels.begin + 1;
     }
-    return prefetch_plain(gemm_.queue_, next.b->submatrix(next.direction, next.panels, next.depth), runs);
+    return prefetch_plain(gemm_.queue_, next.b->submatrix(next.direction, next.panels, next.depth), runs, streams());
   }
 
   void enqueue_shallow_terms(Range panels) const {
@@ -232,25 +233,30 @@ class Gemm::Loops {
     }
   }
 
+  Index streams() const { return kernels_.has_matrix_unit() ? kMatrixStreams : 1; }
+
   // The walks over a panel that take runs from the prefetcher.
   Index passes(Method method, Index width) const {
     constexpr Index kNarrowTileRows = 8;
     if (method == Method::kInRegisters) return 1;
     if (method == Method::kInt8) return kernels_.int8->passes(rows_.size());
     if (method == Method::kInt16) return kernels_.int16->passes(rows_.size());
-    return width < kPanel ? ceil_div(rows_.size(), kNarrowTileRows) : kernels_.passes(rows_.size());
+    return width < kPanel && !kernels_.has_matrix_unit() ? ceil_div(rows_.size(), kNarrowTileRows)
+                                                         : kernels_.passes(rows_.size());
   }
 
   void multiply_plain(const Position& at, PanelProduct& block, Range depth) {
     const Term& term = product_.terms[at.term];
     const Planned& planned = planned_[at.term];
     const bool forward = term.direction == Direction::kForward;
-    const Index walks = passes(planned.plan.method, block.width);
+    const bool fed = planned.plan.method == Method::kFed;
+    const Index walks = passes(planned.plan.method, block.width) + (fed ? 1 : 0);
     const Index runs = depth.size() % kPanel == 0 ? depth.size() / kPanel * walks : 0;
     Prefetcher prefetcher = at.term < streamed_ ? prefetch_plain_after(at, runs) : Prefetcher();
     pace_queue(block, walks * ceil_div(depth.size(), kPanel));
     for_each_step(planned, block, depth, [&](PanelProduct& product, Range step) {
       Submatrix part = term.b.submatrix(term.direction, {at.panel, at.panel + 1}, step);
+      if (fed) return multiply_fed_by_rows(kernels_, product, part.rows, term.direction, prefetcher);
       if (term.b_mask.row_keys != nullptr) {
         const Rows masked{space_.staging, part.rows.type, kPanel};
         kernels_.copy(std::exchange(part.rows, masked), masked, part.count, part.length, part.length, 1);
@@ -278,8 +284,8 @@ class Gemm::Loops {
     const bool converts = method == Method::kInt16 && feeds_int16(term.b.format());
     const Index walks = passes(method, kPanel) + (converts ? -1 : packs ? 1 : 0);
     prefetch_scales(next);
-    Prefetcher prefetcher(walks == 1 && method == Method::kInPlace ? just_ahead_of(all.blocks) : next.blocks,
-                          walks * all.blocks.count);
+    const bool walks_once = walks == 1 && method == Method::kInPlace && streams() == 1;
+    Prefetcher prefetcher(walks_once ? just_ahead_of(all.blocks) : next.blocks, walks * all.blocks.count, streams());
     pace_queue(block, passes(method, kPanel) * all.blocks.count);
     const auto blocks_of = [&](Index first, Index end) KT_LAMBDA {
       return all.some({(first - depth.begin) / kPanel, (lesser(end, depth.end) - depth.begin) / kPanel});
@@ -296,6 +302,7 @@ class Gemm::Loops {
         return count_repeats(product, multiply_codes_in_int16(kernels_, product, planned.a.int16_at(step.begin),
                                                               weights, transposed, space_.panel, prefetcher));
       }
+      if (method == Method::kFed) return multiply_fed_by_blocks(kernels_, product, weights.blocks, prefetcher);
       if (method == Method::kFused) return kernels_.multiply_packing(product, weights, transposed, prefetcher);
       if (packs) kernels_.pack_blocks(weights, transposed, space_.panel, prefetcher);
       product.panel = packs ? space_.panel : reinterpret_cast<const Bf16*>(weights.blocks.first);

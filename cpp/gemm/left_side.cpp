@@ -25,8 +25,12 @@ LeftSide::LeftSide(const Kernels& kernels, const Term& term, Method method, Rang
   const Index columns = unpadded_depth(term);
   const bool ends_early = round_up(term.b.depth(term.direction).end, kernels.depth_multiple) > columns;
   const bool takes_index = kernels.takes_index && method != Method::kInRegisters;
-  in_place_ = !as_int16_ && !as_int8_ && term.a.type == type_ && (term.a.index == nullptr || takes_index) &&
-              (term.a_is_padded || !ends_early) && !term.a_is_transposed && term.a_mask.row_keys == nullptr;
+  // A tile's rows would share a few sets of L1. Many panels make up for a copy.
+  const bool collides = kernels.has_matrix_unit() && term.a.stride * size_of(type_) % 1024 == 0 &&
+                        term.b.panels(term.direction).size() > 1;
+  in_place_ = !collides && !as_int16_ && !as_int8_ && term.a.type == type_ &&
+              (term.a.index == nullptr || takes_index) && (term.a_is_padded || !ends_early) && !term.a_is_transposed &&
+              term.a_mask.row_keys == nullptr;
 }
 
 // An odd number of cache lines, so that the rows of a tile fall into different cache sets.

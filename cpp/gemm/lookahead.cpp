@@ -39,7 +39,7 @@ void enqueue(LineQueue& queue, const Submatrix& part) {
   }
 }
 
-Prefetcher prefetch_plain(LineQueue& queue, const Submatrix& part, Index runs) {
+Prefetcher prefetch_plain(LineQueue& queue, const Submatrix& part, Index runs, Index streams) {
   const Rows& rows = part.rows;
   const Index stride = rows.stride * size_of(rows.type);
   const Index bytes = part.length * size_of(rows.type);
@@ -48,7 +48,7 @@ Prefetcher prefetch_plain(LineQueue& queue, const Submatrix& part, Index runs) {
   if (rows.index == nullptr && stride == bytes && runs > 0) return {{first, 0, bytes * part.count, 1}, runs};
   const Index paced = rows.index == nullptr ? lesser(part.count, runs) : 0;
   enqueue(queue, {rows.from(paced), part.count - paced, part.length});
-  return {{first, stride, bytes, paced}, runs};
+  return {{first, stride, bytes, paced}, runs, streams};
 }
 
 Blocks just_ahead_of(Blocks blocks) {

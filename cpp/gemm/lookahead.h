@@ -19,7 +19,7 @@ struct Region {
 void enqueue(LineQueue& queue, const Submatrix& part);
 
 // Gives the kernels what they can fetch in `runs` runs, and queues the rest.
-Prefetcher prefetch_plain(LineQueue& queue, const Submatrix& part, Index runs);
+Prefetcher prefetch_plain(LineQueue& queue, const Submatrix& part, Index runs, Index streams);
 
 // Scales are at most an eighth of the codes, so they are fetched at once.
 void prefetch_scales(const CodedBlocks& coded);

@@ -65,7 +65,7 @@ CodedBlocks Matrix::blocks(Direction direction, Index panel, Range depth) const 
   const Index out_block = forward ? panel : depth.begin / kPanel;
   const Index in_block = forward ? depth.begin / kPanel : panel;
   const Blocks blocks{.first = block(out_block, in_block),
-                      .stride = (forward ? 1 : in_blocks_.size()) * block_bytes(),
+                      .stride = forward ? block_bytes() : row_stride(),
                       .bytes = block_bytes(),
                       .count = depth.size() / kPanel};
   if (format_.code == Code::kBf16) return {blocks};
@@ -94,12 +94,20 @@ CodedBlocks Matrix::blocks(Direction direction, Index panel, Range depth) const 
 
 Index Matrix::bytes() const {
   const Index order = format_.reordered ? round_up(in_, kPanel) * Index{sizeof(std::uint16_t)} : 0;
-  return round_up(out_blocks_.size() * (in_blocks_.size() * block_bytes() + record_row_bytes()) + order, kCacheLine);
+  return round_up(out_blocks_.size() * (row_stride() + record_row_bytes()) + order, kCacheLine);
+}
+
+// Backward reads a column of blocks. At a multiple of 128 KiB from each other, they would compete for the same sets of
+// L2, and evict each other before their use. Codes take longer to decode than to fetch, so they can do without.
+Index Matrix::gap_bytes() const {
+  constexpr Index kCacheWay = Index{128} << 10;
+  const Index row = in_blocks_.size() * block_bytes();
+  return format_.code == Code::kBf16 && row % kCacheWay == 0 ? lesser(row / 64, block_bytes() / 2) : 0;
 }
 
 std::byte* Matrix::block(Index out_block, Index in_block) const {
-  const Index number = (out_block - out_blocks_.begin) * in_blocks_.size() + in_block - in_blocks_.begin;
-  return static_cast<std::byte*>(rows_.data) + number * block_bytes();
+  return static_cast<std::byte*>(rows_.data) + (out_block - out_blocks_.begin) * row_stride() +
+         (in_block - in_blocks_.begin) * block_bytes();
 }
 
 std::byte* Matrix::record(Index out_block, Index group) const {

@@ -19,8 +19,9 @@ struct Submatrix {
 // A view of an [out, in] matrix in any format, or of a slice of its blocks.
 //
 // A plain one is the caller's rows, BF16 or FP32. A packed one is padded with zeros to blocks of kPanel x kPanel, and
-// holds its blocks, [out block][in block], then for each out block the records of its groups and the factors of their
-// spans, then the group of each column if it is reordered. A BF16 block is [in / 2][out][2].
+// holds its blocks, [out block][in block], with a gap after each row of them; then for each out block the records of
+// its groups and the factors of their spans, then the group of each column if it is reordered. A BF16 block is
+// [in / 2][out][2].
 // Blocks and groups are numbered by their place in the whole matrix, since a slice can cut a group.
 class Matrix {
  public:
@@ -52,6 +53,8 @@ class Matrix {
   CodedBlocks blocks(Direction direction, Index panel, Range depth) const;
   Index bytes() const;
   Index block_bytes() const { return kBlockElements * bits_of(format_.code) / 8; }
+  Index gap_bytes() const;
+  Index row_stride() const { return in_blocks_.size() * block_bytes() + gap_bytes(); }
   std::byte* block(Index out_block, Index in_block) const;
   Range groups() const { return groups_; }
   bool has_scale_per_row() const { return format_.group_rows % kPanel != 0; }

@@ -14,8 +14,6 @@ constexpr Index kResidentBytes = Index{512} << 10;
 
 constexpr Index kGroupPanels = 16;
 
-bool has_matrix_unit(const Kernels& kernels) { return kernels.tile.rows > kRowMultiple; }
-
 // At 256 bits, Zen widens BF16 on idle units as it multiplies, and is better off with a deep panel of BF16.
 bool fuses_packing(const Kernels& kernels) {
   return kernels.multiply_packing != nullptr && (cpu_is_intel() || kernels.tile.columns == kPanel);
@@ -51,21 +49,29 @@ bool suits_pipeline(const Product& product, const Term& term) {
   return product.all_rows >= kLeastRows && sums_alone && has_whole_bands;
 }
 
+// With one tile of rows, a plain matrix waits for memory however it is packed.
+bool suits_feeding(const Product& product, const Term& term) {
+  if (!term.b.is_plain()) return term.b.format().code == Code::kBf16;
+  return product.all_rows >= 2 * kRowMultiple && product.width % kPanel == 0 &&
+         term.b.depth(term.direction).size() % kPanel == 0 && term.b_mask.row_keys == nullptr;
+}
+
 Method method_for(const Kernels& kernels, const Product& product, const Term& term) {
   const bool forward = term.direction == Direction::kForward;
   const bool coded = term.b.format().code != Code::kBf16;
   if (coded && forward && product.all_rows <= kFewRows && !term.b.format().reordered) return Method::kInRegisters;
   if (takes_int8(kernels, term)) return Method::kInt8;
   if (kernels.int16 != nullptr && suits_int16(product, term)) return Method::kInt16;
+  if (!term.b.is_plain() && !coded && forward) return Method::kInPlace;
+  if (kernels.multiply_fed != nullptr && suits_feeding(product, term)) return Method::kFed;
   if (term.b.is_plain()) return Method::kPacked;
-  if (!coded && forward) return Method::kInPlace;
   if (kernels.multiply_pipelined != nullptr && suits_pipeline(product, term)) return Method::kPipelined;
   return fuses_packing(kernels) ? Method::kFused : Method::kPacked;
 }
 
 // Deep steps start and end a tile less often. With few rows, writing a panel to scratch is much of the work, and it
-// matters more that the panel stays in L1, unless narrow vectors decode it too slowly for that to show. On AMX, what
-// stays in L1 takes 32 of its 48 KiB.
+// matters more that the panel stays in L1, unless narrow vectors decode it too slowly for that to show. Tiles load
+// from L2 nearly as fast as they multiply, and their sums are slow to store.
 Index step_for(const Kernels& kernels, const Product& product, const Term& term, Method method, Index rows) {
   const Index tiles = ceil_div(rows, kernels.tile.rows);
   const bool coded = term.b.format().code != Code::kBf16;
@@ -78,20 +84,21 @@ Index step_for(const Kernels& kernels, const Product& product, const Term& term,
       return kInt8Depth;
     case Method::kFused:
       return coded ? kMaxDepthStep : 4 * kPanel;
+    case Method::kFed:
+      return tiles > 4 ? kMaxFedStep : kMaxFedStep / 2;
     case Method::kPipelined:
       if (coded) return kMaxPipelinedStep;
       if (tiles <= 3) return kPanel;
       return tiles <= 16 ? 2 * kPanel : 4 * kPanel;
     case Method::kInPlace:
-      if (has_matrix_unit(kernels)) return tiles > 1 ? 4 * kPanel : 8 * kPanel;
-      return tiles <= 3 ? 2 * kPanel : kMaxDepthStep;
+      return tiles <= 3 && !kernels.has_matrix_unit() ? 2 * kPanel : kMaxDepthStep;
     case Method::kPacked:
       break;
   }
   // A sum over rows may come in several products, cut at multiples of kRowBlock.
   if (product.width < kPanel) return term.a_is_transposed ? kRowBlock : 8 * kPanel;
-  if (has_matrix_unit(kernels) || term.b.is_plain()) return 4 * kPanel;
-  if (tiles > 8 || (coded && kernels.tile.columns < kPanel)) return kMaxDepthStep;
+  if (term.b.is_plain()) return 4 * kPanel;
+  if (kernels.has_matrix_unit() || tiles > 8 || (coded && kernels.tile.columns < kPanel)) return kMaxDepthStep;
   return tiles > 4 ? 8 * kPanel : 2 * kPanel;
 }
 
@@ -123,8 +130,9 @@ Plan plan_term(const Kernels& kernels, const Product& product, const Term& term)
   Index step = step_for(kernels, product, term, method, rows);
   Index block = step;
   if (lies_across_panels(product, term)) {
-    if (method != Method::kInt16) block = step = 2 * kPanel;
-  } else if (term.b.is_plain() || method == Method::kPipelined || !a_stays_in_cache(kernels, product, rows)) {
+    if (method != Method::kInt16 && method != Method::kFed) block = step = 2 * kPanel;
+  } else if (term.b.is_plain() || method == Method::kPipelined ||
+             (method != Method::kFed && !a_stays_in_cache(kernels, product, rows))) {
     block = kMaxDepthStep;
   }
   // What is packed of A must fit its scratch.
@@ -152,6 +160,8 @@ Index plan_group(const Kernels& kernels, const Product& product) {
     return waits ? lesser(fitting, kGroupPanels / 2) : 1;
   }
   if (a_stays_in_cache(kernels, product, rows)) return 1;
+  if (!first.b.is_plain() && method_for(kernels, product, first) == Method::kFed)
+    return lesser(fitting, kGroupPanels / 2);
   // Each group may have to pack A again, and converting it costs as much as copying it several times.
   return lesser(fitting, kernels.int16 != nullptr ? 4 * kGroupPanels : kGroupPanels);
 }

@@ -11,6 +11,7 @@ enum class Method : std::uint8_t {
   kPacked,       // it is packed into scratch first
   kPipelined,    // it was packed during the step before
   kFused,        // the micro-kernel packs it, a few blocks at a time
+  kFed,          // the micro-kernel asks for it, a piece at a time
   kInRegisters,  // codes are decoded as they are multiplied
   kInt16,        // in place or packed, and then converted to integers
   kInt8,         // its codes are multiplied as 8-bit integers

@@ -122,6 +122,33 @@ void try_multiply_pipelined(Bench& bench) {
   }
 }
 
+void try_multiply_fed(Bench& bench) {
+  constexpr Index kDepth = 2 * kPanel;
+  const Kernels& kernels = bench.kernels;
+  const Rows a = bench.matrix(kernels.operand, 3 * kRowMultiple, kDepth);
+  const Rows b = bench.matrix(DType::kBf16, kDepth, kPanel);
+  std::vector<Bf16> panel(kDepth * kPanel);
+  kernels.pack_rows({b, kDepth, kPanel, panel.data(), kDepth, kPanel});
+  const auto pack = [&](Index depth, Index column, Bf16* piece) {
+    kernels.pack_rows({b.from(depth, column), kPiece, kPiece, piece, kPiece, kPiece});
+  };
+  Prefetcher nothing;
+  for (const Index rows : {5, 24, 41}) {
+    const Rows c = bench.matrix(DType::kF32, rows + 1, kPanel);
+    const PanelProduct product{a, panel.data(), c, rows, kDepth, kPanel, rows % 2 == 0};
+    if (kernels.multiply_fed != nullptr) {
+      kernels.multiply_fed(product, Feeder::of(pack), nothing);
+    } else {
+      kernels.multiply(product, nothing);
+    }
+  }
+}
+
+void try_transpose_piece(Bench& bench) {
+  const Bf16* block = bench.bf16s(kBlockElements);
+  bench.kernels.transpose_piece(block + 2 * kPiece, bench.bf16s(kPiece * kPiece));
+}
+
 constexpr Index kGroupColumns = 32;
 constexpr Format kFormats[] = {
     {Code::kFp8, ScaleType::kF32, kPanel, kGroupColumns}, {Code::kFp8, ScaleType::kBf16, 1, kGroupColumns},
@@ -441,10 +468,12 @@ constexpr Trial kTrials[] = {
     {"multiply_pipelined", try_multiply_pipelined, 0,
      [](const Kernels& of) { return of.multiply_pipelined != nullptr; }},
     {"multiply_packing", try_multiply_packing, 0, [](const Kernels& of) { return of.multiply_packing != nullptr; }},
+    {"multiply_fed", try_multiply_fed, 0, [](const Kernels& of) { return of.multiply_fed != nullptr; }},
     {"int16", try_int16, kInt16Error, [](const Kernels& of) { return of.int16 != nullptr; }},
     {"int16 codes", try_int16_codes, kInt16Error, [](const Kernels& of) { return of.int16 != nullptr; }},
     {"int8", try_int8, kInt8Error, [](const Kernels& of) { return of.int8 != nullptr; }},
     {"pack_blocks", try_pack_blocks},
+    {"transpose_piece", try_transpose_piece},
     {"multiply_codes", try_multiply_codes, kBf16Step},
     {"quantise", try_quantise},
     {"pack_rows", try_pack<&Kernels::pack_rows>},

@@ -30,7 +30,8 @@ class Prefetcher {
 
   KT_INLINE Prefetcher() = default;
 
-  KT_INLINE Prefetcher(const Blocks& next, Index runs) : next_(next) {
+  // `streams` blocks take turns to give a run.
+  KT_INLINE Prefetcher(const Blocks& next, Index runs, Index streams = 1) : next_(next), streams_(streams) {
     if (next.count == 0) return;
     const Index runs_per_block = runs > next.count ? runs / next.count : 1;
     step_ = ceil_div(next.bytes, runs_per_block * kSteps);
@@ -44,20 +45,26 @@ class Prefetcher {
   }
 
   KT_INLINE Index step() const { return step_; }
+  KT_INLINE bool is_done() const { return next_.count == 0; }
 
   KT_INLINE Run next_run() {
-    if (next_.count == 0) return {reinterpret_cast<const std::byte*>(this), 0};
-    const Run run{next_.first + offset_, step_};
+    if (is_done()) return {reinterpret_cast<const std::byte*>(this), 0};
+    const Run run{next_.first + turn_ * next_.stride + offset_, step_};
+    if (++turn_ < lesser(streams_, next_.count)) return run;
     offset_ += step_ * kSteps;
     if (offset_ >= next_.bytes) {
       offset_ = 0;
-      if (--next_.count > 0) next_.first += next_.stride;
+      next_.count -= turn_;
+      if (next_.count > 0) next_.first += turn_ * next_.stride;
     }
+    turn_ = 0;
     return run;
   }
 
  private:
   Blocks next_;
+  Index streams_ = 1;
+  Index turn_ = 0;
   Index offset_ = 0;
   Index step_ = 0;
 };

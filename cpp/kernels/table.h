@@ -19,6 +19,10 @@ inline constexpr Index kMaxDepthStep = 1024;
 // Rows are shared out in multiples of this, an AMX tile's height.
 inline constexpr Index kRowMultiple = 16;
 
+// A prefetch holds one of L1's few fill buffers until its line arrives, and tile loads need them all. With this many
+// streams of addresses, L2's own prefetcher runs ahead, and most lines are there already.
+inline constexpr Index kMatrixStreams = 4;
+
 // What a micro-kernel computes: c[rows, width] = a[rows, depth] x panel, plus c's old value if `accumulate`.
 struct PanelProduct {
   Rows a;  // of the tier's operand type; with an index only if the tier `takes_index`
@@ -53,6 +57,25 @@ struct Pipeline {
   Index step;
   Index c_step;  // elements from one panel's sums to the next
   Bf16* panels[2];
+};
+
+// A piece is this much of a panel's depth and of its columns, laid out as a panel of that width.
+inline constexpr Index kPiece = kPanel / 2;
+inline constexpr Index kMaxFedStep = 8 * kPanel;
+
+// Makes a panel's pieces as a kernel asks for them.
+struct Feeder {
+  void (*pack)(const void* source, Index depth, Index column, Bf16* piece);
+  const void* source;
+
+  // `callable` must outlive it.
+  template <class Callable>
+  static Feeder of(const Callable& callable) {
+    return {[](const void* source, Index depth, Index column, Bf16* piece) {
+              (*static_cast<const Callable*>(source))(depth, column, piece);
+            },
+            &callable};
+  }
 };
 
 // Up to this many rows, codes are better decoded in registers than into a panel.
@@ -191,12 +214,16 @@ struct Kernels {
   void (*multiply_pipelined)(const PanelProduct& product, const Pipeline& pipeline) = nullptr;
   void (*multiply_packing)(const PanelProduct& product, const CodedBlocks& weights, bool transposed,
                            Prefetcher& prefetcher) = nullptr;
+  // For a panel of full width. Each piece is packed between the products of the first rows, and never leaves L1.
+  void (*multiply_fed)(const PanelProduct& product, const Feeder& feeder, Prefetcher& prefetcher) = nullptr;
   // For a row of blocks and at most kFewRows rows, in one pass.
   void (*multiply_codes)(const CodedBlocks& coded, const CodedProduct& product, Prefetcher& prefetcher);
 
   // Decodes each block, or its transpose, into `panel`, one after the other, in one pass. BF16 blocks that are not
   // transposed are a panel already, and must not be given.
   void (*pack_blocks)(const CodedBlocks& weights, bool transposed, Bf16* panel, Prefetcher& prefetcher);
+  // One piece of a BF16 block's transpose, from its first element on.
+  void (*transpose_piece)(const Bf16* corner, Bf16* piece);
   // The source has a row for each step of the depth.
   void (*pack_rows)(const Packing& packing);
   // The source has a row for each column of the panel.
@@ -222,6 +249,8 @@ struct Kernels {
   // These go around a thread's calls of `multiply`: see KernelScope.
   void (*enter)(ThreadState& found) = nullptr;
   void (*leave)(const ThreadState& found) = nullptr;
+
+  KT_INLINE bool has_matrix_unit() const { return tile.rows > kRowMultiple; }
 };
 
 }  // namespace kt

@@ -10,7 +10,7 @@
 namespace kt {
 
 // Raise it whenever the same weights would be packed into other bytes: files of packed weights are keyed by it.
-inline constexpr int kPackedLayoutVersion = 2;
+inline constexpr int kPackedLayoutVersion = 3;
 
 // The one copy of a layer's frozen weights.
 //
@@ -38,6 +38,8 @@ class ExpertWeights {
 
   // Every byte that the stores write: one segment for each slice, then one for the biases.
   std::vector<std::span<const std::byte>> segments() const;
+  // One expert's part of a slice's segment, as lengths of data and of the gap that follows each.
+  std::vector<std::pair<Index, Index>> runs(int pool) const;
   // Takes each segment from its page-aligned offset in a file, whose pages all processes share. A later store copies
   // the pages that it writes, and leaves the file alone.
   void map(int file, std::span<const Index> offsets);

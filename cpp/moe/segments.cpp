@@ -28,6 +28,18 @@ std::vector<std::span<const std::byte>> ExpertWeights::segments() const {
   return result;
 }
 
+std::vector<std::pair<Index, Index>> ExpertWeights::runs(int pool) const {
+  require(pool >= 0 && pool < slice_count(), "there is no slice ", pool);
+  std::vector<std::pair<Index, Index>> result;
+  for (const Projection projection : shape_.projections()) {
+    const Matrix matrix = layout(slice_panels(pool), projection);
+    const Index gap = matrix.gap_bytes();
+    const Index count = gap > 0 ? matrix.out_blocks().size() : 1;
+    result.insert(result.end(), count, {matrix.bytes() / count - gap, gap});
+  }
+  return result;
+}
+
 void ExpertWeights::map(int file, std::span<const Index> offsets) {
   const auto parts = segments();
   require(offsets.size() == parts.size(), "these weights have ", parts.size(), " segments, not ", offsets.size());

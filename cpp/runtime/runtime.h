@@ -10,8 +10,8 @@
 
 namespace kt {
 
-// Each thread's private scratch. Only what a stage touches becomes resident.
-inline constexpr Index kWorkerScratchBytes = (Index{2} << 20) - (Index{64} << 10);
+// Each thread's private scratch: one huge page, which covers the sets of L2 evenly.
+inline constexpr Index kWorkerScratchBytes = Index{2} << 20;
 
 // One thread's part in a stage.
 struct Worker {

@@ -17,6 +17,7 @@ from kt_kernel.ops._tensors import as_core_float, share
 Projection = Literal["gate", "up", "down"]
 
 SEGMENT_ALIGNMENT = 2 << 20  # in a file that a layer maps: a huge page
+LAYOUT_WITHOUT_GAPS = 2  # the next one differs only by the gaps between rows of BF16 blocks
 
 _layers: weakref.WeakValueDictionary[int, _core.Layer] = weakref.WeakValueDictionary()
 _layer_ids = itertools.count()
@@ -236,8 +237,24 @@ def _without_weights(settings: dict[str, Any]) -> PackedExperts:
     return PackedExperts(**settings, plain=True)
 
 
+def _with_gaps(packed: PackedExperts, segments: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    *slices, biases = segments
+    spread: list[torch.Tensor | None] = []
+    for pool, old in enumerate(slices):
+        assert old is not None
+        new = torch.zeros(len(packed.core.segments()[pool]), dtype=torch.uint8)
+        source = target = 0
+        for length, gap in packed.core.runs(pool) * packed.num_experts:
+            new[target : target + length] = old[source : source + length]
+            source, target = source + length, target + length + gap
+        spread.append(new)
+    return [*spread, biases]
+
+
 def _unpickle(version: int, settings: dict[str, Any], segments: list[torch.Tensor | None]) -> PackedExperts:
     packed = PackedExperts(**settings)
+    if version == LAYOUT_WITHOUT_GAPS:
+        version, segments = version + 1, _with_gaps(packed, segments)
     sizes = [0 if segment is None else len(segment) for segment in segments]
     if version != _core.PACKED_LAYOUT_VERSION or sizes != [len(part) for part in packed.core.segments()]:
         raise ValueError("these experts were pickled in another packed layout: use save_pretrained to keep a model")

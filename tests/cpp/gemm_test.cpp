@@ -159,6 +159,35 @@ TEST_P(Products, DeepAndWideOnesTakeSeveralBlocksAndGroups) {
   }
 }
 
+// Here packed rows of blocks have gaps between them, and tiles are fed from plain weights too.
+TEST_P(Products, WholeBlocksAtAPowerOfTwoApartWork) {
+  for (const auto& [out, in, rows] : {std::array<Index, 3>{128, 1024, 40}, {576, 128, 130}}) {
+    const Values values = random.bf16(out * in);
+    for (const bool plain : {false, true}) check({tier(), values, out, in, plain}, rows, plain ? "plain" : "packed");
+  }
+}
+
+TEST(Prefetcher, ItsRunsCoverEveryBlockOnceInAnyNumberOfStreams) {
+  constexpr Index kBytes = 1024;
+  constexpr Index kStride = 1536;
+  std::vector<std::byte> memory(9 * kStride);
+  for (const Index streams : {1, 4}) {
+    for (const Index count : {1, 3, 4, 9}) {
+      Prefetcher prefetcher({memory.data(), kStride, kBytes, count}, 2 * count, streams);
+      std::vector<Index> got;
+      std::vector<Index> wanted;
+      for (Index i = 0; i < 2 * count; ++i) {
+        got.push_back(prefetcher.next_run().address - memory.data());
+        wanted.push_back(i / 2 * kStride + i % 2 * kBytes / 2);
+      }
+      EXPECT_TRUE(prefetcher.is_done());
+      EXPECT_EQ(got[1], streams > 1 && count > 1 ? kStride : kBytes / 2);
+      std::ranges::sort(got);
+      EXPECT_EQ(got, wanted);
+    }
+  }
+}
+
 TEST_P(Products, AWeightGradientSumsScaledRowsThatMayBeIndexed) {
   for (const auto& [rows, out, in] :
        {std::array<Index, 3>{1, 5, 64}, {37, 16, 1100}, {300, 33, 70}, {20, kRowBlock + 9, 130}}) {
@@ -296,7 +325,7 @@ TEST_P(Int16Codes, EveryWeightWithAnOffsetIsNearItsUnroundedValue) {
   for (const Format& format : kFormatsWithOffsets) {
     RandomMatrix drawn(random, format, kSize, kSize, 1);
     drawn.weights = drawn.unrounded;
-    expect_weights_within(1.5, 0.6, {tier(), drawn, format, kSize, kSize});
+    expect_weights_within(1.5, 0.5, {tier(), drawn, format, kSize, kSize});
   }
 }
 

@@ -4,6 +4,7 @@
 // apart from the tile instructions it runs anywhere, which lets the tests emulate only those.
 #include "base/pages.h"
 #include "kernels/amx/instructions.h"
+#include "kernels/amx/pacer.h"
 #include "kernels/int8.h"
 #include "kernels/tables.h"
 #include "runtime/cpu.h"
@@ -18,7 +19,7 @@ constexpr int kTiles = 8;
 constexpr Index kTileDepth = kTileRowBytes / sizeof(Bf16);
 constexpr Index kTileWidth = kTileRowBytes / sizeof(float);
 constexpr Index kTileFlops = 2 * kTileRows * kTileDepth * kTileWidth;
-static_assert(kTileWidth == kWidthMultiple && kPanel == 2 * kTileDepth);
+static_assert(kTileWidth == kWidthMultiple && kPiece == kTileDepth);
 
 // Calls `body.operator()<i>()` for each i below Count: a tile's number is part of the instruction.
 template <int Count, int I = 0, class Body>
@@ -69,11 +70,18 @@ void leave(const ThreadState& found) {
   }
 }
 
-// R tiles of rows, each starting where `rows` says, by C tiles of columns. Two tiles may overlap: both are loaded
-// before either is stored, and they get the same values.
-template <int R, int C, bool KeepPanel>
-[[gnu::noinline]] void multiply_block(const PanelProduct& product, const Index (&rows)[R], Index column,
-                                      Prefetcher& prefetcher) {
+// The operand whose loads are streamed, so that the other stays in L1.
+enum class Streamed : std::uint8_t { kNeither, kRows, kColumns };
+
+// A tile of rows starts where `rows` says. Two may overlap: both are loaded before either is stored, and they get the
+// same values.
+template <int R>
+using RowTiles = const Index (&)[R];
+
+// R tiles of rows by C of columns. `between(k)` runs beside the products of depth k.
+template <int R, int C, Streamed S>
+[[gnu::noinline]] void multiply_block(const PanelProduct& product, RowTiles<R> rows, Index column,
+                                      const auto& between) {
   const Index a_stride = product.a.stride * Index{sizeof(Bf16)};
   const Index b_stride = product.width * 2 * Index{sizeof(Bf16)};
   const Index c_stride = product.c.stride * Index{sizeof(float)};
@@ -88,66 +96,97 @@ template <int R, int C, bool KeepPanel>
   } else {
     unrolled<R * C>(KT_EACH(sum) { zero_tile<sum>(); });
   }
+  // Sums that go straight to a wide result are seldom in any cache of this core.
+  if (!product.accumulate && product.c.stride > kPanel) {
+    for (Index row = 0; row < lesser(product.rows, kTileRows); ++row)
+      unrolled<R * C>(KT_EACH(sum) { prefetch_to_l2(c[sum / C] + row * product.c.stride + sum % C * kTileWidth); });
+  }
 
   const Bf16* b = product.panel + 2 * column;
   const Index b_step = kTileDepth * product.width;
   const Index depth = product.depth;
-  Prefetcher::Run run{};
   for (Index k = 0; k < depth; k += kTileDepth, b += b_step) {
-    if (k % kPanel == 0) {
-      run = prefetcher.next_run();
-      if (product.queue_pace > 0) product.queue->fetch(product.queue_pace);
-    }
-    const Index half_run = run.step * Prefetcher::kSteps / 2;
-    for (Index offset = 0; offset < half_run; offset += kCacheLine) prefetch_to_l2(run.address + offset);
-    run.address += half_run;
     // Tiles are not renamed, so each load comes just before its first use, as long after its last as it can.
     unrolled<C>(KT_EACH(j) {
       constexpr int kB = kFirstB + j % 2;
-      load_tile<kB, !KeepPanel>(b + j * 2 * kTileWidth, b_stride);
+      load_tile<kB, S == Streamed::kColumns>(b + j * 2 * kTileWidth, b_stride);
       unrolled<R>(KT_EACH(r) {
-        if constexpr (j == 0) load_tile<kFirstA + r, KeepPanel>(a[r] + k, a_stride);
+        if constexpr (j == 0) load_tile<kFirstA + r, S == Streamed::kRows>(a[r] + k, a_stride);
         multiply_tiles<r * C + j, kFirstA + r, kB>();
       });
     });
+    between(k);
   }
   unrolled<R * C>(KT_EACH(sum) { store_tile<sum>(c[sum / C] + sum % C * kTileWidth, c_stride); });
 }
 
 // Covers the columns from `column` on with blocks of C tiles, then with a narrower one.
-template <int R, int C, bool KeepPanel>
-KT_INLINE void multiply_columns(const PanelProduct& product, const Index (&rows)[R], Index column,
-                                Prefetcher& prefetcher) {
+template <int R, int C, Streamed S>
+KT_INLINE void multiply_columns(const PanelProduct& product, RowTiles<R> rows, Index column, const auto& between) {
   for (; column + C * kTileWidth <= product.width; column += C * kTileWidth) {
-    multiply_block<R, C, KeepPanel>(product, rows, column, prefetcher);
+    multiply_block<R, C, S>(product, rows, column, between);
   }
-  if constexpr (C > 1) multiply_columns<R, C - 1, KeepPanel>(product, rows, column, prefetcher);
+  if constexpr (C > 1) multiply_columns<R, C - 1, S>(product, rows, column, between);
 }
 
-// Blocks of 2 x 2 tiles, after one of 1 x 4 if the tiles of rows are odd in number. The last tile moves up to end with
-// the last row, so only a product of under 16 rows needs another configuration.
-template <bool KeepPanel>
-KT_INLINE void multiply_rows(const PanelProduct& product, Prefetcher& prefetcher) {
+// Calls `body(tiles)` for pairs of tiles, after a single one if they are odd in number. The last tile moves up to end
+// with the last row, so only a product of under 16 rows needs another configuration.
+KT_INLINE void for_each_block_of(Index rows, const auto& body) {
   Index row = 0;
-  if (ceil_div(product.rows, kTileRows) % 2 != 0) {
-    multiply_columns<1, 4, KeepPanel>(product, {0}, 0, prefetcher);
+  if (ceil_div(rows, kTileRows) % 2 != 0) {
+    const Index single[] = {0};
+    body(single);
     row = kTileRows;
   }
-  for (; row < product.rows; row += 2 * kTileRows) {
-    multiply_columns<2, 2, KeepPanel>(product, {row, lesser(row + kTileRows, product.rows - kTileRows)}, 0, prefetcher);
+  for (; row < rows; row += 2 * kTileRows) {
+    const Index pair[] = {row, lesser(row + kTileRows, rows - kTileRows)};
+    body(pair);
   }
 }
 
-// One operand stays in L1 and the other streams past it. With one block of rows, each weight is used only once.
-KT_INLINE bool keeps_panel(Index rows) { return rows > 2 * kTileRows; }
+Index passes(Index rows) { return ceil_div(rows, kTileRows); }
 
 void multiply(const PanelProduct& product, Prefetcher& prefetcher) {
   if (product.rows == 0) return;
   configure(lesser(product.rows, kTileRows));
-  if (keeps_panel(product.rows)) {
-    multiply_rows<true>(product, prefetcher);
-  } else {
-    multiply_rows<false>(product, prefetcher);
+  const Index tiles = passes(product.rows);
+  const Index blocks = tiles % 2 + tiles / 2 * ceil_div(product.width, 2 * kTileWidth);
+  StepPacer pacer(product, prefetcher, tiles, blocks * product.depth / kTileDepth);
+  const auto between = [&pacer](Index /*k*/) KT_LAMBDA { pacer.step(); };
+  for_each_block_of(product.rows, [&]<int R>(RowTiles<R> rows) KT_LAMBDA {
+    // Both sides of a shallow product fit in L1.
+    if (product.depth <= 4 * kPanel) return multiply_columns<R, 4 / R, Streamed::kNeither>(product, rows, 0, between);
+    multiply_columns<R, 4 / R, Streamed::kColumns>(product, rows, 0, between);
+  });
+}
+
+// Half a panel at a time, which the first block of rows packs a little ahead of its products.
+void multiply_fed(const PanelProduct& product, const Feeder& feeder, Prefetcher& prefetcher) {
+  constexpr Index kLead = 2 * kPiece;
+  if (product.rows == 0) return;
+  configure(lesser(product.rows, kTileRows));
+  const Index tiles = passes(product.rows);
+  StepPacer pacer(product, prefetcher, tiles + 1, 2 * (ceil_div(tiles, 2) + 1) * product.depth / kTileDepth);
+  alignas(kCacheLine) Bf16 panel[kMaxFedStep * kPiece];
+  PanelProduct half = product;
+  half.panel = panel;
+  half.width = kPiece;
+  for (Index column = 0; column < kPanel; column += kPiece) {
+    half.c = product.c.from(0, column);
+    Index packed = 0;
+    const auto pack = [&]() KT_LAMBDA {
+      if (packed == half.depth) return;
+      feeder.pack(feeder.source, packed, column, panel + packed * kPiece);
+      packed += kPiece;
+      pacer.step();
+    };
+    const auto between = [&](Index /*k*/) KT_LAMBDA {
+      pacer.step();
+      pack();
+    };
+    for (Index k = 0; k < kLead; k += kPiece) pack();
+    for_each_block_of(half.rows, [&]<int R>(RowTiles<R> rows)
+                                     KT_LAMBDA { multiply_block<R, 2, Streamed::kRows>(half, rows, 0, between); });
   }
 }
 
@@ -201,8 +240,6 @@ void multiply_int8(const Int8Kernels& kernels, const PanelProduct& product, cons
   kernels.add_sums(product, operands, waiting);
 }
 
-Index passes(Index rows) { return ceil_div(rows, kTileRows); }
-
 Index peak() {
   constexpr Index kRounds = 8192;
   constexpr int kProducts = 16;
@@ -230,6 +267,7 @@ Kernels with_amx(const Kernels& vectors) {
   kernels.passes = amx::passes;
   kernels.multiply_pipelined = nullptr;
   kernels.multiply_packing = nullptr;
+  kernels.multiply_fed = amx::multiply_fed;
   kernels.peak = amx::peak;
   kernels.unlock = request_amx;
   kernels.enter = amx::enter;

@@ -30,6 +30,7 @@ constexpr Kernels make_table(const char* name, const DenseKernels& dense) {
       .passes = passes<Tier>,
       .multiply_codes = multiply_codes<kLanes>,
       .pack_blocks = pack_blocks<kLanes>,
+      .transpose_piece = transpose_piece<kLanes>,
       .pack_rows = pack_rows<kLanes>,
       .pack_columns = pack_columns<kLanes>,
       .quantise = quantise<kLanes>,

@@ -61,7 +61,7 @@ constexpr bool kShufflesShorts = false;
 #endif
 
 // Transposes a vector's worth of squares down by half as many across.
-template <int N, class T>
+template <int N, Index ToRow, class T>
 KT_INLINE void transpose_patch(const Bf16* from, T* to) {
   constexpr int kCount = N / 4;
   Squares<N> patch[kCount];
@@ -75,15 +75,15 @@ KT_INLINE void transpose_patch(const Bf16* from, T* to) {
   }
   const auto weights = [&patch](int i) KT_LAMBDA { return bits<Shorts<2 * N>>(patch[i]); };
   KT_UNROLL
-  for (int i = 0; i < (kCount > 1 ? 2 : 1); ++i, to += kPanelRow) {
+  for (int i = 0; i < (kCount > 1 ? 2 : 1); ++i, to += ToRow) {
     if constexpr (N < 16) {
       put<N>(to, swap_middle<N>(patch[i]));
     } else if constexpr (kShufflesShorts) {
       put<N>(to, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<false>>(weights(i), weights(i + 2))));
-      put<N>(to + 2 * kPanelRow, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<true>>(weights(i), weights(i + 2))));
+      put<N>(to + 2 * ToRow, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<true>>(weights(i), weights(i + 2))));
     } else {
       put<N>(to, swap_middle<N>(shuffle<Butterfly<N / 2, 2, false>>(patch[i], patch[i + 2])));
-      put<N>(to + 2 * kPanelRow, swap_middle<N>(shuffle<Butterfly<N / 2, 2, true>>(patch[i], patch[i + 2])));
+      put<N>(to + 2 * ToRow, swap_middle<N>(shuffle<Butterfly<N / 2, 2, true>>(patch[i], patch[i + 2])));
     }
   }
 }
@@ -96,13 +96,23 @@ constexpr Index kLineElements = kCacheLine / sizeof(Bf16);
 // A tile is four columns of a band's squares.
 constexpr Index kTilesInBand = 8;
 
-template <int N, class T>
+template <int N, Index ToRow = kPanelRow, class T>
 KT_INLINE void transpose_tile(const Bf16* from, T* to) {
   KT_UNROLL
   for (Index column = 0; column < 4; column += N / 4) {
     KT_UNROLL
     for (Index row = 0; row < 8; row += N / 2) {
-      transpose_patch<N>(from + row * kPanelRow + 4 * column, to + column * kPanelRow + 2 * row * kColumnStep<T>);
+      transpose_patch<N, ToRow>(from + row * kPanelRow + 4 * column, to + column * ToRow + 2 * row * kColumnStep<T>);
+    }
+  }
+}
+
+template <int N>
+void transpose_piece(const Bf16* corner, Bf16* piece) {
+  constexpr Index kPieceRow = 2 * kPiece;
+  for (Index band = 0; band < kBands / 2; ++band, corner += kBandElements, piece += kLineElements) {
+    _Pragma("GCC unroll 4") for (Index tile = 0; tile < kTilesInBand / 2; ++tile) {
+      transpose_tile<N, kPieceRow>(corner + tile * (kPanelRow / kTilesInBand), piece + tile * 4 * kPieceRow);
     }
   }
 }

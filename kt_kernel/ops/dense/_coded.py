@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from kt_kernel import _core
 from kt_kernel.base._private import CONVERSION, tensor_without_data
 from kt_kernel.ops._formats import FORMATS
+from kt_kernel.ops._packed import LAYOUT_WITHOUT_GAPS
 from kt_kernel.ops._read_only import ReadOnly
 from kt_kernel.ops._tensors import as_core_float, share
 from kt_kernel.ops.dense._operands import share_rows
@@ -116,6 +117,6 @@ class CodedWeight(ReadOnly):
 
 
 def _unpickle(version: int, codes: Tensor, *fields: Any) -> nn.Parameter:
-    if version != _core.PACKED_LAYOUT_VERSION:
+    if version not in (LAYOUT_WITHOUT_GAPS, _core.PACKED_LAYOUT_VERSION):
         raise ValueError(f"these weights were pickled in layout {version}, not {_core.PACKED_LAYOUT_VERSION}")
     return nn.Parameter(CodedWeight(codes.clone(), *fields), requires_grad=False)

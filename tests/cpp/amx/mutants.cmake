@@ -21,6 +21,7 @@ kt_add_mutant(b_stride_of_a_full_panel "b_stride = product.width" "b_stride = kP
 kt_add_mutant(c_stride_of_a_dense_tile "c_stride = product.c.stride" "c_stride = product.width")
 kt_add_mutant(half_rows "row_bytes[tile] = kTileRowBytes" "row_bytes[tile] = kTileRowBytes / 2")
 kt_add_mutant(short_tiles "? height :" "? (height + 1) / 2 :")
+kt_add_mutant(both_halves_from_the_first "packed, column, panel" "packed, 0, panel")
 kt_add_mutant(stale_configuration "__builtin_memcmp(&current, &wanted, sizeof(Config)) != 0" "current.palette == 0")
 
 file(CONFIGURE OUTPUT amx/mutants.h CONTENT [[

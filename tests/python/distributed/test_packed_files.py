@@ -85,13 +85,13 @@ def test_the_packed_bytes_change_only_with_their_version(request):
     request.addfinalizer(lambda: _core.force_isa(""))
     digests = []
     for name in FORMATS:
-        packed = PackedExperts(1, 72, 136, placement=Placement(1, 2), weight_format=FORMATS[name])
+        packed = PackedExperts(1, 1000, 136, placement=Placement(1, 2), weight_format=FORMATS[name])
         for projection in packed.projections:
-            values = (torch.arange(72 * 136) * 7919 % 251 - 125) / 64
+            values = (torch.arange(1000 * 136) * 7919 % 251 - 125) / 64
             packed.store(0, projection, values.view(packed.shape_of(projection)))
         # Without the zeros that fill a page, whose size varies.
         digests += [bytes(part).rstrip(b"\0").hex() for part in packed.core.segments()]
-    assert (_core.PACKED_LAYOUT_VERSION, _packed_file.digest(digests)) == (2, "65cd5ed59860196ecc396d999d717331")
+    assert (_core.PACKED_LAYOUT_VERSION, _packed_file.digest(digests)) == (3, "f0a4a56a4ce21869d47b74138253aa59")
 
 
 @pytest.mark.parametrize("size", [0, 10, 40, SEGMENT_ALIGNMENT + 4096, -1])

@@ -18,10 +18,10 @@ def profile_of(case, **options):
 
 
 def test_the_counted_work_is_that_of_the_formula():
-    case = Case(experts=4, tokens=64, **SIZES)
+    case = Case(experts=4, tokens=64, **SIZES | {"rank": 32})  # which no tier pads
     case.ids = torch.arange(128).view(64, 2) % 4
     profile = profile_of(case)
-    weights, adapters = 3 * 128 * 192, 3 * 16 * (128 + 192)
+    weights, adapters = 3 * 128 * 192, 3 * 32 * (128 + 192)
     assert profile.flops == 128 * (4 * weights + 6 * adapters)
     assert profile.weight_bytes == 2 * 4 * weights * 2
     assert "backward.gate_up" in str(profile)
