@@ -282,7 +282,9 @@ class Gemm::Loops {
                            ? !kernels_.int8->reads_in_place(int8_weights(term, all))
                            : (transposed || all.code != Code::kBf16) && method != Method::kInRegisters;
     const bool converts = method == Method::kInt16 && feeds_int16(term.b.format());
-    const Index walks = passes(method, kPanel) + (converts ? -1 : packs ? 1 : 0);
+    // Decoding leaves idle the fill buffers that tiles need, so it does all the prefetching.
+    const bool decodes_for_tiles = method == Method::kPacked && kernels_.has_matrix_unit();
+    const Index walks = decodes_for_tiles ? 1 : passes(method, kPanel) + (converts ? -1 : packs ? 1 : 0);
     prefetch_scales(next);
     const bool walks_once = walks == 1 && method == Method::kInPlace && streams() == 1;
     Prefetcher prefetcher(walks_once ? just_ahead_of(all.blocks) : next.blocks, walks * all.blocks.count, streams());

@@ -97,10 +97,8 @@ Index Matrix::bytes() const {
   return round_up(out_blocks_.size() * (row_stride() + record_row_bytes()) + order, kCacheLine);
 }
 
-// Backward reads a column of blocks. At a multiple of 128 KiB from each other, they would compete for the same sets of
-// L2, and evict each other before their use. Codes take longer to decode than to fetch, so they can do without.
+// Backward reads a column of blocks. Codes take longer to decode than to fetch, and make do with shallower steps.
 Index Matrix::gap_bytes() const {
-  constexpr Index kCacheWay = Index{128} << 10;
   const Index row = in_blocks_.size() * block_bytes();
   return format_.code == Code::kBf16 && row % kCacheWay == 0 ? lesser(row / 64, block_bytes() / 2) : 0;
 }

@@ -5,6 +5,8 @@
 namespace kt {
 
 inline constexpr Index kMaxFeatures = Index{1} << 17;
+// Blocks at multiples of this from each other compete for the same sets of L2, and are evicted before their use.
+inline constexpr Index kCacheWay = Index{128} << 10;
 
 // Forward multiplies by a matrix's transpose, backward by the matrix itself.
 enum class Direction : std::uint8_t { kForward, kBackward };

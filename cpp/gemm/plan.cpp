@@ -98,7 +98,9 @@ Index step_for(const Kernels& kernels, const Product& product, const Term& term,
   // A sum over rows may come in several products, cut at multiples of kRowBlock.
   if (product.width < kPanel) return term.a_is_transposed ? kRowBlock : 8 * kPanel;
   if (term.b.is_plain()) return 4 * kPanel;
-  if (kernels.has_matrix_unit() || tiles > 8 || (coded && kernels.tile.columns < kPanel)) return kMaxDepthStep;
+  if (kernels.has_matrix_unit())
+    return term.direction == Direction::kBackward && term.b.row_stride() % kCacheWay == 0 ? 4 * kPanel : kMaxDepthStep;
+  if (tiles > 8 || (coded && kernels.tile.columns < kPanel)) return kMaxDepthStep;
   return tiles > 4 ? 8 * kPanel : 2 * kPanel;
 }
 
