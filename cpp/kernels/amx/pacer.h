@@ -11,7 +11,7 @@ class StepPacer {
   KT_INLINE StepPacer(const PanelProduct& product, Prefetcher& prefetcher, Index passes, Index steps)
       : prefetcher_(prefetcher),
         queue_(product.queue),
-        run_bytes_(prefetcher.step() * Prefetcher::kSteps),
+        run_bytes_(round_up(prefetcher.step() * Prefetcher::kSteps, kCacheLine)),
         runs_left_(passes * ceil_div(product.depth, kPanel)),
         pace_(ceil_div(ceil_div(runs_left_, kMatrixStreams) * run_bytes_, steps)),
         queue_pace_(ceil_div(runs_left_ * product.queue_pace, steps)),
