@@ -163,7 +163,7 @@ def test_data_parallel_ranks_hold_one_copy_and_expert_parallel_ranks_their_share
     ranks = results(folder, "memory")
     assert 0.95 * ONE_COPY <= sum(rank["data"]["growth"] for rank in ranks) <= 1.1 * ONE_COPY
     for rank in ranks:
-        assert rank["expert"]["packed"] == ONE_COPY / 2
+        assert rank["expert"]["packed"] == ONE_COPY / 2 * (1 + 1 / 64)  # with the gaps between rows of blocks
         assert rank["expert"]["growth"] <= 1.1 * ONE_COPY / 2
 
 
