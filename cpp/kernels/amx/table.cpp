@@ -78,7 +78,7 @@ enum class Streamed : std::uint8_t { kNeither, kRows, kColumns };
 template <int R>
 using RowTiles = const Index (&)[R];
 
-// R tiles of rows by C of columns. `between(k)` runs beside the products of depth k.
+// R tiles of rows by C of columns. `between()` runs beside the products of each step of the depth.
 template <int R, int C, Streamed S>
 [[gnu::noinline]] void multiply_block(const PanelProduct& product, RowTiles<R> rows, Index column,
                                       const auto& between) {
@@ -115,7 +115,7 @@ template <int R, int C, Streamed S>
         multiply_tiles<r * C + j, kFirstA + r, kB>();
       });
     });
-    between(k);
+    between();
   }
   unrolled<R * C>(KT_EACH(sum) { store_tile<sum>(c[sum / C] + sum % C * kTileWidth, c_stride); });
 }
@@ -152,7 +152,7 @@ void multiply(const PanelProduct& product, Prefetcher& prefetcher) {
   const Index tiles = passes(product.rows);
   const Index blocks = tiles % 2 + tiles / 2 * ceil_div(product.width, 2 * kTileWidth);
   StepPacer pacer(product, prefetcher, tiles, blocks * product.depth / kTileDepth);
-  const auto between = [&pacer](Index /*k*/) KT_LAMBDA { pacer.step(); };
+  const auto between = [&pacer]() KT_LAMBDA { pacer.step(); };
   for_each_block_of(product.rows, [&]<int R>(RowTiles<R> rows) KT_LAMBDA {
     // Both sides of a shallow product fit in L1.
     if (product.depth <= 4 * kPanel) return multiply_columns<R, 4 / R, Streamed::kNeither>(product, rows, 0, between);
@@ -180,7 +180,7 @@ void multiply_fed(const PanelProduct& product, const Feeder& feeder, Prefetcher&
       packed += kPiece;
       pacer.step();
     };
-    const auto between = [&](Index /*k*/) KT_LAMBDA {
+    const auto between = [&]() KT_LAMBDA {
       pacer.step();
       pack();
     };
