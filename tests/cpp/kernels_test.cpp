@@ -99,6 +99,27 @@ TEST_P(Kernel, MultiplyReadsRowsThroughAnIndex) {
   }
 }
 
+TEST(Prefetcher, ItsRunsCoverEveryBlockOnceInAnyNumberOfStreams) {
+  constexpr Index kBytes = 1024;
+  constexpr Index kStride = 1536;
+  std::vector<std::byte> memory(9 * kStride);
+  for (const Index streams : {1, 4}) {
+    for (const Index count : {1, 3, 4, 9}) {
+      Prefetcher prefetcher({memory.data(), kStride, kBytes, count}, 2 * count, streams);
+      std::vector<Index> got;
+      std::vector<Index> wanted;
+      for (Index i = 0; i < 2 * count; ++i) {
+        got.push_back(prefetcher.next_run().address - memory.data());
+        wanted.push_back(i / 2 * kStride + i % 2 * kBytes / 2);
+      }
+      EXPECT_TRUE(prefetcher.is_done());
+      EXPECT_EQ(got[1], streams > 1 && count > 1 ? kStride : kBytes / 2);
+      std::ranges::sort(got);
+      EXPECT_EQ(got, wanted);
+    }
+  }
+}
+
 TEST_P(Kernel, MultiplyTakesAsManyPrefetchRunsAsItsPassesSay) {
   constexpr Index kRows = 64;
   constexpr Index kRuns = 256;
