@@ -2,9 +2,11 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 from kt_kernel.cli._report import say
 from kt_kernel.cli.training._folder import read_run
+from kt_kernel.formats.gguf._names import ARCHITECTURES
 
 
 def locate(adapter: str, model: str | None) -> tuple[str, str | None]:
@@ -27,7 +29,8 @@ def say_command(label: str, *words: object) -> None:
     say(label, shlex.join(map(str, words)))
 
 
-def say_next_commands(adapter: Path, has_gguf_layout: bool) -> None:
+def say_next_commands(adapter: Path, model: Any) -> None:
+    has_gguf_layout = model.config.model_type in ARCHITECTURES
     name = f"./{adapter}" if str(adapter).startswith("-") else adapter
     say_command("try it", "kt-moe", "chat", name)
     say_command("export it", "kt-moe", "export", name, "--to", "gguf" if has_gguf_layout else "vllm")

@@ -46,6 +46,7 @@ def _arguments(name: str, value: yaml.Node) -> list[str]:
     if isinstance(value, yaml.SequenceNode) and name in (
         *_REPEATED,
         "target_modules",
+        "exclude_modules",
         "report_to",
         "layers",
         "experts",

@@ -175,6 +175,7 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
 
     add = _adder(group := parser.add_argument_group("model and data"))
     add("--model", type=_model, help=f"{_MODEL_HELP} (default: a small demo model with random weights)")
+    add("--trust-remote-code", action="store_true", help=_TRUST_HELP)
     add("--data", **files, help="JSON, JSON Lines, CSV, Parquet, Arrow or plain text (default: made-up demo text)")
     add("--dataset", type=_dataset, metavar="NAME", help="on the Hugging Face Hub, or a folder that `datasets` loads")
     add("--subset", type=_filled, metavar="NAME", help="of --dataset, if it has several")
@@ -191,7 +192,7 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--max-length", type=_length, metavar="N", help="tokens in an example")
 
     add = _adder(parser.add_argument_group("what is learned"))
-    add("--assistant-only", action="store_true", help="of a chat, learn the assistant's turns alone")
+    add("--assistant-only", action=argparse.BooleanOptionalAction, help="of a chat, learn the assistant's turns alone")
     add("--packing", action="store_true", help="fill rows of --max-length with examples, which do not see each other")
     add("--dpo", action="store_true", help="learn from chosen and rejected answers, with the base as the reference")
     add("--beta", type=_positive, metavar="X", help="how closely DPO keeps to the base")
@@ -216,6 +217,7 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--alpha", type=_positive, metavar="X", help="scales the adapters by alpha / rank (default: twice the rank)")
     add("--dropout", type=_fraction, metavar="X", help="on the adapters' inputs (default: 0)")
     add("--target-modules", type=_list_of(_filled), metavar="A,B", help="names, as PEFT's (default: all-linear)")
+    add("--exclude-modules", type=_list_of(_filled), metavar="A,B", help="names to leave out of those")
     add("--rslora", action="store_true", help="scale by alpha / sqrt(rank)")
     add("--skip-lora", action="store_true", help="freeze the experts' adapters and train the others")
 
@@ -294,6 +296,7 @@ def _verify_options(parser: argparse.ArgumentParser) -> None:
     add("model", type=_model, metavar="MODEL", help=_MODEL_HELP)
     add("--prompt", type=_filled, default="The three largest planets of the solar system are Jupiter, Saturn and")
     add("--layers", type=_count, metavar="N", help="keep the first N layers, for a model too large to hold in FP32")
+    add("--trust-remote-code", action="store_true", help=_TRUST_HELP)
     add("--weights", choices=("auto", *FORMATS), default="auto", help="the experts' format")
     add("--tolerance", type=_positive, metavar="X", help="relative error (default: twice stock BF16's, 0.02 to 0.1)")
     _add_placement(add)

@@ -16,7 +16,8 @@ _NEEDS |= {"keep_experts": "gradient_checkpointing"}
 METHODS = ("lora", "full", "experts", "experts+lora")
 # The options that only some methods have.
 _METHODS_OF = {
-    **dict.fromkeys(("rank", "alpha", "dropout", "target_modules", "rslora"), ("lora", "experts+lora")),
+    **dict.fromkeys(("rank", "alpha", "dropout", "rslora"), ("lora", "experts+lora")),
+    **dict.fromkeys(("target_modules", "exclude_modules"), ("lora", "experts+lora")),
     **dict.fromkeys(("skip_lora", "dpo", "gpu_experts"), ("lora",)),
     **dict.fromkeys(("layers", "experts", "expert_share"), ("experts", "experts+lora")),
     "update_in_backward": METHODS[1:],
@@ -32,6 +33,7 @@ class Settings:
     """
 
     model: str = ""
+    trust_remote_code: bool = False
     data: list[str] = field(default_factory=list)
     dataset: str = ""
     subset: str | None = None
@@ -45,7 +47,7 @@ class Settings:
     chat_template: str | None = None
     date: str | None = None
     max_length: int = 512
-    rules: int = 2
+    rules: int = 3
     assistant_only: bool = False
     packing: bool = False
     dpo: bool = False
@@ -59,6 +61,7 @@ class Settings:
     alpha: float | None = None
     dropout: float = 0.0
     target_modules: list[str] = field(default_factory=lambda: ["all-linear"])
+    exclude_modules: list[str] = field(default_factory=list)
     rslora: bool = False
     skip_lora: bool = False
     epochs: float = 1.0

@@ -15,7 +15,7 @@ from kt_kernel.cli._report import say, size
 from kt_kernel.cli._sizing import Need
 from kt_kernel.cli.data._examples import IGNORED, Example, apart
 from kt_kernel.cli.data._store import Examples
-from kt_kernel.cli.training._model import count_trained
+from kt_kernel.cli.training._lora import count_trained
 from kt_kernel.cli.training._trainers import Trainer
 
 _TIMED = 3

@@ -17,17 +17,17 @@ from kt_kernel.cli.data._sources import Records
 from kt_kernel.cli.data._store import Examples, PackedRows
 from kt_kernel.cli.data._text import read_chunks
 from kt_kernel.cli.training import _dry_run
+from kt_kernel.cli.training._base import identify_base
 from kt_kernel.cli.training._checkpoints import STATE, Saver, advice_to_resume, last_whole
 from kt_kernel.cli.training._data import make_examples
 from kt_kernel.cli.training._folder import Run
 from kt_kernel.cli.training._integrity import explaining_failure
 from kt_kernel.cli.training._losses import write_losses
-from kt_kernel.cli.training._model import dense_dtype, identify_base, load_model
+from kt_kernel.cli.training._model import dense_dtype, load_model
 from kt_kernel.cli.training._progress import Progress
 from kt_kernel.cli.training._ranks import from_first_rank, is_first_rank, on_any_rank
 from kt_kernel.cli.training._trainers import PreferenceTrainer, Trainer, trackers
 from kt_kernel.cli.training._weights import require_fit
-from kt_kernel.formats.gguf._names import ARCHITECTURES
 from kt_kernel.hf._restoring import restore
 
 _NOT_FINITE = "the model's outputs are not finite after step {}, so it is not saved: lower the rate"
@@ -37,7 +37,7 @@ def train(run: Run, name: str, records: list[Records], device: torch.device, is_
     settings, is_resumed = run.settings, run.digest is not None
     trackers(settings)
     need = require_fit(name, run, dense_dtype(settings)[0]) if settings.trains_weights else None
-    tokenizer = load_tokenizer(name, run.revision)
+    tokenizer = load_tokenizer(name, run.revision, trust=settings.trust_remote_code)
     if settings.chat_template:
         tokenizer.chat_template = "".join(read_chunks(Path(settings.chat_template)))
     training, held_out = make_examples(run, records, tokenizer, until)
@@ -60,7 +60,7 @@ def train(run: Run, name: str, records: list[Records], device: torch.device, is_
 
     if held_out and not run.model_files:
         _score_base(run, trainer, held_out)
-    run.model_files, run.revision = from_first_rank(lambda: identify_base(name, run))
+    run.model_files, run.revision = identify_base(name, run)
     step, checkpoint = from_first_rank(lambda: last_whole(run))
     if step > trainer.total_steps:
         raise ValueError(f"{run.folder} is at step {step}, beyond the {trainer.total_steps} steps asked for")
@@ -149,4 +149,4 @@ def _finish(run: Run, trainer: Trainer, tokenizer: Any, held_out: Examples) -> N
     say("losses", f"{run.folder / 'loss.csv'}, {run.folder / 'loss.png'}")
     say(run.result.name, str(run.result))
     if not run.settings.trains_weights:
-        say_next_commands(run.result, trainer.model.config.model_type in ARCHITECTURES)
+        say_next_commands(run.result, trainer.model)
