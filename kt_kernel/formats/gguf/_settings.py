@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from kt_kernel.formats.gguf._file import GgufFile
+from kt_kernel.formats.gguf._vocabulary import Vocabulary
 
 _MAX_SIZE = 1 << 20
 _MAX_EXPERTS = 1 << 12
 # Keys, or their beginnings, that change what llama.cpp computes in a way that these models in transformers cannot.
 _UNMATCHED = ("attention.temperature_", "rope.scaling.yarn_ext_factor", "attention.clamp_kqv", "attention.causal")
-# Besides those that the file names, llama.cpp ends a turn at these.
-_ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|return|>", "<|call|>", "<|eot_id|>")
 
 Settings = dict[str, Any]
 
@@ -88,16 +87,11 @@ def _partial_rope(model: _Model) -> Settings:
     return _rope(model) | {"partial_rotary_factor": share}
 
 
-def _special_ids(file: GgufFile, vocabulary: int) -> Settings:
-    def find(name: str) -> int | None:
-        found = file.get(f"tokenizer.ggml.{name}_token_id", int, None)
-        return found if found is not None and 0 <= found < vocabulary else None
-
-    tokens = file.get("tokenizer.ggml.tokens", list, [], of=str)[:vocabulary]
-    ends = [*map(find, ("eos", "eot", "eom")), *(tokens.index(token) for token in _ENDINGS if token in tokens)]
-    ends = [end for end in dict.fromkeys(ends) if end is not None]
+def special_ids(file: GgufFile) -> Settings:
+    vocabulary = Vocabulary(file, file.tensor("token_embd.weight").shape[0])
+    ends = vocabulary.endings()
     eos = ends[0] if len(ends) == 1 else ends or None
-    return {"bos_token_id": find("bos"), "eos_token_id": eos, "pad_token_id": find("padding")}
+    return {"bos_token_id": vocabulary.named("bos"), "eos_token_id": eos, "pad_token_id": vocabulary.named("padding")}
 
 
 def _common(model: _Model) -> Settings:
@@ -105,7 +99,7 @@ def _common(model: _Model) -> Settings:
     heads = model.size("attention.head_count")
     if heads % (key_heads := model.size("attention.head_count_kv", heads)):
         raise ValueError(f"{model.file} has {heads} attention heads, which {key_heads} key heads cannot share")
-    return _special_ids(model.file, vocabulary) | {
+    return special_ids(model.file) | {
         "dtype": "bfloat16",
         "vocab_size": vocabulary,
         "tie_word_embeddings": "output.weight" not in model.file.tensors,

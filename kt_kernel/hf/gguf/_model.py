@@ -12,10 +12,20 @@ from kt_kernel.formats._checkpoint import find_blocks
 from kt_kernel.formats._shards import Shards, StoredTensor
 from kt_kernel.formats.gguf._checkpoint import dense_view, expert_tensor, experts_view
 from kt_kernel.formats.gguf._file import PACKED_FORMATS, GgufFile, is_gguf, part_names
-from kt_kernel.formats.gguf._settings import settings_of
+from kt_kernel.formats.gguf._settings import settings_of, special_ids
 from kt_kernel.hf._names import ModelNames, fetch
 from kt_kernel.ops._formats import LayerFormat, WeightFormat, layer_format
 from kt_kernel.ops._layout import Layout
+
+# Each key after `general.sampling.`, with its name in a generation config and its type. transformers does not act on
+# those from `penalty_last_n` on. They are kept for llama.cpp's converter, which reads them from there.
+_SAMPLING = {
+    "temp": ("temperature", float), "top_k": ("top_k", int), "top_p": ("top_p", float), "min_p": ("min_p", float),
+    "penalty_repeat": ("repetition_penalty", float), "penalty_last_n": ("penalty_last_n", int),
+    "sequence": ("sequence", str), "xtc_probability": ("xtc_probability", float),
+    "xtc_threshold": ("xtc_threshold", float), "mirostat": ("mirostat", int), "mirostat_tau": ("mirostat_tau", float),
+    "mirostat_eta": ("mirostat_eta", float),
+}  # fmt: skip
 
 
 def locate(name: str, gguf_file: str | os.PathLike[str] | None, hub: dict[str, Any]) -> str:
@@ -46,6 +56,21 @@ def read_gguf_config(path: str, **overrides: Any) -> Any:
         return transformers.CONFIG_MAPPING[model_type].from_dict(settings, **overrides)
     except Exception as error:  # Configs check themselves, with exceptions of many kinds.
         raise ValueError(f"the settings of {path} are not those of a {model_type} model: {error}") from error
+
+
+def read_gguf_generation_config(path: str) -> transformers.GenerationConfig:
+    """The file's sampling settings, and every token at which llama.cpp stops."""
+    file = GgufFile(path)
+    found = {name: file.get(f"general.sampling.{key}", kind, None) for key, (name, kind) in _SAMPLING.items()}
+    sampling = {name: value for name, value in found.items() if value is not None}
+    if "top_k" in sampling:
+        sampling["top_k"] = max(sampling["top_k"], 0)  # llama.cpp also takes a negative number for no limit.
+    if sampling.get("temperature", 1) <= 0:  # This means the likeliest token, which no filter would remove.
+        filters = ("temperature", "top_k", "top_p", "min_p")
+        sampling = {name: value for name, value in sampling.items() if name not in filters} | {"do_sample": False}
+    elif sampling:
+        sampling["do_sample"] = True
+    return transformers.GenerationConfig(**special_ids(file), **sampling)
 
 
 def _layer_of(name: str) -> int | None:

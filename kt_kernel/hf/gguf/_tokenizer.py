@@ -119,7 +119,11 @@ def load_gguf_tokenizer(
     name_or_file: str | os.PathLike[str], gguf_file: str | os.PathLike[str] | None = None, **hub_options: Any
 ) -> Any:
     """The tokenizer and chat template of a GGUF file, which is named as for `from_pretrained`."""
-    file = GgufFile(locate(os.fspath(name_or_file), gguf_file, hub_options))
+    return gguf_tokenizer(locate(os.fspath(name_or_file), gguf_file, hub_options))
+
+
+def gguf_tokenizer(path: str, rules: int = 3) -> Any:
+    file = GgufFile(path)
     if (kind := file.get("tokenizer.ggml.model", str)) not in ("gpt2", "llama"):
         raise ValueError(f"{file} has a tokenizer of the kind {kind!r}, and only gpt2 and llama can be read")
     tokens = file.get("tokenizer.ggml.tokens", list, of=str)
@@ -144,10 +148,9 @@ def load_gguf_tokenizer(
             for end in ends
         ]
         tokenizer.post_processor = processors.TemplateProcessing(single, single + second, known)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        name_or_path=str(file),
-        chat_template=_chat_template(file),
-        clean_up_tokenization_spaces=False,
-        **special,
+    result = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=_chat_template(file), clean_up_tokenization_spaces=False, **special
     )
+    # Given a name, the constructor would look for a large vocabulary's config.json, on the Hub if need be.
+    result.name_or_path = str(file)
+    return result
