@@ -9,16 +9,16 @@ namespace {
 
 Format make_format(std::string_view code, std::string_view scale_type, Index group_rows, Index group_columns,
                    bool zero_points, bool reordered) {
-  const Format format{
-      parse<Code>("code", code,
-                  std::array{"bf16", "fp8", "int8", "int4", "mxfp4", "int2", "int3", "int5", "int6", "iq4", "nvfp4"}),
-      parse<ScaleType>(
-          "type of scale", scale_type,
-          std::array{"float32", "bfloat16", "float16", "e8m0", "int8", "uint8_pair", "uint4_pair", "e4m3"}),
-      group_rows,
-      group_columns,
-      zero_points,
-      reordered};
+  const Format format{parse<Code>("code", code,
+                                  std::array{"bf16", "fp8", "int8", "int4", "mxfp4", "int2", "int3", "int5", "int6",
+                                             "iq4", "nvfp4", "iq2", "iq3_xxs", "iq3_s"}),
+                      parse<ScaleType>("type of scale", scale_type,
+                                       std::array{"float32", "bfloat16", "float16", "e8m0", "float16_pair", "int8",
+                                                  "uint8_pair", "uint4_pair", "odd4", "signed_odd4", "e4m3"}),
+                      group_rows,
+                      group_columns,
+                      zero_points,
+                      reordered};
   require_supported(format);
   return format;
 }
@@ -31,14 +31,16 @@ void store_codes(Layer& layer, Index expert, std::string_view projection, const 
   without_gil([&] { layer.weights().store_codes(expert, parse_projection(projection), matrix); });
 }
 
-void store_gguf(Layer& layer, Index expert, std::string_view name, const pybind11::object& rows) {
+void store_gguf(Layer& layer, Index expert, std::string_view name, const pybind11::object& rows,
+                const pybind11::object& codebook) {
   const View view = view_of(rows);
+  const View entries = view_of(codebook);
   const Projection projection = parse_projection(name);
   const ExpertShape& shape = layer.weights().shape();
   const auto split = [&] {
     Runtime::Lease lease(layer.weights().runtime());
     return split_gguf_rows(lease, concat("the ", name, " weight of expert ", expert), shape.format_of(projection), view,
-                           shape.out(projection), shape.in(projection));
+                           entries, shape.out(projection), shape.in(projection));
   };
   without_gil([&] { layer.weights().store_codes(expert, projection, split().matrix); });
 }
@@ -47,7 +49,9 @@ void store_gguf(Layer& layer, Index expert, std::string_view name, const pybind1
 
 void bind_formats(pybind11::module_& module, pybind11::class_<Layer>& layer) {
   pybind11::class_<Format>(module, "Format").def(pybind11::init(&make_format));
-  layer.def("store_codes", store_codes).def("store_gguf", store_gguf);
+  layer.def("store_codes", store_codes);
+  layer.def("store_gguf", store_gguf, pybind11::arg("expert"), pybind11::arg("projection"), pybind11::arg("rows"),
+            pybind11::arg("codebook") = pybind11::none());
 }
 
 }  // namespace kt::python

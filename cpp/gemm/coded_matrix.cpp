@@ -36,6 +36,7 @@ bool any_scale_too_large(ScaleType type, const void* scales, Index count) {
   constexpr auto kLimit = std::bit_cast<std::uint32_t>(kScaleLimit);
   if (type == ScaleType::kF32) return any_reaches<std::uint32_t>(scales, count, 0x7fffffff, kLimit);
   if (type == ScaleType::kE8M0) return any_reaches<std::uint8_t>(scales, count, 0xff, kLimit >> 23);
+  if (type == ScaleType::kF16Pair) return any_reaches<std::uint16_t>(scales, 2 * count, 0x7fff, 0x7c00);
   if (factor_size(type) > 0) return type == ScaleType::kE4M3 && any_reaches<std::uint8_t>(scales, count, 0x7f, 0x7f);
   return any_reaches<std::uint16_t>(scales, count, 0x7fff, type == ScaleType::kF16 ? 0x7c00 : kLimit >> 16);
 }
@@ -69,10 +70,12 @@ void require_supported(const Format& format) {
   require(!format.reordered || (is_integer && format.group_rows == 1 && format.group_columns > 0),
           "only INT4 and INT8 weights with groups within a row can be reordered");
   if (!format.has_offsets()) return;
-  require(format.code >= Code::kInt4 && (format.scale_type == ScaleType::kF16 || factor_size(format.scale_type) > 0),
-          "these weights cannot have this type of scale");
-  require((format.group_columns == 16 || format.group_columns == 32) && !format.zero_points && !format.reordered,
-          "these weights need groups of 16 or 32 adjacent columns, without zero points");
+  require(
+      format.code >= Code::kInt4 && (format.scale_type == ScaleType::kF16 || format.scale_type >= ScaleType::kF16Pair),
+      "these weights cannot have this type of scale");
+  const bool is_short = format.group_columns == 8 || format.group_columns == 16 || format.group_columns == 32;
+  require(is_short && !format.zero_points && !format.reordered,
+          "these weights need groups of 8, 16 or 32 adjacent columns, without zero points");
 }
 
 void require_valid(Runtime::Lease& lease, const std::string& name, const Format& format, const CodedMatrix& matrix,

@@ -18,7 +18,7 @@ Matrix Matrix::packed(const Format& format, Index out, Index in) {
   matrix.format_ = format;
   if (format.code != Code::kBf16) {
     const Index bytes = size_of(format.scale_type) + (format.zero_points ? 1 : 0);
-    matrix.record_bytes_ = (matrix.has_scale_per_row() ? kPanel : 1) * bytes;
+    matrix.record_bytes_ = (matrix.has_scale_per_row() ? kPanel : 1) * bytes / (is_nibble(format.scale_type) ? 2 : 1);
   }
   return matrix.slice(matrix.out_blocks_, matrix.in_blocks_);
 }

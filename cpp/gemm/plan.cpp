@@ -22,8 +22,8 @@ bool fuses_packing(const Kernels& kernels) {
 // Converting to integers costs about as much as they save on this many rows. Codes have to be decoded anyway, and those
 // with offsets become integers more quickly than floats.
 Index least_int16_rows(const Format& format) {
-  if (format.has_offsets()) return 1;
-  return feeds_int16(format) ? 5 : 10;
+  if (!feeds_int16(format)) return 10;
+  return format.has_offsets() ? 1 : 5;
 }
 
 bool suits_int16(const Product& product, const Term& term) {

@@ -37,11 +37,19 @@ void gather(const View& matrix, Index column, Range rows, Index group_rows, std:
   }
 }
 
+// The same for scales of four bits, into a record of zeros.
+void gather_nibbles(const View& matrix, Index column, Range rows, Index /*group_rows*/, std::byte* to) {
+  constexpr Index kHalf = kPanel / 2;
+  for (Index i = 0; i < rows.size(); ++i)
+    to[i % kHalf] |= (matrix.rows().row<std::byte>(rows.begin + i)[column] & std::byte{15}) << i / kHalf * 4;
+}
+
 void store_scales(const Matrix& matrix, Index out_block, const CodedMatrix& source) {
   const Format& format = matrix.format();
   const Range groups = matrix.groups();
   const Index size = size_of(format.scale_type);
-  const auto gather_scales = std::array{gather<1>, gather<2>, gather<4>}[size / 2];
+  const auto gather_scales =
+      is_nibble(format.scale_type) ? gather_nibbles : std::array{gather<1>, gather<2>, gather<4>}[size / 2];
   const Index first = out_block * kPanel;
   const Range rows{first, lesser(first + (matrix.has_scale_per_row() ? kPanel : 1), matrix.out())};
   std::memset(matrix.record(out_block, groups.begin), 0, groups.size() * matrix.record_bytes());

@@ -154,7 +154,7 @@ constexpr Format kFormats[] = {
     {Code::kFp8, ScaleType::kF32, kPanel, kGroupColumns}, {Code::kFp8, ScaleType::kBf16, 1, kGroupColumns},
     {Code::kInt8, ScaleType::kF16, 1, kGroupColumns},     {Code::kInt4, ScaleType::kBf16, 1, kGroupColumns, true},
     {Code::kFp4, ScaleType::kE8M0, 1, kGroupColumns},     {Code::kInt5, ScaleType::kF16, 1, kGroupColumns},
-    {Code::kIq4, ScaleType::kF16, 1, kGroupColumns},
+    {Code::kIq4, ScaleType::kF16, 1, kGroupColumns},      {Code::kIq2, ScaleType::kF16, 1, kGroupColumns},
 };
 
 // One for each way to 16-bit codes.
@@ -164,7 +164,7 @@ constexpr Format kInt16Formats[] = {
     {Code::kInt4, ScaleType::kBf16, 1, kGroupColumns, true}, {Code::kFp4, ScaleType::kE8M0, 1, kGroupColumns},
     {Code::kInt2, ScaleType::kF16, 1, kGroupColumns},        {Code::kInt3, ScaleType::kF16, 1, kGroupColumns},
     {Code::kInt5, ScaleType::kF16, 1, kGroupColumns},        {Code::kInt6, ScaleType::kF16, 1, kGroupColumns},
-    {Code::kIq4, ScaleType::kF16, 1, kGroupColumns},
+    {Code::kIq4, ScaleType::kF16, 1, kGroupColumns},         {Code::kIq2, ScaleType::kF16, 1, kGroupColumns},
 };
 
 CodedBlocks coded_block(Bench& bench, const Format& format, bool close_scales = false) {

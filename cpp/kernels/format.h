@@ -21,27 +21,35 @@ enum class Code : std::uint8_t {
   kInt6,
   kIq4,    // one of the sixteen values of GGUF's IQ4 types
   kNvFp4,  // E2M1, whose scales are not powers of two
+  // A sign above one of the magnitudes that the codebooks of these GGUF types hold.
+  kIq2,  // three bits
+  kIq3Xxs,
+  kIq3S,
 };
 
-inline constexpr int kCodeCount = static_cast<int>(Code::kNvFp4) + 1;
+inline constexpr int kCodeCount = static_cast<int>(Code::kIq3S) + 1;
 
 enum class ScaleType : std::uint8_t {
   kF32,
   kBf16,
   kF16,
   kE8M0,
+  kF16Pair,  // a scale and then an offset
   // These are multiplied by a factor: in FP16 for each kFactorColumns columns of a row...
   kI8,
-  kU8Pair,  // a scale and then an offset, each with a factor of its own
-  kU4Pair,  // the same in one byte
-  kE4M3,    // ...or in FP32 for the whole row
+  kU8Pair,      // a scale and then an offset, each with a factor of its own
+  kU4Pair,      // the same in one byte
+  kOdd4,        // four bits n, for (2 n + 1) / 8
+  kSignedOdd4,  // four bits n, for 2 n - 15; the zero point is 7/8
+  kE4M3,        // ...or in FP32 for the whole row
 };
 
 inline constexpr Index kFactorColumns = 256;
 
 KT_INLINE constexpr Index bits_of(Code code) {
   if (code == Code::kBf16) return 16;
-  if (code == Code::kInt2 || code == Code::kInt3) return code == Code::kInt2 ? 2 : 3;
+  if (code == Code::kInt2) return 2;
+  if (code == Code::kInt3 || code == Code::kIq2) return 3;
   if (code == Code::kInt5 || code == Code::kInt6) return code == Code::kInt5 ? 5 : 6;
   return code == Code::kFp8 || code == Code::kInt8 ? 8 : 4;
 }
@@ -49,16 +57,23 @@ KT_INLINE constexpr Index bits_of(Code code) {
 // Those in the first plane, of a code with fewer than eight: see CodedBlocks.
 KT_INLINE constexpr Index low_bits_of(Code code) { return bits_of(code) < 4 ? 2 : 4; }
 
+// Outside a packed matrix, where a scale of four bits has a byte to itself.
 KT_INLINE constexpr Index size_of(ScaleType type) {
-  if (type == ScaleType::kF32) return 4;
+  if (type == ScaleType::kF32 || type == ScaleType::kF16Pair) return 4;
   return type == ScaleType::kBf16 || type == ScaleType::kF16 || type == ScaleType::kU8Pair ? 2 : 1;
 }
 
-KT_INLINE constexpr bool is_pair(ScaleType type) { return type == ScaleType::kU8Pair || type == ScaleType::kU4Pair; }
+KT_INLINE constexpr bool is_pair(ScaleType type) {
+  return type == ScaleType::kF16Pair || type == ScaleType::kU8Pair || type == ScaleType::kU4Pair;
+}
+
+KT_INLINE constexpr bool is_nibble(ScaleType type) {
+  return type == ScaleType::kOdd4 || type == ScaleType::kSignedOdd4;
+}
 
 // The bytes of the factors that some scales share.
 KT_INLINE constexpr Index factor_size(ScaleType type) {
-  if (type == ScaleType::kI8) return 2;
+  if (type == ScaleType::kI8 || is_nibble(type)) return 2;
   return type > ScaleType::kI8 ? 4 : 0;
 }
 
@@ -80,14 +95,15 @@ struct Format {
   bool reordered = false;    // each matrix says which group each column belongs to; kInt4 and kInt8 only
 
   // Whether the decoders take a weight as value x scale - offset. The zero point is then part of the offset.
-  KT_INLINE constexpr bool has_offsets() const { return code > Code::kFp4 || factor_size(scale_type) > 0; }
+  KT_INLINE constexpr bool has_offsets() const { return code > Code::kFp4 || scale_type >= ScaleType::kF16Pair; }
 
   KT_INLINE bool operator==(const Format&) const = default;
 };
 
 // What a block needs for one group of its columns: one scale, or one for each of its rows, then as many bytes of zero
 // points if there are any. The records of a row of blocks follow each other, and then come its factors, if any: for
-// each span of groups, those of every row's scales, then those of its offsets.
+// each span of groups, those of every row's scales, then those of its offsets. Scales of four bits lie in the low
+// nibbles for the first half of the rows, and in the high nibbles of the same bytes for the rest.
 struct Records {
   const std::byte* first = nullptr;
   Index bytes = 0;  // of each

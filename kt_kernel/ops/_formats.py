@@ -8,15 +8,20 @@ from kt_kernel import _core
 
 _BITS = {
     "bf16": 16, "fp8": 8, "int8": 8, "int6": 6, "int5": 5, "int4": 4, "int3": 3, "int2": 2,
-    "mxfp4": 4, "nvfp4": 4, "iq4": 4,
+    "mxfp4": 4, "nvfp4": 4, "iq4": 4, "iq3_s": 4, "iq3_xxs": 4, "iq2": 3,
 }  # fmt: skip
-# E8M0 is a bare exponent, which checkpoints hold as a byte. A pair is a scale and an offset.
+# E8M0 is a bare exponent, which checkpoints hold as a byte. A pair is a scale and an offset. The odd scales of
+# GGUF's IQ types take half a byte once they are packed.
 SCALE_DTYPES = {
     "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "e8m0": torch.uint8,
     "int8": torch.int8, "uint8_pair": torch.int16, "uint4_pair": torch.uint8, "e4m3": torch.float8_e4m3fn,
+    "float16_pair": torch.int32, "odd4": torch.uint8, "signed_odd4": torch.uint8,
 }  # fmt: skip
 # Small scales are multiplied by factors: so many bytes of them for so many columns of a row, or for all.
-_FACTORS = {"int8": (2, 256), "uint8_pair": (4, 256), "uint4_pair": (4, 256), "e4m3": (4, 0)}
+_FACTORS = {
+    "int8": (2, 256), "uint8_pair": (4, 256), "uint4_pair": (4, 256), "e4m3": (4, 0),
+    "odd4": (2, 256), "signed_odd4": (2, 256),
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,8 @@ class WeightFormat:
         per_group = SCALE_DTYPES[self.scale_type].itemsize + self.zero_points if self.quantised else 0
         factor_bytes, span = _FACTORS.get(self.scale_type, (0, 0))
         factors = outputs * -(-inputs // (span or inputs)) * factor_bytes
-        return outputs * inputs * self.bits // 8 + rows * columns * per_group + factors + 2 * inputs * self.reordered
+        scales = rows * columns * per_group // (2 if self.scale_type.endswith("odd4") else 1)
+        return outputs * inputs * self.bits // 8 + scales + factors + 2 * inputs * self.reordered
 
     def expert_bytes(self, hidden_size: int, intermediate_size: int, has_gate: bool = True) -> int:
         inward = self.matrix_bytes(intermediate_size, hidden_size)

@@ -176,9 +176,11 @@ class PackedExperts:
         groups = None if column_groups is None else column_groups.long().contiguous()
         self.core.store_codes(expert, projection, *map(share, (*parts, groups)))
 
-    def store_gguf(self, expert: int, projection: Projection, rows: torch.Tensor) -> None:
-        """Pack `[out, bytes]` of a GGUF tensor as they are. The format must be that of its type."""
-        self.core.store_gguf(expert, projection, share(rows))
+    def store_gguf(
+        self, expert: int, projection: Projection, rows: torch.Tensor, codebook: torch.Tensor | None = None
+    ) -> None:
+        """Pack `[out, bytes]` of a GGUF tensor as they are. The format and any `codebook` must be those of its type."""
+        self.core.store_gguf(expert, projection, *(share(part) for part in (rows, codebook) if part is not None))
 
     def store_bias(self, expert: int, projection: Projection, bias: torch.Tensor) -> None:
         self.core.store_bias(expert, projection, share(as_core_float(f"the {projection} bias", bias)))

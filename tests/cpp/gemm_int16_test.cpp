@@ -66,6 +66,7 @@ TEST_P(Int16Codes, EveryWeightIsWithinACodeOfItsBf16Value) {
 // The scale, the product and the offset are each rounded once.
 TEST_P(Int16Codes, EveryWeightWithAnOffsetIsNearItsUnroundedValue) {
   for (const Format& format : kFormatsWithOffsets) {
+    if (!feeds_int16(format)) continue;
     RandomMatrix drawn(random, format, kSize, kSize, 1);
     drawn.weights = drawn.unrounded;
     expect_weights_within(1.5, 0.5, {tier(), drawn, format, kSize, kSize});
@@ -75,7 +76,8 @@ TEST_P(Int16Codes, EveryWeightWithAnOffsetIsNearItsUnroundedValue) {
 TEST_P(Int16Codes, TheLargestSumsOfWeightsWithOffsetsDoNotOverflow) {
   for (const Format& format : kFormatsWithOffsets) {
     for (const int byte : {0x00, 0xff}) {
-      if (format.code == Code::kNvFp4 && byte == 0) continue;  // the weight zero
+      const bool is_zero = format.code == (byte == 0 ? Code::kNvFp4 : Code::kIq2);
+      if (is_zero || !feeds_int16(format)) continue;
       RandomMatrix drawn(random, format, kSize, kSize, 1);
       std::ranges::fill(drawn.codes, byte);
       std::ranges::fill(drawn.scales, 0x3f);

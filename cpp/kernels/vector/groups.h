@@ -19,6 +19,15 @@ KT_INLINE Words<N> load_bytes(const std::byte* from) {
   return __builtin_convertvector(read<Narrow>(from), Words<N>);
 }
 
+// The FP16 numbers in the low halves of the words.
+template <int N>
+KT_INLINE Floats<N> from_halves(Words<N> half) {
+  const Words<N> magnitude = half & 0x7fff;
+  const auto subnormal = bits<Words<N>>(to_floats<N>(magnitude) * 0x1p-24F);
+  const Words<N> value = bits<Ints<N>>(magnitude) < 0x400 ? subnormal : (magnitude << 13) + (112 << 23);
+  return bits<Floats<N>>(value | (half & 0x8000) << 16);
+}
+
 template <int N>
 KT_INLINE Floats<N> load_scales(ScaleType type, const std::byte* from) {
   if (type == ScaleType::kBf16) return load<N>(reinterpret_cast<const Bf16*>(from));
@@ -27,11 +36,7 @@ KT_INLINE Floats<N> load_scales(ScaleType type, const std::byte* from) {
 #ifdef __AVX512F__
   if constexpr (N == 16) return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
 #endif
-  const Words<N> half = widen<N>(read<Shorts<N>>(from));
-  const Words<N> magnitude = half & 0x7fff;
-  const auto subnormal = bits<Words<N>>(to_floats<N>(magnitude) * 0x1p-24F);
-  const Words<N> value = bits<Ints<N>>(magnitude) < 0x400 ? subnormal : (magnitude << 13) + (112 << 23);
-  return bits<Floats<N>>(value | (half & 0x8000) << 16);
+  return from_halves<N>(widen<N>(read<Shorts<N>>(from)));
 }
 
 // The width at which a fused multiply-add is the best way to round.
@@ -97,7 +102,7 @@ struct RecordPlace {
   KT_INLINE const std::byte* address(const Records& records) const { return row + group * records.bytes; }
 };
 
-// Those of one span, as floats. Widening FP16 takes longer than the rest of a record, and up to 16 records share them.
+// Those of one span, as floats. Widening FP16 takes longer than the rest of a record, and up to 32 records share them.
 template <int N>
 class Factors {
  public:
@@ -154,8 +159,24 @@ KT_INLINE void load_group_with_offsets(const Records& records, const std::byte* 
     each([&](Index row) KT_LAMBDA {
       return centred(Fp8Decoder<N>::top_byte(load_bytes<N>(record + row) << 24) * factors.of_scales(row));
     });
-  } else {
+  } else if (records.type == ScaleType::kF16) {
     each([&](Index row) KT_LAMBDA { return centred(load_scales<N>(ScaleType::kF16, record + 2 * row)); });
+  } else if (records.type == ScaleType::kF16Pair) {
+    each([&](Index row) KT_LAMBDA {
+      const auto both = read<Words<N>>(record + 4 * row);
+      return Pair<N>{from_halves<N>(both), from_halves<N>(both >> 16)};
+    });
+  } else {
+    constexpr Index kHalf = kPanel / 2;
+    const bool is_signed = records.type == ScaleType::kSignedOdd4;
+    const float step = is_signed ? 2 : 0.25F;
+    const float least = is_signed ? -15 : 0.125F;
+    const float zero_point = is_signed ? 0.875F : 0;
+    each([&](Index row) KT_LAMBDA {
+      const Words<N> nibbles = load_bytes<N>(record + row % kHalf) >> (row < kHalf ? 0 : 4) & 15;
+      const Floats<N> scales = (to_floats<N>(nibbles) * step + least) * factors.of_scales(row);
+      return Pair<N>{scales, scales * zero_point};
+    });
   }
 }
 

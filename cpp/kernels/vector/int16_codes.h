@@ -292,8 +292,8 @@ template <class Tier, bool Transposed, class Decoder, bool ShortScale = false>
 constexpr auto kMultiplyThroughFloats =
     kMultiplyWith<Tier, Transposed, FloatConverter<Tier::kLanes, Decoder, Transposed, ShortScale>>;
 
-template <class Tier, bool Transposed, int Bits>
-constexpr auto kMultiplyPlanes = kMultiplyWith<Tier, Transposed, PlaneConverter<Tier::kLanes, Bits, Transposed>>;
+template <class Tier, bool Transposed, int Bits, bool Table = Bits == 4>
+constexpr auto kMultiplyPlanes = kMultiplyWith<Tier, Transposed, PlaneConverter<Tier::kLanes, Bits, Transposed, Table>>;
 
 template <class Tier, bool Transposed>
 KT_INLINE auto kernel_for(const CodedBlocks& coded) {
@@ -302,6 +302,7 @@ KT_INLINE auto kernel_for(const CodedBlocks& coded) {
   const bool is_short = records.type == ScaleType::kBf16;
   if (coded.code == Code::kFp8) return &multiply_converted<Tier, Fp8Codes<Tier, Transposed>>;
   if (coded.code == Code::kFp4) return kMultiplyWith<Tier, Transposed, NibbleConverter<N, true, Transposed>>;
+  if (coded.code == Code::kIq2) return kMultiplyPlanes<Tier, Transposed, 3, true>;
   if (records.offsets) {
     constexpr decltype(kMultiplyPlanes<Tier, Transposed, 2>) kOfBits[] = {
         kMultiplyPlanes<Tier, Transposed, 2>, kMultiplyPlanes<Tier, Transposed, 3>,

@@ -7,7 +7,8 @@
 namespace kt::vector {
 namespace {
 
-template <int N, int Bits, bool Transposed>
+// With `Table`, a code's value is looked up.
+template <int N, int Bits, bool Transposed, bool Table>
 class PlaneConverter {
  public:
   static constexpr float kUnit = 1;
@@ -21,13 +22,13 @@ class PlaneConverter {
   using Values = Words<N>[2];
 
   KT_INLINE explicit PlaneConverter(const CodedBlocks& coded) {
-    if constexpr (Bits == 4) {
+    if constexpr (Table) {
       table_ = bits<Bytes<N>>(broadcast<N>(read<Words<4>>(lines_of(coded.code)->values)));
-      if (coded.code != Code::kInt4) centre_ = 0, radius_ = coded.code == Code::kIq4 ? 127 : kDoubledFp4[7];
-      if (coded.code == Code::kIq4) {
-        gain_ = 128;
-      } else {
+      if (coded.code != Code::kInt4) centre_ = 0, radius_ = greatest_magnitude(coded.code);
+      if (coded.code == Code::kInt4 || coded.code == Code::kNvFp4) {
         table_ <<= kRaised;
+      } else {
+        gain_ = 128;
       }
     }
   }
@@ -52,9 +53,10 @@ class PlaneConverter {
 
   // Each value is the upper byte of its 16 bits.
   KT_INLINE void load_quad(const QuadPlace& at, const Scales& /*scales*/, Values& to) const {
-    Bytes<N> values = plane<kLowBits, Bits == 4 ? 0 : kRaised>(at, 0);
-    if constexpr (Bits == 4) values = lookup<N>(table_, values);
-    if constexpr (Bits > kLowBits) values |= plane<Bits - kLowBits, kRaised + kLowBits>(at, 2 * kLowBits);
+    constexpr int kLowest = Table ? 0 : kRaised;
+    Bytes<N> values = plane<kLowBits, kLowest>(at, 0);
+    if constexpr (Bits > kLowBits) values |= plane<Bits - kLowBits, kLowest + kLowBits>(at, 2 * kLowBits);
+    if constexpr (Table) values = lookup<N>(table_, values);
     KT_UNROLL
     for (int i = 0; i < 2; ++i)
       to[i] =
@@ -76,6 +78,12 @@ class PlaneConverter {
   static constexpr int kLowBits = Bits < 4 ? 2 : 4;
   // Values are raised to six bits, so that a scale fits in 16.
   static constexpr int kRaised = 6 - Bits;
+
+  // That of IQ4 also serves the IQ3 codes, which come near it.
+  KT_INLINE static float greatest_magnitude(Code code) {
+    if (code == Code::kNvFp4) return kDoubledFp4[7];
+    return code == Code::kIq2 ? kIq2Magnitudes[2] : 127;
+  }
 
   // The quad's bits in the plane that begins with line `first`, moved to bit `To` of their bytes.
   template <int Width, int To>

@@ -1,5 +1,5 @@
-// The decoders of formats whose weight is value x scale - offset. They find a code's bits through a table, so two of
-// them serve seven codes.
+// The decoders of formats whose weight is value x scale - offset. They find a code's bits through a table, so three of
+// them serve ten codes.
 #pragma once
 
 #include "base/pages.h"
@@ -16,12 +16,14 @@ struct alignas(kCacheLine) Line {
   std::uint32_t rotations[2][16];  // to the right; four lanes for each four inputs, on into the next line
   std::uint32_t masks[2];
   std::uint32_t words[2];  // before the first row's
-  std::int8_t values[16];  // of a code of four bits
+  std::int8_t values[16];  // of a code of up to four bits
 };
 
 struct Lines {
   Line of[kCodeCount][kLinesInBlock];
 };
+
+constexpr std::int8_t kIq2Magnitudes[4] = {8, 25, 43, 0};
 
 constexpr Lines make_lines() {
   constexpr std::int8_t kIq4[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
@@ -42,6 +44,11 @@ constexpr Lines make_lines() {
         line.values[i] = static_cast<std::int8_t>(i);
         if (code == Code::kIq4) line.values[i] = kIq4[i];
         if (code == Code::kNvFp4) line.values[i] = kDoubledFp4[i];
+        if (code == Code::kIq2) line.values[i] = static_cast<std::int8_t>(kIq2Magnitudes[i % 4] * (i < 4 ? 1 : -1));
+        if (code == Code::kIq3Xxs || code == Code::kIq3S) {
+          const int magnitude = code == Code::kIq3Xxs && i % 8 == 7 ? 124 : 8 + 16 * (i % 8);
+          line.values[i] = static_cast<std::int8_t>(i < 8 ? magnitude : -magnitude);
+        }
       }
     }
   }
@@ -63,9 +70,9 @@ KT_INLINE Words<N> rotate_right(Words<N> words, auto counts) {
   return words >> counts | words << (-counts & 31);
 }
 
-// With `Wide`, for codes of two to six bits that are their own values. Otherwise for four bits, through a table.
+// With `Wide`, for codes of two to six bits, and otherwise for four. With `Table`, a code's value is looked up.
 // `words` always points at a row's first word in its block.
-template <int N, bool Wide>
+template <int N, bool Wide, bool Table = !Wide>
 struct PlaneDecoder {
   static constexpr float kUnit = 0x1p-24F;
   // For prefetching, up to six bits count as eight.
@@ -81,7 +88,9 @@ struct PlaneDecoder {
   }
 
   KT_INLINE static Bytes<N> values_of(const Line& line, Bytes<N> codes) {
-    if constexpr (kHasLookup<N>) {
+    if constexpr (!Table) {
+      return codes;
+    } else if constexpr (kHasLookup<N>) {
       return lookup<N>(bits<Bytes<N>>(broadcast<N>(read<Words<4>>(line.values))), codes);
     } else {
       return bits<Bytes<N>>(look_up_words(line, bits<Words<N>>(codes), std::make_integer_sequence<int, N>()));
@@ -107,7 +116,8 @@ struct PlaneDecoder {
     const auto low = read<Words<N>>(words + line.words[0]);
     if constexpr (Wide) {
       const auto high = read<Words<N>>(words + line.words[1]);
-      return {bits<Words<N>>(join(line, low, high, line.rotations[0][4 * half], line.rotations[1][4 * half]))};
+      return {bits<Words<N>>(
+          values_of(line, join(line, low, high, line.rotations[0][4 * half], line.rotations[1][4 * half])))};
     } else {
       return {bits<Words<N>>(values_of(line, Nibbles<N>::low_nibbles(low >> 4 * half)))};
     }
@@ -119,8 +129,8 @@ struct PlaneDecoder {
       return {values_of(*line, Nibbles<N>::spread(read_quads<N, true>(words + line->words[0])))};
     } else {
       const Words<N> low = read_quads<N, true>(words + line->words[0], N == 16 ? line[1].words[0] - line->words[0] : 0);
-      return {join(*line, low, repeat_quad<N>(words + line->words[1]), read<Words<N>>(line->rotations[0]),
-                   read<Words<N>>(line->rotations[1]))};
+      return {values_of(*line, join(*line, low, repeat_quad<N>(words + line->words[1]),
+                                    read<Words<N>>(line->rotations[0]), read<Words<N>>(line->rotations[1])))};
     }
   }
 };
@@ -135,6 +145,7 @@ KT_INLINE void with_decoder(const CodedBlocks& coded, const Body& body) {
   // INT4's table changes nothing, and is slow without an instruction for it.
   if (bits_of(coded.code) == 4 && (kHasLookup<N> || coded.code != Code::kInt4))
     return body(static_cast<PlaneDecoder<N, false>*>(nullptr));
+  if (coded.code == Code::kIq2) return body(static_cast<PlaneDecoder<N, true, true>*>(nullptr));
   body(static_cast<PlaneDecoder<N, true>*>(nullptr));
 }
 

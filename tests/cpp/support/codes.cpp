@@ -24,6 +24,11 @@ double value_of(Code code, Index bits, Index zero_point) {
   if (code == Code::kFp4 || code == Code::kNvFp4) return minifloat(bits, 2, 1);
   constexpr double kIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
   if (code == Code::kIq4) return kIq4[bits];
+  constexpr double kIq2[] = {8, 25, 43, 0, -8, -25, -43, 0};
+  if (code == Code::kIq2) return kIq2[bits];
+  constexpr double kIq3Xxs[] = {4, 12, 20, 28, 36, 44, 52, 62};
+  if (code == Code::kIq3Xxs) return kIq3Xxs[bits % 8] * (bits < 8 ? 2 : -2);
+  if (code == Code::kIq3S) return static_cast<double>(2 * (bits % 8) + 1) * (bits < 8 ? 8 : -8);
   return static_cast<double>(code == Code::kInt8 ? static_cast<std::int8_t>(bits) : bits - zero_point);
 }
 
@@ -43,6 +48,8 @@ float draw_scale(Random& random, Scale type, double size, std::uint8_t* to) {
 std::pair<float, float> draw_small_scale(Random& random, Scale type, std::uint8_t* to) {
   if (type == Scale::kI8) return {static_cast<std::int8_t>(*to = random.below(256)), 0};
   if (type == Scale::kE4M3) return {minifloat(*to = 0x60 + random.below(31), 4, 3), 0};
+  if (type == Scale::kOdd4) return {(2.0F * (*to = random.below(16)) + 1) / 8, 0};
+  if (type == Scale::kSignedOdd4) return {2 * (*to = random.below(16)) - 15, 0};
   const Index limit = type == Scale::kU8Pair ? 64 : 16;
   const Index scale = random.below(limit);
   const Index offset = random.below(limit);
@@ -72,9 +79,15 @@ const std::vector<Format> kFormats{
 };
 
 const std::vector<Format> kFormatsWithOffsets{
-    {Code::kInt2, Scale::kU4Pair, 1, 16}, {Code::kInt3, Scale::kI8, 1, 16},  {Code::kInt4, Scale::kU8Pair, 1, 32},
-    {Code::kInt5, Scale::kU8Pair, 1, 32}, {Code::kInt5, Scale::kF16, 1, 32}, {Code::kInt6, Scale::kI8, 1, 16},
-    {Code::kIq4, Scale::kF16, 1, 32},     {Code::kIq4, Scale::kI8, 1, 32},   {Code::kNvFp4, Scale::kE4M3, 1, 16},
+    {Code::kInt2, Scale::kU4Pair, 1, 16},    {Code::kInt3, Scale::kI8, 1, 16},
+    {Code::kInt4, Scale::kU8Pair, 1, 32},    {Code::kInt5, Scale::kU8Pair, 1, 32},
+    {Code::kInt5, Scale::kF16, 1, 32},       {Code::kInt6, Scale::kI8, 1, 16},
+    {Code::kIq4, Scale::kF16, 1, 32},        {Code::kIq4, Scale::kI8, 1, 32},
+    {Code::kNvFp4, Scale::kE4M3, 1, 16},     {Code::kInt4, Scale::kF16Pair, 1, 32},
+    {Code::kInt5, Scale::kF16Pair, 1, 32},   {Code::kInt2, Scale::kI8, 1, 32},
+    {Code::kIq2, Scale::kOdd4, 1, 16},       {Code::kIq3Xxs, Scale::kOdd4, 1, 32},
+    {Code::kIq3S, Scale::kOdd4, 1, 32},      {Code::kInt2, Scale::kSignedOdd4, 1, 32},
+    {Code::kInt2, Scale::kSignedOdd4, 1, 8},
 };
 
 std::string describe(const Format& format) {
@@ -108,6 +121,11 @@ RandomMatrix::RandomMatrix(Random& random, const Format& format, Index out, Inde
   std::vector<std::pair<float, float>> scales_and_offsets(row_groups * groups);
   std::pair<float, float> factor;
   for (Index i = 0; i < row_groups * groups; ++i) {
+    if (type == Scale::kF16Pair) {
+      scales_and_offsets[i] = {draw_scale(random, Scale::kF16, size / typical, &scales[i * scale_bytes]),
+                               draw_scale(random, Scale::kF16, size, &scales[i * scale_bytes + 2])};
+      continue;
+    }
     if (factors.empty()) {
       scales_and_offsets[i].first = draw_scale(random, type, size / typical, &scales[i * scale_bytes]);
       continue;
@@ -116,8 +134,9 @@ RandomMatrix::RandomMatrix(Random& random, const Format& format, Index out, Inde
       factor = {draw_factor(size / 1024), is_pair(type) ? draw_factor(size / 256) : 0};
     const auto [scale, offset] = draw_small_scale(random, type, &scales[i * scale_bytes]);
     scales_and_offsets[i] = {scale * factor.first, offset * factor.second};
+    if (type == Scale::kSignedOdd4) scales_and_offsets[i].second = scale * factor.first * 7 / 8;
   }
-  const Index middle = is_pair(type) ? 0 : 1 << (bits - 1);
+  const Index middle = is_pair(type) || is_nibble(type) ? 0 : 1 << (bits - 1);
   for (Index row = 0; row < out; ++row) {
     for (Index column = 0; column < in; ++column) {
       Index code = random.below(1 << bits);
