@@ -1,12 +1,28 @@
-"""Random GGUF blocks. The `gguf` package can decode the K types, but not quantise to them."""
+"""Random GGUF blocks. The `gguf` package can decode the K and IQ types, but not quantise to them."""
 
 import gguf
 import numpy
 import torch
 
 # Where a block has its FP16 numbers. Every other byte may have any value.
-_HALVES = {"Q6_K": [208], "Q5_K": [0, 2], "Q4_K": [0, 2], "Q3_K": [108], "Q2_K": [80, 82]}
-_CENTRING = {"Q5_K": 15.5, "Q4_K": 7.5, "Q2_K": 1.5}
+_HALVES = {
+    "Q6_K": [208], "Q5_K": [0, 2], "Q4_K": [0, 2], "Q3_K": [108], "Q2_K": [80, 82], "Q5_1": [0, 2], "Q4_1": [0, 2],
+    "TQ1_0": [52], "TQ2_0": [64],
+}  # fmt: skip
+_CENTRING = {"Q5_K": 15.5, "Q4_K": 7.5, "Q2_K": 1.5, "Q5_1": -15.3, "Q4_1": -7.3}
+
+
+def _is_decoded(kind: gguf.GGMLQuantizationType) -> bool:
+    try:
+        gguf.dequantize(numpy.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), numpy.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def decoded_types() -> list[str]:
+    """Every quantised type that the installed package can decode."""
+    return [kind.name for kind, (weights, _) in gguf.GGML_QUANT_SIZES.items() if weights > 1 and _is_decoded(kind)]
 
 
 def dequantise(rows: torch.Tensor, kind: str) -> torch.Tensor:
@@ -23,6 +39,14 @@ def random_rows(kind: str, outputs: int, inputs: int, size: float, seed: int = 0
     def set_scales(gain: float) -> None:
         if kind == "MXFP4":
             blocks[:, 0] = 127 + numpy.log2(abs(scales) * gain).round()
+            return
+        if kind == "NVFP4":  # Its four scales are positive, from 2^-9 to 448.
+            exponents = 8 * (7 + numpy.log2(abs(scales) * gain))
+            blocks[:, :4] = (exponents[:, None] + random.integers(-4, 4, (len(blocks), 4))).clip(1, 126)
+            return
+        if kind == "IQ1_M":  # Its FP16 number is spread over the high nibbles of four bytes.
+            bits = (scales * gain).astype(numpy.float16).view(numpy.uint16)
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | (bits[:, None] >> numpy.arange(0, 16, 4) & 15) << 4
             return
         for at, times in zip(_HALVES.get(kind, [0]), (1, _CENTRING.get(kind, 0)), strict=False):
             blocks[:, at : at + 2] = (scales * gain * times).astype(numpy.float16).view(numpy.uint8).reshape(-1, 2)

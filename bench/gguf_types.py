@@ -17,19 +17,19 @@ import kt_kernel
 from kt_kernel.cli._shapes import parse_shape
 from kt_kernel.cli._stand_ins import stand_in
 from kt_kernel.cli._stopwatch import Stopwatch
-from kt_kernel.formats.gguf._file import PACKED_FORMATS
+from kt_kernel.formats.gguf._types import packed_format, store_rows
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.ops._packed import PackedExperts
 
 
 def _pack(kind: str, like: PackedExperts) -> PackedExperts:
     packed = PackedExperts(
-        like.num_experts, like.hidden_size, like.intermediate_size, weight_format=PACKED_FORMATS[kind]
+        like.num_experts, like.hidden_size, like.intermediate_size, weight_format=packed_format(kind)
     )
     for projection in packed.projections:
         rows = random_rows(kind, *packed.shape_of(projection), size=0.02)
         for expert in range(packed.num_experts):
-            packed.store_gguf(expert, projection, rows)
+            store_rows(packed, expert, projection, kind, rows)
     return packed
 
 

@@ -17,7 +17,7 @@ _SETTINGS = {
 _DENSE_TYPES = {"token_embd": "Q3_K", "output": "Q8_0", "attn_q": "Q2_K", "attn_v": "MXFP4", "attn_output": "Q4_0"}
 
 
-def _draw(kind, shape, size, seed):
+def draw(kind, shape, size, seed):
     """The bytes and the values of a tensor."""
     if kind in ("F32", "F16", "BF16"):
         values = size * torch.randn(shape, generator=torch.Generator().manual_seed(seed)) + (len(shape) == 1)
@@ -27,7 +27,7 @@ def _draw(kind, shape, size, seed):
     return rows.view(*shape[:-1], -1), dequantise(rows, kind).view(shape)
 
 
-def _tokenizer_settings():
+def tokenizer_settings():
     tokenizer = tiny_tokenizer()
     tokens = [*tokenizer.convert_ids_to_tokens(range(len(tokenizer))), "it", "is"]
     unused = VOCABULARY - len(tokens)
@@ -43,7 +43,32 @@ def _tokenizer_settings():
     }
 
 
-def write_gguf(path, types=MIXED, settings=None, edit=None, architecture="qwen3moe", **splitting):
+def write_file(path, settings, tensors, **splitting):
+    """`tensors` is {name: (bytes, type)}. A setting of None is left out."""
+    writer = gguf.GGUFWriter(path, settings["general.architecture"], **splitting)
+    for key, value in settings.items():
+        if value is not None and key != "general.architecture":
+            is_count = type(value) is int and value >= 0  # llama.cpp wants these unsigned.
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            )
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def read_file(path):
+    """The settings and the tensors, as `write_file` takes them."""
+    reader = gguf.GGUFReader(path)
+    settings = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    return settings, {tensor.name: (tensor.data.view("uint8"), tensor.tensor_type.name) for tensor in reader.tensors}
+
+
+def write_gguf(path, types=MIXED, settings=None, edit=None, architecture="qwen3moe", dense=_DENSE_TYPES, **splitting):
     """Returns the stock model. `edit(tensors)` may change {name: (bytes, type)}; a setting of None is left out."""
     sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": INTERMEDIATE, "num_experts": EXPERTS, "head_dim": 8}
     rope = {"rope_type": "default", "rope_theta": 500.0}
@@ -57,23 +82,14 @@ def write_gguf(path, types=MIXED, settings=None, edit=None, architecture="qwen3m
             places = [(f"blk.{layer}.ffn_{role}_exps.weight", kinds[role], part) for role, part in parts.items()]
         else:
             own = names.get_name(name, [".weight"])
-            places = [(own, _DENSE_TYPES.get(own.split(".")[-2], "F32"), weight)]
+            places = [(own, dense.get(own.split(".")[-2], "F32"), weight)]
         for own, kind, place in places:
-            data, values = _draw(kind, place.shape, 0.06, len(tensors))
+            data, values = draw(kind, place.shape, 0.06, len(tensors))
             place.copy_(values.bfloat16() if place.dim() == 3 else values)
             tensors[own] = data.numpy(), kind
     if edit:
         edit(tensors)
 
-    writer = gguf.GGUFWriter(path, architecture, **splitting)
-    usual = {f"{architecture}.{key}": value for key, value in _SETTINGS.items()} | _tokenizer_settings()
-    for key, value in (usual | (settings or {})).items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, (data, kind) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    usual = {f"{architecture}.{key}": value for key, value in _SETTINGS.items()} | tokenizer_settings()
+    write_file(path, {"general.architecture": architecture} | usual | (settings or {}), tensors, **splitting)
     return stock

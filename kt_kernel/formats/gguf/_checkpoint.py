@@ -9,8 +9,10 @@ from torch import Tensor
 
 from kt_kernel.formats._quantised import Parts, Quantised, Scheme
 from kt_kernel.formats._shards import StoredTensor
-from kt_kernel.formats.gguf._file import FLOAT_TYPES, PACKED_FORMATS, GgufFile, GgufTensor
+from kt_kernel.formats.gguf._file import GgufFile
 from kt_kernel.formats.gguf._names import Piece, experts_name, pieces_of, usual_name
+from kt_kernel.formats.gguf._tensor import GgufTensor
+from kt_kernel.formats.gguf._types import FLOAT_TYPES, packed_format, store_rows
 from kt_kernel.ops._formats import WeightFormat
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts, Projection
@@ -103,7 +105,7 @@ class _QuantisedView(Quantised):
         return 1 if rows.start else 0
 
     def format_of(self, rows: slice) -> WeightFormat:
-        return PACKED_FORMATS.get(self.codes.sources[self._part(rows)].dtype_code, WeightFormat())
+        return packed_format(self.codes.sources[self._part(rows)].dtype_code)
 
     def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
         return self.codes.values(index, dtype)
@@ -116,7 +118,7 @@ class _QuantisedView(Quantised):
         if source.dtype_code in FLOAT_TYPES:
             experts.store(slot, projection, source.values(own, source.dtype))
         elif experts.weight_format.of(projection) == self.format_of(rows):
-            experts.store_gguf(slot, projection, source.row_bytes(own))
+            store_rows(experts, slot, projection, source.dtype_code, source.row_bytes(own), source.factor(own.start))
         else:
             return False
         return True

@@ -1,7 +1,7 @@
 """The metadata and the tensors of a GGUF file, or of all the parts of a split one.
 
 `gguf.GGUFReader` takes seconds over a vocabulary, and believes any count that it reads. So the header is walked here,
-and the package gives the types' sizes and values.
+and the package gives the types' sizes.
 """
 
 import math
@@ -9,17 +9,15 @@ import mmap
 import os
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy
-import torch
-from torch import Tensor
 
-from kt_kernel.formats._shards import StoredTensor
-from kt_kernel.ops._formats import WeightFormat
+from kt_kernel.formats.gguf._ollama import EARLY_MXFP4, EarlyMxfp4, as_llama_cpp_has_it
+from kt_kernel.formats.gguf._tensor import GgufTensor, with_factors
 
 MAX_HEADER_BYTES = 64 << 20
 _MAX_ENTRIES = 1 << 16  # settings, or tensors
@@ -27,57 +25,6 @@ _MAX_STRINGS = 1 << 22
 _SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 # By their numbers in the format, where 8 is a string and 9 an array.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-
-# The packed format that holds each quantised type's own values.
-PACKED_FORMATS = {
-    "Q8_0": WeightFormat("int8", "float16", 1, 32),
-    "Q6_K": WeightFormat("int6", "int8", 1, 16),
-    "Q5_K": WeightFormat("int5", "uint8_pair", 1, 32),
-    "Q5_0": WeightFormat("int5", "float16", 1, 32),
-    "Q4_K": WeightFormat("int4", "uint8_pair", 1, 32),
-    "Q4_0": WeightFormat("int4", "float16", 1, 32),
-    "IQ4_NL": WeightFormat("iq4", "float16", 1, 32),
-    "IQ4_XS": WeightFormat("iq4", "int8", 1, 32),
-    "MXFP4": WeightFormat("mxfp4", "e8m0", 1, 32),
-    "Q3_K": WeightFormat("int3", "int8", 1, 16),
-    "Q2_K": WeightFormat("int2", "uint4_pair", 1, 16),
-}
-FLOAT_TYPES = ("F32", "BF16", "F16")
-
-
-@dataclass(frozen=True)
-class GgufTensor(StoredTensor):
-    """`dtype_code` is the GGUF type, and `shape` is in PyTorch's order. All dimensions but the last count as rows."""
-
-    @property
-    def num_rows(self) -> int:
-        return math.prod(self.shape[:-1])
-
-    def require_readable(self) -> None:
-        if self.dtype_code not in (types := (*FLOAT_TYPES, *PACKED_FORMATS)):
-            raise ValueError(f"{self} has the type {self.dtype_code}, and only these can be read: {', '.join(types)}")
-
-    def row_bytes(self, rows: range) -> Tensor:
-        size = self.nbytes // self.num_rows
-        shape = len(rows), size
-        return StoredTensor(self.file, self.name, "U8", shape, self.offset + rows.start * size, len(rows) * size).read()
-
-    def values(self, rows: range, dtype: torch.dtype) -> Tensor:
-        """Goes a few rows at a time, so that little but the result is in memory."""
-        result = torch.empty(len(rows), self.shape[-1], dtype=dtype, device="cpu")
-        step = 1 + (1 << 20) // self.shape[-1]
-        for first in range(0, len(rows), step):
-            data, part = self.row_bytes(rows[first : first + step]), result[first : first + step]
-            if self.dtype_code in FLOAT_TYPES:
-                part.copy_(data.view(self.dtype))
-            else:
-                with numpy.errstate(all="ignore"):
-                    part.copy_(
-                        torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[self.dtype_code]))
-                    )
-            if not all(extreme.isfinite() for extreme in part.aminmax()):
-                raise ValueError(f"{self} has a value or a scale that is not finite in {dtype}")
-        return result
 
 
 class _Header:
@@ -142,28 +89,32 @@ class _Header:
                 return list(struct.unpack(code, self._take(struct.calcsize(code))))
         raise self._damage(f"has the unknown type {kind}")
 
-    def _tensor_entry(self) -> tuple[str, str, tuple[int, ...], int, int]:
+    def _tensor_entry(self) -> GgufTensor:
+        """Its offset counts from the end of the header."""
         name = self._name("tensor")
         if not 1 <= (dimensions := self._number("I")) <= 4:
             raise self._damage(f"has {dimensions} dimensions")
         shape = tuple(self._number("Q") for _ in range(dimensions))[::-1]
         number, offset = self._number("I"), self._number("Q")
+        layout = GgufTensor
+        if number == EARLY_MXFP4 and self.metadata.get("general.architecture") == "gptoss":
+            layout, number = EarlyMxfp4, gguf.GGMLQuantizationType.MXFP4
         if number not in gguf.GGML_QUANT_SIZES:
             raise ValueError(f"{name} in {self._path} has the type number {number}, which cannot be read")
         (weights, size), kind = gguf.GGML_QUANT_SIZES[number], gguf.GGMLQuantizationType(number).name
         if 0 in shape or shape[-1] % weights:
             raise self._damage(f"has the shape {list(shape)}, whose rows are not whole blocks of {kind}")
-        return name, kind, shape, offset, math.prod(shape) // weights * size
+        return layout(self._path, name, kind, shape, offset, math.prod(shape) // weights * size)
 
-    def _placed(self, entries: list[tuple[str, str, tuple[int, ...], int, int]]) -> list[GgufTensor]:
+    def _placed(self, entries: list[GgufTensor]) -> list[GgufTensor]:
         alignment = self.metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment <= 0 or alignment & (alignment - 1):
             raise ValueError(f"{self._path} is damaged: its general.alignment is not a power of two")
         start = -(-self._at // alignment) * alignment
         tensors: list[GgufTensor] = []
         end = 0
-        for name, kind, shape, offset, size in entries:
-            self._within = f"the tensor {name[:100]!r}"
+        for entry in entries:
+            self._within, offset, size = f"the tensor {entry.name[:100]!r}", entry.offset, entry.nbytes
             if start + offset + size > len(self._data):
                 raise self._damage(f"would end at byte {start + offset + size:,}, in a file of {len(self._data):,}")
             # As llama.cpp demands. A gap means that a type or a shape is not the one that was written.
@@ -171,7 +122,7 @@ class _Header:
                 before = f"the tensor {tensors[-1].name!r}" if tensors else "the header"
                 raise self._damage(f"begins at byte {start + offset:,}, but {before} ends at {start + end:,}")
             end = -(-(offset + size) // alignment) * alignment
-            tensors.append(GgufTensor(self._path, name, kind, shape, start + offset, size))
+            tensors.append(replace(entry, offset=start + offset))
         return tensors
 
 
@@ -210,6 +161,7 @@ class GgufFile:
             self._add(number, part, _read_header(part))
         if (count := self.metadata.get("split.tensors.count", len(self.tensors))) != len(self.tensors):
             raise ValueError(f"the parts of {self.path} hold {len(self.tensors)} tensors, but it says {count}")
+        self.metadata, self.tensors = as_llama_cpp_has_it(self.metadata, with_factors(self.tensors))
 
     def __str__(self) -> str:
         return str(self.path)

@@ -74,7 +74,8 @@ def _rope(model: _Model) -> Settings:
     if kind != "none":
         rope["factor"] = model.get("rope.scaling.factor", float)
     if kind == "yarn":
-        rope["original_max_position_embeddings"] = model.size("rope.scaling.original_context_length", most=1 << 31)
+        original = model.size("rope.scaling.original_context_length", 0, least=0, most=1 << 31)
+        rope["original_max_position_embeddings"] = original or model.size("context_length", most=1 << 31)
         names = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attention_factor": "attn_factor"}
         found = {name: model.get(f"rope.scaling.yarn_{key}", float, None) for name, key in names.items()}
         found["truncate"] = model.get("rope.scaling.yarn_truncate", bool, None)
@@ -138,6 +139,7 @@ def _qwen_hybrid(model: _Model) -> Settings:
         raise ValueError(f"{model.file} has {values} value heads, which {keys} key heads cannot share")
     linear = [f"blk.{layer}.ssm_out.weight" in model.file.tensors for layer in range(model.layers)]
     own = {
+        "full_attention_interval": [*linear, False].index(False) + 1,  # llama.cpp's converter reads this.
         "layer_types": ["linear_attention" if is_linear else "full_attention" for is_linear in linear],
         "linear_conv_kernel_dim": model.size("ssm.conv_kernel"),
         "linear_num_key_heads": keys,
@@ -155,6 +157,8 @@ def _qwen3_next(model: _Model) -> Settings:
 
 
 def _qwen3_5(model: _Model) -> Settings:
+    if not model.get("ssm.v_head_reordered", bool, True):
+        raise ValueError(f"{model.file} does not have its value heads in llama.cpp's order: see ssm.v_head_reordered")
     settings: Settings = _qwen_hybrid(model) | {"model_type": "qwen3_5_moe_text"}
     sections = model.get("rope.dimension_sections", list, of=int)[:3]
     settings["rope_parameters"] |= {"mrope_section": sections, "mrope_interleaved": True}
@@ -174,11 +178,18 @@ def _deepseek_routing(model: _Model) -> Settings:
         "topk_group": model.size("expert_group_used_count", groups, least=0, most=groups) or groups,
         "routed_scaling_factor": model.get("expert_weights_scale", float, 0.0) or 1.0,
         "norm_topk_prob": model.get("expert_weights_norm", bool, False),
+        # These configs announce one layer that predicts further tokens by default, and ours have none.
+        "num_mtp_layers": 0,
+        "num_nextn_predict_layers": 0,
     }
 
 
 def _deepseek(model: _Model) -> Settings:
-    """Kimi-K2 and GLM-4.7-Flash too, which compute what DeepSeek-V3 does."""
+    """Kimi-K2 and GLM-4.7-Flash too, which compute what DeepSeek-V3 does.
+
+    transformers does not read `scoring_func`, but llama.cpp's converter and other servers do. The converter also marks
+    GLM's stop tokens only in a model of GLM's own type.
+    """
     rotary = model.size("rope.dimension_count")
     # Files from before llama.cpp split kv_b_proj have the heads' true sizes under the plain names.
     ending = "_mla" if f"{model.prefix}attention.key_length_mla" in model.file.metadata else ""
@@ -196,7 +207,11 @@ def _deepseek(model: _Model) -> Settings:
     softmax, sigmoid = 1, 2
     gating = model.get("expert_gating_func", int, 0) or (sigmoid if model.has("exp_probs_b.bias") else softmax)
     if gating == sigmoid:
-        return settings | {"model_type": "deepseek_v3"}
+        settings |= {"model_type": "deepseek_v3", "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+        if model.file.get("tokenizer.ggml.pre", str, None) == "glm4":
+            kinds = ["sparse" if layer in model.sparse else "dense" for layer in range(model.layers)]
+            settings |= {"model_type": "glm4_moe_lite", "mlp_layer_types": kinds}
+        return settings
     if gating != softmax or settings["norm_topk_prob"]:
         raise ValueError(f"{model.file} has a router that is neither DeepSeek-V2's nor DeepSeek-V3's")
     method = "group_limited_greedy" if settings["n_group"] > 1 else "greedy"

@@ -11,10 +11,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from kt_kernel.formats._checkpoint import find_blocks
 from kt_kernel.formats._shards import Shards, StoredTensor
 from kt_kernel.formats.gguf._checkpoint import dense_view, expert_tensor, experts_view
-from kt_kernel.formats.gguf._file import PACKED_FORMATS, GgufFile, is_gguf, part_names
+from kt_kernel.formats.gguf._file import GgufFile, is_gguf, part_names
 from kt_kernel.formats.gguf._settings import settings_of, special_ids
+from kt_kernel.formats.gguf._types import packed_format
 from kt_kernel.hf._names import ModelNames, fetch
-from kt_kernel.ops._formats import LayerFormat, WeightFormat, layer_format
+from kt_kernel.ops._formats import LayerFormat, layer_format
 from kt_kernel.ops._layout import Layout
 
 # Each key after `general.sampling.`, with its name in a generation config and its type. transformers does not act on
@@ -87,7 +88,7 @@ def expert_formats(file: GgufFile, layouts: dict[str, Layout]) -> dict[str, Laye
     formats = {}
     for module, (layer, layout) in zip(layouts, _experts_by_layer(layouts).items(), strict=True):
         tensors = [expert_tensor(file, layer, layout, projection, False) for projection in ("gate", "up", "down")]
-        formats[module] = layer_format(*(PACKED_FORMATS.get(tensor.dtype_code, WeightFormat()) for tensor in tensors))
+        formats[module] = layer_format(*(packed_format(tensor.dtype_code) for tensor in tensors))
     return formats
 
 

@@ -8,7 +8,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 
 from kt_kernel.formats.gguf._file import GgufFile
+from kt_kernel.formats.gguf._vocabulary import Vocabulary
 from kt_kernel.hf.gguf._model import locate
+from kt_kernel.hf.gguf._sentencepiece import SentencePieceTokenizer
+from kt_kernel.hf.gguf._template import begin_chats_with_bos, chat_template
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -79,6 +82,10 @@ def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> Tokenizer:
     return tokenizer
 
 
+def _adds_space(file: GgufFile) -> bool:
+    return file.get("tokenizer.ggml.add_space_prefix", bool, True)
+
+
 def _sentencepiece(file: GgufFile, vocabulary: dict[str, int], tokens: list[str], types: list[int]) -> Tokenizer:
     """The file has no merges: any two pieces that make a third merge, those of the best score first."""
     scores = _for_each_token(file, "scores", float, tokens)
@@ -89,7 +96,7 @@ def _sentencepiece(file: GgufFile, vocabulary: dict[str, int], tokens: list[str]
     merges.sort(key=lambda pair: (-scores[vocabulary[pair[0] + pair[1]]], -len(pair[0]) * (not pair[0].strip(_SPACE))))
     unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    prefix = file.get("tokenizer.ggml.add_space_prefix", bool, True)
+    prefix = _adds_space(file)
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend(" ")] * prefix, normalizers.Replace(" ", _SPACE)]
     )
@@ -108,11 +115,61 @@ def _special_tokens(file: GgufFile, tokens: list[str]) -> dict[str, str]:
     return special
 
 
-def _chat_template(file: GgufFile) -> str | dict[str, str] | None:
-    usual = file.get("tokenizer.chat_template", str, None)
-    names = file.get("tokenizer.chat_templates", list, [], of=str)
-    named = {name: file.get(f"tokenizer.chat_template.{name}", str) for name in names}
-    return (named | ({"default": usual} if usual else {})) if named else usual
+def _whole_tokens(file: GgufFile, tokens: list[str], types: list[int], rules: int) -> list[AddedToken]:
+    is_special = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
+    controls = set(Vocabulary(file).controls() if rules >= 3 else ())
+    return [
+        AddedToken(token, special=is_special.get(kind, True), normalized=False)  # type: ignore[call-overload]
+        for number, (token, kind) in enumerate(zip(tokens, types, strict=True))
+        if kind in is_special or number in controls
+    ]
+
+
+def _add_ends(file: GgufFile, tokenizer: Tokenizer, special: dict[str, str], usually_bos: bool) -> None:
+    """llama.cpp's converter reads from the post-processor whether BOS and EOS are added. It goes by their text."""
+
+    def added(end: str, usually: bool) -> list[str]:
+        is_added = f"{end}_token" in special and file.get(f"tokenizer.ggml.add_{end}_token", bool, usually)
+        return [special[f"{end}_token"]] if is_added else []
+
+    first, last = added("bos", usually_bos), added("eos", False)
+    if not first + last:
+        tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)  # This adds nothing, and says so.
+        return
+    # A colon or a dollar sign has a meaning in these templates.
+    names = {text: text.replace(":", "_").replace("$", "_") for text in first + last}
+    single, second = ([names.get(text, text) for text in (*first, middle, *last)] for middle in ("$A", "$B"))
+    known = [{"id": name, "ids": [tokenizer.token_to_id(text)], "tokens": [text]} for text, name in names.items()]
+    tokenizer.post_processor = processors.TemplateProcessing(single, single + second, known)
+
+
+def gguf_tokenizer(path: str, rules: int = 3) -> Any:
+    """`rules` is the version of the rules by which a stored run made its tokens.
+
+    Before version 3, only the file's types keep a token whole, and a chat has BOS only if its template prints it.
+    """
+    file = GgufFile(path)
+    if (kind := file.get("tokenizer.ggml.model", str)) not in ("gpt2", "llama"):
+        raise ValueError(f"{file} has a tokenizer of the kind {kind!r}, and only gpt2 and llama can be read")
+    tokens = file.get("tokenizer.ggml.tokens", list, of=str)
+    types = _for_each_token(file, "token_type", int, tokens)
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    backend = _byte_level(file, vocabulary) if kind == "gpt2" else _sentencepiece(file, vocabulary, tokens, types)
+    backend.add_tokens(_whole_tokens(file, tokens, types, rules))
+    special = _special_tokens(file, tokens)
+    _add_ends(file, backend, special, kind == "llama" or file.get("tokenizer.ggml.pre", str) in _BEGINS_WITH_BOS)
+
+    tokenizer = (PreTrainedTokenizerFast if kind == "gpt2" else SentencePieceTokenizer)(
+        tokenizer_object=backend, chat_template=chat_template(file), clean_up_tokenization_spaces=False, **special
+    )
+    # Given a name, the constructor would look for a large vocabulary's config.json, on the Hub if need be.
+    tokenizer.name_or_path = str(file)
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        tokenizer.pieces = list(zip(tokens, _for_each_token(file, "scores", float, tokens), types, strict=True))
+        tokenizer.adds_space = _adds_space(file)
+    if rules >= 3:
+        begin_chats_with_bos(tokenizer)
+    return tokenizer
 
 
 def load_gguf_tokenizer(
@@ -120,37 +177,3 @@ def load_gguf_tokenizer(
 ) -> Any:
     """The tokenizer and chat template of a GGUF file, which is named as for `from_pretrained`."""
     return gguf_tokenizer(locate(os.fspath(name_or_file), gguf_file, hub_options))
-
-
-def gguf_tokenizer(path: str, rules: int = 3) -> Any:
-    file = GgufFile(path)
-    if (kind := file.get("tokenizer.ggml.model", str)) not in ("gpt2", "llama"):
-        raise ValueError(f"{file} has a tokenizer of the kind {kind!r}, and only gpt2 and llama can be read")
-    tokens = file.get("tokenizer.ggml.tokens", list, of=str)
-    types = _for_each_token(file, "token_type", int, tokens)
-    vocabulary = {token: number for number, token in enumerate(tokens)}
-    tokenizer = _byte_level(file, vocabulary) if kind == "gpt2" else _sentencepiece(file, vocabulary, tokens, types)
-    whole = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
-    added = [(token, whole[TokenType(own)]) for token, own in zip(tokens, types, strict=True) if own in whole]
-    tokenizer.add_tokens([AddedToken(token, special=is_special, normalized=False) for token, is_special in added])
-
-    special = _special_tokens(file, tokens)
-    usually = {"bos": kind == "llama" or file.get("tokenizer.ggml.pre", str) in _BEGINS_WITH_BOS, "eos": False}
-    ends = [
-        end
-        for end in usually
-        if f"{end}_token" in special and file.get(f"tokenizer.ggml.add_{end}_token", bool, usually[end])
-    ]
-    if ends:
-        single, second = (["bos"] * ("bos" in ends) + [text] + ["eos"] * ("eos" in ends) for text in ("$A", "$B"))
-        known = [
-            {"id": end, "ids": [vocabulary[special[f"{end}_token"]]], "tokens": [special[f"{end}_token"]]}
-            for end in ends
-        ]
-        tokenizer.post_processor = processors.TemplateProcessing(single, single + second, known)
-    result = PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, chat_template=_chat_template(file), clean_up_tokenization_spaces=False, **special
-    )
-    # Given a name, the constructor would look for a large vocabulary's config.json, on the Hub if need be.
-    result.name_or_path = str(file)
-    return result

@@ -4,15 +4,17 @@ import struct
 import subprocess
 import sys
 
+import gguf
 import numpy
 import pytest
 import torch
+from gguf_blocks import decoded_types
 from hf_support import assert_same_logits, logits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig
 from safetensors.torch import load_file
-from tiny_gguf import write_gguf
+from tiny_gguf import EXPERTS, write_gguf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
@@ -46,6 +48,38 @@ def test_a_model_has_the_values_of_its_file_and_its_experts_stay_quantised(writt
     assert formats == ["int4 and int5 and int6", "bf16 and iq4"]
     assert (model.name_or_path, model.generation_config.eos_token_id) == (str(path), [2, 0])
     assert kt_kernel.from_pretrained(path, threads=1).lm_head.weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("kind", decoded_types())
+def test_every_type_that_the_gguf_package_decodes_loads_with_its_values_in_little_more_memory(tmp_path, kind):
+    dense = dict.fromkeys(("token_embd", "output", "attn_q"), kind)
+    stock = write_gguf(tmp_path / "tiny.gguf", 2 * [3 * [kind]], dense=dense)
+    model = load(tmp_path / "tiny.gguf")
+    assert_same_weights(model, stock)
+    stacks = [tensor for tensor in gguf.GGUFReader(tmp_path / "tiny.gguf").tensors if "_exps" in tensor.name]
+    in_memory = sum(experts.packed.nbytes for experts in offloaded_modules(model).values())
+    assert in_memory <= 1.7 * sum(tensor.n_bytes for tensor in stacks)
+
+
+def test_nvfp4_weights_are_multiplied_by_their_second_scales(tmp_path):
+    factors = {"blk.1.ffn_down_exps": [0.75, -3, 0.3125], "blk.0.attn_q": [0.625]}
+
+    def edit(tensors):
+        for stem, values in factors.items():
+            tensors[f"{stem}.scale"] = numpy.float32(values).view(numpy.uint8), "F32"
+            tensors[f"{stem}.input_scale"] = numpy.float32(len(values) * [7]).view(numpy.uint8), "F32"
+
+    arguments = tmp_path / "tiny.gguf", 2 * [("Q4_K", "Q4_K", "NVFP4")], None, edit, "qwen3moe", {"attn_q": "NVFP4"}
+    stock = write_gguf(*arguments)
+    stack = stock.model.layers[1].mlp.experts.down_proj.data
+    stack.copy_((stack * torch.tensor(factors["blk.1.ffn_down_exps"]).view(EXPERTS, 1, 1)).bfloat16())
+    stock.model.layers[0].self_attn.q_proj.weight.data *= 0.625
+    for weights in ("auto", "bf16"):
+        assert_same_weights(load(tmp_path / "tiny.gguf", weights=weights), stock)
+    factors["blk.1.ffn_down_exps"].pop()
+    write_gguf(*arguments)
+    with pytest.raises(ValueError, match=r"ffn_down_exps\.scale in .* has the shape \[2\]"):
+        load(tmp_path / "tiny.gguf")
 
 
 def test_a_file_is_found_by_gguf_file_by_any_of_its_parts_and_without_a_suffix(written, tmp_path, monkeypatch):
@@ -135,7 +169,10 @@ def infinite_scale(name):
     [
         ({"architecture": "jamba"}, "the architecture 'jamba'"),
         ({"settings": {"general.type": "adapter"}}, "is not a model"),
-        ({"types": 2 * [("Q4_K", "Q4_1", "Q4_K")]}, r"blk\.0\.ffn_up_exps\.weight in .* has the type Q4_1"),
+        (
+            {"edit": lambda tensors: tensors.update({UP: (numpy.zeros((3, 512, 256), numpy.uint8), "I8")})},
+            f"{UP} in .* has the type I8",
+        ),
         ({"edit": lambda tensors: tensors.pop(UP)}, f"lacks the tensor {UP}"),
         ({"edit": lambda tensors: tensors.pop("blk.0.attn_k.weight")}, r"lacks the tensor blk\.0\.attn_k\.weight"),
         ({"edit": lambda tensors: tensors.update({UP: (tensors[UP][0][:2], "IQ4_XS")})}, f"{UP} in .* has the shape"),

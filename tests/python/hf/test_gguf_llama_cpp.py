@@ -12,7 +12,9 @@ import pytest
 import torch
 from hf_support import assert_same_logits, logits
 from huggingface_hub import snapshot_download
+from ollama_layout import as_ollama_writes_it
 from safetensors.torch import load_file
+from tiny_gguf import read_file, write_file
 from tiny_models import randomise, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -111,6 +113,24 @@ def test_each_architecture_gives_the_logits_and_the_checkpoint_of_its_source(con
     torch.testing.assert_close(saved, load_file(converted / name / "model.safetensors"), rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        ("gpt-oss", "gptoss"),
+        ("glm-4.7-flash", "glm4moelite"),
+        ("qwen3.5", "qwen35moe"),
+        ("qwen3-next", "qwen3next"),
+        ("qwen3-next", "qwen35moe"),
+    ],
+)
+def test_ollamas_layout_gives_the_logits_of_its_source(converted, name, architecture, tmp_path):
+    blob = write_file(
+        tmp_path / "sha256-0123", *as_ollama_writes_it(*read_file(converted / f"{name}.gguf"), architecture)
+    )
+    source = AutoModelForCausalLM.from_pretrained(converted / name, dtype=torch.float32)
+    assert_same_logits(logits(kt_kernel.from_pretrained(blob, threads=1, dtype=torch.float32)), logits(source))
+
+
 @pytest.mark.parametrize("name", ["qwen2", "qwen35", "refact", "gpt-2", "deepseek-llm", "llama-bpe", "llama-spm"])
 def test_real_vocabularies_cut_text_as_their_own_tokenizers_do(name):
     """llama.cpp keeps these texts with the tokens that each model's published tokenizer gives."""
@@ -129,14 +149,7 @@ def test_real_vocabularies_cut_text_as_their_own_tokenizers_do(name):
 def test_other_pre_tokenizers_cut_text_as_llama_cpp_does(tmp_path, pre):
     """On a borrowed vocabulary."""
     borrowed = GgufFile(llama_cpp_tools.home() / "source/models/ggml-vocab-llama-bpe.gguf")
-    writer = gguf.GGUFWriter(path := tmp_path / "vocabulary.gguf", "llama")
-    for key, value in (borrowed.metadata | {"tokenizer.ggml.pre": pre}).items():
-        if key != "general.architecture":
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
+    path = write_file(tmp_path / "vocabulary.gguf", borrowed.metadata | {"tokenizer.ggml.pre": pre}, {})
     text = borrowed.path.with_suffix(".gguf.inp").read_bytes() + " getHTTPResponse's/\n/x 中文abc 1234567.".encode()
     (tmp_path / "text").write_bytes(text)
     ids = llama_cpp_tools.run("llama-tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--no-bos", "--no-escape")

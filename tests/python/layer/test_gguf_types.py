@@ -3,16 +3,18 @@
 import gguf
 import pytest
 import torch
-from gguf_blocks import dequantise, random_rows
+from gguf_blocks import decoded_types, dequantise, random_rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import PROJECTIONS, Case, assert_all_close, assert_close, assert_same_bits
 
-from kt_kernel.formats.gguf._file import PACKED_FORMATS
+from kt_kernel.formats.gguf._types import packed_format, store_rows
 from kt_kernel.ops._formats import WeightFormat, layer_format
 from kt_kernel.ops._packed import PackedExperts, Placement
 
-TYPES = sorted(PACKED_FORMATS)
+TYPES = decoded_types()
+# These are held in wider codes than the file has, or with more scales.
+WIDENED = [kind for kind in TYPES if kind.startswith(("IQ1", "IQ2", "IQ3", "TQ"))]
 NVFP4 = WeightFormat("nvfp4", "e4m3", 1, 16)
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -24,13 +26,13 @@ def empty(case, weight_format, threads=1, pools=1):
 
 def pack_gguf(case, kinds, **placement):
     """The case takes the weights that the `gguf` package decodes."""
-    packed = empty(case, layer_format(*(PACKED_FORMATS[kind] for kind in kinds)), **placement)
+    packed = empty(case, layer_format(*(packed_format(kind) for kind in kinds)), **placement)
     for number, (projection, kind) in enumerate(zip(PROJECTIONS, kinds, strict=True)):
         outputs, inputs = packed.shape_of(projection)
         rows = random_rows(kind, case.experts * outputs, inputs, inputs**-0.5, 3 * case.seed + number)
         case.weights[projection] = dequantise(rows, kind).bfloat16().view(case.experts, outputs, inputs)
         for expert, own in enumerate(rows.chunk(case.experts)):
-            packed.store_gguf(expert, projection, own)
+            store_rows(packed, expert, projection, kind, own)
     return packed
 
 
@@ -58,8 +60,8 @@ def assert_has_the_weights(case, packed):
 def test_each_type_decodes_to_what_the_gguf_package_gives(tier, kind, size):
     """The smaller size has scales that are subnormal in FP16. Five pools cut the blocks of 256."""
     rows = random_rows(kind, 70, 768, size)
-    packed = PackedExperts(1, 70, 768, placement=Placement(1, 5), weight_format=PACKED_FORMATS[kind])
-    packed.store_gguf(0, "down", rows)
+    packed = PackedExperts(1, 70, 768, placement=Placement(1, 5), weight_format=packed_format(kind))
+    store_rows(packed, 0, "down", kind, rows)
     assert torch.equal(packed.unpack(0, "down"), dequantise(rows, kind).bfloat16())
 
 
@@ -83,10 +85,11 @@ def test_types_mix_within_a_layer_and_threads_change_no_bit(kinds, pools, seed):
 @pytest.mark.parametrize(("hidden", "intermediate", "pools"), [(2048, 768, 1), (2048, 512, 8), (7168, 2048, 3)])
 def test_experts_take_little_more_memory_than_in_the_file(kind, hidden, intermediate, pools):
     weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    packed = PackedExperts(8, hidden, intermediate, placement=Placement(1, pools), weight_format=PACKED_FORMATS[kind])
+    packed = PackedExperts(8, hidden, intermediate, placement=Placement(1, pools), weight_format=packed_format(kind))
     in_file = 8 * 3 * hidden * intermediate * size / weights
-    assert 1 <= 8 * PACKED_FORMATS[kind].expert_bytes(hidden, intermediate) / in_file <= 1.04
-    assert packed.nbytes / in_file <= 1.1
+    estimate = 8 * packed_format(kind).expert_bytes(hidden, intermediate)
+    assert 1 <= estimate / in_file <= (1.6 if kind in WIDENED else 1.04)
+    assert estimate <= packed.nbytes <= in_file * (1.7 if kind in WIDENED else 1.1)
 
 
 def test_nvfp4_is_its_code_times_its_scale_times_its_factor(tier):
@@ -127,7 +130,7 @@ def test_reordered_columns_take_the_scales_of_their_own_groups(tier, name, zero_
 def test_what_would_give_wrong_weights_is_refused():
     case = Case(1, 1, 256, 256)
     rows = random_rows("Q4_K", 256, 256, 1)
-    packed = empty(case, PACKED_FORMATS["Q4_K"])
+    packed = empty(case, packed_format("Q4_K"))
     with pytest.raises(ValueError, match="the up weight of expert 0"):
         packed.store_gguf(0, "up", rows[:, :-1].clone())
     with pytest.raises(ValueError, match="must come as codes"):
@@ -135,6 +138,14 @@ def test_what_would_give_wrong_weights_is_refused():
     rows[200, 2:4] = torch.tensor([0, 0x7C])
     with pytest.raises(ValueError, match="has a scale that is not finite"):
         packed.store_gguf(0, "up", rows)
+    packed = empty(case, packed_format("IQ2_XS"))
+    for codebook in (None, torch.zeros(256, 8).byte()):
+        with pytest.raises(ValueError, match="the codebook of the up weight"):
+            packed.store_gguf(0, "up", random_rows("IQ2_XS", 256, 256, 1), codebook)
+    rows = random_rows("Q4_1", 256, 256, 1)
+    rows[200, -18:-16] = torch.tensor([0, 0x7C])
+    with pytest.raises(ValueError, match="has a scale that is not finite"):
+        empty(case, packed_format("Q4_1")).store_gguf(0, "up", rows)
     packed = empty(case, WeightFormat("int8", "float32", 1, 128, reordered=True))
     with pytest.raises(ValueError, match="has a column outside its 2 groups"):
         packed.store_codes(0, "up", torch.zeros(256, 256).byte(), torch.ones(256, 2), column_groups=torch.arange(256))
