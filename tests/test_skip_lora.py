@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).parent / "python"))
 from reference import CONTRACT, Case, relative_errors
 
 RULES = {
-    "exact": {"exact_backward": True},
+    "exact": {},  # The true gradient is the default.
     "contract": {"exact_backward": False},
     "skip": {"method": "AMXBF16_SFT_SkipLoRA"},
 }

@@ -2,8 +2,8 @@
 
 import math
 import operator
+import os
 import threading
-import warnings
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
 from kt_kernel.ops._formats import checked_products
 from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.ops._quota import fit_torch_to_quota
 from kt_kernel.ops._tensors import CORE_DTYPES, as_core_float, empty_like, require_host_tensor, restored
 from kt_kernel.wrapper._bound_adapters import LORA_NAMES, BoundAdapters, bind_adapters
 from kt_kernel.wrapper._methods import parse_method
@@ -46,6 +47,12 @@ def _count(name: str, value: Any, least: int = 0) -> int:
     if number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
     return number
+
+
+def _exact_by_default() -> bool:
+    if (value := os.environ.get("KT_EXACT_BACKWARD") or "1") not in ("0", "1"):
+        raise ValueError(f"KT_EXACT_BACKWARD must be 0 or 1, not {value!r}")
+    return value == "1"
 
 
 def _resident_slots(num_experts: int, mask: Any, count: int | None) -> list[int]:
@@ -119,6 +126,8 @@ class KTMoEWrapper:
             raise ValueError(f"lora_dropout must be at least 0 and below 1, not {lora_dropout}")
         self._max_cache_depth = 1 if max_cache_depth is None else _count("max_cache_depth", max_cache_depth)
         self._exact_backward = None if exact_backward is None else bool(exact_backward)
+        self._follows_contract = not (_exact_by_default() if exact_backward is None else exact_backward)
+        fit_torch_to_quota()
 
         self.gate_proj: Tensor | None = None
         self.up_proj: Tensor | None = None
@@ -128,7 +137,6 @@ class KTMoEWrapper:
         self._bound: BoundAdapters | None = None
         self._records: list[_Record] = []
         self._in_flight: tuple[str, Overlap[Any]] | None = None
-        self._warned = False
         self._lock = threading.Lock()
 
     # Weights
@@ -329,16 +337,7 @@ class KTMoEWrapper:
     def _rule(self, returns_dict: bool) -> _step.Rule:
         if self._method.skips_lora:
             return "skip"
-        if self._exact_backward or not returns_dict:
-            return "exact"
-        if self._exact_backward is None and not self._warned:
-            self._warned = True
-            warnings.warn(
-                "this form of backward leaves the down adapter out of the intermediate's gradient. Pass "
-                "exact_backward=True for the true gradient, or exact_backward=False to keep this rule quietly",
-                stacklevel=4,
-            )
-        return "contract"
+        return "contract" if self._follows_contract and returns_dict else "exact"
 
     def _start_backward(self, grad_output: Tensor, detached: bool) -> Overlap[_Gradients]:
         if not self._records:

@@ -1,7 +1,6 @@
 """Each call form of KTMoEWrapper."""
 
 import gc
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,16 +79,36 @@ def test_an_expert_that_was_busy_in_one_step_and_idle_in_the_next_gets_exactly_z
     assert not any(case.step(wrapper)[name][3].any() for name in case.buffers)
 
 
-def test_the_contract_rule_warns_once_unless_it_was_chosen():
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("variable", "options", "rule"),
+    [
+        ("", {}, "exact"),
+        ("1", {}, "exact"),
+        ("0", {}, "contract"),
+        ("", {"exact_backward": False}, "contract"),
+        ("0", {"exact_backward": True}, "exact"),
+    ],
+)
+def test_backward_gives_the_true_gradient_unless_the_other_rule_is_asked_for(variable, options, rule, monkeypatch):
+    monkeypatch.setenv("KT_EXACT_BACKWARD", variable)
     case = Case()
-    for options, expected in [({}, 1), ({"exact_backward": False}, 0), ({"exact_backward": True}, 0)]:
-        wrapper = case.wrapper(**options)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(2):
-                wrapper.forward(*case.batch)
-                wrapper.backward(case.grad_output)
-        assert [("exact_backward=True" in str(w.message), w.filename) for w in caught] == [(True, __file__)] * expected
+    wrapper = case.wrapper(**options)
+
+    def without_blocking(grad):
+        wrapper.submit_backward_async(grad)
+        return wrapper.sync_backward()
+
+    for backward in (wrapper.backward, without_blocking):
+        wrapper.forward(*case.batch)
+        grad_input, grads = backward(case.grad_output)
+        assert_close({"grad_input": grad_input, **grads}, case.oracle(rule))
+
+
+def test_a_misspelt_choice_of_the_rule_is_refused(monkeypatch):
+    monkeypatch.setenv("KT_EXACT_BACKWARD", "false")
+    with pytest.raises(ValueError, match="KT_EXACT_BACKWARD must be 0 or 1, not 'false'"):
+        Case().wrapper()
 
 
 def test_the_autograd_form_fills_grad():
