@@ -10,10 +10,10 @@ from kt_kernel.ops._adamw import AdamW
 from kt_kernel.ops._profile import profile
 
 if TYPE_CHECKING:
-    from kt_kernel.hf._loading import from_pretrained
     from kt_kernel.hf._offload import offload_experts
     from kt_kernel.hf._peft_model import get_peft_model, load_adapter
     from kt_kernel.hf._placement import choose_gpu_experts
+    from kt_kernel.hf._pretrained import from_pretrained
     from kt_kernel.hf._training import choose_experts, train_experts
     from kt_kernel.hf.export._adapter import export_adapter
     from kt_kernel.hf.export._merge import merge_checkpoint
@@ -43,7 +43,7 @@ _HUGGING_FACE = {
     "choose_experts": "_training",
     "choose_gpu_experts": "_placement",
     "export_adapter": "export._adapter",
-    "from_pretrained": "_loading",
+    "from_pretrained": "_pretrained",
     "get_peft_model": "_peft_model",
     "load_adapter": "_peft_model",
     "load_gguf_tokenizer": "gguf._tokenizer",

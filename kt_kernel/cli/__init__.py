@@ -6,9 +6,13 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from kt_kernel.cli._options import build_parser
+from kt_kernel.cli._warnings import plain_warnings
+from kt_kernel.formats._hub_names import gguf_by_name
 
+_READ_A_LOCAL_MODEL = ("inspect", "verify", "bench")
 _EXPECTED = (ValueError, OSError, MemoryError, RuntimeError, ImportError)
 
 
@@ -32,8 +36,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Paths and tokens, on a terminal that only has ASCII.
     try:
-        # Imported late: transformers and TRL take seconds, and not every command needs them.
-        return importlib.import_module(f"kt_kernel.cli._{command}").run(options)
+        with nullcontext() if show_traceback or sys.warnoptions else plain_warnings(f"kt-moe {command}"):
+            if command in _READ_A_LOCAL_MODEL and options.model and gguf_by_name(options.model):
+                from kt_kernel.formats._hub import locate
+
+                options.model = locate(options.model, None, {})
+            # Imported late: transformers and TRL take seconds, and not every command needs them.
+            return importlib.import_module(f"kt_kernel.cli._{command}").run(options)
     except KeyboardInterrupt:
         print(f"kt-moe {command}: interrupted", file=sys.stderr)
         return 130

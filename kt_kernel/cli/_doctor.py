@@ -28,6 +28,7 @@ _FEATURES = (
     "sve",
     "bf16",
 )
+_ONLY_ON_AMD = "sse4a"
 _HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
 
 
@@ -76,9 +77,9 @@ def advise(facts: Facts) -> Iterator[str]:
     if facts.environment.get("KT_PRODUCTS") == "float":
         yield "KT_PRODUCTS forces floating-point products. Unset it to get 16-bit integers where they are faster."
     if facts.environment.get("KT_PRODUCTS") == "int8":
-        if not facts.int8_pays:
+        if not facts.int8_pays or facts.tier == "amx":
             yield "KT_PRODUCTS rounds activations to 8 bits, which gains little or no speed on this CPU. Unset it."
-    elif facts.int8_pays:
+    elif facts.int8_pays and facts.tier == "avx512_bf16" and _ONLY_ON_AMD in facts.flags:  # measured there alone
         yield "This CPU multiplies 8-bit integers fastest. To trade a little precision: --weights int8 --products int8"
     if "amx_bf16" in facts.flags and "amx" not in facts.tiers:
         yield "The CPU has AMX, but it cannot be used. It needs Linux 5.16 or later, and a sandbox that permits it."
@@ -95,7 +96,7 @@ def advise(facts: Facts) -> Iterator[str]:
     if quota and quota < cores:
         yield f"A CPU quota allows {quota:g} of the {cores} cores. Raise the container's limit to use them all."
     if facts.environment.get("OMP_NUM_THREADS") == "1" and threads > 1:
-        yield "OMP_NUM_THREADS=1 holds attention and the other dense layers to one thread. Unset it."
+        yield "OMP_NUM_THREADS=1 holds the optimizer and PyTorch's other work to one thread. Unset it."
     if facts.versions["kt-kernel"]:
         yield "kt-kernel is installed, and it has the same import name, kt_kernel. Give each its own environment."
     if missing := [package for package in _PACKAGES[2:] if not facts.versions[package]]:

@@ -15,11 +15,12 @@ from kt_kernel.cli._config import merged_with_file
 from kt_kernel.cli._settings import METHODS, Settings
 from kt_kernel.cli._shapes import NAMED
 from kt_kernel.cli.data._records import FIELDS
+from kt_kernel.formats._hub_names import gguf_by_name
 from kt_kernel.ops._formats import DENSE_WEIGHTS, FORMATS, PRODUCTS
 
 ENGINES = ("kt-moe", "pytorch", "peft")
 _DTYPES = ("auto", "float32", "bfloat16")
-_MODEL_HELP = "a checkpoint folder, or a name on the Hugging Face Hub"
+_MODEL_HELP = "a checkpoint folder, a GGUF file, or the name of either on the Hugging Face Hub"
 _ADAPTER_HELP = "an adapter's folder, the folder of a run, or a name on the Hub"
 _DENSE_WEIGHTS_HELP = "a format for the dense linear layers; auto keeps their dtype"
 _NO_DENSE_HELP = "leave all but the experts to PyTorch"
@@ -101,6 +102,8 @@ def _model(text: str) -> str:
         files = sorted(name for name in os.listdir(path) if name.lower().endswith(".gguf"))
         advice = f"; name a GGUF file itself, such as {os.path.join(text, files[0])}" if files else ""
         raise argparse.ArgumentTypeError(f"{text} is not a checkpoint folder: it has no config.json{advice}")
+    if gguf_by_name(text):
+        return text
     if text.lower().endswith(".gguf"):
         raise argparse.ArgumentTypeError(f"there is no file {text}")
     if text.startswith(("/", ".", "~")) or text.count("/") > 1:
@@ -322,6 +325,12 @@ def _bench_options(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="also draw them here: .png, .svg or .pdf")
 
 
+def _cache_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--folder", type=_path, help="one that was given as --packed-cache (default: ~/.cache/kt-moe/packed)")
+    add("--remove", nargs="*", metavar="MODEL", help="the files of these models, or without a name all")
+
+
 def _run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--weights", choices=["auto", *FORMATS], help="the experts' format in memory (default: the checkpoint's)")
@@ -349,6 +358,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("inspect", _inspect_options, "from a model's config: which modules kt-moe takes, and the RAM needed"),
         ("verify", _verify_options, "compare a model's logits on each tier with stock transformers"),
         ("doctor", lambda parser: _add_placement(parser.add_argument), "describe this machine, with advice"),
+        ("cache", _cache_options, "list the packed experts that lie on disk, or remove them"),
         ("bench", _bench_options, "time a layer beside PyTorch, PEFT and this machine's limit, then a whole step"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)

@@ -11,6 +11,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from kt_kernel.cli._report import say
+from kt_kernel.cli.training._base import locate_base
 from kt_kernel.cli.training._data import DEMO_TEXT, read_data
 from kt_kernel.cli.training._folder import Run, claim, read_run, require_unused
 from kt_kernel.cli.training._ranks import count_ranks, from_first_rank, join_ranks
@@ -65,10 +66,13 @@ def _prepare_and_train(job: Run, is_named: bool, is_dry: bool, until: ExitStack)
     name = job.settings.model or str(job.folder.absolute() / _DEMO_MODEL)
     say("model", job.settings.model or f"{name} (a small Qwen3-MoE with random weights)")
     records = read_data(job, until)
+    name = locate_base(name, job)
 
     from kt_kernel.cli.training._session import train
+    from kt_kernel.hf._quiet import bars_on_terminals_only, errors_only
 
-    return train(job, name, records, device, is_dry, until)
+    with bars_on_terminals_only(), errors_only():
+        return train(job, name, records, device, is_dry, until)
 
 
 def run(options: Namespace) -> int:

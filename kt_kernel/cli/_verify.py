@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers.utils import logging
 
 import kt_kernel
 from kt_kernel import _core
 from kt_kernel.cli._machine import require_memory
 from kt_kernel.cli._models import load_config, load_tokenizer
 from kt_kernel.cli._report import print_table, say
+from kt_kernel.hf._quiet import bars_on_terminals_only, errors_only
 from kt_kernel.hf._survey import meta_model, takeable
 
 _STEPS = ("prefill", "decode")
@@ -118,19 +118,15 @@ def _run_engines(options: Namespace, config: Any, prompt: torch.Tensor) -> dict[
 
 
 def run(options: Namespace) -> int:
-    config, tokenizer = load_config(options.model), load_tokenizer(options.model)
+    config, tokenizer = load_config(options.model), load_tokenizer(options.model, trust=options.trust_remote_code)
     if options.layers:
         _keep_layers(config, options.layers)
     prompt = tokenizer(options.prompt, return_tensors="pt")["input_ids"]
     say("model", options.model + (f", first {options.layers} layers" if options.layers else ""))
     say("prompt", f"{options.prompt!r} ({prompt.numel()} tokens)")
 
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # Or every load would list the tensors that --layers leaves out.
-    try:
+    with bars_on_terminals_only(), errors_only():  # Or every load would list the tensors that --layers leaves out.
         results = _run_engines(options, config, prompt)
-    finally:
-        logging.set_verbosity(verbosity)
     differences = {
         (engine, step): compare(got, want)
         for engine, logits in results.items()

@@ -3,7 +3,7 @@
     magic | format version (u32) | header length (u32) | header (JSON) | segment | segment | ...
 
 There is a segment for each pool and one for the biases. Each starts on a huge page. The header holds the key, which
-says what was packed and how, and a checksum of the segments.
+says what was packed and how, a checksum of the segments, and the model's name.
 """
 
 import errno
@@ -11,15 +11,17 @@ import fcntl
 import json
 import logging
 import os
+import shlex
 import shutil
 import struct
+import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
@@ -27,6 +29,7 @@ from kt_kernel import _core
 from kt_kernel.base._files import staged_file
 from kt_kernel.ops._packed import SEGMENT_ALIGNMENT, PackedExperts
 
+SUFFIX = ".packed"
 _MAGIC, _VERSION = b"kt-moe packed\n\0\0", 1
 _PREFIX = struct.Struct("<16sII")
 _CHUNK = 16 << 20  # a thread's unit of work, and of the checksum
@@ -94,6 +97,24 @@ def _move_thread(cpus: list[int]) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
+class Header(NamedTuple):
+    key: Any
+    checksum: str
+    model: str  # for people to read
+
+
+def read_header(file: BinaryIO) -> Header:
+    """An error's text is what is wrong with the file."""
+    try:
+        magic, version, length = _PREFIX.unpack(file.read(_PREFIX.size))
+        if (magic, version) == (_MAGIC, _VERSION):
+            header = json.loads(file.read(min(length, SEGMENT_ALIGNMENT)))
+            return Header(header["key"], header["checksum"], str(header.get("model", "")))
+    except (struct.error, ValueError, KeyError, TypeError):
+        raise ValueError("has no readable header") from None
+    raise ValueError("has another format")
+
+
 def _map(path: Path, image: _Image, key: dict[str, Any]) -> str | None:
     """What is wrong with the file, or None if `image` now holds its weights. After a fault, `image` is of no use."""
     try:
@@ -102,13 +123,9 @@ def _map(path: Path, image: _Image, key: dict[str, Any]) -> str | None:
         return "is missing"
     with file:
         try:
-            magic, version, length = _PREFIX.unpack(file.read(_PREFIX.size))
-            if (magic, version) != (_MAGIC, _VERSION):
-                return "has another format"
-            header = json.loads(file.read(min(length, SEGMENT_ALIGNMENT)))
-            found, checksum = header["key"], header["checksum"]
-        except (struct.error, ValueError, KeyError, TypeError):
-            return "has no readable header"
+            found, checksum, _ = read_header(file)
+        except ValueError as error:
+            return str(error)
         if found != key:
             return "was made from other weights or for another layout"
         if os.fstat(file.fileno()).st_size != image.size:
@@ -117,7 +134,7 @@ def _map(path: Path, image: _Image, key: dict[str, Any]) -> str | None:
     return None if image.checksum() == checksum else "is damaged"
 
 
-def _write(path: Path, image: _Image, key: dict[str, Any]) -> None:
+def _write(path: Path, image: _Image, key: dict[str, Any], model: str) -> None:
     image.layer.require_complete()
     with staged_file(path) as draft, draft.open("wb", buffering=0) as file:
 
@@ -127,7 +144,7 @@ def _write(path: Path, image: _Image, key: dict[str, Any]) -> None:
                 data, offset = data[written:], offset + written
 
         file.truncate(image.size)
-        header = json.dumps({"key": key, "checksum": image.checksum(put)}).encode()
+        header = json.dumps({"key": key, "checksum": image.checksum(put), "model": model}).encode()
         put(memoryview(_PREFIX.pack(_MAGIC, _VERSION, len(header)) + header), 0)
 
 
@@ -144,18 +161,44 @@ def _inode(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_ino, path.stat().st_ctime_ns) if path.exists() else None
 
 
+def _path(folder: Path, name: Any, image: _Image) -> Path:
+    return folder / f"{digest([name, image.layout])}{SUFFIX}"
+
+
+def reserve(folder: Path, model: str, layers: Iterable[tuple[Any, PackedExperts]]) -> None:
+    """Says what a model's layers will add to `folder`, or refuses a disk that cannot hold it. See `map_or_pack`."""
+    images = ((name, _Image(packed)) for name, packed in layers)
+    sizes = {_path(folder, name, image): image.size for name, image in images}
+    if not (needed := sum(size for path, size in sizes.items() if not path.exists())):
+        return
+    free = shutil.disk_usage(next(filter(Path.is_dir, (folder, *folder.absolute().parents)))).free
+    if needed > free:
+        cause = f"the packed experts of {model} need {needed / 1e9:.3g} GB in {folder}, and {free / 1e9:.3g} GB is free"
+        advice = "name another folder with packed_cache, or make room with `kt-moe cache`"
+        raise OSError(errno.ENOSPC, f"{cause}: {advice}")
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        command = shlex.join(["kt-moe", "cache", *(["--folder", str(folder)] if folder != default_folder() else [])])
+        what = f"kt-moe writes {needed / 1e9:.3g} GB of packed experts to {folder}, for processes and runs to share"
+        print(f"{what}. They stay there; `{command}` lists and removes them", file=sys.stderr, flush=True)
+
+
 def map_or_pack(
-    folder: Path, name: Any, source: Any, allocate: Callable[[], PackedExperts], fill: Callable[[PackedExperts], object]
+    folder: Path,
+    name: Any,
+    source: Any,
+    allocate: Callable[[], PackedExperts],
+    fill: Callable[[PackedExperts], object],
+    model: str = "",
 ) -> PackedExperts:
     """`fill(allocate())`, mapped from a file in `folder`. If no sound file is there, one process writes it.
 
     `name` says which weights these are and in what format; `source` changes whenever their values may have. Both are
-    JSON values. A new `source` replaces the file of the same name.
+    JSON values. A new `source` replaces the file of the same name. `kt-moe cache` lists the file under `model`.
     """
     image = _Image(allocate())
     key = {"name": name, "source": digest(source), "layout": image.layout}
     key = json.loads(json.dumps(key))
-    path = folder / f"{digest([name, image.layout])}.packed"
+    path = _path(folder, name, image)
     seen = _inode(path)
     if (fault := _map(path, image, key)) is None:
         return image.packed
@@ -168,7 +211,7 @@ def map_or_pack(
             if (free := shutil.disk_usage(folder).free) < image.size:
                 raise OSError(errno.ENOSPC, f"a layer needs {image.size / 1e9:.3g} GB, and {free / 1e9:.3g} GB is free")
             fill((image := _Image(allocate())).packed)
-            _write(path, image, key)
+            _write(path, image, key, model)
             if (fault := _map(path, image, key)) is not None:
                 raise OSError(errno.EIO, f"{path.name} {fault}, though it was just written")
     except OSError as error:

@@ -6,10 +6,11 @@ The safetensors package maps a file or reads a whole tensor, and a stacked tenso
 import json
 import math
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Protocol
 
 import torch
 
@@ -24,14 +25,39 @@ DTYPES = {
 }  # fmt: skip
 
 
+_LONGEST_HEADER = 100_000_000  # as in the safetensors package
+
+
+class NoWeightsError(FileNotFoundError):
+    """The folder or repository is no safetensors checkpoint at all."""
+
+
+class Fetch(Protocol):
+    """Gives the local path of one of a checkpoint's files, or None if there is no such file.
+
+    If the file is `needed`, not knowing whether it exists is an error.
+    """
+
+    def __call__(self, file: str, *, needed: bool = False) -> Path | None: ...
+
+
+def stamp_of(file: BinaryIO | Path) -> tuple[int, int, int]:
+    """It changes when the file is written or replaced."""
+    status = os.stat(file if isinstance(file, Path) else file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 @dataclass(frozen=True)
 class StoredTensor:
+    """`stamp` is that of the file when its header was read. The tensor is not read from any other."""
+
     file: Path
     name: str
     dtype_code: str
     shape: tuple[int, ...]
     offset: int
     nbytes: int
+    stamp: tuple[int, int, int] | None = field(default=None, kw_only=True)
 
     def __str__(self) -> str:
         return f"{self.name} in {self.file}"
@@ -43,12 +69,20 @@ class StoredTensor:
             raise ValueError(f"{self} has the dtype {self.dtype_code}, which cannot be read")
         return dtype
 
-    def read(self, index: int | None = None) -> torch.Tensor:
-        """The whole tensor, or `tensor[index]`."""
+    def require_unchanged(self, opened: BinaryIO | None = None) -> None:
+        if self.stamp not in (None, stamp_of(opened or self.file)):
+            raise ValueError(f"{self.file} has changed since the model was loaded from it: load the model again")
+
+    def require_fitting_shape(self) -> None:
         if math.prod(self.shape) * self.dtype.itemsize != self.nbytes:
             raise ValueError(f"{self} has {self.nbytes} bytes, which does not fit its shape {list(self.shape)}")
+
+    def read(self, index: int | None = None) -> torch.Tensor:
+        """The whole tensor, or `tensor[index]`."""
+        self.require_fitting_shape()
         tensor = torch.empty(self.shape if index is None else self.shape[1:], dtype=self.dtype, device="cpu")
         with self.file.open("rb") as file:
+            self.require_unchanged(file)
             file.seek(self.offset + (index or 0) * tensor.nbytes)
             if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
                 raise ValueError(f"{self.file} is truncated: it ends within {self.name}")
@@ -59,54 +93,90 @@ class StoredTensor:
         return self.read()[key]
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        try:
-            header = json.loads(file.read(start - 8) if start <= size else b"")
-            header.pop("__metadata__", None)
-            tensors = []
-            for name, entry in header.items():
-                begin, end = entry["data_offsets"]
-                tensors.append(StoredTensor(path, name, entry["dtype"], (*entry["shape"],), start + begin, end - begin))
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise ValueError(f"{path} is truncated or is not a safetensors file: its header cannot be read") from None
-    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
+def _entry(path: Path, name: str, entry: Any, start: int, stamp: tuple[int, int, int]) -> StoredTensor:
+    (begin, end), code, shape = entry["data_offsets"], entry["dtype"], (*entry["shape"],)
+    if type(code) is not str or any(type(number) is not int or number < 0 for number in (begin, end - begin, *shape)):
+        raise ValueError
+    return StoredTensor(path, name, code, shape, start + begin, end - begin, stamp=stamp)
+
+
+def _require_covered(path: Path, tensors: list[StoredTensor], start: int, size: int) -> None:
+    """The format has no checksum. But its tensors must fill the file exactly, which a shifted or doubled one fails."""
+    end = start
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
         if tensor.offset + tensor.nbytes > size:
             raise ValueError(f"{path} is truncated: it ends before the end of {tensor.name}")
-    return tensors
+        if tensor.offset != end:
+            raise ValueError(f"{path} is damaged: {tensor.name} does not begin where the tensor before it ends")
+        if hasattr(torch, DTYPES.get(tensor.dtype_code, "")):
+            tensor.require_fitting_shape()
+        end += tensor.nbytes
+    if end != size:
+        raise ValueError(f"{path} is damaged: it has {size - end:,} bytes that belong to no tensor")
+
+
+def read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str]]:
+    """A file's tensors and its metadata."""
+    with path.open("rb") as file:
+        stamp, length = stamp_of(file), int.from_bytes(file.read(8), "little")
+        try:
+            header = json.loads(file.read(length) if length <= min(stamp[1] - 8, _LONGEST_HEADER) else b"")
+            metadata = dict(header.pop("__metadata__", None) or {})
+            tensors = [_entry(path, name, entry, 8 + length, stamp) for name, entry in header.items()]
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise ValueError(f"{path} is truncated or is not a safetensors file: its header cannot be read") from None
+    _require_covered(path, tensors, 8 + length, stamp[1])
+    return tensors, metadata
+
+
+def _read_index(index: Path) -> dict[str, str]:
+    """The file of each tensor."""
+    try:
+        file_of = dict(json.loads(index.read_bytes())["weight_map"].items())
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        file_of = {}
+    if not file_of:
+        raise ValueError(f"{index} is not an index of shards: it has no readable weight_map")
+    for name, file in file_of.items():
+        if not isinstance(file, str) or not file.isprintable() or Path(file).is_absolute() or ".." in Path(file).parts:
+            raise ValueError(f"{index} places {name} in {file!r}, which is not a file of the checkpoint")
+    return file_of
+
+
+def _in_folder(folder: Path, file: str, *, needed: bool = False) -> Path | None:
+    return folder / file if (folder / file).is_file() else None
+
+
+def _nowhere(file: str, *, needed: bool = False) -> None:
+    return None
 
 
 class Shards:
     """The tensors of some files, by name. Only the headers are read."""
 
-    def __init__(
-        self, files: Iterable[Path], origin: str = "", fetch: Callable[[str], Path | None] = lambda _: None
-    ) -> None:
+    def __init__(self, files: Iterable[Path], origin: str = "", fetch: Fetch = _nowhere) -> None:
         self.origin, self.fetch = origin, fetch
-        self.tensors = {tensor.name: tensor for file in files for tensor in _read_header(file)}
+        self.tensors = {tensor.name: tensor for file in files for tensor in read_header(file)[0]}
 
     @classmethod
-    def open(cls, origin: str, fetch: Callable[[str], Path | None]) -> "Shards":
-        """A checkpoint. `fetch` gives the local path of one of its files, or None if there is no such file."""
+    def open(cls, origin: str, fetch: Fetch) -> "Shards":
+        """A checkpoint: its single file, or else the shards that its index names."""
         if (single := fetch(SINGLE_FILE)) is not None:
             return cls([single], origin, fetch)
-        if (index := fetch(INDEX_FILE)) is None:
-            raise FileNotFoundError(f"{origin} has neither {SINGLE_FILE} nor {INDEX_FILE}")
-        try:
-            file_of = dict(json.loads(index.read_text(encoding="utf-8"))["weight_map"])
-        except (ValueError, KeyError, TypeError):
-            raise ValueError(f"{index} is not an index of shards: it has no readable weight_map") from None
-        files = []
+        if (index := fetch(INDEX_FILE, needed=True)) is None:
+            raise NoWeightsError(f"{origin} has neither {SINGLE_FILE} nor {INDEX_FILE}")
+        file_of, tensors_of = _read_index(index), {}
         for file, example in sorted({file: name for name, file in file_of.items()}.items()):
-            if (path := fetch(file)) is None:
+            if (path := fetch(file, needed=True)) is None:
                 raise FileNotFoundError(f"{origin} lacks the shard {file}, which holds {example}")
-            files.append(path)
-        shards = cls(files, origin, fetch)
+            tensors_of[file] = cls([path]).tensors
+        shards = cls([], origin, fetch)
+        for tensors in tensors_of.values():
+            shards.tensors |= tensors
         for name, file in file_of.items():
             if name not in shards.tensors:
                 raise ValueError(f"{file} in {origin} lacks {name}, which the index places there")
+            shards.tensors[name] = tensors_of[file].get(name) or shards.tensors[name]  # Two shards may both hold it.
         return shards
 
     @classmethod
@@ -117,4 +187,4 @@ class Shards:
             return cls([path], str(path))
         if not path.is_dir():
             raise FileNotFoundError(f"there is no checkpoint at {path}")
-        return cls.open(str(path), lambda name: path / name if (path / name).is_file() else None)
+        return cls.open(str(path), partial(_in_folder, path))

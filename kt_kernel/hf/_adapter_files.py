@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import warnings
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -12,16 +11,20 @@ from typing import Any
 
 import peft
 import torch
-import xxhash
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from torch import Tensor
 
+from kt_kernel.base._checksums import checksum
 from kt_kernel.formats._checkpoint import PER_EXPERT_NAMES
+from kt_kernel.formats._hub import fetch, gguf_advice, pinned
+from kt_kernel.formats._hub_names import origin_in_cache
 from kt_kernel.formats._shards import Shards
+from kt_kernel.hf._configs import read_generation_config
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.hf._lora_layer import Extras, extras_of, is_mirrored, peft_tensors, stacked_views
-from kt_kernel.hf._names import ModelNames, fetch
+from kt_kernel.hf._names import ModelNames
+from kt_kernel.hf._seal import seal, was_saved_again
 from kt_kernel.hf._targets import Patterns, Size, Targets, as_config, resolve, scales_of, stock_modules
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import Projection
@@ -37,23 +40,14 @@ _PER_EXPERT = re.compile(rf"(.*\.experts)\.(\d+)\.({'|'.join(PER_EXPERT_NAMES)})
 _KT_KERNEL = re.compile(r"layers\.(\d+)\.experts\.(gate|up|down)_lora_([ab])")
 
 
-def _digest(file: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with file.open("rb") as stream:
-        while chunk := stream.read(2**20):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
 def finish_save(folder: Path, config: Any) -> None:
     """Stock PEFT refuses `lora_dropout` beside `target_parameters`, so it moves to a file of our own."""
     file = folder / CONFIG_NAME
     if not file.is_file():  # not among the selected adapters
         return
     extras = {"version": _EXTRAS_VERSION, "lora_dropout": config.lora_dropout, **asdict(extras_of(config))}
-    # Another program may later save over the adapter, and leave our file behind.
     (weights,) = (path for name in (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME) if (path := folder / name).is_file())
-    extras["weights_xxh3_128"] = _digest(weights)
+    extras |= seal(weights)
     (folder / _EXTRAS_FILE).write_text(json.dumps(extras, indent=2) + "\n")
     saved = json.loads(file.read_text(encoding="utf-8"))
     saved["target_modules"] = sorted(saved["target_modules"])
@@ -70,8 +64,25 @@ def holds_lora(folder: str | os.PathLike[str], hub: dict[str, Any]) -> bool:
     return True
 
 
+def named_base(folder: str, hub: dict[str, Any], advice: str) -> tuple[str, str | None]:
+    """The model that an adapter is for, and its revision. A GGUF file that has left the Hub's cache is named anew."""
+    if (file := fetch(folder, CONFIG_NAME, hub, needed=True)) is None:
+        raise FileNotFoundError(f"{folder} has no {CONFIG_NAME}{gguf_advice(folder, hub)}")
+    try:
+        saved = dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{file} is not an adapter's config: {error}") from None
+    if not (named := saved.get("base_model_name_or_path")) or not isinstance(named, str):
+        raise ValueError(f"{file} does not say which model the adapter is for: {advice}")
+    if os.path.isabs(named) and not os.path.exists(named):
+        if named.lower().endswith(".gguf") and (origin := origin_in_cache(named)):
+            return f"{origin[0]}/{origin[2]}", origin[1]
+        raise FileNotFoundError(f"{file} is for the model {named}, which is no longer there: {advice}")
+    return named, saved.get("revision")
+
+
 def _read_config(file: Path, extras_file: Path | None, weights: Path | None) -> tuple[LoraConfig, Extras | None]:
-    """No extras, unless `weights` are those of a save of ours."""
+    """No extras, unless `weights` are those of a save of ours. Another program's save leaves our file behind."""
     try:
         config = LoraConfig.from_pretrained(str(file.parent))
     except (ValueError, TypeError, KeyError) as error:
@@ -84,20 +95,30 @@ def _read_config(file: Path, extras_file: Path | None, weights: Path | None) -> 
         saved = json.loads(extras_file.read_text(encoding="utf-8"))
         if saved["version"] != _EXTRAS_VERSION:
             raise ValueError(f"it has version {saved['version']}, and this kt-moe reads version {_EXTRAS_VERSION}")
-        if weights is None or saved["weights_xxh3_128"] != _digest(weights):
-            message = f"{extras_file} was saved with other weights, so its lora_dropout and skip_lora do not apply"
-            warnings.warn(f"{message}. Unless another program saved over it, {weights} is damaged", stacklevel=4)
-            return config, None
-        config.lora_dropout = config.lora_dropout or saved["lora_dropout"]
-        return config, Extras(saved["skip_lora"], saved["halves"])
+        dropout, extras = saved["lora_dropout"], Extras(saved["skip_lora"], saved["halves"])
+        is_ours = weights is not None and checksum(weights) == saved["weights_xxh3_128"]
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{extras_file} cannot be read: {error}") from None
+    if is_ours:
+        config.lora_dropout = config.lora_dropout or dropout
+        return config, extras
+    if weights is not None and not was_saved_again(weights, file, saved):
+        advice = f"Restore it from a copy or, if you changed it on purpose, delete {extras_file}"
+        raise ValueError(f"{weights} is damaged: it has changed since it was saved. {advice}")
+    return config, None
 
 
 def _read_tensors(file: Path) -> dict[str, Tensor]:
     if file.suffix == ".bin":
-        return torch.load(file, map_location="cpu", weights_only=True)
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # Damage takes the unpickler in many ways.
+            raise ValueError(f"{file} is damaged, or holds more than tensors: {error}") from error
     return {name: tensor.read() for name, tensor in Shards([file]).tensors.items()}
+
+
+def _as_list(tokens: int | list[int] | None) -> list[int]:
+    return [] if tokens is None else [tokens] if isinstance(tokens, int) else tokens
 
 
 class _Separate:
@@ -165,7 +186,8 @@ class SavedAdapter:
         own_config: LoraConfig | None = None,
     ) -> None:
         folder = os.fspath(folder)
-        if (config_file := fetch(folder, CONFIG_NAME, hub)) is None:
+        hub = pinned(folder, CONFIG_NAME, hub)
+        if (config_file := fetch(folder, CONFIG_NAME, hub, needed=True)) is None:
             raise FileNotFoundError(f"{folder} has no {CONFIG_NAME}")
         main = fetch(folder, SAFETENSORS_WEIGHTS_NAME, hub) or fetch(folder, WEIGHTS_NAME, hub)
         config, extras = _read_config(config_file, fetch(folder, _EXTRAS_FILE, hub), main)
@@ -173,8 +195,9 @@ class SavedAdapter:
         config.inference_mode, config.peft_version = not is_trainable, peft.__version__
         kt_kernel = None if extras else fetch(folder, _KT_KERNEL_FILE, hub)
         if (file := main or kt_kernel) is None:
+            fetch(folder, SAFETENSORS_WEIGHTS_NAME, hub, needed=True)  # It may only be out of reach.
             raise FileNotFoundError(f"{folder} has no {SAFETENSORS_WEIGHTS_NAME}")
-        self.file = file
+        self.file, self._generation = file, read_generation_config(folder, hub)
         self._modules, self._experts, self._names = stock_modules(model), offloaded_modules(model), ModelNames(model)
         self._separate: dict[str, _Separate] = {}
         self.tensors: dict[str, Tensor] = {}
@@ -282,4 +305,9 @@ class SavedAdapter:
             if key not in self.tensors:
                 raise ValueError(f"{self.file} lacks {key}")
         self._require_same_meaning(model, adapter_name)
-        return set_peft_model_state_dict(model, self.tensors, adapter_name)
+        result = set_peft_model_state_dict(model, self.tensors, adapter_name)
+        if self._generation and (own := getattr(model.get_base_model(), "generation_config", None)):
+            # Training may have taught the model to stop on a token that its base does not stop on.
+            ends = [*_as_list(own.eos_token_id), *_as_list(self._generation.eos_token_id)]
+            own.eos_token_id = list(dict.fromkeys(ends)) or None
+        return result

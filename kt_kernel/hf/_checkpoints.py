@@ -1,13 +1,14 @@
 """The tensors of a model's files, whether safetensors or GGUF."""
 
+from functools import partial
 from typing import Any
 
+from kt_kernel.formats._hub import fetch, gguf_advice
 from kt_kernel.formats._quantised import Scheme
 from kt_kernel.formats._schemes import scheme_of
-from kt_kernel.formats._shards import Shards
+from kt_kernel.formats._shards import NoWeightsError, Shards
 from kt_kernel.formats.gguf._checkpoint import GgufScheme
 from kt_kernel.formats.gguf._file import is_gguf
-from kt_kernel.hf._names import fetch
 from kt_kernel.hf.gguf._model import open_gguf
 from kt_kernel.ops._layout import Layout
 
@@ -18,5 +19,8 @@ def open_checkpoint(
     """`declared` is the config's `quantization_config`. This downloads the weights of a model on the Hub."""
     if is_gguf(name):
         return open_gguf(name, skeleton, layouts), GgufScheme()
-    shards = Shards.open(name, lambda file: fetch(name, file, hub))
+    try:
+        shards = Shards.open(name, partial(fetch, name, hub=hub))
+    except NoWeightsError as error:
+        raise FileNotFoundError(f"{error}{gguf_advice(name, hub)}") from None
     return shards, scheme_of(declared, shards)

@@ -4,18 +4,31 @@ DeepSeek and Kimi publish code beside their weights, with a module for each expe
 transformers does not know. Both are DeepSeek-V3 to transformers, whose class has the experts interface.
 """
 
+import json
+import math
+import os
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from kt_kernel.formats._hub import fetch, gguf_advice
 from kt_kernel.formats.gguf._file import is_gguf
-from kt_kernel.hf.gguf._model import read_gguf_config
+from kt_kernel.hf.gguf._model import read_gguf_config, read_gguf_generation_config
 
 _SAME_AS = {"kimi_k2": "deepseek_v3"}
 _SAYS_MOE = re.compile(r"expert|(?<![a-z])moe(?![a-z])")
+_LIMITS = {
+    r"(^|_)(layers?|depth|blocks)$": 1024,
+    r"(^|_)(experts|heads|groups?)$|experts_per_tok|expert_num$": 65_536,
+    r"(hidden|intermediate)_size$|_(dim|rank)$": 2**20,
+    r"^num_labels$|^vocab_size$": 2**24,
+}
 
 
 def mentions_experts(settings: dict[str, Any]) -> bool:
@@ -62,16 +75,70 @@ def as_native(config: PreTrainedConfig, trust_remote_code: Any) -> PreTrainedCon
     return config if settings is None else _native_config(settings, trust_remote_code)
 
 
+def require_sane(settings: dict[str, Any]) -> None:
+    """Before a config class sees them: it builds lists as long as some of these counts, and a model builds modules."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            require_sane(value)
+        elif isinstance(value, float) and math.isnan(value):
+            raise ValueError(f"{key} is not a number")
+        elif isinstance(value, int | float):
+            for pattern, most in _LIMITS.items():
+                if re.search(pattern, str(key)) and value > most:
+                    raise ValueError(f"{key} is {value:,}, and the limit is {most:,}")
+
+
+@contextmanager
+def blaming_config(name: str) -> Iterator[None]:
+    """Configs and models check their settings with exceptions of many kinds, or stumble over them."""
+    try:
+        yield
+    except (ImportError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        file = name if os.path.isfile(name) else os.path.join(name, CONFIG_NAME)
+        if file in (cause := " ".join(str(error).split())):
+            raise
+        cause = cause if isinstance(error, ValueError) else f"{type(error).__name__}: {cause}"
+        raise ValueError(f"{file} cannot be used: {cause}") from error
+
+
+def _read_settings(name: str, place: dict[str, Any]) -> dict[str, Any]:
+    if (file := fetch(name, CONFIG_NAME, place, needed=True)) is None:
+        raise FileNotFoundError(f"{name} has no {CONFIG_NAME}{gguf_advice(name, place)}")
+    with blaming_config(name):
+        if not isinstance(settings := json.loads(file.read_bytes()), dict):
+            raise ValueError("it does not hold a JSON object")
+        require_sane(settings)
+        return PreTrainedConfig.get_config_dict(name, **place)[0]
+
+
 def read_config(reader: Any, name: Any, hub: dict[str, Any], hf_kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The config with the overrides among `hf_kwargs`, and the rest of those. `hub` may hold `trust_remote_code`."""
+    name = os.fspath(name)
     dtypes = {key: value for key, value in hf_kwargs.items() if key in ("dtype", "torch_dtype")}
     others = {key: value for key, value in hf_kwargs.items() if key not in dtypes} | {"return_unused_kwargs": True}
     place = {option: value for option, value in hub.items() if option != "trust_remote_code"}
     if is_gguf(name):
         config, unused = read_gguf_config(name, **others)
-    elif reader is AutoConfig and (settings := native_settings(PreTrainedConfig.get_config_dict(name, **place)[0])):
-        config, unused = _native_config(settings, hub.get("trust_remote_code"), name_or_path=name, **others)
     else:
-        config, unused = reader.from_pretrained(name, **hub, **others)
+        settings = _read_settings(name, place)
+        with blaming_config(name):
+            if reader is AutoConfig and (native := native_settings(settings)):
+                config, unused = _native_config(native, hub.get("trust_remote_code"), name_or_path=name, **others)
+            else:
+                config, unused = reader.from_pretrained(name, **hub, **others)
     unused.pop("name_or_path", None)
     return config, unused | dtypes
+
+
+def read_generation_config(name: str, hub: dict[str, Any]) -> GenerationConfig | None:
+    """None if the model or adapter has none."""
+    if is_gguf(name):
+        return read_gguf_generation_config(name)
+    if (file := fetch(name, GENERATION_CONFIG_NAME, hub)) is None:
+        return None
+    try:
+        return GenerationConfig.from_pretrained(file.parent)
+    except Exception as error:
+        raise ValueError(f"{file} cannot be used: {error}") from error

@@ -1,32 +1,11 @@
-"""Where a checkpoint's files are, and what its tensors are called in the model. transformers has the rules."""
+"""What a checkpoint's tensors are called in the model. transformers has the rules."""
 
-import os
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import EntryNotFoundError
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.utils import cached_file
 
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-
-
-def fetch(name_or_folder: str, file: str, hub_options: dict[str, Any]) -> Path | None:
-    """The local path of one file of a folder or a Hub repository, or None if there is no such file."""
-    if unknown := sorted(hub_options.keys() - set(HUB_OPTIONS)):
-        raise TypeError(f"these options are not supported with offloaded experts: {', '.join(unknown)}")
-    if name_or_folder.startswith(("/", ".", "~")) and not os.path.isdir(name_or_folder):
-        raise FileNotFoundError(f"there is no folder {name_or_folder}")
-    if os.path.isdir(name_or_folder):
-        path = Path(name_or_folder, hub_options.get("subfolder") or "", file)
-        return path if path.is_file() else None
-    try:
-        return Path(cached_file(name_or_folder, file, **hub_options) or "")
-    except OSError as error:
-        if isinstance(error.__cause__, EntryNotFoundError):
-            return None
-        raise
+from kt_kernel.formats._hub import fetch as fetch
 
 
 class ModelNames:

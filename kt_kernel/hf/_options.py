@@ -1,16 +1,20 @@
 """The options of `from_pretrained` and `offload_experts`, and the one place that builds packed experts from them."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from kt_kernel.distributed._exchange import own_experts
-from kt_kernel.distributed._packed_file import default_folder
+from kt_kernel.distributed._packed_file import default_folder, reserve
 from kt_kernel.distributed._ranks import rank_and_world_size, ranks_on_this_host
+from kt_kernel.hf._origins import Origin
 from kt_kernel.ops._formats import DENSE_WEIGHTS, FORMATS, LayerFormat, checked_products
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.ops._quota import fit_torch_to_quota
 
 _WEIGHTS = ("auto", *FORMATS)
 
@@ -60,6 +64,15 @@ class Options:
             wanted = ranks_on_this_host() > 1 and not self.expert_parallel
         return default_folder() if wanted is True else Path(wanted).expanduser() if wanted else None
 
+    def cache_name(self, origin: Origin, layout: Layout) -> list[Any]:
+        """What tells this process's file for a layer from all others."""
+        return [origin.name, self.weights, self.own_experts(layout).start]
+
+    def reserve_cache(self, model: str, layers: Iterable[tuple[Origin, Layout]]) -> None:
+        """Before any layer is packed. `layers` is not read unless there is a cache."""
+        if (folder := self.cache_folder) is not None:
+            reserve(folder, model, ((self.cache_name(*layer), self.allocate(layer[1])) for layer in layers))
+
     def own_experts(self, layout: Layout) -> range:
         """Those that this process packs."""
         own = own_experts(layout.num_experts) if self.expert_parallel else range(layout.num_experts)
@@ -77,6 +90,7 @@ class Options:
         return len(self.own_experts(layout)) * self.weight_format(layout).expert_bytes(*sizes)
 
     def allocate(self, layout: Layout) -> PackedExperts:
+        fit_torch_to_quota()
         return PackedExperts(
             len(self.own_experts(layout)),
             layout.hidden_size,

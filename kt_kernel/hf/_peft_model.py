@@ -8,10 +8,10 @@ import peft
 from peft import LoraConfig, PeftModel
 from torch import nn
 
-from kt_kernel.hf._adapter_files import SavedAdapter
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.hf._lora_layer import Extras, attach
-from kt_kernel.hf._peft_seam import open_adapter
+from kt_kernel.hf._own_adapter import has_own_adapter
+from kt_kernel.hf._peft_seam import open_saved
 from kt_kernel.hf._targets import has_adapters
 
 
@@ -36,7 +36,13 @@ def get_peft_model(model: Any, lora_config: LoraConfig, skip_lora: bool = False,
     return peft.get_peft_model(model, config, **peft_kwargs)
 
 
-def load_adapter(model: nn.Module, folder: str | os.PathLike[str], is_trainable: bool = False) -> PeftModel:
-    """Adds a saved adapter to a model with offloaded experts: PEFT's, a per-expert one, or kt-kernel's."""
-    _require_plain_offloaded(model, "model.load_adapter(folder, name)")
-    return open_adapter(model, SavedAdapter(model, folder, is_trainable, {}))
+def load_adapter(
+    model: nn.Module, folder: str | os.PathLike[str], is_trainable: bool = False, **peft_kwargs: Any
+) -> PeftModel:
+    """Adds a saved adapter to a model with offloaded experts: PEFT's, a per-expert one, or kt-kernel's.
+
+    The other keywords, such as `adapter_name` and `revision`, are those of `PeftModel.from_pretrained`.
+    """
+    if not has_own_adapter(model):
+        _require_plain_offloaded(model, "model.load_adapter(folder, name)")
+    return open_saved(model, folder, is_trainable=is_trainable, **peft_kwargs)

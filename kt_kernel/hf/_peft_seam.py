@@ -19,11 +19,13 @@ from torch import nn
 
 from kt_kernel.base._files import staged_folder
 from kt_kernel.base._patching import around
+from kt_kernel.formats._hub import HUB_OPTIONS
 from kt_kernel.formats._shards import INDEX_FILE
 from kt_kernel.hf._adapter_files import ADAPTER_FILES, SavedAdapter, finish_save, holds_lora
 from kt_kernel.hf._experts import has_trained_experts, offloaded_modules
 from kt_kernel.hf._lora_layer import ParamWrapper
 from kt_kernel.hf._notice import announce_adapter
+from kt_kernel.hf._own_adapter import drop_own_adapter
 from kt_kernel.hf._placement import sync_if_spread
 from kt_kernel.hf._restoring import restore
 from kt_kernel.hf._saving import name_as_base, save_checkpoint
@@ -32,6 +34,8 @@ from kt_kernel.hf.gguf._model import read_gguf_config
 
 Stock = Callable[..., Any]
 _TARGETING = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
+_MOOT = {"torch_device", "device_map", "max_memory", "offload_folder", "offload_dir", "ephemeral_gpu_offload"}
+_MOOT |= {"low_cpu_mem_usage", "strict_adapter_check"}
 
 
 def _takes_lora(model: Any, config: PeftConfig | PeftModel) -> bool:
@@ -142,25 +146,29 @@ def open_adapter(model: Any, saved: SavedAdapter, adapter_name: str = "default",
 
 def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
     """Less those that say where tensors wait while they load, or how strict to be: we read to the host, strictly."""
-    moot = ("torch_device", "device_map", "max_memory", "offload_folder", "low_cpu_mem_usage", "strict_adapter_check")
-    return {name: value for name, value in options.items() if value and name not in moot}
+    return {name: value for name, value in options.items() if value and name not in _MOOT}
+
+
+def open_saved(
+    model: Any,
+    model_id: str | os.PathLike[str],
+    adapter_name: str = "default",
+    is_trainable: bool = False,
+    config: Any = None,
+    autocast_adapter_dtype: bool = True,
+    **options: Any,
+) -> PeftModel:
+    """`PeftModel.from_pretrained` for packed experts. The adapter takes the place of one that came with the base."""
+    saved = SavedAdapter(model, model_id, is_trainable, _hub_options(options), copy.deepcopy(config))
+    drop_own_adapter(model)
+    return open_adapter(model, saved, adapter_name, autocast_adapter_dtype=autocast_adapter_dtype)
 
 
 @around(PeftModel, "from_pretrained")
 def _from_pretrained(stock: Stock, cls: type, model: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
-    def ours(
-        adapter_name: str = "default",
-        is_trainable: bool = False,
-        config: Any = None,
-        autocast_adapter_dtype: bool = True,
-        **options: Any,
-    ) -> Any:
-        if not holds_lora(model_id, hub := _hub_options(options)):
-            return stock(cls, model, model_id, *args, **kwargs)
-        saved = SavedAdapter(model, model_id, is_trainable, hub, copy.deepcopy(config))
-        return open_adapter(model, saved, adapter_name, autocast_adapter_dtype=autocast_adapter_dtype)
-
-    return ours(*args, **kwargs) if offloaded_modules(model) else stock(cls, model, model_id, *args, **kwargs)
+    if offloaded_modules(model) and holds_lora(model_id, {name: kwargs.get(name) for name in HUB_OPTIONS}):
+        return open_saved(model, model_id, *args, **kwargs)
+    return stock(cls, model, model_id, *args, **kwargs)
 
 
 @around(PeftModel, "load_adapter")

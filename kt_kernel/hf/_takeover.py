@@ -10,15 +10,19 @@ import torch
 import transformers
 from transformers import PreTrainedConfig
 
+from kt_kernel.formats._hub import HUB_OPTIONS, fetch, locate
 from kt_kernel.formats._shards import INDEX_FILE, SINGLE_FILE
-from kt_kernel.hf._configs import mentions_experts, read_config
-from kt_kernel.hf._loading import ADAPTER_CONFIG, load
-from kt_kernel.hf._names import HUB_OPTIONS, fetch
+from kt_kernel.formats.gguf._file import is_gguf
+from kt_kernel.hf._adapter_files import holds_lora
+from kt_kernel.hf._configs import blaming_config, mentions_experts, read_config
+from kt_kernel.hf._loading import dense_dtype, load
 from kt_kernel.hf._notice import announce
 from kt_kernel.hf._offload import offload
 from kt_kernel.hf._options import Options
+from kt_kernel.hf._pretrained import add_own_adapter, base_and_adapter
+from kt_kernel.hf._quiet import errors_only
 from kt_kernel.hf._survey import survey
-from kt_kernel.hf.gguf._model import has_experts, locate, read_gguf_config
+from kt_kernel.hf.gguf._model import has_experts, read_gguf_config
 
 
 def _obstacle(skeleton: Any) -> str | None:
@@ -67,21 +71,33 @@ def from_pretrained(
         name = locate(name, gguf_file, hub)
         if not has_experts(name):
             return as_stock()
-    if not isinstance(config := rest.pop("config", None), PreTrainedConfig):
-        try:
+    # The Auto classes have looked for an adapter already, and may have gone on to its base.
+    of_adapter = dict(rest.pop("adapter_kwargs", None) or {})
+    adapter_name, adapter_folder = rest.pop("adapter_name", "default"), of_adapter.pop("_adapter_model_path", None)
+    config = rest.pop("config", None)
+    try:
+        name, hub, adapter = base_and_adapter(name, hub, has_config=bool(adapter_folder))
+        if not isinstance(config, PreTrainedConfig):
             config, rest = read_config(cls.config_class, config or name, hub | {"trust_remote_code": trust}, rest)
-        except (OSError, AttributeError):  # transformers has other places to look, and better words for the fault
-            return as_stock()
-    elif gguf_file:
-        config = _gguf_config(name, config)
+        elif gguf_file:
+            config = _gguf_config(name, config)
+    except (OSError, AttributeError):  # transformers has other places to look.
+        if isinstance(config, PreTrainedConfig) and mentions_experts(config.to_dict()):
+            raise
+        return as_stock()
     if not mentions_experts(config.to_dict()):
         return as_stock()
+    if adapter_folder and not adapter:
+        adapter = os.fspath(adapter_folder), {option: of_adapter.get(option) for option in HUB_OPTIONS}
 
-    obstacle = _obstacle(build(config))
-    if set(rest.get("adapter_kwargs") or ()).difference(HUB_OPTIONS) or (
-        not gguf_file and fetch(name, ADAPTER_CONFIG, hub)
-    ):
-        obstacle = "it comes with an adapter; load the base model, and then call PeftModel.from_pretrained"
+    with blaming_config(name), errors_only():
+        obstacle = _obstacle(build(config))
+    if adapter and not holds_lora(*adapter):
+        obstacle = "it comes with an adapter that is not a LoRA"
+    is_plain = not (args or rest.get("variant") or rest.get("use_safetensors") is False)
+    streams = is_gguf(name) or (is_plain and (fetch(name, SINGLE_FILE, hub) or fetch(name, INDEX_FILE, hub)))
+    if adapter and not streams:
+        obstacle = "only transformers can read its files, and it would put their adapter on the unpacked experts"
     if obstacle:
         family = f"{config.model_type} in transformers {transformers.__version__}"
         warnings.warn(f"kt-moe leaves the experts of {family} in PyTorch: {obstacle}", stacklevel=4)
@@ -90,10 +106,13 @@ def from_pretrained(
         raise ValueError("kt-moe takes no quantization_config: leave it out, and choose the experts' `weights`")
 
     options = Options(**settings, announces=True)
-    is_plain = not (args or rest.get("variant") or rest.get("use_safetensors") is False)
-    if gguf_file or (is_plain and (fetch(name, SINGLE_FILE, hub) or fetch(name, INDEX_FILE, hub))):
+    if streams:
         result = load(name, config, build, options, hub, rest, complete=False)
+        if adapter:
+            add_own_adapter(result[0] if isinstance(result, tuple) else result, *adapter, adapter_name)
     else:  # only transformers can read these, so for a while the experts are in memory as it holds them
+        if config.dtype == torch.float16:
+            kwargs["dtype"] = dense_dtype(kwargs.pop("torch_dtype", kwargs.get("dtype")), config)
         result = as_stock()
         offload(result[0] if isinstance(result, tuple) else result, options)
     announce(result[0] if isinstance(result, tuple) else result, "their own weights stay frozen")

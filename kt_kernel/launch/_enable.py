@@ -24,9 +24,12 @@ def take_over(model_class: type, options: dict[str, Any]) -> None:
 
 def _get_config_dict(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
     """The Auto classes choose between transformers' code and a checkpoint's by what this returns."""
-    from kt_kernel.hf._configs import native_settings
+    from kt_kernel.hf._configs import blaming_config, mentions_experts, native_settings, require_sane
 
     settings, rest = stock(cls, *args, **kwargs)
+    if mentions_experts(settings):
+        with blaming_config(str(args[0] if args else kwargs["pretrained_model_name_or_path"])):
+            require_sane(settings)
     return native_settings(settings) or settings, rest
 
 

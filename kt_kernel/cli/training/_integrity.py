@@ -4,33 +4,23 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import xxhash
 from safetensors import SafetensorError, safe_open
+
+from kt_kernel.base._checksums import checksums as checksums
 
 ADAPTER = "adapter_model.safetensors"
 
 
-def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        for chunk in iter(lambda: file.read(2**20), b""):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
-def checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    return {name: checksum(folder / name) for name in sorted(names)}
-
-
 def first_change(folder: Path, expected: dict[str, str]) -> str | None:
-    for name, value in expected.items():
+    for name in expected:
         if not (folder / name).is_file():
             return f"{folder / name} is missing"
-        if checksum(folder / name) != value:
+    for name, found in checksums(folder, expected).items():
+        if found != expected[name]:
             return f"{folder / name} is damaged: it has changed since it was saved"
     return None
 

@@ -14,6 +14,7 @@ from kt_kernel.cli.training._folder import Run
 from kt_kernel.cli.training._lora import add_adapters, count_trained
 from kt_kernel.cli.training._ranks import count_ranks
 from kt_kernel.cli.training._weights import train_chosen_experts
+from kt_kernel.hf._own_adapter import drop_own_adapter
 
 
 def dense_dtype(settings: Settings) -> tuple[torch.dtype, str]:
@@ -44,8 +45,10 @@ def load_model(name: str, run: Run, device: torch.device, examples: Examples) ->
         dense_weights=settings.dense_weights,
         keep_experts=settings.keep_experts,
         dtype=dtype,
+        trust_remote_code=False,
         device_map=None if device.type == "cpu" else {"": device},
     )
+    drop_own_adapter(model)  # Only a run that began without it gets this far.
     if model.base_model is model and hasattr(model, "model"):
         model.base_model_prefix = "model"  # Llama-4's text model misnames its backbone, which TRL calls directly.
     set_seed(settings.seed)

@@ -10,7 +10,10 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
+from kt_kernel.cli._report import say
 from kt_kernel.cli.training._ranks import is_first_rank, on_any_rank
+
+_SECONDS_BETWEEN_LINES = 30  # where there is no terminal for a bar
 
 
 class Progress(TrainerCallback):
@@ -20,6 +23,7 @@ class Progress(TrainerCallback):
         self.tokens, self.seconds = 0, 0.0
         self.stopping = False
         self._bar: Any = None
+        self._next_line = 0.0
 
     @property
     def speed(self) -> str:
@@ -57,7 +61,7 @@ class Progress(TrainerCallback):
             initial=state.global_step,
             unit="step",
             mininterval=1,
-            disable=not is_first_rank(),
+            disable=None if is_first_rank() else True,  # With None it needs a terminal.
         )
         self._seen = state.num_input_tokens_seen
         state.save_steps = args.save_steps  # A resumed state would keep the old one.
@@ -79,4 +83,9 @@ class Progress(TrainerCallback):
         # Logging comes before saving, so a checkpoint never holds the broken weights.
         if not math.isfinite(logs["loss"] + logs.get("grad_norm", 0)):
             raise RuntimeError(f"the loss or its gradient is not finite at step {state.global_step}: lower the rate")
-        self._bar.set_postfix_str(f"loss {logs['loss']:.3f}, {self.speed}", refresh=False)
+        figures = f"loss {logs['loss']:.3f}, {self.speed}"
+        if not self._bar.disable:
+            self._bar.set_postfix_str(figures, refresh=False)
+        elif time.monotonic() >= self._next_line or state.global_step == state.max_steps:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            say("step", f"{state.global_step:,} of {state.max_steps:,}: {figures}")

@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,9 @@ import torch.distributed as dist
 from kt_kernel.distributed._ranks import host_group, is_initialised, rank_and_world_size
 
 _Result = TypeVar("_Result")
+
+# The ranks wait while one of them downloads, hashes or saves terabytes. One that dies is noticed at once in any case.
+_PATIENCE = timedelta(days=1)
 
 
 def count_ranks() -> int:
@@ -31,7 +35,7 @@ def join_ranks(device_type: str) -> torch.device:
         torch.cuda.set_device(device)
     if count_ranks() > 1:
         if not is_initialised():
-            dist.init_process_group("nccl" if device_type == "cuda" else "gloo")
+            dist.init_process_group("nccl" if device_type == "cuda" else "gloo", timeout=_PATIENCE)
             atexit.register(dist.destroy_process_group)
         on_any_rank(False)
     return device

@@ -1,23 +1,22 @@
 """The base of a saved adapter, without its weights in memory."""
 
 import copy
-import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
-from peft.utils import CONFIG_NAME
 from torch import nn
 from transformers import AutoConfig
 
+from kt_kernel.formats._hub import locate
 from kt_kernel.formats._quantised import Scheme
 from kt_kernel.formats._shards import Shards
+from kt_kernel.hf._adapter_files import named_base
 from kt_kernel.hf._checkpoints import open_checkpoint
-from kt_kernel.hf._configs import read_config
+from kt_kernel.hf._configs import blaming_config, read_config
 from kt_kernel.hf._experts import PackedLinearExperts, offloaded_modules
-from kt_kernel.hf._names import fetch
 from kt_kernel.hf._offload import install
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._survey import meta_model, takeable
@@ -25,26 +24,21 @@ from kt_kernel.hf._survey import meta_model, takeable
 
 @dataclass(frozen=True)
 class Base:
+    """A GGUF file on the Hub is downloaded at once, and `name` becomes its path."""
+
     name: str
     revision: str | None = None
+
+    def __post_init__(self) -> None:
+        vars(self)["name"] = locate(self.name, None, self.hub)
 
     @classmethod
     def of(cls, adapter: str, name: str | os.PathLike[str] | None, revision: str | None) -> "Base":
         """By default, the model that the adapter names."""
-        if name is not None:
-            return cls(os.fspath(name), revision)
-        if (file := fetch(adapter, CONFIG_NAME, {})) is None:
-            raise FileNotFoundError(f"{adapter} has no {CONFIG_NAME}")
-        try:
-            saved = dict(json.loads(file.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{file} is not an adapter's config: {error}") from None
-        advice = "name it with --model, or in Python with base="
-        if not (named := saved.get("base_model_name_or_path")):
-            raise ValueError(f"{file} does not say which model the adapter is for: {advice}")
-        if os.path.isabs(named) and not os.path.exists(named):
-            raise FileNotFoundError(f"{file} is for the model {named}, which is no longer there: {advice}")
-        return cls(named, revision or saved.get("revision"))
+        if name is None:
+            name, named_revision = named_base(adapter, {}, "name it with --model, or in Python with base=")
+            revision = revision or named_revision
+        return cls(os.fspath(name), revision)
 
     @property
     def hub(self) -> dict[str, Any]:
@@ -60,8 +54,9 @@ class Base:
         config = copy.deepcopy(self.config)
         for part in (config, config.get_text_config(decoder=True)):
             vars(part).pop("quantization_config", None)
-        model = meta_model(config, trust_remote_code=False)
-        for finding, layout in takeable(model):
+        with blaming_config(self.name):
+            layers = takeable(model := meta_model(config, trust_remote_code=False))
+        for finding, layout in layers:
             experts = PackedLinearExperts(model.get_submodule(finding.name), layout, Options())
             for name, shape in layout.shapes.items():
                 del vars(experts)[name]

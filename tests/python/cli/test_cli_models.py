@@ -48,7 +48,7 @@ def test_inspect_gives_the_memory_of_a_large_model(kt_moe, tmp_path):
     [
         (tiny_config("llama").to_json_string(), "no routed experts"),
         (tiny_config(hidden_act="tanh").to_json_string(), "its activation"),
-        ('{"model_type": "qwen3_moe",', "cannot read the config"),
+        ('{"model_type": "qwen3_moe",', "config.json cannot be used"),
         ('{"model_type": "absent"}', "absent"),
     ],
     ids=["dense", "activation", "damaged", "unknown"],

@@ -4,7 +4,6 @@ import json
 import math
 import re
 import signal
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -183,10 +182,7 @@ def save_by(writer, folder, seed):
 def test_nothing_of_an_older_save_in_the_folder_reaches_the_newer_one(first, second, tmp_path):
     save_by(first, tmp_path, seed=1)
     expected = save_by(second, tmp_path, seed=2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = kt_kernel.load_adapter(offloaded(), tmp_path, is_trainable=True)
-    assert any("kt_moe.json was saved with other weights" in str(w.message) for w in caught) == (second == "stock")
+    model = kt_kernel.load_adapter(offloaded(), tmp_path, is_trainable=True)
     assert_same_logits(logits(model), expected)
     assert all(parameter.requires_grad for name, parameter in model.named_parameters() if ".lora_" in name)
 

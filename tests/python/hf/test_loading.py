@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hf_support import adapted, assert_same_logits, edit_json, edit_tensors, logits, offloaded, run_python
+from hf_support import assert_same_logits, edit_json, edit_tensors, logits, offloaded, run_python
 from tiny_models import EXPERTS, HIDDEN, INTERMEDIATE, tiny_config, tiny_model, write_tiny_checkpoint
 
 import kt_kernel
@@ -60,8 +60,10 @@ def test_a_loaded_model_looks_like_a_stock_one(sharded_checkpoint):
     assert not any(parameter.is_meta for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("asked", ["auto", "float32"])
+@pytest.mark.parametrize(
+    ("stored", "asked"),
+    [(torch.bfloat16, "auto"), (torch.float32, "auto"), (torch.bfloat16, "float32"), (torch.float16, "float32")],
+)
 def test_the_dtype_is_the_checkpoints_unless_one_is_asked_for(stored, asked, tmp_path):
     model = kt_kernel.from_pretrained(write_tiny_checkpoint(tmp_path, dtype=stored), dtype=asked)
     assert {parameter.dtype for parameter in model.parameters()} == {stored if asked == "auto" else torch.float32}
@@ -194,14 +196,6 @@ def test_a_dropped_model_gives_its_memory_back_before_the_next_is_refused(sharde
         assert first() is None
     finally:
         gc.enable()
-
-
-def test_an_adapter_in_the_folder_is_never_passed_over_in_silence(tmp_path):
-    adapted().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"only an adapter.*load_adapter"):
-        kt_kernel.from_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="is not loaded.*load_adapter"):
-        kt_kernel.from_pretrained(write_tiny_checkpoint(tmp_path))
 
 
 def test_a_missing_folder_is_not_taken_for_a_name_on_the_hub(tmp_path):
