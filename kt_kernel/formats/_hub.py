@@ -107,7 +107,7 @@ def _has_cached_copy(repository: str, hub: dict[str, Any]) -> bool:
 
 def pinned(name: str, file: str, hub: dict[str, Any]) -> dict[str, Any]:
     """`hub`, with the commit at which `file` is found. The files of one load must not come from two commits."""
-    if os.path.exists(name) or not (origin := origin_in_cache(fetch(name, file, hub) or "")):
+    if os.path.exists(name) or is_gguf(name) or not (origin := origin_in_cache(fetch(name, file, hub) or "")):
         return hub
     return hub | {"revision": origin[1]}
 

@@ -24,7 +24,7 @@ from kt_kernel.hf.gguf._model import read_gguf_config, read_gguf_generation_conf
 _SAME_AS = {"kimi_k2": "deepseek_v3"}
 _SAYS_MOE = re.compile(r"expert|(?<![a-z])moe(?![a-z])")
 _LIMITS = {
-    r"(^|_)(layers?|depth|blocks)$": 1024,
+    r"(^|_)layers$|^(n|num)_layer$|^depth$": 1024,
     r"(^|_)(experts|heads|groups?)$|experts_per_tok|expert_num$": 65_536,
     r"(hidden|intermediate)_size$|_(dim|rank)$": 2**20,
     r"^num_labels$|^vocab_size$": 2**24,
