@@ -1,9 +1,12 @@
 """A tiny Qwen3-MoE as a GGUF file, written by the `gguf` package, and the stock model that has its values."""
 
 import gguf
+import numpy
 import torch
 from gguf_blocks import dequantise, random_rows
 from tiny_models import tiny_model, tiny_tokenizer
+
+from kt_kernel.formats.gguf._file import GgufFile
 
 HIDDEN, INTERMEDIATE, EXPERTS, VOCABULARY = 256, 512, 3, 272
 # Of gate, up and down, in each layer.
@@ -63,9 +66,11 @@ def write_file(path, settings, tensors, **splitting):
 
 def read_file(path):
     """The settings and the tensors, as `write_file` takes them."""
-    reader = gguf.GGUFReader(path)
-    settings = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-    return settings, {tensor.name: (tensor.data.view("uint8"), tensor.tensor_type.name) for tensor in reader.tensors}
+    file, tensors = GgufFile(path), {}  # The package's reader takes seconds over a vocabulary.
+    for name, tensor in file.tensors.items():
+        data = numpy.fromfile(path, numpy.uint8, tensor.nbytes, offset=tensor.offset)
+        tensors[name] = data.reshape(*tensor.shape[:-1], -1), tensor.dtype_code
+    return file.metadata, tensors
 
 
 def write_gguf(path, types=MIXED, settings=None, edit=None, architecture="qwen3moe", dense=_DENSE_TYPES, **splitting):

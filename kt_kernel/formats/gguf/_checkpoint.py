@@ -140,17 +140,20 @@ def _fitting(tensor: GgufTensor, shape: Sequence[int]) -> GgufTensor:
     return tensor
 
 
-def dense_view(file: GgufFile, config: Any, own_name: str, name: str, shape: Sequence[int]) -> _View | None:
-    """The model's tensor `own_name`, which checkpoints call `name`. None if llama.cpp has no such tensor."""
-    if shape and shape[0] > _MAX_ROWS:
-        raise ValueError(f"the settings of {file} give {usual_name(config, own_name)} {shape[0]:,} rows")
-    if not (pieces := pieces_of(config, own_name, shape, file.tensors)):
-        return None
+def view_of_pieces(file: GgufFile, name: str, shape: Sequence[int], pieces: Sequence[Piece]) -> _View:
     sources = []
     for piece in pieces:
         source, wanted = file.tensor(piece.name), piece.shape(shape)
         sources.append(_fitting(source, (piece.joined_rows or wanted[0], *wanted[1:])))
     return _Dense(**_view_fields(name, shape, sources), pieces=(*pieces,))
+
+
+def dense_view(file: GgufFile, config: Any, own_name: str, name: str, shape: Sequence[int]) -> _View | None:
+    """The model's tensor `own_name`, which checkpoints call `name`. None if llama.cpp has no such tensor."""
+    if shape and shape[0] > _MAX_ROWS:
+        raise ValueError(f"the settings of {file} give {usual_name(config, own_name)} {shape[0]:,} rows")
+    pieces = pieces_of(config, own_name, shape, file.tensors)
+    return view_of_pieces(file, name, shape, pieces) if pieces else None
 
 
 def expert_tensor(file: GgufFile, layer: int, layout: Layout, projection: Projection, is_bias: bool) -> GgufTensor:

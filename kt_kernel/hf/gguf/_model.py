@@ -12,6 +12,7 @@ from kt_kernel.formats._checkpoint import find_blocks
 from kt_kernel.formats._shards import Shards, StoredTensor
 from kt_kernel.formats.gguf._checkpoint import dense_view, expert_tensor, experts_view
 from kt_kernel.formats.gguf._file import GgufFile, is_gguf, part_names
+from kt_kernel.formats.gguf._prediction import prediction_views
 from kt_kernel.formats.gguf._settings import settings_of, special_ids
 from kt_kernel.formats.gguf._types import packed_format
 from kt_kernel.hf._names import ModelNames, fetch
@@ -124,5 +125,6 @@ def open_gguf(path: str, skeleton: Any, layouts: dict[str, Layout]) -> Shards:
         if name not in views and (view := dense_view(file, config, names(name)[0], name, tensor.shape)):
             views[name] = view
     _require_all_used(file, {source.name for view in views.values() for source in view.sources}, config)
-    shards.tensors = dict(views)
+    shapes = {name: tensor.shape for name, tensor in own.items()}
+    shards.tensors = {**views, **prediction_views(file, config, shapes, by_layer)}
     return shards

@@ -116,13 +116,17 @@ def _special_tokens(file: GgufFile, tokens: list[str]) -> dict[str, str]:
 
 
 def _whole_tokens(file: GgufFile, tokens: list[str], types: list[int], rules: int) -> list[AddedToken]:
-    is_special = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
     controls = set(Vocabulary(file).controls() if rules >= 3 else ())
-    return [
-        AddedToken(token, special=is_special.get(kind, True), normalized=False)  # type: ignore[call-overload]
-        for number, (token, kind) in enumerate(zip(tokens, types, strict=True))
-        if kind in is_special or number in controls
-    ]
+    # A byte-level tokenizer has no normaliser, but llama.cpp's converter decodes the letters of a token as bytes unless
+    # it is marked as normalised. That would ruin the accented letters that DeepSeek adds as tokens.
+    as_it_is = rules >= 3 and file.get("tokenizer.ggml.model", str) == "gpt2"
+    added = []
+    for number, (token, kind) in enumerate(zip(tokens, types, strict=True)):
+        if kind == TokenType.USER_DEFINED:
+            added.append(AddedToken(token, special=False, normalized=as_it_is and not token.isascii()))
+        elif kind in (TokenType.CONTROL, TokenType.UNKNOWN) or number in controls:
+            added.append(AddedToken(token, special=True, normalized=False))
+    return added
 
 
 def _add_ends(file: GgufFile, tokenizer: Tokenizer, special: dict[str, str], usually_bos: bool) -> None:

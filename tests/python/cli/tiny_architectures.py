@@ -29,13 +29,19 @@ FAMILIES = {
 }
 
 
-def write_tiny_ggufs(folder, families=FAMILIES, outtype="f32"):
-    """Writes the checkpoint `folder/FAMILY` for each, and `folder/FAMILY.gguf` with llama.cpp's converter."""
+def write_tiny_checkpoints(folder, families):
+    """Writes `folder/FAMILY` for each. `families` has their settings."""
     tokenizer = AutoTokenizer.from_pretrained(GRANITE)
     tokenizer.add_tokens(_OF_GLM, special_tokens=True)
-    for family in families:
-        tiny_model(family, dtype=torch.float32, **_COMMON | FAMILIES[family]).save_pretrained(folder / family)
+    for family, settings in families.items():
+        tiny_model(family, dtype=torch.float32, **_COMMON | settings).save_pretrained(folder / family)
         tokenizer.save_pretrained(folder / family)
+    return folder
+
+
+def write_tiny_ggufs(folder, families=FAMILIES, outtype="f32"):
+    """Writes the checkpoint `folder/FAMILY` for each, and `folder/FAMILY.gguf` with llama.cpp's converter."""
+    write_tiny_checkpoints(folder, {family: FAMILIES[family] for family in families})
     options = {family: ["--no-mtp"] * ("linear_num_value_heads" in FAMILIES[family]) for family in families}
     convert_each({folder / family: ["--outtype", outtype, *options[family]] for family in families})
     return folder
