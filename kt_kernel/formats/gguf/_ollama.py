@@ -14,7 +14,9 @@ EARLY_MXFP4 = 4
 
 _ARCHITECTURES = {"gptoss": "gpt-oss", "glm4moelite": "deepseek2"}
 # Ollama's engine cuts text by the architecture, so its converter may leave `tokenizer.ggml.pre` at "default".
-_PRE_TOKENIZERS = {"gptoss": "gpt-4o", "glm4moelite": "glm4", "qwen3moe": "qwen2", "qwen35moe": "qwen35"}
+_PRE_TOKENIZERS = {
+    "gptoss": "gpt-4o", "glm4moelite": "glm4", "qwen3moe": "qwen2", "qwen3next": "qwen2", "qwen35moe": "qwen35",
+}  # fmt: skip
 _OF_GPT_OSS = {
     ".attn_out.": ".attn_output.", ".ffn_norm.": ".post_attention_norm.", ".attn_sinks": ".attn_sinks.weight",
 }  # fmt: skip

@@ -16,7 +16,7 @@ from kt_kernel.hf.gguf._model import read_gguf_config
 
 ALL = FAMILIES | {
     "deepseek_v2": {"num_key_value_heads": 4, "first_k_dense_replace": 1},
-    "glm4_moe_lite": {"num_key_value_heads": 4, "num_mtp_layers": 0},
+    "glm4_moe_lite": {"num_key_value_heads": 4, "first_k_dense_replace": 1, "num_mtp_layers": 0},
     "granitemoeshared": FAMILIES["granitemoe"],
 }
 PROMPT = "The tide turns at 6 in the  old harbour, and unbelievably many fishermen's boats come in"

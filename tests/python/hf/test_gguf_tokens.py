@@ -12,6 +12,8 @@ from transformers import AutoTokenizer, GenerationConfig
 
 import kt_kernel
 from kt_kernel.formats.gguf._file import GgufFile
+from kt_kernel.hf.gguf._model import read_gguf_generation_config
+from kt_kernel.hf.gguf._tokenizer import gguf_tokenizer
 
 BOS, NORMAL, CONTROL = 1, 1, 3
 TURNS = "{% for turn in messages %}{{ turn.content }}\n{% endfor %}"
@@ -75,8 +77,6 @@ def test_a_control_token_that_is_typed_as_a_normal_one_stays_whole(tmp_path, tok
 
 
 def test_a_run_of_earlier_rules_keeps_the_tokens_that_it_began_with(tmp_path):
-    from kt_kernel.hf.gguf._tokenizer import gguf_tokenizer
-
     settings = {"tokenizer.chat_template": "{{ messages[0].content }}</s>", "tokenizer.ggml.add_bos_token": True}
     path = str(write(tmp_path, ["</s>"], **settings))
     assert gguf_tokenizer(path).apply_chat_template(CHATS[0]).input_ids == [BOS, 259, 272]
@@ -85,8 +85,6 @@ def test_a_run_of_earlier_rules_keeps_the_tokens_that_it_began_with(tmp_path):
 
 
 def generation_config(path):
-    from kt_kernel.hf.gguf._model import read_gguf_generation_config
-
     read_gguf_generation_config(str(path)).save_pretrained(path.parent)  # which refuses settings that contradict
     return GenerationConfig.from_pretrained(path.parent)
 
