@@ -48,7 +48,7 @@ float draw_scale(Random& random, Scale type, double size, std::uint8_t* to) {
 std::pair<float, float> draw_small_scale(Random& random, Scale type, std::uint8_t* to) {
   if (type == Scale::kI8) return {static_cast<std::int8_t>(*to = random.below(256)), 0};
   if (type == Scale::kE4M3) return {minifloat(*to = 0x60 + random.below(31), 4, 3), 0};
-  if (type == Scale::kOdd4) return {(2.0F * (*to = random.below(16)) + 1) / 8, 0};
+  if (type == Scale::kOdd4) return {(2.0 * (*to = random.below(16)) + 1) / 8, 0};
   if (type == Scale::kSignedOdd4) return {2 * (*to = random.below(16)) - 15, 0};
   const Index limit = type == Scale::kU8Pair ? 64 : 16;
   const Index scale = random.below(limit);
