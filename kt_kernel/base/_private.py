@@ -56,3 +56,8 @@ def post_expert_norm(experts: nn.Module) -> Callable[[nn.Module, Tensor, Tensor]
 def set_checkpoint_conversions(model: nn.Module, rules: list[Any]) -> None:
     """The rules that transformers undoes when it saves `model`."""
     vars(model)["_weight_conversions"] = rules
+
+
+def mark_adapter_loaded(model: nn.Module, is_loaded: bool) -> None:
+    """transformers' own calls for adapters, such as `disable_adapters`, work only on a model with this mark."""
+    vars(model)["_hf_peft_config_loaded"] = is_loaded

@@ -19,8 +19,8 @@ from kt_kernel.cli.data._chat import Template
 from kt_kernel.cli.data._examples import plain_prompt
 from kt_kernel.cli.data._tokens import Encoder
 from kt_kernel.cli.data._turns import turn
+from kt_kernel.formats._hub import fetch
 from kt_kernel.formats.gguf._file import is_gguf
-from kt_kernel.hf._names import fetch
 from kt_kernel.hf.export._base import Base
 
 _CLEAR = "/clear"

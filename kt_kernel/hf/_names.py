@@ -5,8 +5,6 @@ from typing import Any
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from kt_kernel.formats._hub import fetch as fetch
-
 
 class ModelNames:
     def __init__(self, model: Any, key_mapping: dict[str, str] | None = None) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 
 from peft import PeftModel
 
+from kt_kernel.base._private import mark_adapter_loaded
+
 _WRAPPER = "_kt_moe_own_adapter"
 
 
@@ -36,8 +38,3 @@ def drop_own_adapter(model: Any) -> None:
         mark_adapter_loaded(model, False)
         wrapped.unload()
         vars(model).pop("peft_config", None)  # PEFT 0.18 leaves it.
-
-
-def mark_adapter_loaded(model: Any, is_loaded: bool) -> None:
-    """transformers' own calls for adapters, such as `disable_adapters`, work only on a model with this mark."""
-    vars(model)["_hf_peft_config_loaded"] = is_loaded

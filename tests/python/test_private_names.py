@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, inject_adapter_in_model
 from tiny_models import tiny_model
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -37,11 +38,11 @@ def foreign_private_names(source):
     return {name for name in found if re.match(r"_[A-Za-z]", name) and not name.startswith("_kt_moe")} - STANDARD
 
 
-def test_there_are_at_most_eight_and_all_in_one_module():
+def test_there_are_at_most_nine_and_all_in_one_module():
     others = {file: source for file, source in SOURCES.items() if file != Path(_private.__file__)}
     ours = set(re.findall(r"(?:def |class |self\.)(_\w+)", "".join(others.values()))) | {file.stem for file in SOURCES}
     assert {name for source in others.values() for name in foreign_private_names(source)} - ours == set()
-    assert 1 <= len(foreign_private_names(SOURCES[Path(_private.__file__)])) <= 8
+    assert 1 <= len(foreign_private_names(SOURCES[Path(_private.__file__)])) <= 9
 
 
 def test_the_product_neither_mocks_nor_swaps_classes():
@@ -106,3 +107,12 @@ def test_an_experts_module_may_have_a_norm_after_each_expert():
 def test_saving_undoes_the_conversions_that_were_set():
     _private.set_checkpoint_conversions(model := tiny_model(), [WeightRenaming("old_head", "lm_head")])
     assert list(revert_weight_conversion(model, {"lm_head.weight": torch.ones(1)})) == ["old_head.weight"]
+
+
+def test_transformers_calls_for_adapters_follow_the_mark():
+    model = inject_adapter_in_model(LoraConfig(target_modules=["q_proj"]), tiny_model())
+    _private.mark_adapter_loaded(model, True)
+    assert model.active_adapters() == ["default"]
+    _private.mark_adapter_loaded(model, False)
+    with pytest.raises(ValueError, match="No adapter loaded"):
+        model.active_adapters()

@@ -11,10 +11,11 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from kt_kernel.base._checksums import checksums
 from kt_kernel.base._files import UNFINISHED, staged_folder
 from kt_kernel.cli._report import say
 from kt_kernel.cli.training._folder import Run
-from kt_kernel.cli.training._integrity import ADAPTER, checksums, first_change, is_well_formed, write_failure
+from kt_kernel.cli.training._integrity import ADAPTER, first_change, is_well_formed, write_failure
 from kt_kernel.cli.training._losses import write_losses
 from kt_kernel.cli.training._ranks import from_first_rank, on_any_rank
 from kt_kernel.hf._saving import name_as_base

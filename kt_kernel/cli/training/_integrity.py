@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from kt_kernel.base._checksums import checksums as checksums
+from kt_kernel.base._checksums import checksums
 
 ADAPTER = "adapter_model.safetensors"
 

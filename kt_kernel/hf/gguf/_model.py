@@ -1,6 +1,5 @@
-"""Finds a GGUF file, and gives the config and the tensors of the checkpoint that it was converted from."""
+"""The config and the tensors of the checkpoint that a GGUF file was converted from."""
 
-import os
 import re
 from typing import Any
 
@@ -11,11 +10,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from kt_kernel.formats._checkpoint import find_blocks
 from kt_kernel.formats._shards import Shards, StoredTensor
 from kt_kernel.formats.gguf._checkpoint import dense_view, expert_tensor, experts_view
-from kt_kernel.formats.gguf._file import GgufFile, is_gguf, part_names
+from kt_kernel.formats.gguf._file import GgufFile
 from kt_kernel.formats.gguf._prediction import prediction_views
 from kt_kernel.formats.gguf._settings import settings_of, special_ids
 from kt_kernel.formats.gguf._types import packed_format
-from kt_kernel.hf._names import ModelNames, fetch
+from kt_kernel.hf._names import ModelNames
 from kt_kernel.ops._formats import LayerFormat, layer_format
 from kt_kernel.ops._layout import Layout
 
@@ -28,20 +27,6 @@ _SAMPLING = {
     "xtc_threshold": ("xtc_threshold", float), "mirostat": ("mirostat", int), "mirostat_tau": ("mirostat_tau", float),
     "mirostat_eta": ("mirostat_eta", float),
 }  # fmt: skip
-
-
-def locate(name: str, gguf_file: str | os.PathLike[str] | None, hub: dict[str, Any]) -> str:
-    """The file's absolute path, if `name` is one or `gguf_file` is in it; else `name`. All parts are downloaded."""
-    if not gguf_file:
-        return os.path.abspath(name) if is_gguf(name) else name
-    if os.path.isfile(name):
-        raise ValueError(f"{name} is a file itself, so it takes no gguf_file")
-    paths = []
-    for part in part_names(os.fspath(gguf_file)):
-        if (path := fetch(name, part, hub)) is None:
-            raise FileNotFoundError(f"{name} has no {part}")
-        paths.append(path)
-    return os.path.abspath(paths[0])
 
 
 def has_experts(path: str) -> bool:

@@ -7,9 +7,9 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from kt_kernel.formats._hub import locate
 from kt_kernel.formats.gguf._file import GgufFile
 from kt_kernel.formats.gguf._vocabulary import Vocabulary
-from kt_kernel.hf.gguf._model import locate
 from kt_kernel.hf.gguf._sentencepiece import SentencePieceTokenizer
 from kt_kernel.hf.gguf._template import begin_chats_with_bos, chat_template
 

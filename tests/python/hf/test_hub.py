@@ -194,3 +194,5 @@ def test_a_split_gguf_file_loads_by_name_and_its_repository_says_how(hub, tmp_pa
     hub.go_offline()
     for model in (*models, load(f"{NAME}/Q4/{first.name}")):
         assert torch.equal(logits(model), logits(load(first)))
+    for place in ([NAME, f"Q4/{first.name}"], [f"{NAME}/Q4/{first.name}"]):
+        assert kt_kernel.load_gguf_tokenizer(*place).vocab == kt_kernel.load_gguf_tokenizer(first).vocab
