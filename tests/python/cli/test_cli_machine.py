@@ -11,7 +11,7 @@ import torch
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.cli import _engines, _machine
+from kt_kernel.cli import _doctor, _engines, _machine
 from kt_kernel.cli._bench import limit
 from kt_kernel.cli._doctor import Facts, advise
 from kt_kernel.cli._shapes import Shape
@@ -63,6 +63,27 @@ def test_doctor_runs_as_a_module_and_describes_this_machine():
 def test_each_fault_of_a_machine_gets_its_own_advice(change, advice):
     (only,) = advise(replace(SOUND, **change))
     assert advice in only
+
+
+@pytest.mark.parametrize(
+    ("tier", "flags", "was_measured_to_pay"),
+    [
+        pytest.param("amx", "amx_bf16 amx_int8 avx512_bf16 avx512_vnni avx_vnni", False, id="Sapphire Rapids"),
+        pytest.param("avx512_bf16", "amx_bf16 amx_int8 avx512_bf16 avx512_vnni", False, id="AMX that is not permitted"),
+        pytest.param("avx512_bf16", "avx512_bf16 avx512_vnni", False, id="Cooper Lake"),
+        pytest.param("avx512", "avx512f avx512_vnni", False, id="Ice Lake"),
+        pytest.param("avx2", "avx2 avx_vnni", False, id="Alder Lake"),
+        pytest.param("avx512_bf16", "avx512_bf16 avx512_vnni sse4a", True, id="Zen 4"),
+    ],
+)
+def test_doctor_advises_8_bit_products_only_where_they_paid(kt_moe, monkeypatch, tier, flags, was_measured_to_pay):
+    """Each of these CPUs has the instructions."""
+    monkeypatch.delenv("KT_PRODUCTS", raising=False)
+    monkeypatch.setattr(_doctor, "cpu_flags", lambda: set(flags.split()))
+    monkeypatch.setattr(_core, "isa", lambda: tier)
+    monkeypatch.setattr(_core, "int8_products_pay", lambda: True)
+    outcome = kt_moe("doctor")
+    assert (outcome.line("tier").split()[0], "--products int8" in outcome.out) == (tier, was_measured_to_pay)
 
 
 @pytest.mark.parametrize(("flags", "dtype"), [({"avx2", "avx512f"}, torch.float32), ({"avx512_bf16"}, torch.bfloat16)])
