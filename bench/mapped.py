@@ -77,10 +77,10 @@ def main() -> None:
         return PackedExperts(shape.experts, shape.hidden, shape.intermediate, **options)
 
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
-        map_or_pack(Path(name), "bench", None, allocate, fill)
+        map_or_pack(Path(name), "bench", None, allocate, fill, "bench")
         with next(Path(name).glob("*.packed")).open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        layers = {"mapped": map_or_pack(Path(name), "bench", None, allocate, fill)}
+        layers = {"mapped": map_or_pack(Path(name), "bench", None, allocate, fill, "bench")}
         before = huge_bytes("AnonHugePages")
         layers["private"] = fill(allocate())
         huge = {

@@ -2,14 +2,13 @@
 
 import os
 import re
-import shutil
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 
 from kt_kernel.base._files import UNFINISHED
 from kt_kernel.cli._report import print_table, say, size
-from kt_kernel.distributed._packed_file import SUFFIX, default_folder, read_header
+from kt_kernel.distributed._packed_file import SUFFIX, default_folder, read_header, remove
 
 _OURS = re.compile(rf"({UNFINISHED}-)?[0-9a-f]{{32}}{SUFFIX}")
 
@@ -18,20 +17,14 @@ def _model_of(path: Path) -> str:
     if path.is_dir():
         return "(unfinished)"
     with suppress(ValueError), path.open("rb") as file:
-        return read_header(file).model or "(unnamed)"
+        model = read_header(file).model or "(unnamed)"  # Earlier releases wrote no name.
+        return model if model.isprintable() else ascii(model)
     return "(unreadable)"
 
 
 def _bytes(path: Path) -> int:
     """On disk: the files have holes."""
     return sum(512 * file.stat().st_blocks for file in (path.rglob("*") if path.is_dir() else [path]))
-
-
-def _remove(path: Path) -> None:
-    """A process that has mapped the file keeps its pages."""
-    shutil.rmtree(path) if path.is_dir() else path.unlink()
-    with suppress(FileNotFoundError):
-        path.with_suffix(".lock").unlink()
 
 
 def run(options: Namespace) -> int:
@@ -57,6 +50,6 @@ def run(options: Namespace) -> int:
     files = [file for name in dict.fromkeys(names) for file in models[name]]
     freed = sum(map(_bytes, files))
     for file in files:
-        _remove(file)
+        remove(file)
     say("removed", f"{len(files):,} files, {size(freed)}")
     return 0

@@ -26,7 +26,7 @@ from typing import Any, BinaryIO, NamedTuple
 import xxhash
 
 from kt_kernel import _core
-from kt_kernel.base._files import staged_file
+from kt_kernel.base._files import UNFINISHED, staged_file
 from kt_kernel.ops._packed import SEGMENT_ALIGNMENT, PackedExperts
 
 SUFFIX = ".packed"
@@ -165,6 +165,14 @@ def _path(folder: Path, name: Any, image: _Image) -> Path:
     return folder / f"{digest([name, image.layout])}{SUFFIX}"
 
 
+def remove(path: Path) -> None:
+    """A packed file, or the folder of its draft. This waits for a writer. A process that maps it keeps its pages."""
+    file = path.with_name(path.name.removeprefix(f"{UNFINISHED}-"))
+    with _locked(file):
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        file.with_suffix(".lock").unlink(missing_ok=True)
+
+
 def reserve(folder: Path, model: str, layers: Iterable[tuple[Any, PackedExperts]]) -> None:
     """Says what a model's layers will add to `folder`, or refuses a disk that cannot hold it. See `map_or_pack`."""
     images = ((name, _Image(packed)) for name, packed in layers)
@@ -188,7 +196,7 @@ def map_or_pack(
     source: Any,
     allocate: Callable[[], PackedExperts],
     fill: Callable[[PackedExperts], object],
-    model: str = "",
+    model: str,
 ) -> PackedExperts:
     """`fill(allocate())`, mapped from a file in `folder`. If no sound file is there, one process writes it.
 

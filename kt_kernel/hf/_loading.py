@@ -142,14 +142,14 @@ def _require_enough_experts(config: Any, layouts: dict[str, Layout]) -> None:
         raise ValueError(f"num_experts_per_tok is {chosen}, and a layer has {most} experts")
 
 
-def _load_experts(experts: PackedLinearExperts, steps: Plan, device: torch.device, progress: Any) -> None:
+def _load_experts(experts: PackedLinearExperts, name: str, steps: Plan, device: torch.device, progress: Any) -> None:
     streamed = []
 
     def fill(packed: Any) -> None:
         stream(steps, packed, progress.update)
         streamed.extend(steps)
 
-    experts.load(fill, partial(origin_of_plan, steps), device)
+    experts.load(fill, partial(origin_of_plan, name, steps), device)
     experts.plan = steps
     progress.update(len(steps) - len(streamed))  # what the packed cache had
 
@@ -196,7 +196,7 @@ def load(
         num_others = skeleton.num_parameters() - sum(layouts[module].num_weights for module in plans)
         needed += num_others * dtype.itemsize
     require_memory(needed, name)
-    options.reserve_cache(name, ((origin_of_plan(steps), layouts[module]) for module, steps in plans.items()))
+    options.reserve_cache((origin_of_plan(name, steps), layouts[module]) for module, steps in plans.items())
 
     # A kernel from the Hub would replace a whole MoE block, and unpack the experts at every step.
     hf_kwargs.setdefault("use_kernels", False)
@@ -228,7 +228,8 @@ def load(
             experts = model.get_submodule(module)
             if owner == module:
                 beside = next(model.get_submodule(module.rpartition(".")[0]).parameters(), None)
-                _load_experts(experts, plans[module], model.device if beside is None else beside.device, progress)
+                device = model.device if beside is None else beside.device
+                _load_experts(experts, name, plans[module], device, progress)
             else:
                 experts.tie_to(model.get_submodule(owner))
     vars(model)["_kt_moe_checkpoint"] = shards

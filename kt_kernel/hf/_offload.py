@@ -11,6 +11,7 @@ from kt_kernel.hf._experts import PackedLinearExperts
 from kt_kernel.hf._keeping import keep_through_checkpoints
 from kt_kernel.hf._llama4 import sparse_forward
 from kt_kernel.hf._options import Options
+from kt_kernel.hf._origins import origin_of_module
 from kt_kernel.hf._saving import save_experts_too
 from kt_kernel.hf._survey import takeable
 from kt_kernel.hf.dense._quantising import quantise
@@ -91,6 +92,8 @@ def offload(model: Model, options: Options) -> Model:
             raise ValueError("offload_experts takes the model or block that holds the experts, not the experts module")
         if model.get_parameter(f"{finding.name}.down_proj").is_meta:
             raise ValueError(f"the weights of {finding.name} are not in memory; use kt_kernel.from_pretrained")
+    owners = [(finding.name, layout) for finding, layout in layers if finding.tied_to is None]
+    options.reserve_cache((origin_of_module(model.get_submodule(name), layout), layout) for name, layout in owners)
     for finding, layout in layers:
         _offload(model, finding.name, finding.tied_to, layout, options)
     take_over_dense_layers(model, options)

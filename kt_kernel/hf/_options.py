@@ -68,10 +68,11 @@ class Options:
         """What tells this process's file for a layer from all others."""
         return [origin.name, self.weights, self.own_experts(layout).start]
 
-    def reserve_cache(self, model: str, layers: Iterable[tuple[Origin, Layout]]) -> None:
+    def reserve_cache(self, layers: Iterable[tuple[Origin, Layout]]) -> None:
         """Before any layer is packed. `layers` is not read unless there is a cache."""
-        if (folder := self.cache_folder) is not None:
-            reserve(folder, model, ((self.cache_name(*layer), self.allocate(layer[1])) for layer in layers))
+        if (folder := self.cache_folder) is not None and (layers := list(layers)):
+            files = ((self.cache_name(origin, layout), self.allocate(layout)) for origin, layout in layers)
+            reserve(folder, layers[0][0].model, files)
 
     def own_experts(self, layout: Layout) -> range:
         """Those that this process packs."""

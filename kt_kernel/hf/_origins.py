@@ -1,5 +1,6 @@
 """Says where a layer's weights come from, exactly enough that a packed file of other weights is never taken."""
 
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ import xxhash
 from torch import nn
 
 from kt_kernel.formats._checkpoint import Plan
+from kt_kernel.formats._hub_names import origin_in_cache
 
 
 class Origin(NamedTuple):
@@ -14,9 +16,19 @@ class Origin(NamedTuple):
 
     name: Any
     source: Any
+    model: str
 
 
-def origin_of_plan(steps: Plan) -> Origin:
+def _label(name: str) -> str:
+    """The repository on the Hub, or else the folder or file."""
+    if not os.path.exists(name):
+        return name
+    path = os.path.abspath(name)
+    cached = origin_in_cache(os.path.join(path, "config.json") if os.path.isdir(path) else path)
+    return cached[0] if cached else path
+
+
+def origin_of_plan(name: str, steps: Plan) -> Origin:
     """Reading a checkpoint to hash it would cost what the cache saves. Every write moves a file's ctime instead."""
     tensors = [tensor for *_, source in steps for tensor in source.stored.tensors.values()]
     files = {file: file.resolve() for file in sorted({tensor.file for tensor in tensors})}
@@ -24,7 +36,8 @@ def origin_of_plan(steps: Plan) -> Origin:
     places = [(tensor.name, tensor.dtype_code, tensor.shape, tensor.offset) for tensor in tensors]
     cuts = [(slot, projection, source.index, source.transposed, str(source.rows)) for slot, projection, source in steps]
     formats = sorted({repr(source.weight_format) for *_, source in steps})
-    return Origin([str(files[tensors[0].file]), tensors[0].name, cuts[0]], [stamps, places, cuts, formats])
+    first = [str(files[tensors[0].file]), tensors[0].name, cuts[0]]
+    return Origin(first, [stamps, places, cuts, formats], _label(name))
 
 
 def origin_of_module(stock: nn.Module, layout: Any) -> Origin:
@@ -32,4 +45,5 @@ def origin_of_module(stock: nn.Module, layout: Any) -> Origin:
     for name in layout.shapes:
         for matrix in stock.get_parameter(name).detach():
             content.update(matrix.cpu().contiguous().view(torch.uint8).numpy())
-    return Origin([content.hexdigest(), str(stock.get_parameter("down_proj").dtype), repr(layout)], None)
+    dtype = str(stock.get_parameter("down_proj").dtype)
+    return Origin([content.hexdigest(), dtype, repr(layout)], None, "(a model in memory)")

@@ -41,7 +41,8 @@ def fill(packed, case=CASE):
 def packs(folder, source="first", case=CASE, **options):
     """Whether the weights had to be packed. Either way, they must give the bits of a private layer."""
     filled = []
-    packed = map_or_pack(folder, "layer", source, lambda: allocate(**options), lambda p: filled.append(fill(p, case)))
+    steps = lambda: allocate(**options), lambda packed: filled.append(fill(packed, case))
+    packed = map_or_pack(folder, "layer", source, *steps, "model")
     assert_same_bits(case.run(packed), case.run(fill(allocate(**options), case)))
     with open("/proc/self/maps") as mappings:
         assert str(folder) in mappings.read()
@@ -120,7 +121,7 @@ def test_a_killed_writer_leaves_no_file_and_no_lock(tmp_path):
     if (child := os.fork()) == 0:
         try:
             os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-            map_or_pack(tmp_path, "layer", "first", allocate, fill)
+            map_or_pack(tmp_path, "layer", "first", allocate, fill, "model")
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
@@ -131,7 +132,7 @@ def test_a_killed_writer_leaves_no_file_and_no_lock(tmp_path):
 
 def test_an_incomplete_layer_or_a_full_disk_is_an_error_and_writes_nothing(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="never loaded"):
-        map_or_pack(tmp_path, "layer", "first", allocate, lambda packed: None)
+        map_or_pack(tmp_path, "layer", "first", allocate, lambda packed: None, "model")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(OSError, match=r"GB is free.*packed_cache"):
         packs(tmp_path)
@@ -139,7 +140,7 @@ def test_an_incomplete_layer_or_a_full_disk_is_an_error_and_writes_nothing(tmp_p
 
 
 def test_a_store_into_a_mapped_layer_leaves_the_file_and_other_layers_alone(tmp_path):
-    first, second = (map_or_pack(tmp_path, "layer", "first", allocate, fill) for _ in range(2))
+    first, second = (map_or_pack(tmp_path, "layer", "first", allocate, fill, "model") for _ in range(2))
     first.store(0, "up", -CASE.weights["up"][0])
     assert torch.equal(first.unpack(0, "up"), -second.unpack(0, "up"))
     assert not packs(tmp_path)
