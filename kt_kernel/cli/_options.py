@@ -183,7 +183,7 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--dataset", type=_dataset, metavar="NAME", help="on the Hugging Face Hub, or a folder that `datasets` loads")
     add("--subset", type=_filled, metavar="NAME", help="of --dataset, if it has several")
     add("--split", type=_filled, metavar="NAME", help="of --dataset, or a slice such as train[:1000]")
-    add("--columns", type=_columns, metavar="F=C,F=C", help="a field's column, as in prompt=Title,completion=Body")
+    add("--columns", type=_columns, metavar="F=C,F=C", help="a field's column, as in prompt=Title,ignore=Score")
     either = _adder(group.add_mutually_exclusive_group())
     either("--eval-data", **files, help="held-out records")
     either("--eval-split", type=_filled, metavar="NAME", help="or this split of --dataset")

@@ -1,5 +1,6 @@
 """Parquet and Arrow files, and whatever `datasets` loads by name."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from kt_kernel.cli.data._limits import LONGEST, TOO_LONG, DataError, Place
+from kt_kernel.cli.data._meaning import MEDIA
+from kt_kernel.cli.data._turns import plain_name
 
 Rows = Iterator[tuple[Place, Any]]
 
@@ -17,7 +20,7 @@ _MOST_BYTES = 4 * LONGEST  # of the longest record, in UTF-8
 
 
 def _columns(source: str, schema: pa.Schema, is_known: Callable[[str], bool]) -> list[str]:
-    """Others, such as images, are never decoded."""
+    """Others are never read."""
     if known := list(filter(is_known, schema.names)):
         return known
     raise ValueError(f"{source} has no known column among {', '.join(schema.names)}; name them with --columns")
@@ -34,13 +37,16 @@ def _without_padding(value: Any, feature: Any) -> Any:
 
 def _rows(source: str, schema: pa.Schema, names: list[str], batches: Iterable[Any]) -> Rows:
     described = datasets.Features.from_arrow_schema(schema)
-    features, place = datasets.Features({name: described[name] for name in names}), Place(source, 1, "row")
+    # Of a picture or a sound it only matters whether there is one, so it is not decoded.
+    features = datasets.Features({name: described[name] for name in names if plain_name(name) not in MEDIA})
+    place = Place(source, 1, "row")
     try:
         for row in (batch.slice(index, 1).select(names) for batch in batches for index in range(batch.num_rows)):
             if row.nbytes > _MOST_BYTES and row.take([0]).nbytes > _MOST_BYTES:  # A slice counts what it shares.
                 raise DataError(place, TOO_LONG)
-            values = features.decode_example(row.to_pylist()[0])
-            yield place, {name: _without_padding(value, features[name]) for name, value in values.items()}
+            values = row.to_pylist()[0]
+            decoded = features.decode_example({name: values[name] for name in features})
+            yield place, values | {name: _without_padding(value, features[name]) for name, value in decoded.items()}
             place = place._replace(number=place.number + 1)
     except (pa.ArrowException, OSError, UnicodeError, MemoryError) as error:
         cause = (
@@ -81,6 +87,10 @@ def file_rows(path: Path, is_parquet: bool, is_known: Callable[[str], bool]) -> 
 
 def dataset_rows(name: str, subset: str | None, split: str, is_known: Callable[[str], bool]) -> Rows:
     source = f"{name} ({split})"
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
+    if datasets.logging.get_verbosity() == datasets.logging.WARNING:  # unless the user has asked for more
+        datasets.logging.set_verbosity_error()
     try:
         if any(Path(name, mark).is_file() for mark in ("state.json", "dataset_dict.json")):
             table = _saved_split(name, subset, split)

@@ -1,5 +1,6 @@
 """Reads every record once, checks it, and keeps it on disk. No tokenizer is needed, so bad input is refused early."""
 
+import json
 import pickle
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from kt_kernel.cli.data._json import JsonValues, starts_as_json
 from kt_kernel.cli.data._limits import DataError, Place
 from kt_kernel.cli.data._records import Layouts, Record
 from kt_kernel.cli.data._text import read_chunks, trimmed
+from kt_kernel.cli.data._whole_records import layouts_for
 
 _JSON = {".json", ".jsonl", ".ndjson", ".jsonc"}
 _CSV = {".csv", ".tsv"}
@@ -43,8 +45,8 @@ def _values(source: Path | Split, settings: Settings, layouts: Layouts, tally: T
         from kt_kernel.cli.data import _arrow  # It takes a second to import.
 
         if isinstance(source, Split):
-            return _arrow.dataset_rows(settings.dataset, settings.subset, source.name, layouts.reads)
-        return _arrow.file_rows(source, suffix in _PARQUET, layouts.reads)
+            return _arrow.dataset_rows(settings.dataset, settings.subset, source.name, layouts.keeps)
+        return _arrow.file_rows(source, suffix in _PARQUET, layouts.keeps)
     if suffix in _NOT_READ:
         raise ValueError(f"{source}: {suffix} files are not read; save the data as JSON Lines, CSV, Parquet or text")
     chunks = read_chunks(source, settings.encoding)
@@ -59,7 +61,7 @@ def _values(source: Path | Split, settings: Settings, layouts: Layouts, tally: T
 
 def read_records(source: Path | Split, settings: Settings) -> Iterator[Record]:
     """Ends by printing what it found. `--skip-bad-records` passes over a bad record, but never a broken file."""
-    layouts, tally, kinds = Layouts(settings), Tally(), Counter[str]()
+    layouts, tally, kinds = layouts_for(settings), Tally(), Counter[str]()
     first_bad = None
     for place, value in _values(source, settings, layouts, tally):
         try:
@@ -79,6 +81,8 @@ def read_records(source: Path | Split, settings: Settings) -> Iterator[Record]:
         raise first_bad or ValueError(f"{name} holds no records")
     say("data", f"{name}: records: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()))
     tally.print()
+    if layouts.unread:
+        say("", f"not read: {', '.join(map(json.dumps, layouts.unread))}; --columns names keys to read")
 
 
 class Records:

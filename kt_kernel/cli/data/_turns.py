@@ -14,9 +14,9 @@ _ROLES = {
     "human": "user",
     "observation": "tool",
 }
-_SPEAKERS, _BODIES = ("role", "from"), ("content", "value", "text")
+SPEAKERS, BODIES = ("role", "from"), ("content", "value", "text")
 # What Axolotl and ms-swift have in place of OpenAI's "weight".
-_SWITCHES = ("train", "training", "loss")
+SWITCHES = ("train", "training", "loss")
 
 
 def plain_name(key: str) -> str:
@@ -92,7 +92,7 @@ def has_answer(turn: Fields) -> bool:
 def plain_turn(item: Any) -> Fields:
     """Other keys stay for the chat template."""
     fields = fields_of(item) if isinstance(item, dict) else {}
-    speaker, body = first_of(fields, _SPEAKERS), first_of(fields, _BODIES)
+    speaker, body = first_of(fields, SPEAKERS), first_of(fields, BODIES)
     if not speaker or not (body or "tool_calls" in fields):
         raise ValueError('a turn needs "role" and "content", or "from" and "value"')
     role = plain_name(string(speaker, fields.pop(speaker)))
@@ -117,7 +117,7 @@ def _call(value: Any) -> Fields:
 def full_turn(item: Any) -> Fields:
     """A plain turn whose "tool_calls" are in transformers' form, and whose "weight" is 0 if it is not learned."""
     fields = fields_of(item) if isinstance(item, dict) else {}
-    speaker, body = first_of(fields, _SPEAKERS), first_of(fields, _BODIES)
+    speaker, body = first_of(fields, SPEAKERS), first_of(fields, BODIES)
     if speaker and fields[speaker] == "function":
         fields[speaker] = "tool"
     if speaker and body and fields[speaker] == "function_call":  # ShareGPT's
@@ -129,7 +129,7 @@ def full_turn(item: Any) -> Fields:
         fields["tool_calls"] = [_call(call) for call in listed("tool_calls", calls)]
     if fields.get("weight", 1) not in (0, 1, "0", "1"):
         raise ValueError(f'"weight" must be 0 or 1, not {shown(fields["weight"])}')
-    if fields.get("weight") == "0" or any(fields.get(name) is False for name in _SWITCHES):
+    if fields.get("weight") == "0" or any(fields.get(name) is False for name in SWITCHES):
         fields["weight"] = 0
     return plain_turn(fields)
 
