@@ -8,19 +8,23 @@ from datetime import date
 from typing import Any
 
 import torch
-from transformers import TextStreamer, set_seed
+from transformers import StoppingCriteriaList, set_seed
 from transformers.generation import GenerateDecoderOnlyOutput
 
 import kt_kernel
 from kt_kernel.cli._adapters import locate
 from kt_kernel.cli._machine import choose_dtype
 from kt_kernel.cli._models import load_tokenizer
+from kt_kernel.cli._reply import Marks, Printer, Reader
 from kt_kernel.cli.data._chat import Template
 from kt_kernel.cli.data._examples import plain_prompt
+from kt_kernel.cli.data._stops import Stops
 from kt_kernel.cli.data._tokens import Encoder
 from kt_kernel.cli.data._turns import turn
 from kt_kernel.formats._hub import fetch
 from kt_kernel.formats.gguf._file import is_gguf
+from kt_kernel.hf._quiet import bars_on_terminals_only, errors_only
+from kt_kernel.hf._stop_tokens import token_ids
 from kt_kernel.hf.export._base import Base
 
 _CLEAR = "/clear"
@@ -37,8 +41,11 @@ class _Conversation:
         self.model, self.tokenizer, self.options = model, tokenizer, options
         self.encoder, self.template = Encoder(tokenizer), Template(tokenizer, date.today())
         self.context = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", sys.maxsize)
-        own_ends = model.generation_config.eos_token_id
-        self.ends = {tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None}
+        self.ends = token_ids(model.generation_config.eos_token_id, tokenizer.eos_token_id)
+        self.marks = None if options.raw else Marks(None, ())
+        if tokenizer.chat_template and not options.raw:  # Not every model or adapter lists its template's stops.
+            stops = Stops(self.template, tokenizer)
+            self.ends, self.marks = token_ids(self.ends, stops.ids), Marks(self.template, stops.tags)
         self.clear()
 
     def clear(self) -> None:
@@ -67,23 +74,24 @@ class _Conversation:
         # A template may rewrite earlier turns, and some layers' caches cannot be cut back.
         cache = self.cache if len(self.cached) < len(ids) and ids[: len(self.cached)] == self.cached else None
         self.cache, limit = None, min(self.options.max_tokens, self.context - len(ids))
+        reader = Reader(self.tokenizer, self.marks, self.ends, len(ids))
         result = self.model.generate(
             input_ids=torch.tensor([ids]),
             attention_mask=torch.ones(1, len(ids), dtype=torch.long),
             max_new_tokens=limit,
-            eos_token_id=sorted(self.ends) or None,
+            eos_token_id=self.ends or None,
             pad_token_id=min(self.ends, default=0),
-            streamer=TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True),
+            streamer=(printer := Printer(reader)),
+            stopping_criteria=StoppingCriteriaList([reader]),
             use_cache=True,
             return_dict_in_generate=True,
             **{_CACHE: cache},
             **self._sampling(),
         )
-        *self.cached, last = tokens = result.sequences[0].tolist()
-        self.cache = getattr(result, _CACHE)
-        answer = self.tokenizer.decode(tokens[len(ids) :], skip_special_tokens=True)
-        self.turns += [turn("user", said), turn("assistant", answer)]
-        if last not in self.ends:
+        reply = printer.finish(tokens := result.sequences[0].tolist())
+        self.cached, self.cache = tokens[:-1], getattr(result, _CACHE)
+        self.turns += [turn("user", said), turn("assistant", reply.answer)]
+        if not reply.is_ended:
             _note(f"[cut off after {limit:,} tokens]")
 
 
@@ -127,6 +135,8 @@ def _lines() -> Iterator[str]:
             yield line.rstrip("\r\n")
 
 
+@bars_on_terminals_only()
+@errors_only()
 def run(options: Namespace) -> int:
     if options.raw and options.system:
         raise ValueError("--system needs the chat template, and does not go with --raw")

@@ -13,8 +13,10 @@ import yaml
 from kt_kernel.cli._settings import Settings
 
 _LARGEST = 2**20
-_NAMES = {field.name for field in fields(Settings)} - {"rules"} | {"output", "resume", "dry_run"}
-_SWITCHES = {field.name for field in fields(Settings) if field.type is bool} | {"dry_run"}
+# What false means for a switch that has two forms.
+_OPPOSITES = {"assistant_only": "--no-assistant-only", "no_assistant_only": "--assistant-only"}
+_NAMES = {field.name for field in fields(Settings)} - {"rules"} | {"output", "resume", "dry_run", *_OPPOSITES}
+_SWITCHES = {field.name for field in fields(Settings) if field.type is bool} | {"dry_run", *_OPPOSITES}
 _REPEATED = {"data", "eval_data"}
 # A typed option also overrides the file's alternatives to it.
 _ALTERNATIVES = (
@@ -39,7 +41,7 @@ def _arguments(name: str, value: yaml.Node) -> list[str]:
     if name in _SWITCHES:
         if (word := _text(value).lower()) not in yaml.SafeLoader.bool_values:
             raise ValueError(f"{name} must be true or false, not {word!r}")
-        return [option] * yaml.SafeLoader.bool_values[word]
+        return [option] if yaml.SafeLoader.bool_values[word] else [_OPPOSITES[name]] if name in _OPPOSITES else []
     if isinstance(value, yaml.MappingNode) and name == "columns":
         csv.writer(row := io.StringIO()).writerow(f"{_text(field)}={_text(column)}" for field, column in value.value)
         return [f"{option}={row.getvalue().strip()}"]

@@ -9,7 +9,7 @@ _DEMO_DEFAULTS: dict[str, Any] = {"learning_rate": 3e-3, "batch_size": 8, "epoch
 _DPO_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-5}
 _WEIGHTS_DEFAULTS: dict[str, Any] = {"learning_rate": 1e-5}
 _FREE_ON_RESUME = {"steps", "epochs", "save_steps", "threads", "pools", "gradient_checkpointing", "keep_experts"}
-_FREE_ON_RESUME |= {"device", "gpu_experts", "expert_parallel", "packed_cache", "report_to"}
+_FREE_ON_RESUME |= {"device", "gpu_experts", "expert_parallel", "packed_cache", "report_to", "trust_remote_code"}
 _NEEDS = {"subset": "dataset", "split": "dataset", "eval_split": "dataset", "beta": "dpo"}
 _NEEDS |= {"keep_experts": "gradient_checkpointing"}
 
@@ -28,8 +28,9 @@ _METHODS_OF = {
 class Settings:
     """One field for each option of `kt-moe train`. An empty `model` means the demo's.
 
-    `rules` has no option. It is the version of the run.json that a run began with: those of version 1 keep their
-    examples, which were made without regard to a turn's weight, its calls' form or what the template leaves out.
+    `rules` has no option. It is the version of the run.json that a run began with, and a run keeps its examples.
+    Under rules 1 they are made without regard to a turn's weight, its calls' form or what the template leaves out.
+    Under rules 1 and 2, each part of a record has one key, and a chat ends where its template ends it.
     """
 
     model: str = ""
@@ -48,7 +49,7 @@ class Settings:
     date: str | None = None
     max_length: int = 512
     rules: int = 3
-    assistant_only: bool = False
+    assistant_only: bool = True
     packing: bool = False
     dpo: bool = False
     beta: float = 0.1

@@ -15,11 +15,14 @@ from typing import Any
 from kt_kernel.cli.data._tokens import shared_length
 from kt_kernel.cli.data._turns import Fields, Turns, first_of, turn
 
-_MARK, _HIDDEN_END = (f"kt{uuid.uuid4().hex}" for _ in range(2))
+MARK, _HIDDEN_END = (f"kt{uuid.uuid4().hex}" for _ in range(2))
 _END_OF_REASONING = "</think>"
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _REASONING, _CALLS = "reasoning", "tool calls"
-_ASK = turn("user", "Where?")
+ASK = turn("user", "Where?")
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {"place": MARK}}}
+CALLING = turn("assistant", "") | {"tool_calls": [_CALL]}
+RESULT = turn("tool", "") | {"name": "look", "tool_call_id": _CALL["id"]}
 # Hides transformers' function of this name, which reads the clock. A template can be handed data, but no function.
 _FIXED_DATE = (
     "{% macro strftime_now(form) %}{% set date = namespace(text=form) %}{% for code, value in kt_date %}"
@@ -29,6 +32,11 @@ _FIXED_DATE = (
 
 def prints_date(tokenizer: Any) -> bool:
     return "strftime_now" in str(tokenizer.chat_template)
+
+
+def reasoned(reasoning: str, answer: str) -> Fields:
+    """With the reasoning under each name that a template may read."""
+    return turn("assistant", answer) | dict.fromkeys(_REASONING_FIELDS, reasoning)
 
 
 def _with_calls(turn: Fields, key: str, change: Any) -> Fields:
@@ -43,6 +51,9 @@ class Template:
         self._tokenizer = tokenizer
         codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]
         self._date = [(code, day.strftime(code)) for code in codes]
+        self._blanks: Fields = {}  # Some templates refuse an answer without a field for its reasoning.
+        if not self.attempt([ASK, turn("assistant", "Here.")]) and self.attempt([ASK, reasoned("", "Here.")]):
+            self._blanks = {"reasoning_content": ""}
 
     def render(self, turns: Turns, tools: list[Any] | None = None, is_prompt: bool = False) -> str:
         if not self._tokenizer.chat_template:
@@ -50,6 +61,8 @@ class Template:
         source, extras = self._tokenizer.get_chat_template(tools=tools), {}
         if "strftime_now" in source:
             source, extras = _FIXED_DATE + source, {"kt_date": self._date}
+        if self._blanks:
+            turns = [one if first_of(one, _REASONING_FIELDS) else one | self._blanks for one in turns]
         try:
             text = self._tokenizer.apply_chat_template(
                 turns, tools=tools, chat_template=source, add_generation_prompt=is_prompt, tokenize=False, **extras
@@ -71,15 +84,14 @@ class Template:
         """Some templates join a call's arguments to their text as they come."""
 
         def prints(arguments: Any) -> bool:
-            call = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": arguments}}
-            text = self.attempt([_ASK, turn("assistant", "") | {"tool_calls": [call]}])
-            return _MARK in text and repr({"place": _MARK}) not in text
+            text = self.attempt([ASK, _with_calls(CALLING, "arguments", lambda _: arguments)])
+            return MARK in text and repr({"place": MARK}) not in text
 
-        return not prints({"place": _MARK}) and prints(json.dumps({"place": _MARK}))
+        return not prints({"place": MARK}) and prints(json.dumps({"place": MARK}))
 
     @cached_property
     def has_place_for_reasoning(self) -> bool:
-        return _MARK in self.attempt([_ASK, turn("assistant", "Here.") | {"reasoning_content": _MARK}])
+        return MARK in self.attempt([ASK, turn("assistant", "Here.") | {"reasoning_content": MARK}])
 
     def fitted(self, one: Fields) -> Fields:
         """The turn in the form that this template reads."""
@@ -97,7 +109,7 @@ class Template:
     @cached_property
     def closes_turns(self) -> bool:
         """If not, as with GLM's, a model ends its turn by opening the next."""
-        return bool(self.attempt([_ASK, turn("assistant", _MARK)]).partition(_MARK)[2].strip())
+        return bool(self.attempt([ASK, turn("assistant", MARK)]).partition(MARK)[2].strip())
 
 
 class Chat:
@@ -114,7 +126,7 @@ class Chat:
 
         def mark(index: int, name: str) -> str:
             parts.append((index, name))
-            return f"{_MARK}x{len(parts) - 1}x"
+            return f"{MARK}x{len(parts) - 1}x"
 
         marked = []
         for index, one in enumerate(self.turns):
@@ -129,7 +141,7 @@ class Chat:
                 one = _with_calls(one, "name", lambda name, index=index: name + mark(index, _CALLS))
             marked.append(one)
         if text := self._template.attempt(marked, self._tools):
-            printed = {piece.partition("x")[0] for piece in text.split(f"{_MARK}x")[1:]}
+            printed = {piece.partition("x")[0] for piece in text.split(f"{MARK}x")[1:]}
             yield from (part for number, part in enumerate(parts) if str(number) not in printed)
             if self._tools and self._template.attempt(self.turns) == self.text:
                 yield 0, '"tools"'
@@ -156,13 +168,13 @@ class Chat:
         """What follows the words of a turn, or the name of its last call, when the chat has `count` turns."""
         one = dict(self.turns[index])
         if (calls := one.get("tool_calls")) and (index, _CALLS) not in self.omissions:
-            last = _with_calls({"tool_calls": calls[-1:]}, "name", lambda name: name + _MARK)
+            last = _with_calls({"tool_calls": calls[-1:]}, "name", lambda name: name + MARK)
             one["tool_calls"] = calls[:-1] + last["tool_calls"]
         else:
-            one["content"] += _MARK
+            one["content"] += MARK
         turns = [*self.turns[:index], one, *self.turns[index + 1 : count]]
-        _, found, rest = self._template.attempt(turns, self._tools, is_prompt).partition(_MARK)
-        return rest.replace(_MARK, "") if found else None
+        _, found, rest = self._template.attempt(turns, self._tools, is_prompt).partition(MARK)
+        return rest.replace(MARK, "") if found else None
 
     def _agreement(self, index: int, is_prompt: bool) -> tuple[int, int] | None:
         """Where in `text` the words of a turn end, and how far on it agrees with a chat that ends with that turn."""
@@ -179,7 +191,7 @@ class Chat:
             return len(prompt)
         if prompt and (agreed := self._agreement(index - 1, is_prompt=True)):
             return agreed[1]
-        other = self.turns[index] | {"content": _MARK}
+        other = self.turns[index] | {"content": MARK}
         text = self._template.attempt([*self.turns[:index], other, *self.turns[index + 1 :]], self._tools)
         return shared_length(self.text, text)
 

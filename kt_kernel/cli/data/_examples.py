@@ -1,7 +1,8 @@
 """Records as token ids and labels."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,7 @@ from kt_kernel.cli._settings import Settings
 from kt_kernel.cli.data._chat import Chat, Template
 from kt_kernel.cli.data._limits import DataError
 from kt_kernel.cli.data._records import Record
+from kt_kernel.cli.data._stops import Stops
 from kt_kernel.cli.data._tokens import Encoder, shared_length
 from kt_kernel.cli.data._turns import Turns, has_answer
 
@@ -50,7 +52,16 @@ class ExampleMaker:
     def __init__(self, tokenizer: Any, settings: Settings, day: date) -> None:
         self._encoder, self._template = Encoder(tokenizer), Template(tokenizer, day)
         self._settings, self._length, self._has_template = settings, settings.max_length, bool(tokenizer.chat_template)
-        self.tally = Tally()
+        self._tokenizer, self._has_made_chats, self.tally = tokenizer, False, Tally()
+
+    @cached_property
+    def _stops(self) -> Stops:
+        return Stops(self._template, self._tokenizer)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The template's, if any example has passed through it."""
+        return self._stops.ids if self._has_made_chats else []
 
     def examples(self, records: Iterable[Record]) -> Iterator[Example]:
         records = iter(records)
@@ -101,6 +112,7 @@ class ExampleMaker:
         if isinstance(prompt, str):
             ids = list(islice(encoder.document([prompt, target]), count))
             return _after_prompt(ids, encoder.lead + encoder.first(prompt, count))
+        self._has_made_chats = True
         if self._settings.rules == 1:
             asked = self._template.render(prompt, record.tools, is_prompt=True) if prompt else ""
             text = self._template.render([*prompt, *target], record.tools)
@@ -110,7 +122,8 @@ class ExampleMaker:
     def _tokenise_chat(self, record: Record, prompt: Turns, target: Turns) -> _Marked:
         chat, only_answers = Chat(self._template, [*prompt, *target], record.tools), self._settings.assistant_only
         self._report_omissions(record, chat, len(prompt))
-        ids = self._encoder.first(chat.text, self._length + 1)
+        text = self._stops.ended(chat.text, target[-1]) if self._settings.rules >= 3 else chat.text
+        ids = self._encoder.first(text, self._length + 1)
 
         def token_at(position: int) -> int:
             return shared_length(self._encoder.first(chat.text[:position], len(ids)), ids)
@@ -127,11 +140,22 @@ class ExampleMaker:
                 break
             is_answered |= counts and has_answer(turn)
             if only_answers == counts:
-                said, closed = map(token_at, chat.end(index))
-                # At least one token follows the words: the one on which a model stops.
-                for i in range(start, min(max(closed + (not self._template.closes_turns), said + 1), len(ids))):
-                    learned[i] = counts
+                end = min(self._end_of_turn(chat, index, ids, token_at), len(ids))
+                learned[start:end] = [counts] * (end - start)
         return ids, learned if is_answered else [False] * len(ids)
+
+    def _end_of_turn(self, chat: Chat, index: int, ids: list[int], token_at: Callable[[int], int]) -> int:
+        """The place after the token on which a model stops, and after any white space that closes the turn."""
+        if self._settings.rules >= 3 and index == len(chat.turns) - 1:
+            return len(ids)
+        said, closed = map(token_at, chat.end(index))
+        if self._settings.rules < 3:
+            return max(closed + (not self._template.closes_turns), said + 1)
+        if within := [i + 1 for i in range(said, closed) if ids[i] in self._stops.ids]:
+            return within[-1] if self._tokenizer.decode(ids[within[-1] : closed]).strip() else closed
+        # Where the template closes no turn, the stop token opens the next one.
+        following = range(closed, token_at(chat.end(index + 1)[0]))
+        return next((i + 1 for i in following if ids[i] in self._stops.ids), max(closed, said + 1))
 
     def _report_omissions(self, record: Record, chat: Chat, first_learned: int) -> None:
         for index, part in chat.omissions:

@@ -19,6 +19,7 @@ from kt_kernel.cli.training._integrity import ADAPTER, first_change, is_well_for
 from kt_kernel.cli.training._losses import write_losses
 from kt_kernel.cli.training._ranks import from_first_rank, on_any_rank
 from kt_kernel.hf._saving import name_as_base
+from kt_kernel.hf._stop_tokens import save_generation_config
 
 STATE = "trainer_state.json"
 _CHECKSUMS, _VERSION = "checksums.json", 1
@@ -94,14 +95,15 @@ class Saver(TrainerCallback):
             self._target = self._run.checkpoints / f"checkpoint-{state.global_step}"
             args.output_dir = str(self._drafts)
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         args.output_dir = str(self._run.folder)
         on_any_rank(False)  # Each rank writes its random state.
-        from_first_rank(lambda: self._publish(f"checkpoint-{state.global_step}"))
+        from_first_rank(lambda: self._publish(f"checkpoint-{state.global_step}", model))
         self._target = None
         from_first_rank(lambda: write_losses(self._run, state.log_history))
 
-    def _publish(self, name: str) -> None:
+    def _publish(self, name: str, model: Any) -> None:
+        save_generation_config(model.generation_config, self._drafts / name)
         with staged_folder(self._run.checkpoints / name) as stage:
             files = [path.rename(stage / path.name).name for path in list((self._drafts / name).iterdir())]
             if self._run.settings.trains_weights:

@@ -39,7 +39,8 @@ def _possible_days(run: Run, tokenizer: Any) -> list[date]:
 def _tokenise(run: Run, parts: list[Records], maker: ExampleMaker, until: ExitStack) -> tuple[Examples, Examples]:
     made = []
     for records in parts:
-        shown = tqdm(records, desc="tokenising", unit="record", leave=False, delay=2, disable=not is_first_rank())
+        hidden = None if is_first_rank() else True  # With None, a bar needs a terminal.
+        shown = tqdm(records, desc="tokenising", unit="record", leave=False, delay=2, disable=hidden)
         made.append(Examples.write(maker.examples(shown), scratch_file(run, until)))
         if not made[-1]:
             maker.tally.print()
@@ -48,8 +49,10 @@ def _tokenise(run: Run, parts: list[Records], maker: ExampleMaker, until: ExitSt
     return (made[0], made[1]) if len(made) > 1 else made[0].hold_out(run.settings.eval_fraction, run.settings.seed)
 
 
-def make_examples(run: Run, parts: list[Records], tokenizer: Any, until: ExitStack) -> tuple[Examples, Examples]:
-    """(training, held out). Sets the run's digest and date."""
+def make_examples(
+    run: Run, parts: list[Records], tokenizer: Any, until: ExitStack
+) -> tuple[Examples, Examples, list[int]]:
+    """(training, held out, the tokens that end their chats' turns). Sets the run's digest and date."""
     days = _possible_days(run, tokenizer)
     for day in days:
         with ExitStack() as files:
@@ -65,4 +68,4 @@ def make_examples(run: Run, parts: list[Records], tokenizer: Any, until: ExitSta
     tokens = training.lengths.sum()
     say("examples", f"{len(training):,} to train on ({tokens:,} tokens), {len(held_out):,} held out")
     maker.tally.print()
-    return training, held_out
+    return training, held_out, maker.stop_tokens

@@ -17,7 +17,8 @@ from kt_kernel.base._files import UNFINISHED
 from kt_kernel.cli._report import say, write_json
 from kt_kernel.cli._settings import Settings, new_settings, resumed_settings
 
-_VERSION = 2
+_VERSION = 3
+_READABLE = range(1, _VERSION + 1)
 _RUNS = Path("output")
 _LOCK = ".kt-moe.lock"
 
@@ -73,12 +74,13 @@ def read_run(given: dict[str, Any]) -> Run:
         raise ValueError(f"{resume} holds no run to resume: it has no run.json; {advice}")
     try:
         saved = json.loads(path.read_bytes())
-        if (version := saved.pop("version")) in (1, _VERSION):
-            before = {"rules": version, "no_dense_kernels": True}  # how runs went before they recorded these
+        if (version := saved.pop("version")) in _READABLE:
+            # This is how runs went before they recorded these settings.
+            before = {"rules": version, "no_dense_kernels": True, "assistant_only": False}
             run = Run(path.parent, Settings(**before | saved.pop("settings")), **saved)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
-    if version not in (1, _VERSION):
+    if version not in _READABLE:
         raise ValueError(f"{path} has version {version}, and this kt-moe reads versions up to {_VERSION}")
     run.settings = resumed_settings(run.settings, given)
     return run

@@ -28,19 +28,34 @@ from kt_kernel.cli.training._progress import Progress
 from kt_kernel.cli.training._ranks import from_first_rank, is_first_rank, on_any_rank
 from kt_kernel.cli.training._trainers import PreferenceTrainer, Trainer, trackers
 from kt_kernel.cli.training._weights import require_fit
+from kt_kernel.formats.gguf._file import is_gguf
 from kt_kernel.hf._restoring import restore
+from kt_kernel.hf._stop_tokens import add_stop_tokens, save_generation_config
+from kt_kernel.hf.gguf._template import begin_chats_with_bos
+from kt_kernel.hf.gguf._tokenizer import gguf_tokenizer
 
 _NOT_FINITE = "the model's outputs are not finite after step {}, so it is not saved: lower the rate"
+
+
+def _tokenizer(run: Run, name: str) -> Any:
+    settings = run.settings
+    if is_gguf(name):  # A run keeps the tokens that it began with.
+        tokenizer = gguf_tokenizer(name, settings.rules)
+    else:
+        tokenizer = load_tokenizer(name, run.revision, trust=settings.trust_remote_code)
+    if settings.chat_template:
+        tokenizer.chat_template = "".join(read_chunks(Path(settings.chat_template)))
+        if is_gguf(name) and settings.rules >= 3:
+            begin_chats_with_bos(tokenizer)
+    return tokenizer
 
 
 def train(run: Run, name: str, records: list[Records], device: torch.device, is_dry: bool, until: ExitStack) -> int:
     settings, is_resumed = run.settings, run.digest is not None
     trackers(settings)
     need = require_fit(name, run, dense_dtype(settings)[0]) if settings.trains_weights else None
-    tokenizer = load_tokenizer(name, run.revision, trust=settings.trust_remote_code)
-    if settings.chat_template:
-        tokenizer.chat_template = "".join(read_chunks(Path(settings.chat_template)))
-    training, held_out = make_examples(run, records, tokenizer, until)
+    tokenizer = _tokenizer(run, name)
+    training, held_out, stops = make_examples(run, records, tokenizer, until)
     rows = PackedRows(training, settings.max_length, settings.seed) if settings.packing else training
     if settings.packing:
         say("packing", f"{len(rows):,} rows, {rows.lengths.mean() / settings.max_length:.0%} full")
@@ -48,6 +63,7 @@ def train(run: Run, name: str, records: list[Records], device: torch.device, is_
         _dry_run.show_examples(training, tokenizer)
     model = load_model(name, run, device, training)
     trainer = (PreferenceTrainer if settings.dpo else Trainer)(run, model, tokenizer, rows)
+    add_stop_tokens(model, tokenizer, stops)  # The trainer has now chosen its padding, which may be the end token.
     if settings.packing:
         trainer.require_packed_examples_apart()
     if settings.gpu_experts:
@@ -115,6 +131,7 @@ def _save_adapter(run: Run, model: Any, tokenizer: Any) -> None:
     def save() -> None:
         with staged_folder(run.result) as draft, explaining_failure(run.result, draft, advice_to_resume(run)):
             model.save_pretrained(str(draft))
+            save_generation_config(model.generation_config, draft)
             tokenizer.save_pretrained(draft)
 
     from_first_rank(save)

@@ -41,6 +41,15 @@ def test_typed_options_win_over_the_files_and_over_their_alternatives(write):
 
 
 @pytest.mark.parametrize(
+    ("text", "expected"),
+    [("assistant-only: false", False), ("assistant_only: yes", True), ("no-assistant-only: true", False)],
+)
+def test_a_switch_that_is_on_by_default_can_be_turned_off(write, text, expected):
+    assert parsed("--config", write(text, "a.yaml")) == parsed() | {"assistant_only": expected}
+    assert parsed("--config", write(text, "a.yaml"), "--assistant-only")["assistant_only"] is True
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("rank: 8\nlerning_rate: 1", "line 2: there is no option lerning_rate; is it learning_rate?"),

@@ -2,10 +2,10 @@
 
 import random
 import re
-from datetime import date
 
 import pytest
-from cli_support import TEMPLATES, assistant, calling, user
+from chat_support import OFTEN_USED, decoded, every_template, examples_of, tokenizer_for
+from cli_support import assistant, calling, user
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from tiny_models import tiny_tokenizer
@@ -13,54 +13,19 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from kt_kernel.cli._demo import harbour_log
-from kt_kernel.cli._settings import Settings
 from kt_kernel.cli.data import _tokens
-from kt_kernel.cli.data._examples import ExampleMaker, apart
-from kt_kernel.cli.data._sources import read_records
+from kt_kernel.cli.data._examples import apart
 from kt_kernel.cli.data._store import Examples, PackedRows
 
 ASK, REPLY = user("Q"), assistant("A")
-# Those of TRL's templates that take text, as their models have them.
-PUBLISHED = [
-    path.stem
-    for path in sorted(TEMPLATES.glob("*.jinja"))
-    if not path.stem.endswith("_training") and not path.stem.startswith(("idefics", "llava", "smolvlm"))
-]
-OFTEN_USED = ["deepseekv3", "gemma4", "glm4moe", "gptoss", "llama3_2", "mistral", "qwen2_5", "qwen3", "qwen3_coder"]
-every_template = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in OFTEN_USED else pytest.mark.slow) for name in PUBLISHED]
-)
-
-
-def examples_of(path, tokenizer, **options):
-    options = Settings(**options)
-    maker = ExampleMaker(tokenizer, options, date(2020, 1, 2))
-    examples = list(maker.examples(read_records(path, options)))
-    maker.tally.print()
-    return examples
-
-
-def tokenizer_for(name):
-    """Whatever looks like a special token is one."""
-    tokenizer = tiny_tokenizer()
-    tokenizer.chat_template, tokenizer.bos_token = (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8"), "<s>"
-    marks = re.findall(r"<[|\uff5c/]?[\w\u2581]+[|\uff5c]?>|\[/?[A-Z_]+\]", tokenizer.chat_template)
-    tokenizer.add_tokens(sorted({*marks, "<|user|>"}))
-    return tokenizer
-
-
-def decoded(path, tokenizer, **options):
-    """Each example's text, and the part of it that the loss covers."""
-    return [
-        (tokenizer.decode(example["input_ids"]), tokenizer.decode([t for t in example["labels"] if t >= 0]))
-        for example in examples_of(path, tokenizer, **options)
-    ]
 
 
 def test_the_loss_covers_completions_and_not_prompts(write):
     path = write([{"prompt": "Q", "completion": " A"}, {"instruction": "Q", "output": "A"}, {"messages": [ASK, REPLY]}])
     chat = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nA<|im_end|>\n"
-    assert decoded(path, tiny_tokenizer()) == [("Q A<|im_end|>", " A<|im_end|>"), (chat, "A<|im_end|>\n"), (chat, chat)]
+    answered = [("Q A<|im_end|>", " A<|im_end|>"), (chat, "A<|im_end|>\n")]
+    assert decoded(path, tiny_tokenizer()) == [*answered, (chat, "A<|im_end|>\n")]
+    assert decoded(path, tiny_tokenizer(), assistant_only=False) == [*answered, (chat, chat)]
 
 
 def test_only_chat_records_need_a_template_that_takes_them(write):
@@ -101,7 +66,7 @@ def test_only_the_assistants_turns_and_their_ends_are_learned(write, name):
     (example,) = examples_of(path, tokenizer, assistant_only=True, max_length=4000)
     after_first = len(tokenizer.encode(text[: text.rindex("said1") + 5]))
     assert example["labels"][after_first] == example["input_ids"][after_first]
-    ((_, learned),) = decoded(path, tokenizer, max_length=4000)
+    ((_, learned),) = decoded(path, tokenizer, assistant_only=False, max_length=4000)
     assert re.findall(r"ask\d|said\d|unsaid", learned) == [
         "ask1",
         "said1",
@@ -174,14 +139,15 @@ def test_a_record_that_the_template_spoils_can_be_left_out(write, capsys):
 
 def test_a_turn_without_weight_is_not_learned_where_the_template_drops_its_call(write):
     turns = [ASK, calling({"x": 1}, weight=0) | {"content": "poor"}, ASK, REPLY]
-    ((text, learned),) = decoded(write([turns]), tiny_tokenizer())
+    ((text, learned),) = decoded(write([turns]), tiny_tokenizer(), assistant_only=False)
     assert learned == text.replace("poor<|im_end|>\n", "")
 
 
 def test_a_prompt_is_not_learned_where_the_template_rewrites_it_once_it_is_answered(write):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = "{% for m in messages %}{{ '*' if loop.last }}[{{ m.content }}]{% endfor %}"
-    assert decoded(write([{"prompt": [ASK], "completion": [REPLY]}]), tokenizer) == [("[Q]*[A]", "*[A]")]
+    path = write([{"prompt": [ASK], "completion": [REPLY]}])
+    assert decoded(path, tokenizer) == [("[Q]*[A]<|im_end|>", "*[A]<|im_end|>")]
 
 
 @pytest.mark.parametrize("name", ["gptoss", "llama3_2"])

@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from cli_support import SUMS, assert_same_adapter, chats, losses
 from tiny_gguf import write_gguf
+from transformers import GenerationConfig, GenerationMixin, TopKLogitsWarper, TopPLogitsWarper
 
 from kt_kernel.cli._report import size
 
@@ -46,3 +48,26 @@ def test_what_is_no_whole_gguf_file_is_named(kt_moe, model, write, tmp_path):
     model.write_bytes(model.read_bytes()[:-100])
     for command in (["inspect", model], ["train", "--model", model, "--data", write(SUMS)]):
         assert "tiny.gguf is truncated or damaged: the tensor 'output.weight'" in kt_moe(*command).cause
+
+
+def test_the_files_sampling_settings_are_used_by_chat_and_kept_by_merge(kt_moe, write, monkeypatch):
+    sampling = {"temp": 0.5, "top_k": 3, "top_p": 0.75}
+    write_gguf("tiny.gguf", settings={f"general.sampling.{key}": value for key, value in sampling.items()})
+    assert kt_moe("train", "--model", "tiny.gguf", "--data", write(SUMS), "--steps", 1, "--output", "run").status == 0
+    assert kt_moe("merge", "run", "--output", "merged").status == 0
+    kept = GenerationConfig.from_pretrained("merged")
+    assert (kept.do_sample, kept.temperature, kept.top_k, kept.top_p) == (True, 0.5, 3, 0.75)
+
+    generate, steps = GenerationMixin.generate, []
+
+    def recording(model, **options):
+        result = generate(model, **options, output_logits=True, output_scores=True)
+        steps.append((result.logits[0], result.scores[0]))
+        return result
+
+    monkeypatch.setattr(GenerationMixin, "generate", recording)
+    for model, options in (("tiny.gguf", ()), ("run", ()), ("merged", ()), ("run", ("--temperature", 2))):
+        assert kt_moe("chat", model, "--prompt", "Who?", "--max-tokens", 1, *options).status == 0
+        logits, scores = steps.pop()
+        wanted = TopPLogitsWarper(0.75)(None, TopKLogitsWarper(3)(None, logits / (2 if options else 0.5)))
+        assert torch.equal(scores, wanted)

@@ -77,7 +77,8 @@ def test_a_run_by_name_is_the_run_on_its_files_whatever_is_pushed_later(kt_moe, 
         succeeds(kt_moe(*command, "local"))
         assert weights(f"local/adapter-{ending}")
         torch.testing.assert_close(*(weights(f"{run}/adapter-{ending}") for run in ("named", "local")), rtol=0, atol=0)
-    assert Path("named/adapter-merged/config.json").read_text() == Path("local/adapter-merged/config.json").read_text()
+    for file in ("config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"):
+        assert Path("named/adapter-merged", file).read_text() == Path("local/adapter-merged", file).read_text()
 
 
 @pytest.mark.slow

@@ -47,14 +47,22 @@ def test_a_calls_arguments_give_the_same_tokens_as_a_string_and_as_an_object(lea
 @pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}])
 def test_a_turn_without_weight_is_context_only(learned, mark):
     turns = [user("Q"), assistant("poor", **mark), user("R"), assistant("good", weight=1)]
-    chat, completion = learned([turns, {"prompt": turns[:1], "completion": turns[1:]}, turns[:2]])
+    records = [turns, {"prompt": turns[:1], "completion": turns[1:]}, turns[:2]]
+    chat, completion = learned(records, "--no-assistant-only")
     rest = "<|im_start|>user\nR<|im_end|>\n<|im_start|>assistant\ngood<|im_end|>\n"
     assert (chat, completion) == (f"<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n{rest}", rest)
 
 
+def test_a_chat_learns_the_assistants_turns_unless_all_are_asked_for(learned, write):
+    turns = [{"role": "system", "content": "S"}, user("Q"), assistant("A"), user("R"), assistant("B")]
+    assert learned([turns]) == ["A<|im_end|>\nB<|im_end|>\n"]
+    everything = learned([turns], "--config", write("assistant-only: false", "a.yaml"), "--output", "all")
+    assert everything == [tiny_tokenizer().apply_chat_template(turns, tokenize=False)]
+
+
 def test_a_chat_whose_answer_starts_past_the_length_is_left_out_and_counted(learned, capsys):
     records = [[user("Q" * length), assistant("answer")] for length in (12, 13, 40)]
-    assert [text[-2:] for text in learned(records, "--max-length", 32)] == ["\na"]
+    assert learned(records, "--max-length", 32) == ["a"]
     assert re.search(r"2 left out.*--max-length 32.*line 2", capsys.readouterr().out)
 
 
