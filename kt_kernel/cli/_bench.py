@@ -180,7 +180,7 @@ def run(options: Namespace) -> int:
     try:
         for shape in shapes:
             layer = Layer(shape, options.rank)
-            cases = tqdm(bench.cases(), desc=shape.name, leave=False, delay=1)
+            cases = tqdm(bench.cases(), desc=shape.name, leave=False, delay=1, disable=None)
             found = [result for case in cases for result in bench.measure(layer, *case)]
             results += sorted(found, key=lambda result: result.tokens)
     finally:

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from kt_kernel.base._files import staged_file, staged_folder
+from kt_kernel.hf._quiet import bars_on_terminals_only
 
 _ENTRIES = 1200
 _SHIPS = "Albatross Badger Comet Dolphin Ember Falcon Gannet Heron Ibis Jackdaw Kestrel Lynx Marlin Nomad Otter Puffin"
@@ -59,6 +60,7 @@ def _tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
+@bars_on_terminals_only()
 def write_model(folder: Path) -> None:
     tokenizer = _tokenizer()
     config = Qwen3MoeConfig(

@@ -117,7 +117,7 @@ class Trainer(SFTTrainer):
 
     def batches(self, examples: Any) -> Iterator[Batch]:
         size = self.settings.batch_size
-        for start in tqdm(range(0, len(examples), size), desc="evaluating", leave=False, delay=2):
+        for start in tqdm(range(0, len(examples), size), desc="evaluating", leave=False, delay=2, disable=None):
             yield self.batch([examples[i] for i in range(start, min(start + size, len(examples)))])
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:

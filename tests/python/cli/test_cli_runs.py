@@ -100,7 +100,7 @@ def test_a_run_is_never_overwritten_or_resumed_on_other_terms(train, kt_moe, sum
     finished = kt_moe("train", "--resume", "output/run-1")
     assert (finished.status, "tokens/s" in finished.out) == (0, False)
     torch.testing.assert_close(adapter("output/run-1"), first, rtol=0, atol=0)
-    assert "4/4" in kt_moe("train", "--resume", "output/run-1", "--steps", 4).err
+    assert kt_moe("train", "--resume", "output/run-1", "--steps", 4).line("step").startswith("4 of 4")
     assert "beyond the 3 steps" in kt_moe("train", "--resume", "output/run-1", "--steps", 3).cause
     sums.write_text(sums.read_text().replace("it is", "it was"))
     assert "has changed" in kt_moe("train", "--resume", "output/run-1").cause
@@ -181,7 +181,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(kt_moe, whole,
 def test_a_damaged_adapter_is_named_on_loading_and_a_resume_mends_it(kt_moe, whole, cli_checkpoint):
     shutil.copytree(whole, "run")
     flip(Path("run/adapter/adapter_model.safetensors"))
-    with pytest.warns(match=r"adapter_model\.safetensors is damaged"):
+    with pytest.raises(ValueError, match=r"adapter_model\.safetensors is damaged"):
         kt_kernel.load_adapter(kt_kernel.from_pretrained(cli_checkpoint), "run/adapter")
     assert kt_moe("train", "--resume", "run").status == 0
     assert_same_adapter("run", whole)

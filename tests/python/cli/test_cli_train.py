@@ -23,7 +23,7 @@ def test_the_demo_learns_and_leaves_an_adapter_that_stock_peft_loads(kt_moe):
     before, after = losses(outcome)
     assert after < 0.9 * before
     assert f"tokens/s on the {kt_kernel.isa()} tier" in outcome.line("speed")
-    assert "8/8" in outcome.err
+    assert (outcome.line("step").startswith("8 of 8"), outcome.err) == (True, "")
     folder = outcome.line("adapter")
     base = json.loads(Path(folder, "adapter_config.json").read_text())["base_model_name_or_path"]
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), folder)
