@@ -205,7 +205,8 @@ class SavedAdapter:
             self._add(key, tensor)
         if kt_kernel:
             self._add_kt_kernel(kt_kernel)
-        targets = resolve(model, config, modules_reach_experts=bool(self._separate))
+        adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in self.tensors}
+        targets = resolve(model, config, modules_reach_experts=bool(self._separate), kept=adapted)
         self._turn(targets, json.loads(config_file.read_bytes()).get("peft_version") or "0.17")
         self._fuse(config, targets)
         self.config = as_config(model, config, targets, extras)

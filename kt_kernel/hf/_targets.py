@@ -8,7 +8,7 @@ import copy
 import math
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +22,7 @@ from transformers.pytorch_utils import Conv1D
 
 from kt_kernel import _core
 from kt_kernel.hf._experts import PackedLinearExperts, offloaded_modules
+from kt_kernel.hf._linear_layers import is_inside_router, unlearnable
 from kt_kernel.hf._lora_layer import Extras, attach, extras_of
 from kt_kernel.ops._packed import Projection
 
@@ -75,7 +76,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 def _linear_names(model: Any, config: LoraConfig, modules: dict[str, nn.Module]) -> list[str]:
-    """What PEFT means by "all-linear", less the routers."""
+    """What PEFT means by "all-linear", less the routers that it cannot adapt as modules."""
     head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
     if isinstance(head, BaseTunerLayer):
         head = head.get_base_layer()
@@ -104,6 +105,16 @@ def _aliases(module: str, expert: int, projection: Projection) -> list[str]:
     usual, numbered = _LEAVES[projection]
     mixtral = module.replace(".mlp.", ".block_sparse_moe.")
     return [f"{module}.{expert}.{usual}", f"{module}.{usual}", f"{mixtral}.{expert}.{numbered}"]
+
+
+def target_names(model: nn.Module) -> list[str]:
+    """Whatever a list of modules can name: the modules, the experts' stacks, and the first expert's matrices."""
+    names = [*stock_modules(model)]
+    for module, experts in offloaded_modules(model).items():
+        for parameter, projections in experts.layout.parameters.items():
+            names += [f"{module}.{parameter}", f"{module.rpartition('.')[0]}.{_GRANITE_NAMES[parameter]}"]
+            names += [alias for projection in projections for alias in _aliases(module, 0, projection)]
+    return names
 
 
 class Patterns:
@@ -162,7 +173,8 @@ def _reach_experts(
         sizes = {part: size for part, size in found.items() if size is not None}
         if not sizes:
             fused_names = [name, f"{module.rpartition('.')[0]}.{_GRANITE_NAMES[parameter]}"]
-            if _selects(config, [module, *fused_names]):
+            is_excluded = all(_excluded(config, _aliases(module, 0, part)[0]) for part in projections)
+            if _selects(config, [module, *fused_names]) and not is_excluded:
                 targets.parameters[name] = patterns.size(fused_names)
             continue
         if len(sizes) < len(projections):
@@ -177,7 +189,8 @@ def _reach_experts(
         targets.parameters[name] = first.at_rank(sum(size.rank for size in sizes.values()), config.use_rslora)
 
 
-def resolve(model: Any, config: Any, *, modules_reach_experts: bool = True) -> Targets:
+def resolve(model: Any, config: Any, *, modules_reach_experts: bool = True, kept: Container[str] = ()) -> Targets:
+    """Unless they are `kept`, "all-linear" leaves out the layers in routers and those that cannot learn from text."""
     modules, patterns, targets = stock_modules(model), Patterns(config), Targets()
     for entry in config.target_parameters or ():
         names = [name for name in _parameter_names(modules) if f".{name}".endswith(f".{entry}")]
@@ -194,6 +207,8 @@ def resolve(model: Any, config: Any, *, modules_reach_experts: bool = True) -> T
     elif isinstance(config.target_modules, str) and config.target_modules.lower() == "all-linear":
         candidates = _linear_names(model, config, modules)
         config.target_modules = {name.rpartition(".")[2] for name in candidates} | {n for n, _ in _LEAVES.values()}
+        left_out = {*unlearnable(model, modules), *(name for name in candidates if is_inside_router(name, modules))}
+        candidates = [name for name in candidates if name in kept or name not in left_out]
     for name in candidates:
         if not isinstance(modules[name], PackedLinearExperts) and _selects(config, [name]):
             if _is_router(name, modules):
@@ -285,6 +300,7 @@ def _naming(model: nn.Module, config: LoraConfig, targets: Targets) -> LoraConfi
     modules, experts = stock_modules(model), offloaded_modules(model)
     # Stock PEFT takes a bare "gate_proj" to mean the experts too, in some families, and then changes their rank.
     aliases = [alias for name in experts for projection in _LEAVES for alias in _aliases(name, 0, projection)]
+    aliases += [f"{name.rpartition('.')[0]}.{leaf}" for name in experts for leaf in _GRANITE_NAMES.values()]
     is_module_target = {name: name in targets.modules for name in [*modules, *aliases]}
     is_parameter_target = {name: name in targets.parameters for name in _parameter_names(modules)}
     sizes = targets.modules | targets.parameters

@@ -80,7 +80,7 @@ def tiny_config(model_type="qwen3_moe", **overrides):
     settings = {name: value for value, names in _SIZES for name in names.split() if name in fields}
     if config_class.sub_configs:
         default = config_class()
-        for name in config_class.sub_configs:
+        for name in config_class.sub_configs.keys() - overrides.keys():
             part = getattr(default, name, None)
             if part is not None and part.model_type in transformers.CONFIG_MAPPING:
                 settings[name] = tiny_config(part.model_type).to_dict()
@@ -123,5 +123,61 @@ def tiny_tokenizer():
 def write_tiny_checkpoint(folder, model_type="qwen3_moe", *, max_shard_size="1GB", **options):
     """Saves `tiny_model(model_type, **options)` in its family's published layout, with a tokenizer."""
     tiny_model(model_type, **options).save_pretrained(folder, max_shard_size=max_shard_size)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def _layers(**kinds):
+    return {"num_hidden_layers": len(next(iter(kinds.values())))} | kinds
+
+
+_DENSE_FIRST = {"num_hidden_layers": 3, "first_k_dense_replace": 1}
+_DENSE_THEN_SPARSE = ["dense", "sparse", "sparse"]
+# What the published models have and `tiny_config` leaves out: a layer of every kind, and every part.
+_EVERY_KIND = {
+    "deepseek_v3": _DENSE_FIRST,
+    "deepseek_v4": _layers(
+        layer_types=["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+        mlp_layer_types=["hash_moe", "moe", "moe"],
+    )
+    | {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}, "index_topk": 2},
+    "ergo": _layers(layer_types=["sliding_attention", "sliding_attention", "full_attention"]),
+    "gemma4_text": {"attention_k_eq_v": True},
+    "granitemoehybrid": {"layer_types": ["linear_attention", _ATTENTION]},
+    "glm4_moe": _DENSE_FIRST,
+    "inkling2_text": _layers(layer_types=["hybrid_sliding", "hybrid_sliding", "hybrid"]),
+    "inkling2_vision": {"text_hidden_size": HIDDEN, "hidden_size": 32, "projection_hidden_dim": 28},
+    "llama4_text": _layers(no_rope_layers=[1, 1, 0], moe_layers=[1, 2]),
+    "minimax_m3_vl_text": _layers(
+        layer_types=["full_attention", "indexed_attention", "indexed_attention"], mlp_layer_types=_DENSE_THEN_SPARSE
+    )
+    | {"rotary_dim": 8, "index_block_size": 4, "index_topk_blocks": 2},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "moe", _ATTENTION, "mlp", "moe"], "moe_latent_size": 36}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16},
+}
+_OPTIONAL_PARTS = {"gemma4": {"vision_config": "gemma4_vision"}}
+
+
+def complete_config(model_type, **overrides):
+    """Like `tiny_config`, with every kind of layer that the family's published models have, and their vision tower."""
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    default = config_class() if config_class.sub_configs else None
+    parts = {name: part.model_type for name in config_class.sub_configs if (part := getattr(default, name, None))}
+    parts |= _OPTIONAL_PARTS.get(model_type, {})
+    parts = {
+        name: complete_config(kind).to_dict() for name, kind in parts.items() if kind in transformers.CONFIG_MAPPING
+    }
+    return tiny_config(model_type, **parts | _EVERY_KIND.get(model_type, {}) | overrides)
+
+
+def write_complete_checkpoint(folder, model_type, **overrides):
+    """A model of `complete_config` as it is published, which is with its vision tower, and a tokenizer."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        config = complete_config(model_type, **overrides)
+        candidates = transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM
+        auto_class = next(auto for auto in candidates if type(config) in auto._model_mapping)
+        model = randomise(auto_class.from_config(config, dtype=torch.float32, experts_implementation="eager"))
+    model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
