@@ -2,13 +2,13 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from kt_kernel.formats._shards import DTYPES, INDEX_FILE, SINGLE_FILE
+from kt_kernel.formats._shards import DTYPES, INDEX_FILE, SINGLE_FILE, StoredTensor
 
 _CODES = {f"torch.{name}": code for code, name in DTYPES.items()}
 
@@ -27,10 +27,22 @@ class Pending:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def write_tensors(file: Path, tensors: Sequence[Pending], advance: Callable[[int], object] = lambda _: None) -> None:
+def copied(tensor: StoredTensor, is_stack: bool = False) -> Pending:
+    """A stack of matrices passes through one at a time."""
+    is_stack = is_stack or (len(tensor.shape) == 3 and tensor.shape[1] > 1)  # and not a convolution's weights
+    indices = range(tensor.shape[0]) if is_stack else [None]
+    return Pending(tensor.name, tensor.dtype, tensor.shape, lambda: map(tensor.read, indices))
+
+
+def write_tensors(
+    file: Path,
+    tensors: Sequence[Pending],
+    advance: Callable[[int], object] = lambda _: None,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     """One safetensors file. `advance` gets the bytes of each piece."""
     tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # which keeps each one aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     ends = [0]
     for tensor in tensors:
         ends.append(ends[-1] + tensor.nbytes)

@@ -20,7 +20,9 @@ from kt_kernel.base._files import staged_folder
 from kt_kernel.distributed._ranks import host_group, is_initialised, rank_and_world_size
 from kt_kernel.formats._shards import INDEX_FILE, Shards
 from kt_kernel.hf._experts import has_spread_trained_experts, offloaded_modules, on_host
+from kt_kernel.hf._quiet import bars_on_terminals_only
 from kt_kernel.hf._targets import has_adapters
+from kt_kernel.hf._unloaded import keep_unloaded, remember_save
 from kt_kernel.ops._packed_tensor import PackedStack
 
 _WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+(-\d+)?)?\.safetensors")
@@ -97,6 +99,7 @@ def _number_shards(stage: Path, folder: Path) -> None:
     (stage / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
+@bars_on_terminals_only()
 def save_checkpoint(
     model: Any,
     folder: str | os.PathLike[str],
@@ -119,11 +122,15 @@ def save_checkpoint(
         return
     values_of, original_format = _gathered if is_spread else on_host, kwargs.get("save_original_format", True)
     with staged_folder(folder, _WEIGHT_FILES) as stage:
+        architectures = model.config.architectures  # They say how the base is published, which exports go by.
         type(model).save_pretrained(model, stage, state_dict=dense, **kwargs)
+        model.config.architectures = architectures
         for number, layer in enumerate(layers):
             file = stage / f"routed-{number:05}.safetensors"
             _write_experts(model, {name: values_of(stack) for name, stack in layer.items()}, original_format, file)
+        keep_unloaded(model, skeleton_of(model), stage, Path(folder))
         _number_shards(stage, Path(folder))
+    remember_save(model, folder)
 
 
 def name_as_base(stage: Path, folder: str | os.PathLike[str]) -> None:

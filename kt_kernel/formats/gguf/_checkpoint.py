@@ -40,6 +40,7 @@ def _view_fields(name: str, shape: Sequence[int], sources: Sequence[GgufTensor])
     types = {source.dtype_code for source in sources}
     code = types.pop() if len(types) == 1 else "F32"  # which holds the values of any
     place = {"file": sources[0].file, "offset": sources[0].offset, "nbytes": sum(source.nbytes for source in sources)}
+    place["stamp"] = sources[0].stamp
     return place | {"name": name, "dtype_code": code, "shape": (*shape,), "sources": (*sources,)}
 
 

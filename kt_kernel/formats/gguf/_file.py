@@ -16,6 +16,7 @@ from typing import Any
 import gguf
 import numpy
 
+from kt_kernel.formats._shards import stamp_of
 from kt_kernel.formats.gguf._ollama import EARLY_MXFP4, EarlyMxfp4, as_llama_cpp_has_it
 from kt_kernel.formats.gguf._tensor import GgufTensor, with_factors
 
@@ -112,7 +113,7 @@ class _Header:
             raise ValueError(f"{self._path} is damaged: its general.alignment is not a power of two")
         start = -(-self._at // alignment) * alignment
         tensors: list[GgufTensor] = []
-        end = 0
+        end, stamp = 0, stamp_of(self._path)
         for entry in entries:
             self._within, offset, size = f"the tensor {entry.name[:100]!r}", entry.offset, entry.nbytes
             if start + offset + size > len(self._data):
@@ -122,7 +123,7 @@ class _Header:
                 before = f"the tensor {tensors[-1].name!r}" if tensors else "the header"
                 raise self._damage(f"begins at byte {start + offset:,}, but {before} ends at {start + end:,}")
             end = -(-(offset + size) // alignment) * alignment
-            tensors.append(replace(entry, offset=start + offset))
+            tensors.append(replace(entry, offset=start + offset, stamp=stamp))
         return tensors
 
 

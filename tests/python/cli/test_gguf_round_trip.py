@@ -11,6 +11,7 @@ from tiny_gguf import read_file, write_file, write_gguf
 from transformers import AutoConfig, AutoTokenizer
 
 import kt_kernel
+from kt_kernel.formats._shards import Shards
 from kt_kernel.formats.gguf._file import GgufFile
 from kt_kernel.hf.gguf._model import read_gguf_config
 
@@ -107,6 +108,22 @@ def test_llama_cpp_gives_the_converted_model_the_tokens_and_the_logits_of_the_ba
         numpy.testing.assert_allclose(new_tensors[name][0].view("f"), data.view("f"), 1e-6, err_msg=name)
     for key in (*(f"tokenizer.ggml.{key}" for key in ("tokens", "eos_token_id", "eot_token_id")), *SAMPLING):
         assert new_settings.get(key) == settings.get(key), key
+
+
+@pytest.mark.slow
+def test_a_saved_model_has_the_prediction_layer_as_a_merged_one_does(folder, tmp_path):
+    base = llama_cpp_tools.quantise(folder / f"{PREDICTING}-base.gguf", tmp_path / "base.gguf", "Q8_0")
+    merge(base, tmp_path / "merged")
+    model = kt_kernel.from_pretrained(base, threads=1)
+    model.save_pretrained(tmp_path / "saved")
+    saved, merged = (Shards.open_local(tmp_path / name).tensors for name in ("saved", "merged"))
+    assert saved.keys() == merged.keys() > {"mtp.fc.weight"}
+    assert all(torch.equal(saved[name].read(), merged[name].read()) for name in merged if name.startswith("mtp."))
+    base.write_bytes(base.read_bytes()[::-1])
+    model.save_pretrained(tmp_path / "again")  # from the last save
+    assert torch.equal(
+        Shards.open_local(tmp_path / "again").tensors["mtp.fc.weight"].read(), saved["mtp.fc.weight"].read()
+    )
 
 
 @pytest.mark.parametrize("architecture", ["glm4moe", "deepseek2"])
