@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 UNFINISHED = ".unfinished"  # how the name of a folder of drafts begins
+_MOVING = "moving"  # among the drafts: an empty file for each name that is on its way into a folder that was empty
 
 
 def _flush(path: Path) -> None:
@@ -35,13 +36,17 @@ def _claim(drafts: Path) -> int:
 
 
 @contextmanager
-def _empty_folder(drafts: Path) -> Iterator[Path]:
+def _empty_folder(drafts: Path, target: Path) -> Iterator[Path]:
     """Two levels deep, since Trainer takes any direct subfolder with weights for a named adapter."""
     descriptor = _claim(drafts)
     try:
         shutil.rmtree(stage := drafts / "files", ignore_errors=True)  # a killed writer's
         stage.mkdir()
         yield stage
+    except OSError as error:
+        if error.errno and error.filename is None:  # A failed write, as on a full disk, names no file.
+            error.filename = os.fspath(target)
+        raise
     finally:
         shutil.rmtree(drafts, ignore_errors=True)
         with suppress(OSError):  # closing is not enough, if a forked child has the descriptor
@@ -57,7 +62,7 @@ def _beside(target: Path) -> Path:
 def staged_file(file: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a path of the same name to write at. It replaces `file` when the block ends without an error."""
     file = Path(file)
-    with _empty_folder(_beside(file)) as stage:
+    with _empty_folder(_beside(file), file) as stage:
         yield (draft := stage / file.name)
         _flush(draft)
         draft.replace(file)
@@ -66,7 +71,8 @@ def staged_file(file: str | os.PathLike[str]) -> Iterator[Path]:
 
 def _move_files(stage: Path, folder: Path, replaces: re.Pattern[str] | None) -> None:
     # Weights go first: a first save then never has a config that promises weights that are not there.
-    files = sorted((path for path in stage.rglob("*") if path.is_file()), key=lambda path: path.suffix == ".json")
+    files = [path for path in stage.rglob("*") if path.is_file()]
+    files.sort(key=lambda path: (path.suffix == ".json", path.name == "config.json"))
     targets = [folder / path.relative_to(stage) for path in files]
     for path, target in zip(files, targets, strict=True):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -89,7 +95,7 @@ def staged_folder(folder: str | os.PathLike[str], replaces: re.Pattern[str] | No
     folder = Path(folder)
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file; a folder is needed")
-    with _empty_folder(folder / UNFINISHED if folder.is_dir() else _beside(folder)) as stage:
+    with _empty_folder(folder / UNFINISHED if folder.is_dir() else _beside(folder), folder) as stage:
         yield stage
         for path in (*stage.rglob("*"), stage):
             _flush(path)
@@ -98,3 +104,54 @@ def staged_folder(folder: str | os.PathLike[str], replaces: re.Pattern[str] | No
         else:
             stage.rename(folder)
             _flush(folder.parent)
+
+
+def _half_moved(folder: Path) -> set[str]:
+    return {mark.name for mark in (folder / UNFINISHED / _MOVING).glob("*")}
+
+
+def require_empty(folder: Path) -> None:
+    """What a killed `staged_empty_folder` left does not count, and nor does a file system's own folder."""
+    left = {UNFINISHED, "lost+found", *_half_moved(folder)}
+    if folder.exists() and (not folder.is_dir() or any(path.name not in left for path in folder.iterdir())):
+        raise FileExistsError(f"{folder} exists already, and is not an empty folder")
+
+
+def _take_back(folder: Path) -> None:
+    for path in (folder / name for name in _half_moved(folder)):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    shutil.rmtree(folder / UNFINISHED / _MOVING, ignore_errors=True)
+
+
+@contextmanager
+def staged_empty_folder(folder: Path) -> Iterator[Path]:
+    """`staged_folder` for a `folder` that must be new or empty. After any interruption, it still counts as empty.
+
+    An empty folder is not replaced by a rename, since it may be a mount point or some process's current folder.
+    """
+    require_empty(folder)
+    exists = folder.is_dir()
+    with _empty_folder(folder / UNFINISHED if exists else _beside(folder), folder) as stage:
+        _take_back(folder)
+        require_empty(folder)  # Another writer may have had its turn meanwhile.
+        yield stage
+        for path in (*stage.rglob("*"), stage):
+            _flush(path)
+        if not exists:
+            stage.rename(folder)
+            _flush(folder.parent)
+            return
+        (marks := stage.with_name(_MOVING)).mkdir()
+        for path in stage.iterdir():
+            (marks / path.name).touch()
+        for path in (marks, marks.parent, folder):
+            _flush(path)
+        try:
+            _move_files(stage, folder, None)
+        except BaseException:
+            _take_back(folder)
+            raise
+        marks.rename(stage / _MOVING)  # All the marks go at once.

@@ -4,16 +4,17 @@ from argparse import Namespace
 from pathlib import Path
 
 import kt_kernel
-from kt_kernel.cli._adapters import beside, locate, say_command
+from kt_kernel.cli._adapters import export_place, locate, say_command
 from kt_kernel.cli._report import say, size
 from kt_kernel.formats.gguf._file import is_gguf
 from kt_kernel.hf.export._base import Base
+from kt_kernel.hf.export._servers import family_obstacle
 
 
 def run(options: Namespace) -> int:
     adapter, revision = locate(options.adapter, options.model)
     base = Base.of(adapter, options.model, revision)
-    output = Path(options.output or beside(adapter, ".gguf" if options.to == "gguf" else f"-{options.to}"))
+    output = Path(options.output or export_place(adapter, options.to))
     rank = kt_kernel.export_adapter(adapter, output, options.to, base=base.name, revision=base.revision)
     say("base", base.name)
     files = [output] if output.is_file() else output.glob("adapter_*")
@@ -24,10 +25,16 @@ def run(options: Namespace) -> int:
         say("Ollama", "takes it after ADAPTER in a Modelfile, but for few models. For the rest, use kt-moe merge")
         return 0
     say("rank", f"the server must allow {rank}")
-    lora = "--enable-lora", "--max-lora-rank", rank
+    lora = ["--enable-lora", "--max-lora-rank", str(rank)]
+    served = [base.name, *(("--revision", base.revision) if base.revision else ())]
     if options.to == "vllm":
-        say_command("vLLM", "vllm", "serve", base.name, *lora, "--lora-modules", f"tuned={output}")
-    else:
-        server = "python", "-m", "sglang.launch_server", "--model-path", base.name
-        say_command("SGLang", *server, *lora, "--lora-paths", f"tuned={output}")
+        say_command("vLLM", "vllm", "serve", *served, *lora, "--lora-modules", f"tuned={output}")
+        if reason := family_obstacle("vllm", base.model.config.model_type):
+            say("", f"This needs a later vLLM: {reason}")
+        return 0
+    # SGLang would make a shared expert one more routed expert, for which the adapter has no tensors.
+    if any(".shared_expert" in name for name, _ in base.model.named_modules()):
+        lora.append("--disable-shared-experts-fusion")
+    server = "python", "-m", "sglang.launch_server", "--model-path"
+    say_command("SGLang", *server, *served, *lora, "--lora-paths", f"tuned={output}")
     return 0

@@ -10,10 +10,13 @@ from kt_kernel.cli._machine import choose_dtype
 from kt_kernel.cli._models import load_config
 from kt_kernel.cli._modules import print_modules
 from kt_kernel.cli._report import print_table, say, size
+from kt_kernel.cli._settings import Settings
 from kt_kernel.cli._sizing import Sizing
+from kt_kernel.cli._targets import choose_targets, count_values
 from kt_kernel.formats.gguf._file import GgufFile, is_gguf
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._survey import meta_model, takeable
+from kt_kernel.hf.export._base import Base
 from kt_kernel.hf.gguf._model import expert_formats, open_gguf
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._layout import Layout
@@ -22,11 +25,7 @@ from kt_kernel.ops._layout import Layout
 _BYTES_PER_TRAINED = 16
 
 
-def _adapter_parameters(layout: Layout, rank: int) -> int:
-    return layout.num_experts * rank * sum(sum(layout.matrix_shape(name)) for name in layout.parameters)
-
-
-def _print_methods(sizing: Sizing, rank: int, free: int) -> None:
+def _print_methods(sizing: Sizing, dense_adapters: int, free: int) -> None:
     """The ways to train the experts' own weights."""
     every = {name: layout.num_experts for name, layout in sizing.layouts.items()}
     eighth = {name: -(-count // 8) for name, count in every.items()}
@@ -34,7 +33,8 @@ def _print_methods(sizing: Sizing, rank: int, free: int) -> None:
     ways += [("experts", f"1 in 8, the rest {weights}", eighth, weights) for weights in ("bf16", "int4")]
     rows = []
     for method, which, chosen, weights in ways:
-        usual, lean = (sizing.need(method, chosen, weights, rank, in_backward) for in_backward in (False, True))
+        adapters = dense_adapters if method == "experts+lora" else 0
+        usual, lean = (sizing.need(method, chosen, weights, adapters, in_backward) for in_backward in (False, True))
         fits = "yes" if usual.memory <= free else "in backward" if lean.memory <= free else "no"
         rows.append(
             (method, which, f"{usual.trained:,}", *map(size, (usual.memory, lean.memory, usual.checkpoint)), fits)
@@ -65,11 +65,16 @@ def run(options: Namespace) -> int:
     taken = sum(layout.num_weights for layout in stored)
     dtype, reason = choose_dtype("auto")
     dense = (total - taken) * dtype.itemsize
-    adapters = _BYTES_PER_TRAINED * sum(_adapter_parameters(layout, options.rank) for _, layout in layers)
+    base = Base(options.model).model
+    values, beside_experts = (
+        count_values(base, choose_targets(base, Settings(method=method, rank=options.rank)))
+        for method in ("lora", "experts+lora")
+    )
+    adapters = _BYTES_PER_TRAINED * values
     free = _core.available_memory()
     say("kt-moe takes", f"{taken / total:.1%} of the parameters")
     say("dense layers", f"{size(dense)} in {reason}")
-    say("adapters", f"{size(adapters)} on the experts at rank {options.rank}, with gradients and AdamW's state")
+    say("adapters", f"{size(adapters)} for {values:,} values at rank {options.rank}, with gradients and AdamW's state")
     say("free memory", size(free))
 
     rows, names = [], [*FORMATS]
@@ -81,6 +86,6 @@ def run(options: Namespace) -> int:
         to_train = experts + dense + adapters
         rows.append((name, size(experts), size(experts + dense), size(to_train), "yes" if to_train <= free else "no"))
     print_table(("weights", "experts", "to load", "to train", "fits"), rows)
-    _print_methods(Sizing(model, dtype), options.rank, free)
+    _print_methods(Sizing(model, dtype), beside_experts, free)
     print("Activations come on top; they grow with the tokens in a batch.")
     return 0

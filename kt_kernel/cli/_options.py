@@ -219,7 +219,7 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--rank", type=_rank, metavar="N", help="of every adapter")
     add("--alpha", type=_positive, metavar="X", help="scales the adapters by alpha / rank (default: twice the rank)")
     add("--dropout", type=_fraction, metavar="X", help="on the adapters' inputs (default: 0)")
-    add("--target-modules", type=_list_of(_filled), metavar="A,B", help="names, as PEFT's (default: all-linear)")
+    add("--target-modules", type=_list_of(_filled), metavar="A,B", help="names, and all-linear (the default)")
     add("--exclude-modules", type=_list_of(_filled), metavar="A,B", help="names to leave out of those")
     add("--rslora", action="store_true", help="scale by alpha / sqrt(rank)")
     add("--skip-lora", action="store_true", help="freeze the experts' adapters and train the others")

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._survey import takeable
@@ -41,11 +40,12 @@ class Sizing:
         }
         self._total, self._dense_size = skeleton.num_parameters(), dense_dtype.itemsize
         self._dense = self._total - sum(layout.num_weights for layout in self.layouts.values())
-        linear = (module for module in skeleton.modules() if isinstance(module, nn.Linear))
-        self._linear_sides = sum(sum(one.weight.shape) for one in linear if one is not skeleton.get_output_embeddings())
 
-    def need(self, method: str, chosen: Mapping[str, int], weights: str, rank: int, in_backward: bool) -> Need:
-        """`chosen` has the number of trained experts in each layer that has any. The rest are held as `weights`."""
+    def need(self, method: str, chosen: Mapping[str, int], weights: str, adapters: int, in_backward: bool) -> Need:
+        """`chosen` has the number of trained experts in each layer that has any. The rest are held as `weights`.
+
+        `adapters` counts the values in the adapters of the other layers.
+        """
 
         def to_train(size: int) -> float:
             return size * (1 if in_backward else 2) + MOMENT_BYTES
@@ -54,7 +54,6 @@ class Sizing:
         for name, layout in self.layouts.items():
             experts += (count := chosen.get(name, 0)) * layout.num_weights // layout.num_experts
             frozen += Options(weights).packed_bytes(layout) if count < layout.num_experts else 0
-        adapters = rank * self._linear_sides if method == "experts+lora" else 0
         dense = self._dense * (to_train(self._dense_size) if method == "full" else self._dense_size)
         return Need(
             trained=experts + adapters + (self._dense if method == "full" else 0),

@@ -2,29 +2,29 @@
 
 from typing import Any
 
-from peft import LoraConfig
+import peft
 
-import kt_kernel
+from kt_kernel.cli._adapters import say_servers
 from kt_kernel.cli._report import say
 from kt_kernel.cli._settings import Settings
-from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.cli._targets import choose_targets, lora_config
+from kt_kernel.hf._lora_layer import Extras
+from kt_kernel.hf._targets import as_config
 
 
 def add_adapters(model: Any, settings: Settings) -> Any:
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.rank,
-        lora_alpha=settings.alpha or 2 * settings.rank,  # type: ignore[arg-type]
-        lora_dropout=settings.dropout,
-        use_rslora=settings.rslora,
-        target_modules="all-linear" if settings.target_modules == ["all-linear"] else settings.target_modules,
-        exclude_modules=[*settings.exclude_modules, *(offloaded_modules(model) if settings.trains_weights else ())]
-        or None,
-    )
-    model = kt_kernel.get_peft_model(model, config, skip_lora=settings.skip_lora)
+    targets = choose_targets(model, settings)
+    if not targets.modules and not targets.parameters:
+        excluded = f", less --exclude-modules {','.join(settings.exclude_modules)}," * bool(settings.exclude_modules)
+        raise ValueError(
+            f"--target-modules {','.join(settings.target_modules)}{excluded} targets nothing in this model"
+        )
+    model = peft.get_peft_model(model, as_config(model, lora_config(settings), targets, Extras(settings.skip_lora)))
     if not (trained := count_trained(model)):
         raise ValueError("nothing is left to train: --skip-lora freezes every adapter that --target-modules selects")
     say("adapters", f"rank {settings.rank}, {trained:,} trainable parameters")
+    if not settings.trains_weights:  # Otherwise the adapters are merged into the model that is saved.
+        say_servers(model)
     return model
 
 

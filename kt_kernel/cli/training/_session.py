@@ -166,4 +166,4 @@ def _finish(run: Run, trainer: Trainer, tokenizer: Any, held_out: Examples) -> N
     say("losses", f"{run.folder / 'loss.csv'}, {run.folder / 'loss.png'}")
     say(run.result.name, str(run.result))
     if not run.settings.trains_weights:
-        say_next_commands(run.result, trainer.model)
+        say_next_commands(run.result, trainer.model, run.settings.trust_remote_code)

@@ -11,12 +11,14 @@ from kt_kernel.cli._models import load_config
 from kt_kernel.cli._report import say, size
 from kt_kernel.cli._settings import Settings
 from kt_kernel.cli._sizing import Need, Sizing
+from kt_kernel.cli._targets import choose_targets, count_values
 from kt_kernel.cli.data._store import Examples
 from kt_kernel.cli.training._folder import Run
 from kt_kernel.cli.training._ranks import count_ranks
 from kt_kernel.distributed._ranks import ranks_on_this_host
 from kt_kernel.hf._survey import meta_model
 from kt_kernel.hf._training import base_modules, resolve_choice
+from kt_kernel.hf.export._base import Base
 
 _SAMPLE = 32  # examples
 
@@ -35,7 +37,11 @@ def require_fit(name: str, run: Run, dense_dtype: torch.dtype) -> Need:
     sizing = Sizing(meta_model(config, trust_remote_code=False), dense_dtype)
     named = _named_experts(settings, {layer: layout.num_experts for layer, layout in sizing.layouts.items()})
     chosen = {layer: 1 if settings.expert_share else len(ids) for layer, ids in named.items()}
-    need = sizing.need(settings.method, chosen, settings.weights, settings.rank, settings.update_in_backward)
+    adapters = 0
+    if settings.has_adapters:
+        base = Base(name, run.revision).model
+        adapters = count_values(base, choose_targets(base, settings))
+    need = sizing.need(settings.method, chosen, settings.weights, adapters, settings.update_in_backward)
 
     here = ranks_on_this_host()
     if settings.expert_parallel:

@@ -7,44 +7,29 @@ import copy
 import os
 import re
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
-import torch
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.core_model_loading import revert_weight_conversion
 
 from kt_kernel.base._files import staged_folder
-from kt_kernel.formats._checkpoint import PER_EXPERT_NAMES
 from kt_kernel.formats._shard_writer import Pending, write_tensors
 from kt_kernel.hf._adapter_files import ADAPTER_FILES, PREFIX
-from kt_kernel.hf._experts import offloaded_modules
-from kt_kernel.hf._names import ModelNames
-from kt_kernel.hf._targets import shortest_suffixes, stock_modules
-from kt_kernel.hf.export._update import Update, cannot_hold, zeros
+from kt_kernel.hf._targets import shortest_suffixes
+from kt_kernel.hf.export._published import Published
+from kt_kernel.hf.export._replacing import MARK, require_replaceable_folder
+from kt_kernel.hf.export._servers import VLLM_RANKS, joined_with, leaf, require_served, values_are_keys
+from kt_kernel.hf.export._update import Update, zeros
 from kt_kernel.ops._adapters import Lora
-from kt_kernel.ops._packed import Projection
 
-# The values that vLLM's --max-lora-rank may have.
-_VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-_STACKED_IN_VLLM = ("gpt_oss", "qwen3_5_moe", "qwen3_vl_moe", "qwen3_omni_moe")
-# Layers that servers join into one, and so want all of.
-_JOINED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-)
-_IN_SGLANG = {leaf for leaves in _JOINED for leaf in leaves} | {
-    "o_proj", "out_proj", "in_proj", "down_proj", "q_b_proj", "kv_b_proj", "fc1_latent_proj", "fc2_latent_proj",
-    "wq_b", "wk", "weights_proj", "embed_tokens", "lm_head",
-}  # fmt: skip
-
-
-def _leaf(module: str) -> str:
-    return module.rpartition(".")[2]
+# The families whose classes in vLLM have `is_3d_moe_weight`.
+_STACKED_IN_VLLM = ("gemma4", "gpt_oss", "qwen3_5_moe", "qwen3_vl_moe", "qwen3_omni_moe")
+# Of these, transformers loads only a part of the published model, whose modules then have shorter names.
+_PREFIXES = {
+    "qwen3_5_moe_text": (r"^model\.(?!language_model\.)", "model.language_model."),
+    "llama4_text": (r"^(?!language_model\.)", "language_model."),
+}
 
 
 class _Folder:
@@ -52,30 +37,9 @@ class _Folder:
 
     def __init__(self, update: Update) -> None:
         self.update, self.rank, self.model = update, update.rank, update.model
-        self.layouts = {name: experts.layout for name, experts in offloaded_modules(self.model).items()}
-        self.names = ModelNames(self.model)
+        self.published = Published(self.model)
+        self.layouts = self.published.layouts
         self.pairs: dict[str, Lora] = {}
-
-    @cached_property
-    def _family(self) -> Any:
-        """Whatever layout the model's own checkpoint had, an export follows the family's rules."""
-        with torch.device("meta"):
-            return type(self.model)(copy.deepcopy(self.model.config))
-
-    def published(self, name: str, shape: tuple[int, ...]) -> dict[str, Tensor]:
-        return revert_weight_conversion(self._family, {name: torch.empty(shape, device="meta")})
-
-    def expert_names(self, module: str) -> dict[Projection, str]:
-        """Format strings. The family's own names where its checkpoints have a tensor for each expert."""
-        layout = self.layouts[module]
-        result = {part: f"{module}.{{}}.{part}_proj" for parts in layout.parameters.values() for part in parts}
-        for parameter in layout.parameters:
-            for key in self.published(f"{module}.{parameter}", layout.shapes[parameter]):
-                block, found, rest = key.rpartition(".experts.0.")
-                if found and self.names(key) == [f"{module}.{parameter}"]:
-                    leaf = rest.removesuffix(".weight")
-                    result[PER_EXPERT_NAMES[leaf]] = f"{block}.experts.{{}}.{leaf}"
-        return result
 
     def add(self, module: str, lora: Lora, is_embedding: bool = False) -> None:
         self.pairs[module + (".lora_embedding_{}" if is_embedding else ".lora_{}.weight")] = lora
@@ -108,18 +72,19 @@ class _Folder:
         vars(config).update(settings)
         tensors = [tensor for keys, lora in self.pairs.items() for tensor in self._pending(keys, lora)]
         tensors += [Pending(PREFIX + key, one.dtype, (*one.shape,), [one].copy) for key, one in rest.items()]
+        require_replaceable_folder(folder)
         with staged_folder(folder, ADAPTER_FILES) as stage:
-            write_tensors(stage / SAFETENSORS_WEIGHTS_NAME, tensors)
+            write_tensors(stage / SAFETENSORS_WEIGHTS_NAME, tensors, metadata=MARK)
             config.save_pretrained(str(stage))
 
 
 def write_per_expert(update: Update, path: str | os.PathLike[str]) -> int:
     folder = _Folder(update)
-    is_target = dict.fromkeys(stock_modules(update.model), False)
+    is_target = dict.fromkeys(folder.published.modules, False)
     for module, lora in update.dense.items():
         folder.add(module, lora, update.is_embedding(module))
     for module, layout in folder.layouts.items():
-        names = folder.expert_names(module)
+        names = folder.published.expert_names(module)
         is_target |= {name.format(expert): False for name in names.values() for expert in range(layout.num_experts)}
         for projection, lora in update.projections(module) if module in update.experts else ():
             folder.add_each_expert(names[projection], lora)
@@ -131,34 +96,34 @@ def write_per_expert(update: Update, path: str | os.PathLike[str]) -> int:
 class _ServerFolder(_Folder):
     """Under the published checkpoint's names, with zeros for the parts of a joined layer that are not adapted."""
 
-    def __init__(self, update: Update, server: str) -> None:
-        update.require_only_factors(server)
+    def __init__(self, update: Update, layout: str) -> None:
         super().__init__(update)
-        self.server, self.model_type = server, self.model.config.model_type
+        require_served(layout, update, self.published)
+        self.model_type = self.model.config.model_type
 
     def add(self, module: str, lora: Lora, is_embedding: bool = False) -> None:
-        if self.model_type == "qwen3_5_moe_text":  # transformers loads only that part of the published model
-            module = re.sub(r"^model\.(?!language_model\.)", "model.language_model.", module)
+        if self.model_type in _PREFIXES and self.model.config.architectures != ["Llama4ForCausalLM"]:
+            module = re.sub(*_PREFIXES[self.model_type], module)
         super().add(module, lora, is_embedding)
 
-    def completed_dense(self) -> dict[str, Lora]:
-        modules, dense = stock_modules(self.model), dict(self.update.dense)
-        for module in self.update.dense:
-            for leaf in next((leaves for leaves in _JOINED if _leaf(module) in leaves), ()):
-                if (peer := module.removesuffix(_leaf(module)) + leaf) in modules and peer not in dense:
-                    dense[peer] = zeros(modules[peer].get_parameter("weight").shape)
-        return dense
+    def completed_dense(self) -> Iterator[tuple[str, Lora, bool]]:
+        """Each module's published name, its adapter, and whether it is an embedding."""
+        dense = dict(self.update.dense)
+        for peer in (peer for module in self.update.dense for peer in joined_with(module)):
+            if peer in self.published.modules and peer not in dense:
+                dense[peer] = zeros(self.published.shape(peer))
+        for module, lora in dense.items():
+            for name, rows in self.published.pieces(module).items():
+                yield name, Lora(lora.a, lora.b[rows], lora.scale), self.update.is_embedding(module)
+                if leaf(module) == "k_proj" and values_are_keys(self.published, module):  # Servers hold it twice.
+                    yield name.removesuffix("k_proj") + "v_proj", lora, False
 
-    def published_module(self, module: str) -> str:
-        shape = tuple(self.model.get_submodule(module).weight.shape)
-        (name, tensor), *others = self.published(f"{module}.weight", shape).items()
-        if others or tensor.shape != shape or len(self.names(name)) != 1:
-            raise cannot_hold(self.server, f"the adapter of {module}, which the checkpoint stores otherwise", module)
-        return name.removesuffix(".weight")
-
-    def add_experts_apart(self, module: str) -> None:
+    def add_experts_apart(self, module: str, ungated: str = "") -> None:
+        """`ungated` is the server's own name, if it has one, for the up projection of experts that have no gate."""
         layout, adapted = self.layouts[module], dict(self.update.projections(module))
-        for projection, name in self.expert_names(module).items():
+        for projection, name in self.published.expert_names(module).items():
+            if ungated and projection == "up" and not layout.epilogue.has_gate:
+                name = name.removesuffix(leaf(name)) + ungated
             shape = layout.intermediate_size, layout.hidden_size
             nothing = zeros((layout.num_experts, *(shape[::-1] if projection == "down" else shape)))
             self.add_each_expert(name, adapted.get(projection, nothing))
@@ -171,42 +136,35 @@ class _ServerFolder(_Folder):
 
 
 def write_vllm(update: Update, path: str | os.PathLike[str]) -> int:
-    folder = _ServerFolder(update, "vLLM")
-    if folder.rank > _VLLM_RANKS[-1]:
-        raise cannot_hold("vLLM", f"a rank above {_VLLM_RANKS[-1]}")
-    for module, lora in folder.completed_dense().items():
-        if _leaf(module) == "kv_b_proj":
-            raise cannot_hold("vLLM", f"the adapter of {module}, whose weight it folds into attention", module)
-        name = re.sub(r"\.router\.layer$", ".gate", folder.published_module(module))  # Granite's
-        folder.add(name, lora, update.is_embedding(module))
-    targets = set(map(_leaf, folder.modules))
+    folder = _ServerFolder(update, "vllm")
+    for name, lora, is_embedding in folder.completed_dense():
+        folder.add(re.sub(r"\.router\.layer$", ".gate", name), lora, is_embedding)  # Granite's
+    targets = set(map(leaf, folder.modules))
     # A checkpoint of Qwen3.5's text part alone is served by another class, which keeps the experts apart.
     is_text_only = update.model.config.architectures == ["Qwen3_5MoeForCausalLM"]
     is_stacked = folder.model_type.startswith(_STACKED_IN_VLLM) and not is_text_only
     for module in update.experts:
         (folder.add_experts_stacked if is_stacked else folder.add_experts_apart)(module)
     stacks = ["experts.gate_up_proj", "experts.down_proj"] if is_stacked and update.experts else None
-    targets = targets if is_stacked else set(map(_leaf, folder.modules))
+    targets = targets if is_stacked else set(map(leaf, folder.modules))
     folder.write(path, {}, target_modules=sorted(targets), target_parameters=stacks)
-    return next(rank for rank in _VLLM_RANKS if rank >= folder.rank)
+    return next(rank for rank in VLLM_RANKS if rank >= folder.rank)
 
 
 def write_sglang(update: Update, path: str | os.PathLike[str]) -> int:
-    folder = _ServerFolder(update, "SGLang")
-    for module, lora in folder.completed_dense().items():
-        name = folder.published_module(module)
-        if _leaf(name) not in _IN_SGLANG:
-            raise cannot_hold("SGLang", f"an adapter to {module}", module)
-        if _leaf(name) != "in_proj_qkv":
-            folder.add(name, lora, update.is_embedding(module))
+    folder = _ServerFolder(update, "sglang")
+    for name, lora, is_embedding in folder.completed_dense():
+        if leaf(name) != "in_proj_qkv":
+            folder.add(name, lora, is_embedding)
             continue
         config = update.model.config.get_text_config(decoder=True)
         keys = config.linear_num_key_heads * config.linear_key_head_dim
         for letter, b in zip("qkv", lora.b.split([keys, keys, len(lora.b) - 2 * keys]), strict=True):
             folder.add(name.removesuffix("qkv") + letter, Lora(lora.a, b, lora.scale))
     for module in update.experts:
-        folder.add_experts_apart(module)
+        folder.add_experts_apart(module, ungated="gate_proj")
     # It sizes its buffers by these names, which must be its own.
     own = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"} | {f"in_proj_{x}": "in_proj_qkvz" for x in "qkvz"}
-    folder.write(path, {}, target_modules=sorted({own.get(leaf, leaf) for leaf in map(_leaf, folder.modules)}))
+    names = {"self_attn.gate_proj" if name.endswith(".self_attn.gate_proj") else leaf(name) for name in folder.modules}
+    folder.write(path, {}, target_modules=sorted({own.get(name, name) for name in names}))
     return folder.rank

@@ -4,6 +4,8 @@ import os
 import re
 import warnings
 from collections.abc import Container, Iterator
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import gguf
@@ -15,34 +17,20 @@ from kt_kernel.base._files import staged_file
 from kt_kernel.formats.gguf._file import GgufFile, is_gguf
 from kt_kernel.formats.gguf._names import architecture_of, experts_name, pieces_of
 from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.hf.export._published import Published
+from kt_kernel.hf.export._replacing import require_replaceable_file
+from kt_kernel.hf.export._servers import SERVERS, aborts_llama_cpp, require_served
 from kt_kernel.hf.export._update import Update, cannot_hold
 from kt_kernel.ops._adapters import Lora, summed
 
-_TARGET = "llama.cpp"
-# It loads adapters for these modules, and then multiplies by the bare weights.
-_IGNORED = {"deepseek2": r"(.*\.)?(q_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj|lm_head)"}
-# Build 9222 aborts on an adapter for these. Later source does not.
-_FRAGILE = {"glm4moe": r".*\.(o_proj|mlp\.down_proj|shared_experts\.down_proj)"}
-
-
-def unserved_modules(config: Any) -> str | None:
-    """A pattern for the modules of this model whose adapters llama.cpp cannot be trusted with."""
-    return (_IGNORED | _FRAGILE).get(architecture_of(config))
-
 
 def _dense(update: Update, present: Container[str]) -> Iterator[tuple[str, Lora]]:
-    model, architecture = update.model, architecture_of(update.model.config)
-    if fragile := [module for module in update.dense if re.fullmatch(_FRAGILE.get(architecture, ""), module)]:
-        cause = f"llama.cpp build 9222 aborts on an adapter for {fragile[0]} in {architecture} models"
+    config = update.model.config
+    if fragile := [module for module in update.dense if aborts_llama_cpp(config, module)]:
+        cause = f"llama.cpp build 9222 aborts on an adapter for {fragile[0]} in {architecture_of(config)} models"
         warnings.warn(f"{cause}: use a later build, or `kt-moe merge`", stacklevel=4)
     for module, lora in update.dense.items():
-        is_embedding = update.is_embedding(module)
-        if (is_embedding or module == "lm_head") and model.config.get_text_config(decoder=True).tie_word_embeddings:
-            raise cannot_hold(_TARGET, f"an adapter to {module} alone, as the head shares the embedding", module)
-        pieces = pieces_of(model.config, f"{module}.weight", (len(lora.b), lora.a.shape[1]), present)
-        if not pieces or re.fullmatch(_IGNORED.get(architecture, ""), module) or re.search("vis(ual|ion)", module):
-            raise cannot_hold(_TARGET, f"an adapter to {module}", module)
-        for piece in pieces:
+        for piece in pieces_of(config, f"{module}.weight", (len(lora.b), lora.a.shape[1]), present):
             a = lora.a if piece.columns is None else lora.a[:, piece.columns]
             part = Lora(a, lora.b if piece.rows is None else lora.b[piece.rows], lora.scale)
             if piece.first_row is not None:
@@ -69,8 +57,22 @@ def _experts(update: Update, present: Container[str]) -> Iterator[tuple[str, Lor
 
 def _half(name: str, tensor: Tensor) -> Any:
     if not (tensor := tensor.half().contiguous()).isfinite().all():
-        raise cannot_hold(_TARGET, f"{name}, whose values are too large for FP16")
+        raise cannot_hold(SERVERS["gguf"], f"{name}, whose values are too large for FP16")
     return tensor.numpy()
+
+
+def _write(writer: gguf.GGUFWriter, file: Path, tensors: dict[str, Any]) -> None:
+    """The package writes the header alone. It would give the values to NumPy's `tofile`, which hides a full disk."""
+    for name, values in tensors.items():
+        writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    with file.open("ab") as stream:
+        for data in (b"", *(values.data for values in tensors.values())):
+            stream.write(data)
+            stream.write(bytes(-stream.tell() % writer.data_alignment))
 
 
 def write_gguf(update: Update, path: str | os.PathLike[str]) -> int:
@@ -78,11 +80,8 @@ def write_gguf(update: Update, path: str | os.PathLike[str]) -> int:
     base = update.model.config.name_or_path
     present = GgufFile(base).tensors if is_gguf(base) else {}
     architecture = architecture_of(update.model.config)
-    update.require_only_factors(_TARGET)
-    if os.path.isdir(path):
-        raise IsADirectoryError(f"{path} is a folder, and a GGUF adapter is one file")
-    if os.path.exists(path) and os.path.getsize(path) and not _is_adapter(path):
-        raise FileExistsError(f"{path} exists and is not a GGUF adapter, so it is not replaced")
+    require_served("gguf", update, Published(update.model))
+    require_replaceable_file(path)
     loras: dict[str, list[Lora]] = {}
     for name, lora in (*_dense(update, present), *_experts(update, present)):
         if present and name not in present:
@@ -93,20 +92,9 @@ def write_gguf(update: Update, path: str | os.PathLike[str]) -> int:
         writer.add_type(gguf.GGUFType.ADAPTER)
         writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
         writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0.0)  # which means a scale of one, at any rank
+        tensors = {}
         for name, lora in ((name, summed(parts)) for name, parts in loras.items()):
-            writer.add_tensor(f"{name}.lora_a", _half(name, lora.a.T if name == "token_embd.weight" else lora.a))
-            writer.add_tensor(f"{name}.lora_b", _half(name, lora.b * lora.scale))
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        finally:
-            writer.close()
+            tensors[f"{name}.lora_a"] = _half(name, lora.a.T if name == "token_embd.weight" else lora.a)
+            tensors[f"{name}.lora_b"] = _half(name, lora.b * lora.scale)
+        _write(writer, draft, tensors)
     return update.rank
-
-
-def _is_adapter(path: str | os.PathLike[str]) -> bool:
-    """A slip of `--output` must not cost a model. An adapter's few keys come first in its file."""
-    with open(path, "rb") as file:
-        start = file.read(4096)
-    return start.startswith(b"GGUF") and gguf.Keys.Adapter.TYPE.encode() in start

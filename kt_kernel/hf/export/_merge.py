@@ -5,34 +5,29 @@ import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.logging import tqdm
 
-from kt_kernel.base._files import staged_folder
+from kt_kernel.base._files import require_empty, staged_empty_folder
 from kt_kernel.base._private import set_checkpoint_conversions
 from kt_kernel.formats._checkpoint import Source
-from kt_kernel.formats._quantised import OF_ACTIVATIONS, decoded
-from kt_kernel.formats._shard_writer import Pending, write_shards
+from kt_kernel.formats._shard_writer import Pending, copied, write_shards
 from kt_kernel.formats._shards import StoredTensor
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.hf._loading import plan_experts
 from kt_kernel.hf._names import ModelNames
 from kt_kernel.hf._options import Options
+from kt_kernel.hf._unloaded import plain_tensors
 from kt_kernel.hf.export._base import Base
 from kt_kernel.hf.export._side_files import write_side_files
 from kt_kernel.hf.export._update import Update
 from kt_kernel.ops._adapters import Lora
 
 _NEW_ROWS = ".token_adapter.trainable_tokens_delta"
-
-
-def _copied(tensor: StoredTensor, is_stack: bool = False) -> Pending:
-    is_stack = is_stack or (len(tensor.shape) == 3 and tensor.shape[1] > 1)  # and not a convolution's weights
-    indices = range(tensor.shape[0]) if is_stack else [None]
-    return Pending(tensor.name, tensor.dtype, tensor.shape, lambda: map(tensor.read, indices))
 
 
 def _rounded(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -58,6 +53,11 @@ def _expert_matrices(uses: list[tuple[Source, int, Lora | None]], dtype: torch.d
             if lora is not None:
                 values[source.rows].addmm_(lora.b[expert].float(), lora.a[expert].float(), alpha=lora.scale)
         yield _rounded(source.stored.name, values.T if source.transposed else values, dtype)
+
+
+def tied_experts(model: Any) -> list[str]:
+    """The experts modules that have another layer's weights. One tensor cannot take in both layers' adapters."""
+    return [module for module in offloaded_modules(model) if f"{module}.down_proj" in model.all_tied_weights_keys]
 
 
 class _Merge:
@@ -99,9 +99,8 @@ class _Merge:
     def _experts(self) -> tuple[list[Pending], dict[str, StoredTensor]]:
         """Also the checkpoint's other tensors."""
         layouts = {name: experts.layout for name, experts in offloaded_modules(self.model).items()}
-        for module in layouts:
-            if f"{module}.down_proj" in self.tied:
-                raise ValueError(f"{module} shares its weights with another layer, so their adapters cannot be merged")
+        for module in tied_experts(self.model):
+            raise ValueError(f"{module} shares its weights with another layer, so their adapters cannot be merged")
         plans, others = plan_experts(self.shards, self.names, layouts, {m: m for m in layouts}, Options(), self.scheme)
         uses: dict[str, list[tuple[Source, int, Lora | None]]] = {}
         result = []
@@ -114,7 +113,7 @@ class _Merge:
                     pieces = partial(_expert_matrices, uses.setdefault(name, []), dtype)
                     result.append(Pending(name, dtype, source.shape, pieces))
                     if layouts[module].has_bias:
-                        result.append(_copied(parts["_bias"], source.index is not None))
+                        result.append(copied(parts["_bias"], source.index is not None))
                 uses[name].append((source, expert, loras.get(projection)))
         return result, others
 
@@ -146,19 +145,15 @@ class _Merge:
 
     def _dense(self, name: str, tensor: StoredTensor, homes: list[str]) -> Pending:
         if not self.changed.intersection(homes):
-            return Pending(name, tensor.dtype, tensor.shape, _copied(tensor).pieces)
+            return Pending(name, tensor.dtype, tensor.shape, copied(tensor).pieces)
         shape = tensor.shape
         if homes[0] in self.whole and self.whole[homes[0]].shape != self.shapes[homes[0]]:  # a resized vocabulary
             shape = (*self.whole[homes[0]].shape,)
         return Pending(name, tensor.dtype, shape, partial(self._dense_values, name, tensor, homes))
 
     def tensors(self) -> list[Pending]:
-        def is_used(name: str) -> bool:
-            """Also what transformers leaves out and a server may want, such as a layer that predicts further tokens."""
-            return bool(self.names(name)) or not (name.endswith(".bias") or OF_ACTIVATIONS.fullmatch(name))
-
         result, others = self._experts()
-        others = decoded(others, self.scheme, self.dtype, is_used)
+        others = plain_tensors(others, self.names, self.scheme, self.dtype)
         homes = {name: self.names(name) for name in others}
         holder = {home: name for name in others for home in homes[name]}
         if self.changed & {*self.tied, *self.tied.values()}:  # The adapter has made them differ, or may have.
@@ -184,17 +179,16 @@ def merge_checkpoint(
     time. `folder` must be new or empty.
     """
     adapter, folder = os.fspath(adapter), Path(folder)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileExistsError(f"{folder} exists already, and is not an empty folder")
+    require_empty(folder)
     source = Base.of(adapter, base, revision)
     update = Update.of_folder(source.model, adapter)
     update.require_plain_lora()
     merge = _Merge(source, update)
     tensors = merge.tensors()
     needed = sum(tensor.nbytes for tensor in tensors)
-    free = shutil.disk_usage(next(filter(Path.is_dir, (folder, *folder.absolute().parents)))).free
-    if needed > free:
-        raise OSError(f"{folder} needs {needed / 1e9:.3g} GB, and its disk has {free / 1e9:.3g} GB free")
-    with staged_folder(folder) as stage, tqdm(total=needed, desc="Merging", unit="B", unit_scale=True) as progress:
+    with staged_empty_folder(folder) as stage:  # which has by now freed the room that a killed merge took
+        if needed > (free := shutil.disk_usage(stage).free):
+            raise OSError(f"{folder} needs {needed / 1e9:.3g} GB, and its disk has {free / 1e9:.3g} GB free")
         write_side_files(stage, source, adapter, merge.config_changes)
-        write_shards(stage, tensors, advance=progress.update)
+        with tqdm(total=needed, desc="Merging", unit="B", unit_scale=True, disable=None) as progress:
+            write_shards(stage, tensors, advance=progress.update)

@@ -13,7 +13,7 @@ import torch
 from hf_support import adapted, assert_same_logits, edit_tensors, logits, lora_config, randomise_adapters
 from published import write_published
 from safetensors.torch import load_file
-from tiny_models import EXPERTS
+from tiny_models import EXPERTS, write_complete_checkpoint
 from transformers import AutoModelForCausalLM
 
 import kt_kernel
@@ -107,6 +107,42 @@ def test_an_export_has_the_published_names_and_every_part_of_a_joined_layer(serv
         assert not set(config["target_modules"]) & {"w1", "w2", "w3", "in_proj_q", "in_proj_qkv", "in_proj_z"}
 
 
+def exported(family, server, folder, **settings):
+    """A complete model's adapter as merged into each tensor of the checkpoint, and as the server would read it."""
+    base = kt_kernel.from_pretrained(write_complete_checkpoint(folder / "base", family), threads=1)
+    config = lora_config(**{"target_modules": "all-linear"} | settings)
+    randomise_adapters(kt_kernel.get_peft_model(base, config)).save_pretrained(folder / "adapter")
+    kt_kernel.merge_checkpoint(folder / "adapter", folder / "merged")
+    kt_kernel.export_adapter(folder / "adapter", folder / "export", server)
+    before, after = (load_file(folder / name / "model.safetensors") for name in ("base", "merged"))
+    changes = {name: after[name] - before[name] for name in before if not torch.equal(after[name], before[name])}
+    return {name.removesuffix(".weight"): change for name, change in changes.items()}, read(folder / "export")[1]
+
+
+def test_gemma_4_goes_to_vllm_with_stacked_experts_and_values_that_are_its_keys(tmp_path):
+    changes, products = exported("gemma4", "vllm", tmp_path)
+    for layer in ("model.language_model.layers.0", "model.language_model.layers.1"):
+        changes[f"{layer}.experts.base_layer"] = changes.pop(f"{layer}.experts.gate_up_proj")
+        changes[f"{layer}.experts"] = changes.pop(f"{layer}.experts.down_proj")
+    assert f"{layer}.self_attn.v_proj" not in changes  # vLLM loads the weight of k_proj in its place
+    changes[f"{layer}.self_attn.v_proj"] = changes[f"{layer}.self_attn.k_proj"]
+    torch.testing.assert_close(products, changes)
+
+
+def test_sglang_gets_experts_without_a_gate_under_the_name_of_the_gate(tmp_path):
+    changes, products = exported("nemotron_h", "sglang", tmp_path, exclude_modules=["in_proj"])
+    changes = {re.sub(r"(\.experts\.\d+)\.up_proj", r"\1.gate_proj", name): one for name, one in changes.items()}
+    torch.testing.assert_close(products, changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "server"), [("llama4", "vllm"), ("minimax_m3_vl", "sglang")])
+def test_modules_that_transformers_renames_or_joins_are_exported_as_they_are_published(family, server, tmp_path):
+    changes, products = exported(family, server, tmp_path, exclude_modules=["experts"])
+    assert all(name.startswith("language_model.model.") for name in changes)
+    torch.testing.assert_close(products, changes)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("layouts", "family", "settings", "cause"),
@@ -118,6 +154,7 @@ def test_an_export_has_the_published_names_and_every_part_of_a_joined_layer(serv
         ("gguf", "deepseek_v3", {"target_modules": ["q_a_proj"]}, "q_a_proj"),
         ("sglang", "qwen3_moe", {"target_modules": ["gate"]}, r"mlp\.gate"),
         ("sglang", "qwen3_5_moe_text", {"target_modules": ["in_proj_b"]}, "in_proj_b"),
+        ("sglang", "granitemoehybrid", {"target_modules": ["in_proj"]}, "in_proj"),
         ("gguf", "qwen3_moe", {"target_modules": ["lm_head"], "model_options": {"tie_word_embeddings": True}}, "head"),
     ],
 )
