@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from cli_support import assert_same_adapter
-from mock_hub import hub_for_this_process
+from mock_hub import TOKEN, hub_for_this_process
 from safetensors.torch import load_file
 from tiny_gguf import write_gguf
 from tiny_models import write_tiny_checkpoint
@@ -107,6 +107,7 @@ def test_an_adapter_by_name_serves_every_command(kt_moe, hub, sums, kind):
         ("someone/gguf", "such as someone/gguf/tiny.gguf"),
         ("someone/gguf/other.gguf", "someone/gguf has no other.gguf"),
         ("someone/dropped", "the request to the Hub failed"),
+        ("someone/offline", "the cache lacks config.json of someone/offline, and in offline mode"),
     ],
 )
 def test_every_command_names_the_cause(kt_moe, hub, sums, cli_checkpoint, name, cause):
@@ -116,6 +117,8 @@ def test_every_command_names_the_cause(kt_moe, hub, sums, cli_checkpoint, name, 
         hub.push(repository, cli_checkpoint)
     hub.gated.add("someone/gated")
     hub.faults = {"config.json": "drop"} if "dropped" in name else {}
+    if "offline" in name:
+        hub.go_offline()
     Path("adapter").mkdir()
     Path("adapter/adapter_config.json").write_text(json.dumps({"base_model_name_or_path": name}))
     for command in (
@@ -127,6 +130,55 @@ def test_every_command_names_the_cause(kt_moe, hub, sums, cli_checkpoint, name, 
         ("export", "adapter", "--to", "vllm"),
     ):
         assert cause in kt_moe(*command).cause, command
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sharded", "gguf"])
+def test_a_run_whose_base_is_out_of_reach_says_why_and_goes_on_later(kt_moe, hub, sums, monkeypatch, kind):
+    _, name = write_repository(kind)
+    hub.push(NAME, f"{kind}-0")
+    hub.gated.add(NAME)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    last = max(file.name for file in Path(f"{kind}-0").iterdir() if file.suffix in (".gguf", ".safetensors"))
+    start = "train", "--model", name, "--data", sums, "--rank", 2, "--steps", 1, "--output", "run"
+    hub.faults = {last: "cut"}
+    assert f"{last} of {NAME} could not be downloaded" in kt_moe(*start).cause
+    hub.faults = {last: "cut once"}
+    succeeds(kt_moe(*start))
+
+    later = [
+        ("train", "--resume", "run", "--steps", 2),
+        ("chat", "run", "--prompt", "1", "--max-tokens", 1),
+        ("merge", "run"),
+    ]
+    export = "export", "run", "--to", "vllm"  # It reads no weights of a safetensors checkpoint.
+    for cause, change in {
+        "is gated": lambda patch: patch.delenv("HF_TOKEN"),
+        "the Hub shows no repository": lambda patch: patch.setattr(hub, "commits", {}),
+        "has no revision": lambda patch: patch.setitem(hub.commits, NAME, {40 * "0": {}}),
+        "in offline mode": lambda patch: patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+        f"{last} of {NAME} could not be downloaded": lambda patch: patch.setattr(hub, "faults", {last: "cut"}),
+    }.items():
+        shutil.rmtree(hub.cache, ignore_errors=True)
+        with monkeypatch.context() as patch:
+            change(patch)
+            for command in later + [export] * (last not in cause):
+                assert cause in kt_moe(*command).cause, command
+    for command in (*later, export):
+        succeeds(kt_moe(*command))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["experts", "full"])
+def test_weights_train_by_name(kt_moe, hub, sums, cli_checkpoint, method):
+    hub.push(NAME, cli_checkpoint)
+    common = "--data", sums, "--method", method, "--threads", 1, "--warmup", 0, "--schedule", "constant"
+    succeeds(kt_moe("train", "--model", NAME, *common, "--steps", 1, "--output", "named"))
+    hub.go_offline()
+    succeeds(kt_moe("train", "--resume", "named", "--steps", 2))
+    succeeds(kt_moe("train", "--model", cli_checkpoint, *common, "--steps", 2, "--output", "local"))
+    assert weights("named/model").keys() == weights(cli_checkpoint).keys()
+    torch.testing.assert_close(weights("named/model"), weights("local/model"), rtol=0, atol=0)
 
 
 @pytest.mark.slow
