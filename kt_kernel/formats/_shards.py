@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import torch
 
@@ -41,10 +41,19 @@ class Fetch(Protocol):
     def __call__(self, file: str, *, needed: bool = False) -> Path | None: ...
 
 
-def stamp_of(file: BinaryIO | Path) -> tuple[int, int, int]:
-    """It changes when the file is written or replaced."""
+class Stamp(NamedTuple):
+    """`content` changes when a file is written or replaced, unless the writer puts its mtime back, as `cp -p` may.
+
+    `ctime` changes even then, but also with a mere `chmod`.
+    """
+
+    content: tuple[int, int, int]
+    ctime: int
+
+
+def stamp_of(file: BinaryIO | Path) -> Stamp:
     status = os.stat(file if isinstance(file, Path) else file.fileno())
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return Stamp((status.st_ino, status.st_size, status.st_mtime_ns), status.st_ctime_ns)
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int
     nbytes: int
-    stamp: tuple[int, int, int] | None = field(default=None, kw_only=True)
+    stamp: Stamp | None = field(default=None, kw_only=True)
 
     def __str__(self) -> str:
         return f"{self.name} in {self.file}"
@@ -69,8 +78,10 @@ class StoredTensor:
             raise ValueError(f"{self} has the dtype {self.dtype_code}, which cannot be read")
         return dtype
 
-    def require_unchanged(self, opened: BinaryIO | None = None) -> None:
-        if self.stamp not in (None, stamp_of(opened or self.file)):
+    def require_unchanged(self, opened: BinaryIO | None = None, strictly: bool = False) -> None:
+        """`strictly` is for callers to whom a false alarm costs little."""
+        now = stamp_of(opened or self.file)
+        if self.stamp and (now != self.stamp if strictly else now.content != self.stamp.content):
             raise ValueError(f"{self.file} has changed since the model was loaded from it: load the model again")
 
     def require_fitting_shape(self) -> None:
@@ -93,7 +104,7 @@ class StoredTensor:
         return self.read()[key]
 
 
-def _entry(path: Path, name: str, entry: Any, start: int, stamp: tuple[int, int, int]) -> StoredTensor:
+def _entry(path: Path, name: str, entry: Any, start: int, stamp: Stamp) -> StoredTensor:
     (begin, end), code, shape = entry["data_offsets"], entry["dtype"], (*entry["shape"],)
     if type(code) is not str or any(type(number) is not int or number < 0 for number in (begin, end - begin, *shape)):
         raise ValueError
@@ -118,14 +129,14 @@ def _require_covered(path: Path, tensors: list[StoredTensor], start: int, size: 
 def read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str]]:
     """A file's tensors and its metadata."""
     with path.open("rb") as file:
-        stamp, length = stamp_of(file), int.from_bytes(file.read(8), "little")
+        stamp, size, length = stamp_of(file), os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
         try:
-            header = json.loads(file.read(length) if length <= min(stamp[1] - 8, _LONGEST_HEADER) else b"")
+            header = json.loads(file.read(length) if length <= min(size - 8, _LONGEST_HEADER) else b"")
             metadata = dict(header.pop("__metadata__", None) or {})
             tensors = [_entry(path, name, entry, 8 + length, stamp) for name, entry in header.items()]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise ValueError(f"{path} is truncated or is not a safetensors file: its header cannot be read") from None
-    _require_covered(path, tensors, 8 + length, stamp[1])
+    _require_covered(path, tensors, 8 + length, size)
     return tensors, metadata
 
 

@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import peft
@@ -14,6 +15,7 @@ import torch
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from torch import Tensor
+from transformers import utils as model_files
 
 from kt_kernel.base._checksums import checksum
 from kt_kernel.formats._checkpoint import PER_EXPERT_NAMES
@@ -38,6 +40,18 @@ ADAPTER_FILES = re.compile(
 
 _PER_EXPERT = re.compile(rf"(.*\.experts)\.(\d+)\.({'|'.join(PER_EXPERT_NAMES)})\.lora_([AB])\.weight")
 _KT_KERNEL = re.compile(r"layers\.(\d+)\.experts\.(gate|up|down)_lora_([ab])")
+
+_BASE_WEIGHTS = (
+    model_files.SAFE_WEIGHTS_INDEX_NAME, model_files.SAFE_WEIGHTS_NAME, model_files.WEIGHTS_INDEX_NAME,
+    model_files.WEIGHTS_NAME,
+)  # fmt: skip
+_NUMBER, _NAMES = (int, float), (str, list, set, NoneType)
+# PEFT checks none of these, and would stumble over them with the model half adapted.
+_KINDS: dict[str, Any] = {
+    "r": int, "lora_alpha": _NUMBER, "lora_dropout": _NUMBER, "bias": str, "target_modules": _NAMES,
+    "target_parameters": _NAMES, "modules_to_save": _NAMES, "rank_pattern": dict | None, "alpha_pattern": dict | None,
+}  # fmt: skip
+_LARGEST_RANK = 2**16
 
 
 def finish_save(folder: Path, config: Any) -> None:
@@ -64,6 +78,14 @@ def holds_lora(folder: str | os.PathLike[str], hub: dict[str, Any]) -> bool:
     return True
 
 
+def holds_base(folder: str, hub: dict[str, Any]) -> bool:
+    """Whether an adapter's files include its base, as our saves of trained experts do. Axolotl's have its config."""
+    if fetch(folder, model_files.CONFIG_NAME, hub) is None:
+        return False
+    # The second round makes an error of weights that may only be out of reach.
+    return any(fetch(folder, file, hub, needed) for needed in (False, True) for file in _BASE_WEIGHTS)
+
+
 def named_base(folder: str, hub: dict[str, Any], advice: str) -> tuple[str, str | None]:
     """The model that an adapter is for, and its revision. A GGUF file that has left the Hub's cache is named anew."""
     if (file := fetch(folder, CONFIG_NAME, hub, needed=True)) is None:
@@ -81,11 +103,24 @@ def named_base(folder: str, hub: dict[str, Any], advice: str) -> tuple[str, str 
     return named, saved.get("revision")
 
 
+def _require_sane(config: LoraConfig) -> None:
+    for name, kind in _KINDS.items():
+        if not isinstance(value := getattr(config, name), kind):
+            raise ValueError(f"{name} is {value!r}")
+    for rank in (config.r, *(config.rank_pattern or {}).values()):
+        if not 1 <= rank <= _LARGEST_RANK:
+            raise ValueError(f"a rank is {rank:,}")
+    if config.bias not in ("none", "all", "lora_only") or not math.isfinite(config.lora_alpha):
+        raise ValueError(f"bias is {config.bias!r}, and lora_alpha is {config.lora_alpha}")
+
+
 def _read_config(file: Path, extras_file: Path | None, weights: Path | None) -> tuple[LoraConfig, Extras | None]:
     """No extras, unless `weights` are those of a save of ours. Another program's save leaves our file behind."""
     try:
         config = LoraConfig.from_pretrained(str(file.parent))
-    except (ValueError, TypeError, KeyError) as error:
+        if isinstance(config, LoraConfig):
+            _require_sane(config)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(f"{file} is not an adapter's config: {error}") from None
     if not isinstance(config, LoraConfig):
         raise ValueError(f"{file} describes a {type(config).__name__}, and only LoRA adapters can be loaded")
@@ -95,7 +130,7 @@ def _read_config(file: Path, extras_file: Path | None, weights: Path | None) -> 
         saved = json.loads(extras_file.read_text(encoding="utf-8"))
         if saved["version"] != _EXTRAS_VERSION:
             raise ValueError(f"it has version {saved['version']}, and this kt-moe reads version {_EXTRAS_VERSION}")
-        dropout, extras = saved["lora_dropout"], Extras(saved["skip_lora"], saved["halves"])
+        dropout, extras = float(saved["lora_dropout"]), Extras(saved["skip_lora"], dict(saved["halves"]))
         is_ours = weights is not None and checksum(weights) == saved["weights_xxh3_128"]
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{extras_file} cannot be read: {error}") from None
@@ -108,6 +143,17 @@ def _read_config(file: Path, extras_file: Path | None, weights: Path | None) -> 
     return config, None
 
 
+def _weights_file(folder: str, hub: dict[str, Any]) -> Path | None:
+    return fetch(folder, SAFETENSORS_WEIGHTS_NAME, hub) or fetch(folder, WEIGHTS_NAME, hub)
+
+
+def require_undamaged(folder: str, hub: dict[str, Any]) -> None:
+    """For a save of ours that another library is about to read."""
+    hub = pinned(folder, CONFIG_NAME, hub)
+    if (config := fetch(folder, CONFIG_NAME, hub)) and (extras := fetch(folder, _EXTRAS_FILE, hub)):
+        _read_config(config, extras, _weights_file(folder, hub))
+
+
 def _read_tensors(file: Path) -> dict[str, Tensor]:
     if file.suffix == ".bin":
         try:
@@ -115,6 +161,13 @@ def _read_tensors(file: Path) -> dict[str, Tensor]:
         except Exception as error:  # Damage takes the unpickler in many ways.
             raise ValueError(f"{file} is damaged, or holds more than tensors: {error}") from error
     return {name: tensor.read() for name, tensor in Shards([file]).tensors.items()}
+
+
+def _renamed(key: str, key_mapping: dict[str, str]) -> str:
+    """As PEFT does it: by the first pattern that is found."""
+    name = key.removeprefix(PREFIX)
+    renamings = (re.sub(old, new, name) for old, new in key_mapping.items() if re.search(old, name))
+    return PREFIX + next(renamings, name) if key_mapping else key
 
 
 def _as_list(tokens: int | list[int] | None) -> list[int]:
@@ -184,12 +237,13 @@ class SavedAdapter:
         is_trainable: bool,
         hub: dict[str, Any],
         own_config: LoraConfig | None = None,
+        key_mapping: dict[str, str] | None = None,
     ) -> None:
         folder = os.fspath(folder)
         hub = pinned(folder, CONFIG_NAME, hub)
         if (config_file := fetch(folder, CONFIG_NAME, hub, needed=True)) is None:
             raise FileNotFoundError(f"{folder} has no {CONFIG_NAME}")
-        main = fetch(folder, SAFETENSORS_WEIGHTS_NAME, hub) or fetch(folder, WEIGHTS_NAME, hub)
+        main = _weights_file(folder, hub)
         config, extras = _read_config(config_file, fetch(folder, _EXTRAS_FILE, hub), main)
         config = own_config or config
         config.inference_mode, config.peft_version = not is_trainable, peft.__version__
@@ -202,7 +256,7 @@ class SavedAdapter:
         self._separate: dict[str, _Separate] = {}
         self.tensors: dict[str, Tensor] = {}
         for key, tensor in _read_tensors(main).items() if main else ():
-            self._add(key, tensor)
+            self._add(_renamed(key, key_mapping or {}), tensor)
         if kt_kernel:
             self._add_kt_kernel(kt_kernel)
         adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in self.tensors}

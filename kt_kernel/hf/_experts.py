@@ -106,8 +106,8 @@ class PackedLinearExperts(HostModule):
         if (folder := options.cache_folder) is None:
             fill(packed := allocate())
         else:
-            name = options.cache_name(found := origin(), self.layout)
-            packed = map_or_pack(folder, name, found.source, allocate, fill, found.model)
+            key = options.cache_name(found := origin(), self.layout)
+            packed = map_or_pack(folder, key, found.source, allocate, fill, found.model)
         pools = ExchangingPools(packed, self.num_experts) if options.spreads_experts else Pools(packed)
         self.layer = HybridLayer(pools, self.own[: options.gpu_experts or 0])
         self.stacks = Stacks(self.layout, packed, self.own)

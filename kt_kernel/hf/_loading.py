@@ -2,7 +2,6 @@
 
 import copy
 import re
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -187,8 +186,6 @@ def load(
     formats = {module: stored_format(steps, must_agree=options.weights == "auto") for module, steps in plans.items()}
     layouts = {module: replace(layout, stored_format=formats[owners[module]]) for module, layout in layouts.items()}
     dtype = dense_dtype(asked_dtype, config, others.values())
-    if dtype == torch.float16 and hf_kwargs.get("device_map") in (None, "cpu"):
-        warnings.warn("in float16 the dense layers are very slow on most CPUs: ask for bfloat16", stacklevel=4)
     others = decoded(others, scheme, dtype, is_used=names)
 
     needed = sum(options.packed_bytes(layouts[module]) for module in plans)

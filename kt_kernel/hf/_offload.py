@@ -1,9 +1,11 @@
 """Swaps a model's experts modules for ours."""
 
 import os
+import warnings
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from kt_kernel.hf import dense
@@ -41,6 +43,8 @@ def take_over_dense_layers(model: nn.Module, options: Options) -> None:
         quantise(model, taken, options.dense_weights, threads)
     if taken:
         keep_freed_memory()
+    if any(isinstance(m, nn.Linear) and m.weight.is_cpu and m.weight.dtype == torch.float16 for m in model.modules()):
+        warnings.warn("in float16 the dense layers are very slow on most CPUs: use dtype=torch.bfloat16", stacklevel=4)
 
 
 def _offload(model: Any, name: str, tied_to: str | None, layout: Layout, options: Options) -> None:

@@ -37,12 +37,16 @@ def get_peft_model(model: Any, lora_config: LoraConfig, skip_lora: bool = False,
 
 
 def load_adapter(
-    model: nn.Module, folder: str | os.PathLike[str], is_trainable: bool = False, **peft_kwargs: Any
+    model: nn.Module, folder: str | os.PathLike[str] | None = None, *peft_args: Any, **peft_kwargs: Any
 ) -> PeftModel:
     """Adds a saved adapter to a model with offloaded experts: PEFT's, a per-expert one, or kt-kernel's.
 
-    The other keywords, such as `adapter_name` and `revision`, are those of `PeftModel.from_pretrained`.
+    The arguments, such as `adapter_name`, `is_trainable` and `revision`, are those of `PeftModel.from_pretrained`.
+    True or False after the folder is `is_trainable`.
     """
     if not has_own_adapter(model):
         _require_plain_offloaded(model, "model.load_adapter(folder, name)")
-    return open_saved(model, folder, is_trainable=is_trainable, **peft_kwargs)
+    if peft_args and isinstance(peft_args[0], bool):
+        peft_args = peft_kwargs.pop("adapter_name", "default"), *peft_args
+    arguments: Any = () if folder is None else (folder, *peft_args)
+    return open_saved(model, *arguments, **peft_kwargs)

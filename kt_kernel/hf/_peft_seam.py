@@ -16,12 +16,13 @@ from peft import LoraConfig, LoraModel, PeftConfig, PeftModel
 from peft.tuners.tuners_utils import cast_adapter_dtype
 from peft.utils.constants import DUMMY_TARGET_MODULES
 from torch import nn
+from transformers.integrations import PeftAdapterMixin
 
 from kt_kernel.base._files import staged_folder
 from kt_kernel.base._patching import around
 from kt_kernel.formats._hub import HUB_OPTIONS
 from kt_kernel.formats._shards import INDEX_FILE
-from kt_kernel.hf._adapter_files import ADAPTER_FILES, SavedAdapter, finish_save, holds_lora
+from kt_kernel.hf._adapter_files import ADAPTER_FILES, SavedAdapter, finish_save, holds_lora, require_undamaged
 from kt_kernel.hf._experts import has_trained_experts, offloaded_modules
 from kt_kernel.hf._lora_layer import ParamWrapper
 from kt_kernel.hf._notice import announce_adapter
@@ -36,6 +37,8 @@ Stock = Callable[..., Any]
 _TARGETING = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
 _MOOT = {"torch_device", "device_map", "max_memory", "offload_folder", "offload_dir", "ephemeral_gpu_offload"}
 _MOOT |= {"low_cpu_mem_usage", "strict_adapter_check"}
+# Scripts pass these, which are meant for a base model. PEFT ignores them too.
+_MOOT |= {"dtype", "torch_dtype", "trust_remote_code", "use_safetensors", "weights_only"}
 
 
 def _takes_lora(model: Any, config: PeftConfig | PeftModel) -> bool:
@@ -159,7 +162,8 @@ def open_saved(
     **options: Any,
 ) -> PeftModel:
     """`PeftModel.from_pretrained` for packed experts. The adapter takes the place of one that came with the base."""
-    saved = SavedAdapter(model, model_id, is_trainable, _hub_options(options), copy.deepcopy(config))
+    key_mapping = options.pop("key_mapping", None)
+    saved = SavedAdapter(model, model_id, is_trainable, _hub_options(options), copy.deepcopy(config), key_mapping)
     drop_own_adapter(model)
     return open_adapter(model, saved, adapter_name, autocast_adapter_dtype=autocast_adapter_dtype)
 
@@ -181,7 +185,8 @@ def _load_adapter(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
         autocast_adapter_dtype: bool = True,
         **options: Any,
     ) -> Any:
-        saved = SavedAdapter(model.get_base_model(), model_id, is_trainable, _hub_options(options))
+        key_mapping = options.pop("key_mapping", None)
+        saved = SavedAdapter(model.get_base_model(), model_id, is_trainable, _hub_options(options), None, key_mapping)
         if is_new := adapter_name not in model.peft_config:
             casts = "autocast_adapter_dtype" in inspect.signature(model.add_adapter).parameters  # not in PEFT 0.18
             model.add_adapter(adapter_name, saved.config, **({"autocast_adapter_dtype": False} if casts else {}))
@@ -201,6 +206,14 @@ def _load_adapter(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
         return result
 
     return ours(*args, **kwargs) if _takes_lora(model, model) else stock(model, *args, **kwargs)
+
+
+@around(PeftAdapterMixin, "load_adapter")
+def _load_through_transformers(stock: Stock, model: Any, peft_model_id: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if peft_model_id is not None and offloaded_modules(model):
+        options = kwargs | (kwargs.get("adapter_kwargs") or {})
+        require_undamaged(os.fspath(peft_model_id), {name: options.get(name) for name in HUB_OPTIONS})
+    return stock(model, peft_model_id, *args, **kwargs)
 
 
 @contextmanager

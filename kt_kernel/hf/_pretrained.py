@@ -10,7 +10,7 @@ from transformers.utils import CONFIG_NAME
 
 from kt_kernel.formats._hub import HUB_OPTIONS, fetch, locate, pinned
 from kt_kernel.formats.gguf._file import is_gguf
-from kt_kernel.hf._adapter_files import SavedAdapter, named_base
+from kt_kernel.hf._adapter_files import SavedAdapter, holds_base, named_base
 from kt_kernel.hf._configs import as_native, read_config
 from kt_kernel.hf._loading import load
 from kt_kernel.hf._options import Options
@@ -30,7 +30,7 @@ def base_and_adapter(name: str, hub: Hub, has_config: bool = False) -> tuple[str
     hub = pinned(name, CONFIG_NAME, hub)
     if fetch(name, ADAPTER_CONFIG, hub) is None:
         return name, hub, None
-    if has_config or fetch(name, CONFIG_NAME, hub):
+    if has_config or holds_base(name, hub):
         return name, hub, (name, hub)
     base, revision = named_base(name, hub, "load that model, and then call kt_kernel.load_adapter")
     of_base = hub | {"revision": revision, "subfolder": ""}

@@ -69,6 +69,9 @@ def _refuse_obstacles(name: str, experts: PackedLinearExperts, own: list[int]) -
             f"the experts of {name} are {stacks.packed.weight_format.name}, and quantised weights cannot be trained. "
             'They come from no unquantised checkpoint: load one, or load this one with weights="bf16"'
         )
+    elif stacks.packed.weight_format.quantised:
+        for *_, source in experts.plan or ():
+            source.stored.tensors[""].require_unchanged(strictly=True)
 
 
 def _growth(stacks: Stacks, own: list[int], dtype: torch.dtype) -> int:

@@ -26,8 +26,8 @@ class GgufTensor(StoredTensor):
 
     def row_bytes(self, rows: range) -> Tensor:
         size = self.nbytes // self.num_rows
-        shape = len(rows), size
-        return StoredTensor(self.file, self.name, "U8", shape, self.offset + rows.start * size, len(rows) * size).read()
+        place = (len(rows), size), self.offset + rows.start * size, len(rows) * size
+        return StoredTensor(self.file, self.name, "U8", *place, stamp=self.stamp).read()
 
     def factor(self, row: int) -> float:
         """Of the matrix that has this row."""

@@ -13,7 +13,7 @@ from transformers import AutoConfig
 from kt_kernel.formats._hub import locate
 from kt_kernel.formats._quantised import Scheme
 from kt_kernel.formats._shards import Shards
-from kt_kernel.hf._adapter_files import named_base
+from kt_kernel.hf._adapter_files import holds_base, named_base
 from kt_kernel.hf._checkpoints import open_checkpoint
 from kt_kernel.hf._configs import blaming_config, read_config
 from kt_kernel.hf._experts import PackedLinearExperts, offloaded_modules
@@ -34,8 +34,10 @@ class Base:
 
     @classmethod
     def of(cls, adapter: str, name: str | os.PathLike[str] | None, revision: str | None) -> "Base":
-        """By default, the model that the adapter names."""
-        if name is None:
+        """By default, the model among the adapter's own files, or else the one that it names."""
+        if name is None and holds_base(adapter, {}):
+            name = adapter
+        elif name is None:
             name, named_revision = named_base(adapter, {}, "name it with --model, or in Python with base=")
             revision = revision or named_revision
         return cls(os.fspath(name), revision)

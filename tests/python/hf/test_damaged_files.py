@@ -1,6 +1,7 @@
 """Checkpoints and adapters that are not as they were written."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -13,10 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
+from tiny_gguf import write_gguf
 from tiny_models import tiny_model, write_tiny_checkpoint
 
 import kt_kernel
 from kt_kernel.formats._shards import Shards
+from kt_kernel.formats.gguf._file import GgufFile
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -160,7 +163,7 @@ def test_damaged_generation_settings_are_not_passed_over(copy):
         load(file.parent)
 
 
-@pytest.mark.parametrize("how", ["written over", "replaced"])
+@pytest.mark.parametrize("how", ["written over", "replaced", "one shard", "with the old times"])
 def test_experts_are_not_trained_from_files_that_have_changed(tmp_path, how):
     def write(place, seed):
         return write_tiny_checkpoint(place, seed=seed, max_shard_size="100KB")
@@ -175,6 +178,11 @@ def test_experts_are_not_trained_from_files_that_have_changed(tmp_path, how):
     elif how == "replaced":
         path.rename(tmp_path / "old")
         other.rename(path)
+    elif how == "with the old times":
+        for file in path.glob("*.safetensors"):
+            old = file.stat()
+            file.write_bytes((other / file.name).read_bytes())
+            os.utime(file, ns=(old.st_atime_ns, old.st_mtime_ns))
     else:
         write(path, 1)
     with pytest.raises(ValueError, match=f"{path}.* has changed since the model was loaded"):
@@ -182,8 +190,39 @@ def test_experts_are_not_trained_from_files_that_have_changed(tmp_path, how):
     assert torch.equal(logits(model), before)
 
 
-def as_an_earlier_release_saved_it(folder):
+def test_a_gguf_file_that_is_replaced_while_it_is_read_is_refused(tmp_path):
+    write_gguf(path := tmp_path / "tiny.gguf")
+    tensor = GgufFile(path).tensor("blk.0.ffn_up_exps.weight")
+    write_gguf(path)
+    with pytest.raises(ValueError, match=f"{path} has changed"):
+        tensor.row_bytes(range(1))
 
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        *(("adapter_config.json", {"r": rank}) for rank in (10**9, 0, "8", None)),
+        *(("adapter_config.json", {"lora_alpha": alpha}) for alpha in (float("nan"), "16")),
+        ("adapter_config.json", {"rank_pattern": {"q_proj": 10**9}}),
+        ("adapter_config.json", {"target_modules": 1}),
+        ("adapter_config.json", {"bias": "some"}),
+        ("adapter_config.json", b"[]"),
+        ("adapter_config.json", b'{"r": '),
+        ("kt_moe.json", {"halves": 1}),
+        ("kt_moe.json", {"lora_dropout": "much"}),
+        ("kt_moe.json", b""),
+    ],
+    ids=str,
+)
+def test_an_adapters_damaged_config_is_named_and_the_model_stays_plain(copy, name, change):
+    file, model = copy("adapter") / name, offloaded()
+    file.write_bytes(change) if isinstance(change, bytes) else edit_json(file, **change)
+    with pytest.raises(ValueError, match=str(file)):
+        kt_kernel.load_adapter(model, file.parent)
+    assert "lora" not in str(model)
+
+
+def as_an_earlier_release_saved_it(folder):
     edit_tensors(folder / WEIGHTS, lambda tensors: None)
     extras = json.loads((folder / "kt_moe.json").read_text())
     extras.pop("weights_are_marked", None)
@@ -211,6 +250,8 @@ def test_a_damaged_adapter_is_refused_wherever_it_is_read(sound, copy, tmp_path,
         lambda: kt_kernel.load_adapter(offloaded(), folder),
         lambda: peft.PeftModel.from_pretrained(offloaded(), folder),
         lambda: adapted().load_adapter(folder, "second"),
+        lambda: offloaded().load_adapter(str(folder)),
+        lambda: load(folder),
         lambda: kt_kernel.merge_checkpoint(folder, tmp_path / "out"),
         lambda: kt_kernel.export_adapter(folder, tmp_path / "out", "vllm"),
         lambda: kt_kernel.export_adapter(folder, tmp_path / "out", "gguf"),

@@ -10,6 +10,7 @@ from hf_support import (
     assert_other_logits,
     assert_same_logits,
     edit_json,
+    edit_tensors,
     logits,
     lora_config,
     offloaded,
@@ -38,6 +39,8 @@ def test_a_float16_checkpoint_runs_on_the_bf16_kernels(tmp_path, says):
 def test_float16_that_is_asked_for_is_given_with_its_cost(tmp_path):
     with pytest.warns(UserWarning, match="float16.*bfloat16"):
         assert load(write_tiny_checkpoint(tmp_path), dtype="float16").dtype == torch.float16
+    with pytest.warns(UserWarning, match="float16.*bfloat16"):
+        assert offloaded(dtype=torch.float16).dtype == torch.float16
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +65,23 @@ def test_a_base_and_its_adapter_both_load_as_in_stock(saved):
         each.disable_adapters()
     assert_same_logits(logits(model), logits(stock))
     assert_other_logits(logits(model), expected)
+
+
+def test_a_copy_of_a_base_and_its_adapter_merges_with_its_own_base(saved, tmp_path):
+    expected, folder = saved
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    edit_json(copy / "adapter_config.json", base_model_name_or_path=str(write_tiny_checkpoint(tmp_path / "other")))
+    kt_kernel.merge_checkpoint(copy, tmp_path / "merged")
+    for each in (copy, tmp_path / "merged"):
+        assert_same_logits(logits(load(each)), expected)
+
+
+def test_an_adapter_with_only_its_bases_config_beside_it_loads_the_base_that_it_names(tmp_path):
+    """Axolotl saves adapters so."""
+    (model := adapted()).save_pretrained(folder := tmp_path / "adapter")
+    model.config.save_pretrained(folder)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(write_tiny_checkpoint(tmp_path / "base")))
+    assert_same_logits(logits(load(folder)), logits(model))
 
 
 @pytest.mark.parametrize("add", [kt_kernel.load_adapter, peft.PeftModel.from_pretrained])
@@ -111,6 +131,23 @@ def test_load_adapter_takes_stocks_arguments(tmp_path):
     assert {each.dtype for each in model.parameters() if each.requires_grad} == {torch.bfloat16}
     found, expected = peft.get_peft_model_state_dict(model, adapter_name="a"), peft.get_peft_model_state_dict(source)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("add", [kt_kernel.load_adapter, peft.PeftModel.from_pretrained])
+def test_stocks_arguments_work_by_position_and_by_name(tmp_path, add):
+    (source := adapted()).save_pretrained(tmp_path)
+    for trainable in ([], [True]):
+        model = add(offloaded(), tmp_path, "mine", *trainable)
+        assert (model.active_adapters, model.peft_config["mine"].inference_mode) == (["mine"], not trainable)
+
+    def rename(tensors):
+        tensors |= {name.replace(".self_attn.", ".old."): tensors.pop(name) for name in [*tensors]}
+
+    (tmp_path / "kt_moe.json").unlink()
+    edit_tensors(tmp_path / "adapter_model.safetensors", rename)
+    ignored = {"torch_dtype": torch.float16, "trust_remote_code": True}
+    model = add(offloaded(), model_id=tmp_path, key_mapping={r"\.old\.": ".self_attn."}, **ignored)
+    assert torch.equal(logits(model), logits(source))
 
 
 def test_an_adapters_stop_tokens_join_those_of_its_base(tmp_path):
