@@ -1,6 +1,8 @@
-"""Clipping by the norm of all ranks' gradients, where each has trained experts of its own."""
+"""The norm by which gradients are clipped. Importing this installs it around PyTorch's `get_total_norm`.
 
-import functools
+It differs from PyTorch's for large tensors on the host, and where the ranks have trained experts of their own.
+"""
+
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +10,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.linalg import vector_norm
 
-from kt_kernel.base._patching import around
+from kt_kernel.base._patching import within
 from kt_kernel.distributed._ranks import host_group
+from kt_kernel.ops._memory import in_memory_order
 
-Stock = Callable[..., Tensor]
+_LARGE = 1 << 18
+_ROW = 1 << 12
+_WIDENED_AT_ONCE = 1 << 22
 
 _own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -24,35 +30,44 @@ def is_own(parameter: Tensor) -> bool:
 
 def mark_as_own(parameter: Tensor) -> None:
     _own[id(parameter)] = parameter
-    _join_norms()
 
 
-def _listed(tensors: Any) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_floating_point()
 
 
-@functools.cache
-def _join_norms() -> None:
-    """With a norm each, the ranks would scale the shared gradients differently, and drift apart."""
-    utils: Any = torch.nn.utils
+def _norm(tensor: Tensor, order: float) -> Tensor:
+    """In FP32 or wider.
 
-    @around(utils, "get_total_norm")
-    def total_norm(stock: Stock, tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Tensor:
-        tensors, own = _listed(tensors), {id(parameter.grad) for parameter in _own.values()}
-        if not any(id(tensor) in own for tensor in tensors):
-            return stock(tensors, norm_type, *args, **kwargs)
-        mine, shared = (
-            stock([one for one in tensors if one.numel() and (id(one) in own) == side], norm_type).cpu().float()
-            for side in (True, False)
-        )
-        norms = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-        dist.all_gather(norms, mine, group=host_group())
-        return stock([shared, *norms], norm_type, *args, **kwargs)
+    PyTorch sums a whole tensor on one thread and in FP32, where a large sum drops the small terms. It shares short rows
+    among all its threads.
+    """
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    if tensor.numel() < _LARGE:
+        return vector_norm(tensor, order, dtype=dtype)
+    flat = in_memory_order(tensor).reshape(-1)
+    whole, rest = flat.tensor_split([len(flat) // _ROW * _ROW])
+    blocks = [whole] if tensor.dtype == dtype else whole.split(_WIDENED_AT_ONCE)
+    rows = [block.view(-1, _ROW) for block in blocks] + [rest[None]] * bool(len(rest))
+    norms = torch.cat([vector_norm(block, order, 1, dtype=dtype) for block in rows])
+    return vector_norm(norms, order, dtype=torch.float64).to(dtype)
 
-    @around(utils, "clip_grad_norm_")
-    def clip(stock: Stock, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Tensor:
-        if not any(map(is_own, parameters := _listed(parameters))):
-            return stock(parameters, max_norm, *args, **kwargs)
-        total = utils.get_total_norm([one.grad for one in parameters if one.grad is not None], *args, **kwargs)
-        utils.clip_grads_with_norm_(parameters, max_norm, total)
-        return total
+
+@within(torch.nn.utils.get_total_norm)
+def _total_norm(stock: Callable[..., Tensor], tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> Tensor:
+    """`clip_grad_norm_` comes here too. With a norm each, ranks would scale the shared gradients apart."""
+    tensors, order = [tensors] if isinstance(tensors, Tensor) else list(tensors), float(norm_type)
+    if torch.compiler.is_compiling() and not _own:
+        return stock(tensors, order, *args, **kwargs)
+    own = {id(parameter.grad) for parameter in _own.values()}
+    mine, shared = ([one for one in tensors if (id(one) in own) == side] for side in (True, False))
+    if not mine and not (order > 0 and any(_is_plain(one) and one.numel() >= _LARGE for one in tensors)):
+        return stock(tensors, order, *args, **kwargs)
+
+    def norms(some: list[Tensor]) -> list[Tensor]:
+        return [_norm(one, order) if _is_plain(one) else one for one in some if one.numel()]
+
+    others = [torch.empty((), dtype=torch.float32, device="cpu") for _ in range(dist.get_world_size() if mine else 0)]
+    if mine:
+        dist.all_gather(others, stock(norms(mine), order).cpu().float(), group=host_group())
+    return stock([*norms(shared), *others], order, *args, **kwargs)
