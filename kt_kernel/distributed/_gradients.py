@@ -45,7 +45,14 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 
 class _Active(threading.local):
+    """Ctrl-C leaves these set after the call, so they hold back only the modules within that model."""
+
     sync: "GradientSync | None" = None
+    model: Callable[[], nn.Module | None] = staticmethod(lambda: None)
+
+    def is_around(self, model: nn.Module) -> bool:
+        outer = self.sync and self.model()
+        return outer is not None and outer is not model and model in outer.modules()
 
 
 _outermost = _Active()
@@ -72,10 +79,10 @@ class GradientSync:
 
     @torch.compiler.disable
     def _before_forward(self, model: nn.Module, inputs: Any) -> None:
-        if _outermost.sync is not None:
+        if _outermost.is_around(model):
             return
         group = host_group(getattr(model, "process_group", None))
-        _outermost.sync, self._is_queued = self, False
+        _outermost.sync, _outermost.model, self._is_queued = self, weakref.ref(model), False
         for parameter in self._select(model):
             if id(parameter) not in self._agreed:
                 dist.broadcast(in_memory_order(parameter), dist.get_global_rank(group, 0), group=group)

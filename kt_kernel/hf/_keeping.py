@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.ops._kept import begin_forward, end_forward
 
 
@@ -25,9 +26,9 @@ def _stack_of(model: nn.Module, name: str) -> nn.Module:
     return model
 
 
-def _begin(*_: Any) -> None:
+def _begin(stack: nn.Module, _inputs: Any) -> None:
     if not torch.compiler.is_compiling():
-        begin_forward()
+        begin_forward([experts.layer.pools.packed for experts in offloaded_modules(stack).values()])
 
 
 def _end(_module: nn.Module, _inputs: Any, output: Any) -> None:

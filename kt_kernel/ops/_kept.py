@@ -6,7 +6,7 @@ differs from its original is simply computed.
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -43,21 +43,23 @@ class _Tape:
         after_this_backward(self.results.clear)
 
 
-class _Forwards(threading.local):
-    def __init__(self) -> None:
-        self.tapes: list[_Tape | None] = []  # None for a forward without gradients
+class _Forward(threading.local):
+    """The latest one of this thread. Ctrl-C leaves it without an end, so it must not bear on the next, or on others."""
+
+    layers: Collection[int] = ()  # the ids of its `PackedExperts`
+    tape: _Tape | None = None  # None for a forward without gradients
 
 
-_running = _Forwards()
+_running = _Forward()
 _playing: weakref.WeakSet[_Tape] = weakref.WeakSet()
 
 
-def begin_forward() -> None:
-    _running.tapes.append(_Tape() if torch.is_grad_enabled() else None)
+def begin_forward(layers: Collection[PackedExperts]) -> None:
+    _running.layers, _running.tape = set(map(id, layers)), _Tape() if torch.is_grad_enabled() else None
 
 
 def end_forward(output: Tensor | None) -> None:
-    tape = _running.tapes.pop() if _running.tapes else None
+    tape, _running.layers, _running.tape = _running.tape, (), None
     if tape is not None and output is not None and output.grad_fn is not None:
         output.register_hook(tape.play)
 
@@ -110,10 +112,10 @@ class _Player(_Wrapper):
         return result.output, [call[:3][item] if isinstance(item, int) else item for item in result.kept]
 
 
-def keeping(runner: "Runner") -> "Runner":
+def keeping(runner: "Runner", experts: PackedExperts) -> "Runner":
     """`runner`, but that it records between `begin_forward` and `end_forward`, and replays in backward."""
     if torch.compiler.is_compiling():
         return runner
-    if _running.tapes:
-        return runner if (tape := _running.tapes[-1]) is None else _Recorder(runner, tape)
+    if id(experts) in _running.layers:
+        return runner if (tape := _running.tape) is None else _Recorder(runner, tape)
     return _Player(runner) if any(tape.results for tape in list(_playing)) else runner

@@ -186,6 +186,6 @@ def moe(
         raise NotImplementedError("the expert layer has no forward-mode derivative")
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in floats)
     inputs = rows, expert_ids, routing_weights, *tensors, _step.draw_seed(dropout), *stacks
-    runner = keeping(runner or _OpRunner())
+    runner = keeping(runner or _OpRunner(), experts)
     output = _Layer.apply(runner, experts, (scales, layout, dropout, trained), rule, trains, *inputs)
     return restored(output, x.shape, x.dtype)

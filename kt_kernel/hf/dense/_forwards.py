@@ -1,4 +1,4 @@
-"""What runs when a module is called: a `forward` of its own, which survives copying and pickling, and hooks."""
+"""Gives a module a `forward` of its own, which survives copying and pickling."""
 
 import copyreg
 from collections.abc import Callable
@@ -44,12 +44,3 @@ def _reduce(method: MethodType) -> Any:
 
 copyreg.pickle(MethodType, _reduce)
 _call.__name__ = "forward"  # `multiprocessing` pickles methods its own way, and then finds the class's
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Forward ones. Only a new hook's handle shows the others."""
-    for register in (module.register_forward_pre_hook, module.register_forward_hook):
-        with register(lambda *_: None) as handle:
-            if len(handle.hooks_dict_ref() or ()) > 1:
-                return True
-    return False

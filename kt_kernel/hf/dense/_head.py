@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from kt_kernel.hf.dense._forwards import binders
-from kt_kernel.hf.dense._logits import deferring, scores_of
+from kt_kernel.hf.dense._logits import deferring, joined_to_logits, scores_of
 from kt_kernel.ops.dense._head import IGNORED
 from kt_kernel.ops.dense._threads import Threads
 
@@ -64,9 +64,13 @@ def causal_loss(
     **kwargs: Any,
 ) -> Tensor:
     """transformers' `ForCausalLMLoss`."""
+
+    def stock(plain: Tensor) -> Tensor:
+        return ForCausalLMLoss(plain, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+
     targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
     is_plain = ignore_index == IGNORED and logits.shape[-1] == vocab_size and not torch.compiler.is_compiling()
     if not is_plain or (scores := scores_of(logits, targets)) is None:
-        return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+        return stock(logits)
     count = (targets != IGNORED).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
-    return -scores.log_probability.sum() / count.cpu()
+    return joined_to_logits(-scores.log_probability.sum() / count.cpu(), logits, stock)

@@ -8,7 +8,8 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from kt_kernel.base._patching import around
-from kt_kernel.hf.dense._forwards import has_hooks, set_forward, settings_of
+from kt_kernel.hf.dense._forwards import set_forward, settings_of
+from kt_kernel.hf.dense._hooks import has_hooks
 from kt_kernel.hf.dense._logits import defer_logits, is_deferring
 from kt_kernel.ops._step import draw_seed
 from kt_kernel.ops._tensors import CORE_DTYPES
@@ -74,7 +75,7 @@ def _adapted_layer(module: Any, threads: Threads, x: Tensor) -> Layer | None:
     if module.disable_adapters or module.merged or len(names) != 1 or names[0] in module.lora_variant:
         return None
     base, a, b, drop = module.base_layer, *(of[names[0]] for of in (module.lora_A, module.lora_B, module.lora_dropout))
-    if type(drop) not in (nn.Dropout, nn.Identity) or b.bias is not None or any(map(has_hooks, (base, a, b))):
+    if type(drop) not in (nn.Dropout, nn.Identity) or b.bias is not None or any(map(has_hooks, (base, a, b, drop))):
         return None
     dropout = drop.p if isinstance(drop, nn.Dropout) and drop.training else 0.0
     layer = plain_layer(x, base.weight, base.bias, threads)

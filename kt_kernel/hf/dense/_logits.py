@@ -1,16 +1,17 @@
 """The logits of a call that has labels. The loss needs none, so they are computed only if something reads them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.node import map_aggregate
 
 from kt_kernel.base._private import CONVERSION
-from kt_kernel.hf.dense._forwards import has_hooks
+from kt_kernel.hf.dense._hooks import has_hooks
 from kt_kernel.ops._tensors import CORE_DTYPES, empty
 from kt_kernel.ops.dense._deferred import Deferred, Values
 from kt_kernel.ops.dense._head import Scores, score_labels
@@ -36,6 +37,17 @@ def is_deferring(module: nn.Module) -> bool:
     return not torch.compiler.is_compiling() and module in _head_modules.get()
 
 
+# The ways to see or change the gradient of a tensor that is no leaf.
+_WATCHING = {Tensor.register_hook, Tensor.retain_grad, Tensor.backward, torch.autograd.grad, torch.autograd.backward}
+
+
+@dataclass
+class _Gradient:
+    """What all the logits of one call share."""
+
+    is_watched: bool = False
+
+
 @dataclass(frozen=True)
 class _Recipe:
     """The logits are `scale` times the head's result, or with a `cap` that times the tanh of it."""
@@ -44,6 +56,7 @@ class _Recipe:
     head: Layer
     scale: float = 1.0
     cap: float = 0.0
+    gradient: _Gradient = field(default_factory=_Gradient)
 
     def after(self, op: Any, *operands: Any) -> "_Recipe | None":
         if op is aten.tanh.default and not self.cap:
@@ -58,6 +71,12 @@ class Logits(Deferred):
     """They stay deferred through what models do between the head and the loss, and trainers after it."""
 
     recipe: _Recipe | None = None  # it holds the graph, so a detached tensor has none
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _WATCHING:
+            map_aggregate((args, kwargs or {}), _watch)
+        return Tensor.__torch_function__(func, (), args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -75,6 +94,34 @@ class Logits(Deferred):
         result = Logits(self.shape, dtype, Values(lambda: op(compute(), *operands, **kwargs)))
         result.recipe = recipe
         return result
+
+
+def _watch(value: Any) -> None:
+    if isinstance(value, Logits) and value.recipe is not None:
+        value.recipe.gradient.is_watched = True
+
+
+class _Fork(torch.autograd.Function):
+    """Passes a loss's gradient to the fused head, or through the logits if by then something watches theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, logits: Any, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.gradient, ctx.loss_of = logits.recipe.gradient, loss_of
+        ctx.save_for_backward(Logits(logits.shape, logits.dtype, Values(logits.contents.compute)))
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        if not ctx.gradient.is_watched:
+            return grad, None, None
+        logits = ctx.saved_tensors[0].add(0).requires_grad_()
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(ctx.loss_of(logits), logits, grad), None
+
+
+def joined_to_logits(loss: Tensor, logits: Tensor, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
+    """`loss` is from `scores_of(logits, ...)`, and `loss_of` computes the same from plain logits."""
+    return _Fork.apply(loss, logits, loss_of) if loss.requires_grad else loss
 
 
 def scores_of(logits: Tensor, labels: Tensor) -> Scores | None:
@@ -112,7 +159,7 @@ class _Snapshot:
                 "since the model's call: read them sooner, or load the model with dense_kernels=False"
             )
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            logits, self.projected = self.head.forward(self.x.reshape(-1, self.x.shape[-1]))
+            logits, _ = self.head.forward(self.x.reshape(-1, self.x.shape[-1]))
         return logits.view(*self.x.shape[:-1], -1)
 
 
@@ -121,21 +168,24 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, head: Layer, x: Tensor, *parameters: Tensor | None) -> Tensor:
-        ctx.call = call = _Snapshot(x, head)
+        call = _Snapshot(x, head)
+        call.head.save(ctx, call.x)
+        ctx.set_materialize_grads(False)
         logits = Logits((*x.shape[:-1], len(head.weight)), head.dtype, Values(call.logits))
         logits.recipe = _Recipe(x, head)
         return logits
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        call = ctx.call
-        if not hasattr(call, "projected"):
-            call.logits()
-        rows = call.x.reshape(-1, call.x.shape[-1])
-        grads = wanted_gradients(call.head, len(rows), rows.dtype, ctx.needs_input_grad[1:], empty)
-        call.head.backward(rows, call.projected, grad.reshape(len(rows), -1), grads)
-        return None, None if grads[0] is None else grads[0].view(call.x.shape), *grads[1:]
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        head, x = Layer.saved(ctx)
+        rows = x.reshape(-1, x.shape[-1])
+        projected = head.forward(rows)[1] if head.rank else rows.new_empty(0)
+        grads = wanted_gradients(head, len(rows), rows.dtype, ctx.needs_input_grad[1:], empty)
+        head.backward(rows, projected, grad.reshape(len(rows), -1), grads)
+        return None, None if grads[0] is None else grads[0].view(x.shape), *grads[1:]
 
 
 def defer_logits(x: Tensor, head: Layer) -> Tensor:
