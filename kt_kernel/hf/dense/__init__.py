@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from kt_kernel.hf.dense import _attention, _delta_rule, _head, _linear, _norm, _router, _trl
+from kt_kernel.hf.dense import _attention, _delta_rule, _head, _linear, _merging, _norm, _router, _trl  # noqa: F401
 from kt_kernel.ops.dense._threads import Threads
 
 

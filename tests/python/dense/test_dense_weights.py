@@ -90,7 +90,6 @@ def test_copies_casts_and_state_dicts_keep_the_values():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda model: model.merge_adapter(), "cannot write a quantised weight"),
         (
             lambda model: model.model.model.layers[0].self_attn.q_proj.weight[0].zero_(),
             "cannot write a quantised weight",
@@ -124,3 +123,32 @@ def test_8_bit_products_reach_quantised_experts_and_dense_layers(part, tmp_path)
     assert 0 < relative_error(rounded["gradients"], exact["gradients"]) < 0.15
     with pytest.raises(ValueError, match="products must be one of auto, int8"):
         kt_kernel.from_pretrained(tmp_path, products=True)
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True}], ids=["lora", "dora"])
+@pytest.mark.parametrize("safe_merge", [False, True])
+@pytest.mark.parametrize("coding", FORMATS)
+def test_an_adapter_merges_as_into_the_decoded_weights_and_an_unmerge_restores_the_codes(coding, safe_merge, settings):
+    def query(model):
+        return next(one for name, one in model.named_parameters() if "q_proj" in name and "lora" not in name)
+
+    model = kt_kernel.offload_experts(model_of("qwen3_moe", kernels=None, **SIZES), threads=1, dense_weights=coding)
+    (stock := model_of("qwen3_moe", kernels=None, **SIZES)).load_state_dict(model.state_dict())
+    model, stock = adapted(model, **settings), adapted(stock, **settings)
+    codes, before = query(model).codes.clone(), model(TOKENS).logits
+    model.merge_adapter(safe_merge=safe_merge)
+    assert relative_error(model(TOKENS).logits, before) < 0.04
+    model.unmerge_adapter()
+    assert torch.equal(query(model).codes, codes)
+    assert torch.equal(model(TOKENS).logits, before)
+
+    found, expected = (one.merge_and_unload(safe_merge=safe_merge).state_dict() for one in (model, stock))
+    assert found.keys() == expected.keys()
+    assert max(relative_error(found[name], expected[name]) for name in found) < 2**-9
+
+
+def test_a_merged_model_with_quantised_layers_saves_what_stock_loads(tmp_path):
+    expected = (model := adapted(quantised()))(TOKENS).logits
+    model.merge_and_unload().save_pretrained(tmp_path)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert relative_error(stock(TOKENS).logits, expected) < 0.04
