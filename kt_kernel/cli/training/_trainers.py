@@ -171,9 +171,10 @@ class Trainer(SFTTrainer):
         nudge = torch.zeros(2 * len(ids), 1, device=self.args.device, requires_grad=True)
         hook = self.model.get_input_embeddings().register_forward_hook(lambda _, __, out: out * (1 + nudge.to(out)))
         refusal = f"--packing cannot be used with {self.model.config.model_type}"
+        batch = self.batch([row] * min(2, self.settings.batch_size))  # Some families take only one packed row.
         try:
             with hook, self._without_adapters():
-                (gradient,) = torch.autograd.grad(log_probs(self.model, self.batch([row])).sum(), nudge)
+                (gradient,) = torch.autograd.grad(log_probs(self.model, batch).sum(), nudge)
         except Exception as error:  # Some layers know that they cannot, and each says so in its own way.
             raise ValueError(f"{refusal}: {error}") from error
         if gradient[: len(ids)].any():

@@ -1,13 +1,16 @@
 """The gated delta layers of Qwen3-Next, Qwen3.5 and their kin. The projections stay the modules that they were."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kt_kernel.hf.dense._forwards import has_hooks, set_forward
+from kt_kernel.hf.dense._forwards import set_forward, settings_of
+from kt_kernel.hf.dense._hooks import has_hooks
 from kt_kernel.ops._tensors import CORE_DTYPES
 from kt_kernel.ops.dense._delta_rule import GATES, WIDTH_MULTIPLE, delta_rule
 from kt_kernel.ops.dense._threads import Threads
@@ -17,11 +20,16 @@ FAMILIES = ("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4
 _SOURCES = {f"transformers.models.{family}.modeling_{family}" for family in FAMILIES}
 
 
+def is_delta_layer(module: nn.Module) -> bool:
+    return type(module).__module__ in _SOURCES and type(module).__name__.endswith("GatedDeltaNet")
+
+
 def take_over(module: nn.Module, threads: Threads) -> bool:
-    kind = type(module)
-    if kind.__module__ not in _SOURCES or not kind.__name__.endswith("GatedDeltaNet") or not _has_our_form(module):
-        return False
-    return set_forward(module, _forward, threads)
+    return is_delta_layer(module) and _has_our_form(module) and set_forward(module, _forward, threads)
+
+
+def is_taken_over(module: nn.Module) -> bool:
+    return settings_of(module, _forward) is not None
 
 
 def _has_our_form(layer: Any) -> bool:
@@ -45,7 +53,7 @@ def _covers(layer: Any, hidden_states: Tensor, cache: Any) -> bool:
         return False
     if not (_has_our_form(layer) and layer.conv1d.weight.is_cpu and layer.norm.weight.is_cpu):
         return False
-    if not torch.compiler.is_compiling() and has_hooks(layer.norm):
+    if not torch.compiler.is_compiling() and (has_hooks(layer.norm) or has_hooks(layer.conv1d)):
         return False
     # Older caches have another protocol in each release. Assisted decoding wants the state after every token.
     return cache is None or (
@@ -75,37 +83,54 @@ def _exchange_history(layer: Any, cache: Any, mixed: Tensor, gate: Tensor | None
     return F.pad(earlier, (taps - 1 - earlier.shape[-1], 0)).mT
 
 
+def _example_lengths(hidden_states: Tensor, named: dict[str, Any]) -> list[int] | None:
+    """Through all rows in turn. None unless the call marks packed examples."""
+    if (examples := named.get("seq_idx")) is not None:
+        rows = examples.expand(hidden_states.shape[:2])
+        return [length for row in rows for length in row.unique_consecutive(return_counts=True)[1].tolist()]
+    if (offsets := named.get("cu_seq_lens_q")) is not None:
+        return [length for length in offsets.diff().tolist() if length]
+    return None
+
+
+def _on_each_example(run: Callable[..., Tensor], lengths: list[int], *tensors: Tensor | None) -> Tensor:
+    """`run` gets each example's part of `tensors`, which are [batch, length, ...], as a batch of one."""
+    parts = [[None] * len(lengths) if one is None else one.flatten(0, 1)[None].split(lengths, 1) for one in tensors]
+    outputs = torch.cat([run(*example) for example in zip(*parts, strict=True)], 1)
+    return outputs[0].unflatten(0, next(one.shape[:2] for one in tensors if one is not None))
+
+
 def _forward(layer: Any, threads: Threads, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """As transformers' own PyTorch path does, this ignores the boundaries of packed sequences."""
     named = dict(zip(("cache", "attention_mask"), args, strict=False)) | kwargs
     cache = named.get("cache", named.get("cache_params"))
-    if not _covers(layer, hidden_states, cache):
+    lengths, is_covered = _example_lengths(hidden_states, named), _covers(layer, hidden_states, cache)
+    if not (is_covered if lengths is None else hidden_states.is_cpu and cache is None):
         return type(layer).forward(layer, hidden_states, *args, **kwargs)
 
     source = sys.modules[type(layer).__module__]
     hidden_states = source.apply_mask_to_padding_states(hidden_states, named.get("attention_mask"))
+    if lengths is not None and not is_covered:
+        return _on_each_example(partial(type(layer).forward, layer), lengths, hidden_states)
     mixed, gate, b, a = _project(layer, hidden_states)
+    tokens = mixed, gate, -layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias), b.float().sigmoid()
+    rule = partial(
+        delta_rule,
+        taps=layer.conv1d.weight.squeeze(1).T.to(torch.float32, memory_format=torch.contiguous_format),
+        norm_weight=layer.norm.weight,
+        threads=threads,
+        key_heads=layer.num_k_heads,
+        activation=_gate_of(layer),
+        epsilon=layer.norm.variance_epsilon,
+    )
+    if lengths is not None:
+        return layer.out_proj(_on_each_example(lambda *example: rule(*example)[0], lengths, *tokens))
     history = state = None
     if cache is not None:
         state = cache.get_recurrent_state(layer.layer_idx)
         if state is not None and torch.is_grad_enabled():
             state = state.clone()  # backward reads it after the cache has overwritten it
         history = _exchange_history(layer, cache, mixed, gate)
-    output, state = delta_rule(
-        mixed,
-        gate,
-        -layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias),
-        b.float().sigmoid(),
-        layer.conv1d.weight.squeeze(1).T.to(torch.float32, memory_format=torch.contiguous_format),
-        layer.norm.weight,
-        history,
-        state,
-        threads=threads,
-        key_heads=layer.num_k_heads,
-        activation=_gate_of(layer),
-        epsilon=layer.norm.variance_epsilon,
-        returns_state=cache is not None,
-    )
+    output, state = rule(*tokens, history=history, state=state, returns_state=cache is not None)
     if cache is not None:
         cache.update_recurrent_state(state, layer.layer_idx)
     return layer.out_proj(output)

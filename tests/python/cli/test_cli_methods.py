@@ -16,10 +16,11 @@ from kt_kernel.cli.training._model import load_model
 from kt_kernel.cli.training._trainers import Trainer, log_probs
 
 ATTENDING = ["deepseek_v3", "gemma4_text", "glm4_moe", "granitemoe", "llama4_text", "mixtral", "olmoe", "qwen2_moe"]
-RECURRENT = ["granitemoehybrid", "jamba", "lfm2_moe", "qwen3_5_moe_text"]
+MARKED = ["qwen3_next", "qwen3_5_moe_text"]
+RECURRENT = ["granitemoehybrid", "lfm2_moe", "deepseek_v4", "deepseek_v32"]
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", *slow(*ATTENDING)])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", *slow(*ATTENDING, *MARKED)])
 def test_packed_and_padded_batches_give_each_example_the_same_loss(tmp_path, family):
     folder = write_tiny_checkpoint(tmp_path / "model", family)
     run, draw = Run(tmp_path, Settings(rank=3, dtype="float32")), torch.Generator().manual_seed(0)
@@ -42,10 +43,10 @@ def test_packed_and_padded_batches_give_each_example_the_same_loss(tmp_path, fam
     torch.testing.assert_close(torch.stack(parts), padded, rtol=2e-4, atol=0)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", *slow(*RECURRENT)])
+@pytest.mark.parametrize("family", ["jamba", *slow(*RECURRENT)])
 def test_packing_is_refused_where_a_layer_carries_state_between_examples(train, tmp_path, family):
     folder = write_tiny_checkpoint(tmp_path / "model", family)
-    assert f"--packing cannot be used with {family}" in train("--model", folder, "--packing", "--steps", 1).cause
+    assert f"--packing cannot be used with {family}" in train("--model", folder, "--packing", "--batch-size", 2).cause
 
 
 def test_a_packed_step_is_the_step_of_its_examples(train, tmp_path):
