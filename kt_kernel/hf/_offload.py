@@ -11,9 +11,10 @@ from torch import nn
 from kt_kernel.hf import dense
 from kt_kernel.hf._experts import PackedLinearExperts
 from kt_kernel.hf._keeping import keep_through_checkpoints
-from kt_kernel.hf._llama4 import sparse_forward
+from kt_kernel.hf._llama4 import name_backbone, sparse_forward
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._origins import origin_of_module
+from kt_kernel.hf._packing import keep_examples_apart
 from kt_kernel.hf._saving import save_experts_too
 from kt_kernel.hf._survey import takeable
 from kt_kernel.hf.dense._quantising import quantise
@@ -37,6 +38,9 @@ def install(model: nn.Module, name: str, experts: PackedLinearExperts) -> None:
 
 
 def take_over_dense_layers(model: nn.Module, options: Options) -> None:
+    """All that is done to the rest of a model, once its experts are in place."""
+    name_backbone(model)
+    keep_examples_apart(model)
     threads = Threads(options.threads or 0, options.pools or 0, options.products)
     taken = dense.take_over(model, threads) if options.dense_kernels else {}
     if options.dense_weights != "auto":

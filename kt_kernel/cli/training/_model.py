@@ -49,8 +49,6 @@ def load_model(name: str, run: Run, device: torch.device, examples: Examples) ->
         device_map=None if device.type == "cpu" else {"": device},
     )
     drop_own_adapter(model)  # Only a run that began without it gets this far.
-    if model.base_model is model and hasattr(model, "model"):
-        model.base_model_prefix = "model"  # Llama-4's text model misnames its backbone, which TRL calls directly.
     set_seed(settings.seed)
     if settings.has_adapters:
         model = add_adapters(model, settings)

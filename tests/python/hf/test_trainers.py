@@ -136,4 +136,13 @@ def test_the_report_the_optimizer_and_the_file_count_alike_and_exactly_the_route
 def test_the_load_balancing_loss_is_stocks():
     models = offloaded(num_hidden_layers=1), tiny_model(num_hidden_layers=1)
     actual, expected = (model(input_ids=TOKENS, output_router_logits=True).aux_loss for model in models)
-    assert actual == expected > 0
+    assert expected > 0
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=0)  # the CPU decides the order of attention's sums
+
+
+def test_sft_trainer_takes_stocks_steps_on_llama_4s_text_model(tmp_path):
+    stock, ours = (make("llama4_text", num_experts_per_tok=EXPERTS) for make in (tiny_model, offloaded))
+    stock.base_model_prefix = "model"  # without which TRL fails on it
+    expected, found = (train("sft", model, tmp_path, max_steps=2, adam_epsilon=0.01) for model in (stock, ours))
+    assert found[0] == pytest.approx(expected[0], rel=0.005)
+    assert found[1] == pytest.approx(expected[1], rel=0.02)
