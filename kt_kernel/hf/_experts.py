@@ -14,7 +14,7 @@ from kt_kernel.distributed._packed_file import map_or_pack
 from kt_kernel.formats._checkpoint import Plan
 from kt_kernel.hf._options import Options
 from kt_kernel.hf._origins import Origin, origin_of_module
-from kt_kernel.hybrid._layer import HybridLayer
+from kt_kernel.hybrid._layer import NO_TRAINED_RESIDENTS, HybridLayer
 from kt_kernel.hybrid._pools import Pools
 from kt_kernel.ops._adapters import Adapters, Lora, summed
 from kt_kernel.ops._layout import Layout
@@ -22,6 +22,7 @@ from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._packed_tensor import PackedStack, packed_parameter
 from kt_kernel.ops._stacks import Stacks, store_stack
 from kt_kernel.ops._step import Rule
+from kt_kernel.ops._unfreezing import unfreeze_if_trainable
 
 CHOSEN = "trained_"
 
@@ -60,6 +61,7 @@ class PackedLinearExperts(HostModule):
         self.training = stock.training
         # Until there are weights. transformers may initialise these as it loads a model, and looks for them in no file.
         vars(self).update({name: stock.down_proj.new_empty(0, 0, 0) for name in layout.shapes})
+        self._requires_grad = {name: getattr(stock, name).requires_grad for name in layout.shapes}
         self.normalise_outputs = None
         if getattr(stock, "has_post_expert_norm", False):
             self.normalise_outputs = post_expert_norm(stock)
@@ -76,6 +78,8 @@ class PackedLinearExperts(HostModule):
     ) -> Tensor:
         if hasattr(self, "parametrizations"):
             raise RuntimeError("the kernels would ignore a parametrization of packed experts: adapt them with LoRA")
+        if self.training and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            unfreeze_if_trainable(self.parameters(recurse=False))
         tuning = tuning or Tuning()
         for name, loras in self.stacks.merged.items():
             if loras:
@@ -111,8 +115,9 @@ class PackedLinearExperts(HostModule):
         pools = ExchangingPools(packed, self.num_experts) if options.spreads_experts else Pools(packed)
         self.layer = HybridLayer(pools, self.own[: options.gpu_experts or 0])
         self.stacks = Stacks(self.layout, packed, self.own)
-        for name in self.layout.shapes:
-            setattr(self, name, packed_parameter(self.stacks, name, vars(self).pop(name).dtype, device))
+        self.stacks.obstacle = NO_TRAINED_RESIDENTS if self.layer.residents else None
+        for name, requires_grad in self._requires_grad.items():
+            setattr(self, name, packed_parameter(self.stacks, name, vars(self).pop(name).dtype, device, requires_grad))
 
     def pack(self, stock: Any) -> None:
         """Takes the weights of the module that this one replaces."""

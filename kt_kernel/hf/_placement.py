@@ -15,6 +15,7 @@ from kt_kernel.distributed._gradients import GradientSync
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.ops._packed_tensor import PackedStack
 from kt_kernel.ops._read_only import ReadOnly
+from kt_kernel.ops._unfreezing import waiting_stacks
 
 
 def _host_parameters(model: nn.Module) -> list[Any]:
@@ -49,7 +50,8 @@ def _wrap_in_ddp(stock: Callable[..., None], ddp: Any, module: nn.Module, *args:
     hide_from_ddp(module, list(hidden))
     others = [value for name, value in parameters.items() if name not in hidden]
     # DDP refuses a model that leaves it nothing to train. While it looks, its smallest parameter passes for that.
-    decoy = None if not on_host or any(value.requires_grad for value in others) else min(others, key=torch.numel)
+    needs_decoy = (on_host or waiting_stacks(parameters.values())) and not any(one.requires_grad for one in others)
+    decoy = min(others, key=torch.numel) if needs_decoy else None
     if decoy is not None:
         decoy.requires_grad_(True)
     try:

@@ -1,4 +1,4 @@
-"""Reads a saved checkpoint back into a model whose experts are trained, in place."""
+"""Reads a saved checkpoint back into a model with offloaded experts, in place."""
 
 import copy
 import os
@@ -13,9 +13,11 @@ from kt_kernel.formats._shards import Shards
 from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.hf._loading import SwapConfig, plan_experts, require_complete
 from kt_kernel.hf._names import ModelNames
+from kt_kernel.hf._quiet import bars_on_terminals_only
 from kt_kernel.hf._saving import skeleton_of, stock_state
 
 
+@bars_on_terminals_only()
 def restore(model: Any, folder: str | os.PathLike[str]) -> None:
     """The trained experts, a matrix at a time, and all that is not a routed expert. `model` may have adapters.
 

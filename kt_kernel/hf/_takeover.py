@@ -115,5 +115,5 @@ def from_pretrained(
             kwargs["dtype"] = dense_dtype(kwargs.pop("torch_dtype", kwargs.get("dtype")), config)
         result = as_stock()
         offload(result[0] if isinstance(result, tuple) else result, options)
-    announce(result[0] if isinstance(result, tuple) else result, "their own weights stay frozen")
+    announce(result[0] if isinstance(result, tuple) else result, "their own weights require a gradient, as in stock")
     return result

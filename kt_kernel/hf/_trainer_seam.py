@@ -1,4 +1,4 @@
-"""Makes stock Trainer save and resume trained experts. Importing this installs it; other models are left alone."""
+"""Makes stock Trainer train, save and resume the experts. Importing this installs it; other models are left alone."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,21 +7,25 @@ from typing import Any
 
 import torch
 import transformers.trainer
-from transformers import Trainer, TrainerCallback
+from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from kt_kernel.base._files import staged_file
 from kt_kernel.base._patching import around
-from kt_kernel.hf._experts import has_spread_trained_experts, has_trained_experts
+from kt_kernel.hf._experts import has_spread_trained_experts, offloaded_modules
 from kt_kernel.hf._restoring import restore
+from kt_kernel.hf._trainer_optimizer import as_the_run_began
+from kt_kernel.hf._training import train_spread_experts
+from kt_kernel.ops._unfreezing import unfreeze_if_trainable
 
 Stock = Callable[..., Any]
 
 
 @around(transformers.trainer, "load_sharded_checkpoint")
 def _load_checkpoint(stock: Stock, model: Any, folder: str, *args: Any, **kwargs: Any) -> Any:
-    if not has_trained_experts(model):
+    if not (isinstance(model, PreTrainedModel) and offloaded_modules(model)):
         return stock(model, folder, *args, **kwargs)
+    unfreeze_if_trainable(model.parameters())
     restore(model, folder)
     return SimpleNamespace(missing_keys=[], unexpected_keys=[])
 
@@ -55,12 +59,16 @@ class _LoadOwnState(TrainerCallback):
 
 @around(Trainer, "train")
 def _train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-    rank, folder = trainer.args.process_index, resume_from_checkpoint
-    if folder and rank and has_spread_trained_experts(trainer.model):
-        folder = get_last_checkpoint(trainer.args.output_dir) if folder is True else folder
-        if folder and Path(folder, "optimizer.pt").exists():
-            trainer.add_callback(_LoadOwnState(_own_state(folder, rank)))
-    try:
+    if not offloaded_modules(trainer.model):
         return stock(trainer, resume_from_checkpoint, *args, **kwargs)
-    finally:
-        trainer.pop_callback(_LoadOwnState)
+    rank, folder = trainer.args.process_index, resume_from_checkpoint
+    folder = get_last_checkpoint(trainer.args.output_dir) if folder is True else folder
+    with as_the_run_began(trainer.model, folder):
+        if trainer.optimizer is None:
+            train_spread_experts(trainer.model)
+        if folder and rank and has_spread_trained_experts(trainer.model) and Path(folder, "optimizer.pt").exists():
+            trainer.add_callback(_LoadOwnState(_own_state(folder, rank)))
+        try:
+            return stock(trainer, resume_from_checkpoint, *args, **kwargs)
+        finally:
+            trainer.pop_callback(_LoadOwnState)

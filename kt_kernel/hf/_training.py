@@ -1,5 +1,6 @@
 """`train_experts` and `choose_experts`: which experts' own weights are trained."""
 
+import threading
 from collections.abc import Iterable, Mapping
 from functools import partial
 from numbers import Integral
@@ -11,11 +12,11 @@ from torch import Tensor, nn
 
 from kt_kernel.distributed._clipping import mark_as_own
 from kt_kernel.distributed._ranks import host_group, is_initialised
-from kt_kernel.formats._checkpoint import stream
-from kt_kernel.hf._experts import PackedLinearExperts, offloaded_modules
-from kt_kernel.hybrid._layer import NO_TRAINED_RESIDENTS
+from kt_kernel.formats._checkpoint import Plan, stream
+from kt_kernel.hf._experts import CHOSEN, PackedLinearExperts, offloaded_modules
 from kt_kernel.ops._memory import require_memory
 from kt_kernel.ops._stacks import Stacks
+from kt_kernel.ops._unfreezing import waiting_stacks
 
 Model = TypeVar("Model", bound=nn.Module)
 Layer = int | str
@@ -55,47 +56,42 @@ def resolve_choice(counts: Mapping[str, int], choice: Choice) -> dict[str, list[
     return {name: sorted(ids) for name, ids in chosen.items()}
 
 
-def _refuse_obstacles(name: str, experts: PackedLinearExperts, own: list[int]) -> None:
+def _steps_of(experts: PackedLinearExperts, own: list[int]) -> Plan:
+    slots = {expert - experts.own.start for expert in own}
+    return [step for step in experts.plan or () if step[0] in slots]
+
+
+def _refuse_obstacles(name: str, experts: PackedLinearExperts, own: list[int], dtype: torch.dtype) -> None:
+    """For every layer before the first is changed, so that a refusal leaves the model as it was."""
     stacks = experts.stacks
-    if experts.layer.residents:
-        raise ValueError(NO_TRAINED_RESIDENTS)
     if stacks.trained is not None:
         if (present := [stacks.own[slot] for slot in stacks.trained.slots]) != own:
             raise ValueError(f"{name} has the trained experts {present} already: load the model again to choose others")
-    elif stacks.packed.weight_format.quantised and (
-        experts.plan is None or any(source.quantised for *_, source in experts.plan)
-    ):
+        return
+    stacks.require_trainable(dtype, from_packed=False)
+    if not stacks.packed.weight_format.quantised:
+        return
+    if experts.plan is None or any(source.quantised for *_, source in experts.plan):
         raise ValueError(
             f"the experts of {name} are {stacks.packed.weight_format.name}, and quantised weights cannot be trained. "
             'They come from no unquantised checkpoint: load one, or load this one with weights="bf16"'
         )
-    elif stacks.packed.weight_format.quantised:
-        for *_, source in experts.plan or ():
-            source.stored.tensors[""].require_unchanged(strictly=True)
+    for *_, source in _steps_of(experts, own):
+        for tensor in source.stored.tensors.values():
+            tensor.require_unchanged(strictly=True)
 
 
-def _growth(stacks: Stacks, own: list[int], dtype: torch.dtype) -> int:
-    """Of the process's memory. A layer with no frozen expert gives up its packed weights."""
-    freed = stacks.packed.nbytes if len(own) == len(stacks.own) else 0
-    return (
-        0
-        if stacks.trained
-        else len(own) * stacks.layout.num_weights // stacks.layout.num_experts * dtype.itemsize - freed
-    )
-
-
-def _thaw(experts: PackedLinearExperts, own: list[int], dtype: torch.dtype) -> None:
+def _unfreeze(experts: PackedLinearExperts, own: list[int], dtype: torch.dtype) -> None:
     """Experts that were quantised as they loaded are read again, at the checkpoint's precision."""
-    stacks, slots = experts.stacks, {expert - experts.own.start for expert in own}
-    steps = [step for step in experts.plan or () if step[0] in slots]
-    stacks.thaw(own, dtype, partial(stream, steps) if stacks.packed.weight_format.quantised else None)
+    stacks, steps = experts.stacks, _steps_of(experts, own)
+    stacks.unfreeze(own, dtype, partial(stream, steps) if stacks.packed.weight_format.quantised else None)
 
 
 def train_experts(model: Model, experts: Choice = None, *, dtype: torch.dtype = torch.bfloat16) -> Model:
     """Gives routed experts ordinary host parameters of `dtype` that require a gradient, and returns the model.
 
     `experts` is a list of layers, or a dict from layers to expert ids; by default all. A layer is its number, or its
-    experts module's name. The other experts stay frozen, in their format, and all other parameters stay as they are.
+    experts module's name. The packed experts that are left are frozen, and all other parameters stay as they are.
     """
     modules = base_modules(model)
     asked = resolve_choice({name: module.num_experts for name, module in modules.items()}, experts)
@@ -103,16 +99,16 @@ def train_experts(model: Model, experts: Choice = None, *, dtype: torch.dtype = 
     for name, ids in asked.items():
         module = modules[name]
         own = [expert for expert in ids if expert in module.own]
-        _refuse_obstacles(name, module, own)
+        _refuse_obstacles(name, module, own, dtype)
         if layers.setdefault(module.stacks, (module, own))[1] != own:
             raise ValueError(f"{name} shares its weights with another layer, for which other experts are chosen")
-    needed = sum(_growth(stacks, own, dtype) for stacks, (_, own) in layers.items())
+    needed = sum(stacks.growth(len(own), dtype) for stacks, (_, own) in layers.items())
     require_memory(needed, f"holding the chosen experts in {dtype}")
 
     for stacks, (module, own) in layers.items():
         is_new, is_whole = stacks.trained is None, len(own) == module.num_experts
         if is_new:
-            _thaw(module, own, dtype)
+            _unfreeze(module, own, dtype)
         assert stacks.trained is not None
         tensors = stacks.trained.stacks
         for name in tensors:
@@ -125,14 +121,33 @@ def train_experts(model: Model, experts: Choice = None, *, dtype: torch.dtype = 
         for sharer in modules.values():
             if is_new and not is_whole and sharer.stacks is stacks:
                 sharer.add_chosen_parameters()
+    for stack in waiting_stacks(model.parameters()):
+        stack.requires_grad = False
     return model
 
 
+def train_spread_experts(model: nn.Module) -> None:
+    """Under expert parallel, gives this rank's share of the stacks that require a gradient parameters of their own."""
+    modules = offloaded_modules(model)
+    waiting = {
+        name: {stack.key: stack.dtype for stack in waiting_stacks(module.parameters(recurse=False))}
+        for name, module in modules.items()
+        if len(module.own) < module.num_experts
+    }
+    if layers := {name: keys for name, keys in waiting.items() if keys}:
+        train_experts(model, list(layers), dtype=next(dtype for keys in layers.values() for dtype in keys.values()))
+        for name, keys in layers.items():
+            for key in modules[name].layout.shapes:
+                getattr(modules[name], CHOSEN + key).requires_grad_(key in keys)
+
+
 def _measure_use(model: nn.Module, batches: Iterable[Any], by: str) -> dict[str, Tensor]:
-    modules, mask = base_modules(model), None
+    modules, mask, thread = base_modules(model), None, threading.get_ident()
     use = {name: torch.zeros(module.num_experts + 2, dtype=torch.float64) for name, module in modules.items()}
 
     def count(name: str, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if threading.get_ident() != thread:  # another's call of the same model
+            return
         given = dict(zip(("hidden_states", "top_k_index", "top_k_weights"), args, strict=False)) | kwargs
         ids, weights = (given[key].flatten(0, -2).cpu() for key in ("top_k_index", "top_k_weights"))
         if mask is not None and len(mask) == len(ids):
@@ -141,8 +156,10 @@ def _measure_use(model: nn.Module, batches: Iterable[Any], by: str) -> dict[str,
         use[name].index_add_(0, ids.flatten() + 1, scores.flatten())  # both ends mean "not here"
 
     modes = {module: module.training for module in model.modules()}
-    hooks = [each.register_forward_pre_hook(partial(count, name), with_kwargs=True) for name, each in modules.items()]
+    hooks = []
     try:
+        for name, each in modules.items():
+            hooks.append(each.register_forward_pre_hook(partial(count, name), with_kwargs=True))
         model.eval()
         for batch in batches:
             inputs = {"input_ids": batch} if isinstance(batch, Tensor) else dict(batch)

@@ -37,6 +37,10 @@ def _check(group: dict[str, Any]) -> None:
         raise ValueError(f"seed must be a whole number from 0 to 2^32 - 1, not {group['seed']!r}")
 
 
+def is_lean_state(state_dict: dict[str, Any]) -> bool:
+    return _FORMAT in state_dict
+
+
 def _require_one_process() -> None:
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         raise ValueError("in_backward=True would update before the ranks have averaged their gradients: leave it off")

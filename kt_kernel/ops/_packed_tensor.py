@@ -1,6 +1,7 @@
 """The tensor that PyTorch sees in place of a stack of experts: the true shape and values, over packed memory."""
 
 import copy
+import inspect
 import mmap
 import operator
 import os
@@ -30,11 +31,13 @@ class PackedStack(ReadOnly):
     """One parameter of `stacks`. `dtype` and `device` say what reading gives: the packed memory is on the host.
 
     `detach`, `clone` and `to` unpack nothing. `copy_`, `add_` and `sub_` pack the result. A parameter that is asked
-    for a gradient becomes an ordinary one.
+    for a gradient becomes an ordinary one. One that is made with `requires_grad` only says so, unknown to autograd,
+    until `_unfreezing` asks it.
     """
 
     stacks: Stacks
     key: str
+    is_waiting = False
 
     @staticmethod
     def __new__(cls: type, stacks: Stacks, key: str, dtype: torch.dtype, device: torch.device) -> Any:
@@ -84,9 +87,18 @@ class PackedStack(ReadOnly):
     def shape_only(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
+    @property  # type: ignore[override]
+    def requires_grad(self) -> bool:
+        return self.is_waiting
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if value:
+            self._unfreeze()
+        else:
+            self.is_waiting = False
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "requires_grad" and value:
-            return self._thaw()
         if name == "data":  # PyTorch would take the dtype and the device, and leave us on the old weights
             if value.shape != self.shape:
                 raise ValueError(f"packed experts have the shape {list(self.shape)}, not {list(value.shape)}")
@@ -107,22 +119,32 @@ class PackedStack(ReadOnly):
         return other is self or (isinstance(other, PackedStack) and _same(self._state(), other._state()))
 
     def requires_grad_(self, requires_grad: bool = True) -> "PackedStack":
-        self.requires_grad = requires_grad
+        caller = inspect.currentframe().f_back.f_code  # type: ignore[union-attr]
+        if caller is nn.Parameter.__new__.__code__:  # moving or loading a model hands the old flag on
+            self.is_waiting = requires_grad
+        else:
+            self.requires_grad = requires_grad
         return self
 
-    def _thaw(self) -> None:
-        """This very object becomes the ordinary parameter, since its module and an optimizer may hold it."""
+    def require_trainable(self) -> None:
         stacks, key = self.stacks, self.key
         if not isinstance(self, nn.Parameter):
             raise NotImplementedError(f"a copy of the packed experts' {key} cannot require a gradient; the model's can")
         if len(stacks.own) < stacks.layout.num_experts:
             raise ValueError("an expert_parallel rank has only part of a stack: use kt_kernel.train_experts(model)")
         if stacks.trained is None:
-            stacks.thaw(stacks.own, self.dtype)
+            stacks.require_trainable(self.dtype)
         elif stacks.frozen:
             raise ValueError(
                 f"only chosen experts of this layer are trained, so the switch is trained_{key}, not {key}"
             )
+
+    def _unfreeze(self) -> None:
+        """This very object becomes the ordinary parameter, since its module and an optimizer may hold it."""
+        self.require_trainable()
+        stacks, key = self.stacks, self.key
+        if stacks.trained is None:
+            stacks.unfreeze(stacks.own, self.dtype)
         assert stacks.trained is not None
         torch.utils.swap_tensors(self, nn.Parameter(stacks.trained.stacks[key]))
         stacks.trained.stacks[key] = self
@@ -148,12 +170,12 @@ class PackedStack(ReadOnly):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A model's parameter stays packed. A `state_dict` entry becomes a plain tensor, which any program can load."""
         if isinstance(self, nn.Parameter):
-            return packed_parameter, (self.stacks, self.key, self.dtype, self.device)
+            return packed_parameter, (self.stacks, self.key, self.dtype, self.device, self.is_waiting)
         return self._spooled().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        make = packed_parameter if isinstance(self, nn.Parameter) else PackedStack
-        return make(copy.deepcopy(self.stacks, memo), self.key, self.dtype, self.device)
+        twin = PackedStack(copy.deepcopy(self.stacks, memo), self.key, self.dtype, self.device)
+        return nn.Parameter(twin, self.is_waiting) if isinstance(self, nn.Parameter) else twin
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"PackedStack({list(self.shape)}, {self.stacks.packed.weight_format}, dtype={self.dtype})"
@@ -163,5 +185,7 @@ def _same(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
     return one[0] == other[0] and all(map(operator.is_, one[1:], other[1:]))
 
 
-def packed_parameter(stacks: Stacks, key: str, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
-    return nn.Parameter(PackedStack(stacks, key, dtype, device), requires_grad=False)
+def packed_parameter(
+    stacks: Stacks, key: str, dtype: torch.dtype, device: torch.device, requires_grad: bool = False
+) -> nn.Parameter:
+    return nn.Parameter(PackedStack(stacks, key, dtype, device), requires_grad)

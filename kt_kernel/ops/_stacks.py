@@ -13,7 +13,7 @@ from kt_kernel.ops._adapters import Lora
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._memory import require_memory
 from kt_kernel.ops._packed import PackedExperts
-from kt_kernel.ops._trained import Trained
+from kt_kernel.ops._trained import Trained, require_trainable_dtype
 
 
 def store_stack(packed: PackedExperts, layout: Layout, own: range, name: str, of: Callable[[int], Tensor]) -> None:
@@ -40,6 +40,7 @@ class Stacks:
     own: range  # the experts in `packed`; the others are on other ranks
     merged: dict[str, tuple[Lora, ...]] = field(default_factory=dict)
     trained: Trained | None = None
+    obstacle: str | None = None  # what keeps them from being trained, beyond what is known here
 
     def snapshot(self) -> "Stacks":
         return replace(self, packed=copy.copy(self.packed), trained=self.trained and self.trained.clone())
@@ -49,17 +50,30 @@ class Stacks:
         slots = set(self.trained.slots if self.trained else ())
         return [expert for slot, expert in enumerate(self.own) if slot not in slots]
 
-    def thaw(self, experts: Sequence[int], dtype: torch.dtype, fill: Callable[[Any], object] | None = None) -> None:
-        """Moves these of `own` into ordinary tensors, with the values that `fill` stores, or else with their own."""
+    def growth(self, count: int, dtype: torch.dtype) -> int:
+        """Of the process's memory, if `count` experts are unfrozen. With all of them, the packed weights go."""
+        freed = self.packed.nbytes if count == len(self.own) else 0
+        return 0 if self.trained else self._bytes(count, dtype) - freed
+
+    def _bytes(self, count: int, dtype: torch.dtype) -> int:
+        return count * self.layout.num_weights // self.layout.num_experts * dtype.itemsize
+
+    def require_trainable(self, dtype: torch.dtype, from_packed: bool = True) -> None:
+        require_trainable_dtype(dtype)
+        if self.obstacle:
+            raise ValueError(self.obstacle)
         if any(self.merged.values()):
             raise ValueError("an adapter is merged into these experts: unmerge it before their weights are trained")
-        if experts and fill is None and self.packed.weight_format.quantised:
+        if from_packed and self.packed.weight_format.quantised:
             raise ValueError(
                 f"these experts are {self.packed.weight_format.name}, and quantised weights cannot be trained: load "
                 'them with weights="bf16", or take some from an unquantised checkpoint with kt_kernel.train_experts'
             )
-        size = len(experts) * self.layout.num_weights // self.layout.num_experts * dtype.itemsize
-        require_memory(size, f"training {len(experts)} experts of a layer")
+
+    def unfreeze(self, experts: Sequence[int], dtype: torch.dtype, fill: Callable[[Any], object] | None = None) -> None:
+        """Moves these of `own` into ordinary tensors, with the values that `fill` stores, or else with their own."""
+        self.require_trainable(dtype, from_packed=bool(experts) and fill is None)
+        require_memory(self._bytes(len(experts), dtype), f"training {len(experts)} experts of a layer")
         trained = Trained.empty(self.layout, [expert - self.own.start for expert in experts], dtype)
         if fill is not None:
             fill(trained)

@@ -20,10 +20,14 @@ def _outputs_first(layout: Layout, name: str, stack: Tensor) -> Tensor:
     return stack.mT if layout.transposed and not name.endswith("_bias") else stack
 
 
-def _empty_stack(layout: Layout, name: str, count: int, dtype: torch.dtype) -> Tensor:
-    """Whatever the parameter's shape, its memory has a row for each output, as the kernels read it."""
+def require_trainable_dtype(dtype: torch.dtype) -> None:
     if dtype not in CORE_DTYPES:
         raise TypeError(f"the experts' weights are trained in bfloat16 or float32, not in {dtype}")
+
+
+def _empty_stack(layout: Layout, name: str, count: int, dtype: torch.dtype) -> Tensor:
+    """Whatever the parameter's shape, its memory has a row for each output, as the kernels read it."""
+    require_trainable_dtype(dtype)
     shape = _outputs_first(layout, name, torch.empty(count, *layout.shapes[name][1:], device="meta")).shape
     return _outputs_first(layout, name, lasting_zeros(shape, dtype)).detach()
 

@@ -10,11 +10,13 @@ import transformers
 from rank_jobs import CLIP, GLOBAL_BATCH, RANK, STEPS, TEXTS, WORLD_SIZE
 from reference import assert_close
 from tiny_models import tiny_tokenizer, write_tiny_checkpoint
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
 
 import kt_kernel
 from kt_kernel.cli import main
 
-# With the chosen experts, the second rank has none of the first layer's.
+# With no choice, the script does not call `train_experts`. With one, the second rank has none of the first layer's.
 RUNS = {
     "data": ({}, None),
     "expert": ({"expert_parallel": True}, None),
@@ -25,7 +27,8 @@ RUNS = {
 def train(folder, name, output, resume=None):
     options, chosen = RUNS[name]
     model = kt_kernel.from_pretrained(folder / "model", threads=1, **options)
-    kt_kernel.train_experts(model, chosen, dtype=torch.float32)
+    if chosen:
+        kt_kernel.train_experts(model, chosen, dtype=torch.float32)
     arguments = transformers.TrainingArguments(
         folder / output,
         use_cpu=True,
@@ -48,8 +51,21 @@ def train(folder, name, output, resume=None):
     return {key: [step[key] for step in steps] for key in ("loss", "grad_norm")} | {"head": model.lm_head.weight}
 
 
+def clipped_by_hand(folder):
+    """With PyTorch's function, imported by name before the model is loaded."""
+    model = kt_kernel.from_pretrained(folder / "model", threads=1, expert_parallel=True)
+    if WORLD_SIZE > 1:
+        with pytest.raises(ValueError, match="train_experts"):
+            torch.optim.SGD(model.parameters())
+    kt_kernel.train_experts(model, dtype=torch.float32)
+    tokens = torch.randint(3, 259, (2, 16), generator=torch.Generator().manual_seed(0)).chunk(WORLD_SIZE)[RANK]
+    wrapped = DistributedDataParallel(model) if WORLD_SIZE > 1 else model
+    wrapped(input_ids=tokens, labels=tokens).loss.backward()
+    return {"norm": float(clip_grad_norm_(model.parameters(), CLIP)), "head": model.lm_head.weight.grad}
+
+
 def run_rank(folder):
-    results = {name: train(folder, name, name) for name in RUNS}
+    results = {name: train(folder, name, name) for name in RUNS} | {"by_hand": clipped_by_hand(folder)}
     for name in RUNS:
         train(folder, name, f"{name}-resumed", f"{name}/checkpoint-2")
     try:
@@ -96,6 +112,8 @@ def test_two_ranks_follow_one_process_and_resume_on_the_same_bits(tmp_path):
         both, resumed, one = (saved(tmp_path / f"{name}{end}" / "checkpoint-4") for end in ("", "-resumed", "-alone"))
         torch.testing.assert_close(resumed, both, rtol=0, atol=0)
         assert_close(*({part: end[part] - base[part] for part in base} for end in (both, one)), 0.1)
+    assert first["by_hand"]["head"].equal(second["by_hand"]["head"])
+    assert first["by_hand"]["norm"] == pytest.approx(clipped_by_hand(tmp_path)["norm"], rel=0.005)
     assert "before the ranks have averaged" in first["in_backward"]
     assert first["statuses"] == second["statuses"] == [0, 0], (tmp_path / "0.log").read_text()[-3000:]
     torch.testing.assert_close(saved(tmp_path / "run-resumed/model"), saved(tmp_path / "run/model"), rtol=0, atol=0)
