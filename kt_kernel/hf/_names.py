@@ -11,7 +11,7 @@ class ModelNames:
         self._rules = rules = get_model_conversion_mapping(model, key_mapping)
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        self._prefix = model.base_model_prefix
+        self._prefix = type(model).base_model_prefix  # what the checkpoints have: we correct Llama-4's on the model
         self._known = {name.replace(".base_layer", ""): True for name in model.state_dict()}
 
     @property
