@@ -8,6 +8,7 @@ from kt_kernel.hf._experts import offloaded_modules
 from kt_kernel.hf.export._base import Base
 from kt_kernel.hf.export._folders import write_per_expert, write_sglang, write_vllm
 from kt_kernel.hf.export._gguf import write_gguf
+from kt_kernel.hf.export._replacing import require_replaceable_folder
 from kt_kernel.hf.export._update import Update
 
 _WRITERS = {"per-expert": write_per_expert, "gguf": write_gguf, "vllm": write_vllm, "sglang": write_sglang}
@@ -26,6 +27,8 @@ def export_adapter(
     `model` is a model, whose active adapter is taken, or a saved adapter. That is for the model that it names, or for
     `base` at `revision`, whose weights are not read. `layout` is "vllm", "sglang", "per-expert", or "gguf", for which
     `folder` is a file. `save_pretrained` writes the layout for stock PEFT.
+
+    Only an earlier export is replaced. A model's "per-expert" export is a save, and also replaces a saved adapter.
     """
     if layout not in _WRITERS:
         known = ", ".join(map(repr, _WRITERS))
@@ -42,4 +45,6 @@ def export_adapter(
         raise ValueError("base and revision are for a saved adapter: a model has its base already")
     else:
         update = Update.of_model(model)
+    if layout != "gguf":
+        require_replaceable_folder(folder, is_save=layout == "per-expert" and isinstance(model, PeftModel))
     return _WRITERS[layout](update, folder)

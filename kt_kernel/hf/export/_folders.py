@@ -18,7 +18,7 @@ from kt_kernel.formats._shard_writer import Pending, write_tensors
 from kt_kernel.hf._adapter_files import ADAPTER_FILES, PREFIX
 from kt_kernel.hf._targets import shortest_suffixes
 from kt_kernel.hf.export._published import Published
-from kt_kernel.hf.export._replacing import MARK, require_replaceable_folder
+from kt_kernel.hf.export._replacing import MARK
 from kt_kernel.hf.export._servers import VLLM_RANKS, joined_with, leaf, require_served, values_are_keys
 from kt_kernel.hf.export._update import Update, zeros
 from kt_kernel.ops._adapters import Lora
@@ -72,7 +72,6 @@ class _Folder:
         vars(config).update(settings)
         tensors = [tensor for keys, lora in self.pairs.items() for tensor in self._pending(keys, lora)]
         tensors += [Pending(PREFIX + key, one.dtype, (*one.shape,), [one].copy) for key, one in rest.items()]
-        require_replaceable_folder(folder)
         with staged_folder(folder, ADAPTER_FILES) as stage:
             write_tensors(stage / SAFETENSORS_WEIGHTS_NAME, tensors, metadata=MARK)
             config.save_pretrained(str(stage))

@@ -9,6 +9,7 @@ import gguf
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 
 from kt_kernel.formats._shards import read_header
+from kt_kernel.hf._adapter_files import ADAPTER_FILES
 
 # In the metadata of an export's safetensors file, so that it goes when another program saves over that.
 MARK = {"kt_moe_export": "1"}
@@ -21,9 +22,12 @@ def _is_marked(file: Path) -> bool:
     return False
 
 
-def require_replaceable_folder(folder: str | os.PathLike[str]) -> None:
+def require_replaceable_folder(folder: str | os.PathLike[str], is_save: bool = False) -> None:
+    """A save replaces any adapter, as `save_pretrained` does."""
     found = {path.name for pattern in _OF_A_MODEL for path in Path(folder).glob(pattern)}
-    if _is_marked(Path(folder, SAFETENSORS_WEIGHTS_NAME)):
+    if is_save:
+        found = {name for name in found - {CONFIG_NAME} if not ADAPTER_FILES.fullmatch(name)}
+    elif _is_marked(Path(folder, SAFETENSORS_WEIGHTS_NAME)):
         found -= {CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME}
     if found:
         cause = f"{folder} holds {min(found)}, which is not an earlier export's"

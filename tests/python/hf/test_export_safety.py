@@ -51,6 +51,14 @@ def test_an_export_is_refused_over_a_model_or_an_adapter(saved, layout, victim, 
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize(("layout", "victim"), [("vllm", "adapter"), ("sglang", "adapter"), ("per-expert", "base")])
+def test_a_model_in_memory_is_not_exported_over_them_either(saved, layout, victim, tmp_path):
+    before = contents(shutil.copytree(saved / victim, tmp_path, dirs_exist_ok=True))
+    with pytest.raises(FileExistsError, match="choose another place"):
+        kt_kernel.export_adapter(adapted(), tmp_path, layout)
+    assert contents(tmp_path) == before
+
+
 def test_an_export_replaces_one_of_any_layout_and_keeps_notes_beside_it(saved, tmp_path):
     (tmp_path / "again").mkdir()
     (tmp_path / "again/notes.txt").write_text("mine")
@@ -93,7 +101,8 @@ def test_a_full_disk_is_an_error_and_leaves_the_old_files_wherever_it_strikes(wr
         else:
             kt_kernel.export_adapter(model, tmp_path / "result", writer)
 
-    old, new = (randomise_adapters(adapted(r=1), seed) for seed in (1, 2))
+    # At this rank a GGUF file's tensors are small and need no padding, which is when NumPy hides a failed write.
+    old, new = (randomise_adapters(adapted(r=4), seed) for seed in (1, 2))
     old, new = (old.merge_and_unload(), new.merge_and_unload()) if writer == "model" else (old, new)
     write(old)
     before = contents(tmp_path)
