@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
+import numpy
 import torch
 
 SINGLE_FILE = "model.safetensors"
@@ -56,6 +57,15 @@ def stamp_of(file: BinaryIO | Path) -> Stamp:
     return Stamp((status.st_ino, status.st_size, status.st_mtime_ns), status.st_ctime_ns)
 
 
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """On a cache line. glibc does not reuse a freed block of `torch.empty` for one of the same size, so reading matrix
+    after matrix into those would grow the heap by tens of megabytes."""
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    block = numpy.empty(size + 63, numpy.uint8)
+    return torch.from_numpy(block[-block.ctypes.data % 64 :][:size]).view(dtype).view(shape).detach()
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """`stamp` is that of the file when its header was read. The tensor is not read from any other."""
@@ -91,7 +101,7 @@ class StoredTensor:
     def read(self, index: int | None = None) -> torch.Tensor:
         """The whole tensor, or `tensor[index]`."""
         self.require_fitting_shape()
-        tensor = torch.empty(self.shape if index is None else self.shape[1:], dtype=self.dtype, device="cpu")
+        tensor = _empty(self.shape if index is None else self.shape[1:], self.dtype)
         with self.file.open("rb") as file:
             self.require_unchanged(file)
             file.seek(self.offset + (index or 0) * tensor.nbytes)
