@@ -82,6 +82,6 @@ def write_model(folder: Path) -> None:
     # LoRA trains neither: the embeddings must stand out from the layers' noise, and the head must allow sure answers.
     torch.nn.init.normal_(model.model.embed_tokens.weight, std=1.0)
     torch.nn.init.normal_(model.lm_head.weight, std=0.1)
-    with staged_folder(folder) as draft, bars_on_terminals_only():
+    with staged_folder(folder) as draft:
         model.bfloat16().save_pretrained(draft)
         tokenizer.save_pretrained(draft)

@@ -7,10 +7,12 @@ import kt_kernel
 from kt_kernel.cli._adapters import export_place, locate, say_command
 from kt_kernel.cli._report import say, size
 from kt_kernel.formats.gguf._file import is_gguf
+from kt_kernel.hf._quiet import errors_only
 from kt_kernel.hf.export._base import Base
 from kt_kernel.hf.export._servers import family_obstacle
 
 
+@errors_only()
 def run(options: Namespace) -> int:
     adapter, revision = locate(options.adapter, options.model)
     base = Base.of(adapter, options.model, revision)

@@ -15,6 +15,7 @@ from kt_kernel.cli._sizing import Sizing
 from kt_kernel.cli._targets import choose_targets, count_values
 from kt_kernel.formats.gguf._file import GgufFile, is_gguf
 from kt_kernel.hf._options import Options
+from kt_kernel.hf._quiet import errors_only
 from kt_kernel.hf._survey import meta_model, takeable
 from kt_kernel.hf.export._base import Base
 from kt_kernel.hf.gguf._model import expert_formats, open_gguf
@@ -54,6 +55,7 @@ def _as_in_gguf(path: str, model: Any, layouts: dict[str, Layout]) -> list[Layou
     return [replace(layout, stored_format=formats[name]) for name, layout in layouts.items()]
 
 
+@errors_only()
 def run(options: Namespace) -> int:
     model = meta_model(load_config(options.model), trust_remote_code=False)
     total = sum(parameter.numel() for parameter in model.parameters())

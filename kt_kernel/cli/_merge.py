@@ -6,8 +6,10 @@ from pathlib import Path
 import kt_kernel
 from kt_kernel.cli._adapters import beside, locate
 from kt_kernel.cli._report import say, size
+from kt_kernel.hf._quiet import errors_only
 
 
+@errors_only()
 def run(options: Namespace) -> int:
     adapter, revision = locate(options.adapter, options.model)
     output = Path(options.output or beside(adapter, "-merged"))
