@@ -51,6 +51,7 @@ def dress_as_glm(settings):
     size = len(settings["tokenizer.ggml.tokens"])
     own = {"pre": "glm4", "add_bos_token": True, "eot_token_id": size - 2, "eom_token_id": size - 1}
     settings |= {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    settings["deepseek2.expert_gating_func"] = 2  # llama.cpp infers this sigmoid from the real model's sizes.
 
 
 def write_base(converted, path, vocabulary):
