@@ -1,5 +1,6 @@
 """A GGUF file, merged with an adapter that changes nothing, and converted again by llama.cpp's own converter."""
 
+import gguf
 import llama_cpp_tools
 import numpy
 import pytest
@@ -82,11 +83,13 @@ def folder(tmp_path_factory):
     folder = write_tiny_checkpoints(tmp_path_factory.mktemp("tiny"), ALL)
     add_prediction_layer(folder / PREDICTING)
     options = {family: ["--outtype", "f32"] + ["--no-mtp"] * (family == NOT_PREDICTING) for family in ALL}
-    llama_cpp_tools.convert_each({folder / family: options[family] for family in ALL})
+    # The converter keeps `--no-mtp` on Qwen3-Next's class, which Qwen3.5's inherits. So that family goes last.
+    options[NOT_PREDICTING] = options.pop(NOT_PREDICTING)
+    llama_cpp_tools.convert_each({folder / family: own for family, own in options.items()})
     for family in ALL:
         base = write_base(folder / f"{family}.gguf", folder / f"{family}-base.gguf", VOCABULARIES.get(family))
         merge(base, folder / f"{family}-merged")
-    llama_cpp_tools.convert_each({folder / f"{family}-merged": options[family] for family in ALL})
+    llama_cpp_tools.convert_each({folder / f"{family}-merged": own for family, own in options.items()})
     return folder
 
 
@@ -113,8 +116,10 @@ def test_llama_cpp_gives_the_converted_model_the_tokens_and_the_logits_of_the_ba
 
 @pytest.mark.slow
 def test_a_saved_model_has_the_prediction_layer_as_a_merged_one_does(folder, tmp_path):
-    base = llama_cpp_tools.quantise(folder / f"{PREDICTING}-base.gguf", tmp_path / "base.gguf", "Q8_0")
-    merge(base, tmp_path / "merged")
+    settings, tensors = read_file(folder / f"{PREDICTING}-base.gguf")
+    name = next(name for name in tensors if name.endswith(".nextn.eh_proj.weight"))
+    tensors[name] = gguf.quantize(tensors[name][0].view("f"), gguf.GGMLQuantizationType.Q8_0), "Q8_0"
+    merge(base := write_file(tmp_path / "base.gguf", settings, tensors), tmp_path / "merged")
     model = kt_kernel.from_pretrained(base, threads=1)
     model.save_pretrained(tmp_path / "saved")
     saved, merged = (Shards.open_local(tmp_path / name).tensors for name in ("saved", "merged"))
