@@ -51,7 +51,7 @@ class _Active(threading.local):
     model: Callable[[], nn.Module | None] = staticmethod(lambda: None)
 
     def is_around(self, model: nn.Module) -> bool:
-        outer = self.sync and self.model()
+        outer = self.model() if self.sync else None
         return outer is not None and outer is not model and model in outer.modules()
 
 

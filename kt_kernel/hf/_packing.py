@@ -54,7 +54,7 @@ def _follows_marks(backbone: nn.Module, tokens: Tensor, has_seq_idx: bool) -> bo
     """No recurrent layer of transformers does on a CPU. On a GPU its kernels do, or it refuses the marks itself."""
     if not (mixers := _mixers_of(backbone)):
         return _unusual_kinds(backbone) <= {_INDEXED}
-    if not all(inspect.getfullargspec(inspect.unwrap(kind.forward)).varkw for kind in set(map(type, mixers))):
+    if not all(inspect.getfullargspec(inspect.unwrap(type(mixer).forward)).varkw for mixer in mixers):
         return False
     return all(map(is_taken_over, mixers)) if tokens.is_cpu else has_seq_idx or all(map(is_delta_layer, mixers))
 

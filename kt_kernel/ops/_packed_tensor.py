@@ -87,7 +87,7 @@ class PackedStack(ReadOnly):
     def shape_only(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
-    @property  # type: ignore[override]
+    @property
     def requires_grad(self) -> bool:
         return self.is_waiting
 

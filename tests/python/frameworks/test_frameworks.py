@@ -124,10 +124,24 @@ def test_two_processes_follow_the_same_run_without_us(framework, first):
 
 
 @only_llamafactory
+def test_a_full_fine_tuning_trains_the_experts_as_it_does_without_us(framework):
+    def experts(folder):
+        tensors = sorted(Shards.open_local(folder).tensors.items())
+        return torch.cat([tensor.read().flatten().float() for name, tensor in tensors if ".experts." in name])
+
+    settings = {"finetuning_type": "full", "learning_rate": 0.02, "adam_epsilon": 0.01, "bf16": False}
+    ours, stock = (framework.train(f"full-{is_ours}", STEPS, is_ours, **settings) for is_ours in (True, False))
+    assert ours.losses == pytest.approx(stock.losses, rel=0.02)
+    found, expected = (experts(run.checkpoint) - experts(framework.model) for run in (ours, stock))
+    assert (found - expected).norm() < 0.1 * expected.norm()
+
+
+@only_llamafactory
 def test_our_own_tests_pass_on_the_oldest_transformers_and_peft(framework):
     versions = framework.call("python", "-m", "pip", "freeze").split()
     assert {"transformers==5.6.0", "peft==0.18.1"} <= set(versions)
-    files = [ROOT / "tests/python/hf" / f"test_{name}.py" for name in ("stock_peft", "packed_tensors", "enable")]
+    names = "stock_peft", "packed_tensors", "enable", "full_fine_tuning", "clipping"
+    files = [ROOT / "tests/python/hf" / f"test_{name}.py" for name in names]
     files.append(ROOT / "tests/python/test_private_names.py")
     families = f"{ROOT}/tests/python/hf/test_families.py"
     families += "::test_experts_loaded_from_disk_match_stock_in_output_and_all_gradients"
