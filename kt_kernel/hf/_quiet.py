@@ -4,7 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from huggingface_hub.utils import tqdm
 from transformers.utils import logging
+
+
+class TerminalBar(tqdm):
+    """For `snapshot_download`, whose count of files would be drawn without a terminal too."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": kwargs.get("disable") or None})
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from kt_kernel.formats._hub import fetch
 from kt_kernel.formats.gguf._file import is_gguf
+from kt_kernel.hf._quiet import TerminalBar
 from kt_kernel.hf._stop_tokens import led_by, save_generation_config, token_ids
 from kt_kernel.hf.export._base import Base
 from kt_kernel.hf.gguf._model import read_gguf_generation_config
@@ -32,7 +33,7 @@ def _folder(name: str, revision: str | None, patterns: tuple[str, ...], config: 
     if os.path.isdir(name):
         return Path(name)
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=TerminalBar))
     except LocalEntryNotFoundError:
         # `fetch` passes over a file that is out of reach, and raises an error for a download that has failed.
         found, *_ = [fetch(name, file, {"revision": revision}) for file in (config, *_MOST_NEEDED)]

@@ -30,7 +30,7 @@ class LetterTokenizer(PreTrainedTokenizer):
         return len(self.letters)
 
     def get_vocab(self):
-        return {letter: id for id, letter in enumerate(self.letters)}
+        return {letter: id for id, letter in enumerate(self.letters)} | self.added_tokens_encoder
 
     def _tokenize(self, text, **_):
         return list(text)
