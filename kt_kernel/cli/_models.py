@@ -1,11 +1,11 @@
 """A model's small files, with errors that name the model."""
 
 import copy
-import json
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
+from kt_kernel.base._json import read_object
 from kt_kernel.formats._hub import fetch, gguf_advice
 from kt_kernel.formats.gguf._file import is_gguf
 from kt_kernel.hf._configs import blaming_config, read_config
@@ -30,8 +30,15 @@ def load_config(name: str, revision: str | None = None) -> Any:
 def _has_own_code(name: str, revision: str | None) -> bool:
     """transformers might put the tokenizer of the model's family in its place, without the files for it."""
     file = fetch(name, "tokenizer_config.json", hub := {"revision": revision})
-    settings = json.loads(file.read_bytes()) if file else {}
+    settings = read_object(file) if file else {}
     return bool(settings.get("auto_map")) and not fetch(name, "tokenizer.json", hub)
+
+
+def _require_readable(name: str, revision: str | None) -> None:
+    """transformers does not say which of a tokenizer's files is damaged."""
+    for stem in ("tokenizer_config", "tokenizer", "special_tokens_map", "added_tokens", "vocab"):
+        if file := fetch(name, f"{stem}.json", {"revision": revision}):
+            read_object(file)
 
 
 def load_tokenizer(name: str, revision: str | None = None, adapter: str | None = None, trust: bool = False) -> Any:
@@ -46,6 +53,7 @@ def load_tokenizer(name: str, revision: str | None = None, adapter: str | None =
         with errors_only():
             tokenizer = AutoTokenizer.from_pretrained(name, config=config, revision=revision, trust_remote_code=trust)
     except Exception as error:
+        _require_readable(name, revision)
         raise ValueError(f"cannot read the tokenizer of {name}: {error}") from error
     # Without its files, transformers returns a tokenizer that knows only special tokens.
     if not set(tokenizer("a b", add_special_tokens=False)["input_ids"]) - set(tokenizer.all_special_ids):

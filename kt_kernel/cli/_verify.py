@@ -16,6 +16,7 @@ from kt_kernel.cli._models import load_config, load_tokenizer
 from kt_kernel.cli._report import print_table, say
 from kt_kernel.hf._quiet import bars_on_terminals_only, errors_only
 from kt_kernel.hf._survey import meta_model, takeable
+from kt_kernel.ops._quota import fit_torch_to_quota
 
 _STEPS = ("prefill", "decode")
 _REFERENCE, _STOCK_BF16 = "stock FP32", "stock BF16"
@@ -118,6 +119,7 @@ def _run_engines(options: Namespace, config: Any, prompt: torch.Tensor) -> dict[
 
 
 def run(options: Namespace) -> int:
+    fit_torch_to_quota()  # The stock models run first.
     config, tokenizer = load_config(options.model), load_tokenizer(options.model, trust=options.trust_remote_code)
     if options.layers:
         _keep_layers(config, options.layers)

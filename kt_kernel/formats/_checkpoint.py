@@ -1,6 +1,5 @@
 """Finds the routed experts among a checkpoint's tensors and streams them into packed memory. Needs no transformers."""
 
-import json
 import os
 import re
 import warnings
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from kt_kernel.base._json import read_object
 from kt_kernel.formats._quantised import Quantised, Scheme, companion_name
 from kt_kernel.formats._schemes import scheme_of
 from kt_kernel.formats._shards import Shards, StoredTensor
@@ -232,7 +232,7 @@ def stream(steps: Plan, experts: PackedExperts, advance: Callable[[int], object]
 
 def _config_beside(path: Path) -> dict[str, Any]:
     file = (path if path.is_dir() else path.parent) / "config.json"
-    return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+    return read_object(file) if file.is_file() else {}
 
 
 def load_layer(

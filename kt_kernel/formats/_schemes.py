@@ -1,10 +1,10 @@
 """Chooses the reader by what a checkpoint declares."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from kt_kernel.base._json import read_object
 from kt_kernel.formats._quantised import Scheme, UnknownSchemeError
 from kt_kernel.formats._shards import Shards
 from kt_kernel.formats.schemes._awq import Awq
@@ -28,7 +28,7 @@ def _reader(config: Any, shards: Shards) -> Scheme:
     if not config:
         has_scales = any(name.endswith("weight_scale") for name in shards.tensors)
         file = shards.fetch(CONFIG_FILE) if has_scales else None
-        return Scheme() if file is None else ModelOpt(json.loads(file.read_bytes()))
+        return Scheme() if file is None else ModelOpt(read_object(file))
     config = config if isinstance(config, Mapping) else config.to_dict()
     method = config.get("quant_method") or ("modelopt" if {"quant_algo", "quantization"} & config.keys() else None)
     if method not in _READERS:
@@ -43,7 +43,7 @@ def scheme_of(config: Any, shards: Shards) -> Scheme:
     except UnknownSchemeError as error:
         cause = str(error)
     except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
-        cause = f"a malformed quantization_config ({error!r})"
+        cause = f"a malformed quantization_config ({type(error).__name__}: {error})"
     plain = ("F64", "F32", "F16", "BF16", "I64", "BOOL")
     example = min(
         shards.tensors.values(), key=lambda tensor: (tensor.dtype_code in plain, "experts" not in tensor.name)

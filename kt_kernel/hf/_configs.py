@@ -4,7 +4,6 @@ DeepSeek and Kimi publish code beside their weights, with a module for each expe
 transformers does not know. Both are DeepSeek-V3 to transformers, whose class has the experts interface.
 """
 
-import json
 import math
 import os
 import re
@@ -17,6 +16,7 @@ import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from kt_kernel.base._json import read_object
 from kt_kernel.formats._hub import fetch, gguf_advice
 from kt_kernel.formats.gguf._file import is_gguf
 from kt_kernel.hf.gguf._model import read_gguf_config, read_gguf_generation_config
@@ -107,9 +107,7 @@ def _read_settings(name: str, place: dict[str, Any]) -> dict[str, Any]:
     if (file := fetch(name, CONFIG_NAME, place, needed=True)) is None:
         raise FileNotFoundError(f"{name} has no {CONFIG_NAME}{gguf_advice(name, place)}")
     with blaming_config(name):
-        if not isinstance(settings := json.loads(file.read_bytes()), dict):
-            raise ValueError("it does not hold a JSON object")
-        require_sane(settings)
+        require_sane(read_object(file))
         return PreTrainedConfig.get_config_dict(name, **place)[0]
 
 

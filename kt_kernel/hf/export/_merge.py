@@ -26,6 +26,7 @@ from kt_kernel.hf.export._base import Base
 from kt_kernel.hf.export._side_files import write_side_files
 from kt_kernel.hf.export._update import Update
 from kt_kernel.ops._adapters import Lora
+from kt_kernel.ops._quota import fit_torch_to_quota
 
 _NEW_ROWS = ".token_adapter.trainable_tokens_delta"
 
@@ -180,6 +181,7 @@ def merge_checkpoint(
     """
     adapter, folder = os.fspath(adapter), Path(folder)
     require_empty(folder)
+    fit_torch_to_quota()
     source = Base.of(adapter, base, revision)
     update = Update.of_folder(source.model, adapter)
     update.require_plain_lora()

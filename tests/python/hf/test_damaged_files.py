@@ -18,6 +18,7 @@ from tiny_gguf import write_gguf
 from tiny_models import tiny_model, write_tiny_checkpoint
 
 import kt_kernel
+from kt_kernel.cli._models import load_tokenizer
 from kt_kernel.formats._shards import Shards
 from kt_kernel.formats.gguf._file import GgufFile
 
@@ -161,6 +162,27 @@ def test_damaged_generation_settings_are_not_passed_over(copy):
     (file := copy("single") / "generation_config.json").write_text('{"eos_token_id": [2,')
     with pytest.raises(ValueError, match=str(file)):
         load(file.parent)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"])
+def test_a_tokenizers_damaged_file_is_named(copy, name):
+    (file := copy("single") / name).write_text('{"eos_token": ')
+    with pytest.raises(ValueError, match=str(file)):
+        load_tokenizer(str(file.parent))
+
+
+def test_damaged_settings_of_a_quantiser_are_named(copy):
+    folder = copy("single")
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update({"lm_head.weight_scale": torch.ones(1)}))
+    (file := folder / "hf_quant_config.json").write_text('{"quantization": ')
+    with pytest.raises(ValueError, match=str(file)):
+        load(folder)
+
+
+def test_the_wrapper_names_a_damaged_config(copy):
+    (file := copy("single") / "config.json").write_text("[]")
+    with pytest.raises(ValueError, match=str(file)):
+        kt_kernel.KTMoEWrapper(0, 6, 2, 48, 20, weight_path=str(file.parent)).load_weights(torch.arange(6))
 
 
 @pytest.mark.parametrize("how", ["written over", "replaced", "one shard", "with the old times"])

@@ -156,13 +156,20 @@ def test_an_adapters_stop_tokens_join_those_of_its_base(tmp_path):
     assert kt_kernel.load_adapter(offloaded(), tmp_path).generation_config.eos_token_id == [2, 9]
 
 
-@pytest.mark.parametrize(
-    "start", [lambda: kt_kernel.offload_experts(tiny_model()), lambda: kt_kernel.KTMoEWrapper(0, 2, 1, 8, 8)]
-)
+STARTS = {
+    "offload_experts": lambda saved, folder: kt_kernel.offload_experts(tiny_model()),
+    "KTMoEWrapper": lambda saved, folder: kt_kernel.KTMoEWrapper(0, 2, 1, 8, 8),
+    "merge_checkpoint": lambda saved, folder: kt_kernel.merge_checkpoint(saved, folder),
+}
+
+
+@pytest.mark.parametrize("start", STARTS)
 @pytest.mark.parametrize(
     ("quota", "variable", "before", "after"), [(2.0, "", 8, 2), (2.0, "", 1, 1), (2.0, "8", 8, 8), (None, "", 8, 8)]
 )
-def test_under_a_cpu_quota_pytorch_gets_the_kernels_count(monkeypatch, start, quota, variable, before, after):
+def test_under_a_cpu_quota_pytorch_gets_the_kernels_count(
+    monkeypatch, saved, tmp_path, start, quota, variable, before, after
+):
     machine = _core.describe_machine(2, 1) | {"cpu_quota": quota}
     monkeypatch.setattr(_core, "describe_machine", lambda *_: machine)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
@@ -170,5 +177,5 @@ def test_under_a_cpu_quota_pytorch_gets_the_kernels_count(monkeypatch, start, qu
     counts = [before]
     monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
-    start()
+    STARTS[start](saved[1], tmp_path)
     assert counts[-1] == after
