@@ -178,6 +178,10 @@ def by_hand(folder):
 
     spread = adapted(folder, dense=[], expert_parallel=True)
     results = {"without_ddp": gradients(spread)}
+    whole = kt_kernel.from_pretrained(folder / "model")
+    whole = DistributedDataParallel(whole) if WORLD_SIZE > 1 else whole
+    torch.optim.SGD(whole.parameters())  # which unpacks the experts, after DDP has seen them packed
+    results["whole"] = {name: grad for name, grad in gradients(whole).items() if ".experts." in name}
     if WORLD_SIZE > 1:
         ddp = DistributedDataParallel(adapted(folder, dense=[]))
         with ddp.no_sync():

@@ -146,9 +146,11 @@ def test_a_plain_loop_gets_mean_gradients_unless_under_no_sync_and_can_merge(fol
     alone, ranks = rank_jobs.by_hand(folder), results(folder, "by_hand")
     for result in ranks:
         assert_close(result["ddp"], alone["without_ddp"])
+        assert_close(result["whole"], alone["whole"])
         assert_close(result["without_ddp"], alone["without_ddp"])
         assert "save the adapter" in result["unpack"]
         assert "could not be averaged" in result["opaque"]
+    assert len(alone["whole"]) == 4
     first, second = (result["no_sync"] for result in ranks)
     assert not torch.allclose(flat(first), flat(second), rtol=0.1)
     assert_close({name: (first[name] + second[name]) / 2 for name in first}, alone["without_ddp"])
