@@ -179,6 +179,11 @@ class Shards:
         self.origin, self.fetch = origin, fetch
         self.tensors = {tensor.name: tensor for file in files for tensor in read_header(file)[0]}
 
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle must not hold the user's token for the Hub, so a copy finds only the files beside its tensors."""
+        first = next(iter(self.tensors.values()), None)
+        return vars(self) | {"fetch": partial(_in_folder, first.file.parent) if first else _nowhere}
+
     @classmethod
     def open(cls, origin: str, fetch: Fetch) -> "Shards":
         """A checkpoint: its single file, or else the shards that its index names."""

@@ -1,5 +1,6 @@
 """Models and adapters by their names on the Hub."""
 
+import pickle
 import shutil
 
 import pytest
@@ -92,6 +93,14 @@ def test_a_subfolder_and_a_cache_of_ones_own(hub, folders, expected, tmp_path):
     hub.push(NAME, folders)
     assert_same_logits(logits(load(subfolder="sharded", cache_dir=tmp_path / "own")), expected)
     assert not hub.cache.exists()
+
+
+def test_a_pickled_model_does_not_hold_the_token(hub, folders, expected):
+    hub.push(NAME, folders / "sharded")
+    hub.gated.add(NAME)
+    pickled = pickle.dumps(load(token=TOKEN))
+    assert TOKEN.encode() not in pickled
+    assert_same_logits(logits(pickle.loads(pickled)), expected)
 
 
 def test_a_gated_model_needs_its_token(hub, folders, expected):
