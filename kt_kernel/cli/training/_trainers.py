@@ -34,16 +34,20 @@ def trackers(settings: Settings) -> list[str]:
     return names
 
 
-class _OneDeviceConfig(SFTConfig):
+class _Config(SFTConfig):
     @property
     def n_gpu(self) -> int:
         """With more, the trainer would use DataParallel, which refuses host adapters."""
         return min(super().n_gpu, 1)
 
+    def get_warmup_steps(self, num_training_steps: int) -> int:
+        """A warm-up begins at the rate 0, so a run of one step would learn nothing."""
+        return super().get_warmup_steps(num_training_steps) if num_training_steps > 1 else 0
+
 
 def _config(run: Run) -> SFTConfig:
     settings = run.settings
-    return _OneDeviceConfig(
+    return _Config(
         output_dir=str(run.folder),
         run_name=run.folder.resolve().name,
         num_train_epochs=settings.epochs,
