@@ -247,11 +247,13 @@ class AttentionBackward : AttentionPass {
 
   void add_to_keys(Worker& worker, Index unit, Range keys, Range places) const {
     Space& space = *reinterpret_cast<Space*>(worker.scratch);
+    // These rows serve one head's panels, and often have outliers that send them to floating point after all.
+    const bool converts = integers && kernels.int16->least_panels == 1;
     Int16Row codes[kKeyBlock];
     const auto add = [&](float* left, const Packed& right, std::byte* sums, Index width) {
-      const LeftOperand a{bundle_rows(left, places.begin), integers ? codes : nullptr};
+      const LeftOperand a{bundle_rows(left, places.begin), converts ? codes : nullptr};
       const Index depth = places.size() * kPanel;
-      if (integers) kernels.int16->pack(a.values, keys.size(), depth, codes);
+      if (converts) kernels.int16->pack(a.values, keys.size(), depth, codes);
       for (Index column = 0; column < width; column += kPanel) {
         multiply(worker, a, right.by_column[column / kPanel] + places.begin * kPanel * panel_width(width, column),
                  sums_at(sums, width, keys.begin, column), keys.size(), depth, true);

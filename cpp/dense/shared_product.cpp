@@ -16,7 +16,7 @@ struct Part {
 // Runs of panels shrink towards the end, so that the threads finish together. The tasks of a run follow each other, and
 // share its weights in the last cache.
 Queues tasks_of(std::span<const Part> parts, Index threads) {
-  constexpr Index kMostPanels = 16;
+  constexpr Index kMostPanels = 64;
   const auto row_blocks = [](const Part& part) { return ceil_div(part.product.rows, kRowBlock); };
   Index left = 0;
   for (const Part& part : parts) left += row_blocks(part) * part.panels.size();

@@ -38,8 +38,8 @@ class Gemm::Loops {
       if (!planned.shares_a) left_bytes += planned.blocks * planned.a.bytes(plan.block);
       if (streamed_ == index && depth.size() >= planned_[0].depth.size()) ++streamed_;
     }
-    // Quantising A costs as much as multiplying it by a panel or more, so it is worth much room to do that once.
-    if (left_bytes > std::ssize(left_) && planned_[0].plan.method == Method::kInt8) left_ = large_left_scratch();
+    // Converting A to integers costs as much as multiplying it by a panel, so it is worth much room to do that once.
+    if (left_bytes > std::ssize(left_) && takes_integers(planned_[0].plan.method)) left_ = large_left_scratch();
     keeps_a_ = left_bytes <= std::ssize(left_);
   }
 
@@ -191,7 +191,8 @@ class Gemm::Loops {
                          .depth = 0,
                          .width = lesser(kPanel, round_up(product_.width - column, kWidthMultiple)),
                          .accumulate = at.block > 0 || !planned.starts_output,
-                         .whole_depth = planned.depth.size()};
+                         .whole_depth = planned.depth.size(),
+                         .stops_at_l2 = kernels_.stops_at_l2};
     if (term.bias != nullptr && at.block == 0) {
       kernels_.copy({const_cast<float*>(term.bias) + column, DType::kF32, 0}, sums, product.rows, product.width,
                     product.width, 1);
@@ -281,10 +282,12 @@ class Gemm::Loops {
     const bool packs = method == Method::kInt8
                            ? !kernels_.int8->reads_in_place(int8_weights(term, all))
                            : (transposed || all.code != Code::kBf16) && method != Method::kInRegisters;
+    const bool turns = method == Method::kInt16 && transposed && all.code == Code::kBf16 &&
+                       kernels_.int16->multiply_transposed != nullptr;
     const bool converts = method == Method::kInt16 && feeds_int16(term.b.format());
     // Decoding leaves idle the fill buffers that tiles need, so it does all the prefetching.
     const bool decodes_for_tiles = method == Method::kPacked && kernels_.has_matrix_unit();
-    const Index walks = decodes_for_tiles ? 1 : passes(method, kPanel) + (converts ? -1 : packs ? 1 : 0);
+    const Index walks = decodes_for_tiles ? 1 : passes(method, kPanel) + (converts ? -1 : packs && !turns ? 1 : 0);
     prefetch_scales(next);
     const bool walks_once = walks == 1 && method == Method::kInPlace && streams() == 1;
     Prefetcher prefetcher(walks_once ? just_ahead_of(all.blocks) : next.blocks, walks * all.blocks.count, streams());
@@ -300,7 +303,7 @@ class Gemm::Loops {
         return kernels_.int8->pack_and_multiply(product, planned.a.int8_at(step.begin), int8_weights(term, weights),
                                                 space_.panel, prefetcher);
       }
-      if (converts) {
+      if (converts || turns) {
         return count_repeats(product, multiply_codes_in_int16(kernels_, product, planned.a.int16_at(step.begin),
                                                               weights, transposed, space_.panel, prefetcher));
       }

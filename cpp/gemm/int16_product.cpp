@@ -56,7 +56,12 @@ Index multiply_in_int16(const Kernels& kernels, const PanelProduct& product, con
 Index multiply_codes_in_int16(const Kernels& kernels, PanelProduct& product, const Int16Row* codes,
                               const CodedBlocks& weights, bool transposed, Bf16* scratch, Prefetcher& prefetcher) {
   Missed missed{};
-  const bool taken = kernels.int16->multiply_codes(product, codes, weights, transposed, missed.data(), prefetcher);
+  bool taken = true;
+  if (weights.code == Code::kBf16) {
+    kernels.int16->multiply_transposed(product, codes, weights.blocks, missed.data(), prefetcher);
+  } else {
+    taken = kernels.int16->multiply_codes(product, codes, weights, transposed, missed.data(), prefetcher);
+  }
   if (taken && missed == Missed{}) return 0;
   kernels.pack_blocks(weights, transposed, scratch, prefetcher);
   product.panel = scratch;

@@ -11,7 +11,7 @@ Int8Weights int8_weights(const Term& term, const CodedBlocks& step) {
 }
 
 std::span<std::byte> large_left_scratch() {
-  thread_local const Pages pages(Index{4} << 20);
+  thread_local const Pages pages(kLargeLeftBytes);
   return {pages.data(), static_cast<std::size_t>(pages.bytes())};
 }
 
@@ -62,10 +62,7 @@ void LeftSide::select(Range depth, std::byte* scratch, bool packs, Workspace& sp
   }
   if (as_int16_) {
     codes_ = reinterpret_cast<Int16Row*>(scratch);
-    for (Index k = 0; packs && k < depth.size(); k += kInt16Depth) {
-      kernels_->int16->pack(source.from(0, k), rows_.size(), lesser(kInt16Depth, depth.size() - k),
-                            codes_ + k / kInt16Depth * rows_.size());
-    }
+    if (packs) kernels_->int16->pack(source, rows_.size(), depth.size(), codes_);
     return;
   }
   current_ = {scratch, type_, row_bytes(depth.size()) / size_of(type_)};

@@ -10,7 +10,7 @@ namespace kt {
 // One step of a term's B.
 Int8Weights int8_weights(const Term& term, const CodedBlocks& step);
 
-// Room for 8-bit rows that outgrow `Workspace::left`. A thread maps it when it first asks.
+// It has kLargeLeftBytes. A thread maps it when it first asks.
 std::span<std::byte> large_left_scratch();
 
 class LeftSide {

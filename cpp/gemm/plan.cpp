@@ -19,15 +19,8 @@ bool fuses_packing(const Kernels& kernels) {
   return kernels.multiply_packing != nullptr && (cpu_is_intel() || kernels.tile.columns == kPanel);
 }
 
-// Converting to integers costs about as much as they save on this many rows. Codes have to be decoded anyway, and those
-// with offsets become integers more quickly than floats.
-Index least_int16_rows(const Format& format) {
-  if (!feeds_int16(format)) return 10;
-  return format.has_offsets() ? 1 : 5;
-}
-
-bool suits_int16(const Product& product, const Term& term) {
-  return product.all_rows >= least_int16_rows(term.b.format()) &&
+bool suits_int16(const Int16Kernels& int16, const Product& product, const Term& term) {
+  return product.all_rows >= int16.least_rows(term.b.format()) && product.width >= int16.least_panels * kPanel &&
          (term.a_is_padded || unpadded_depth(term) % kPanel == 0) && !term.a_is_transposed &&
          term.a_mask.row_keys == nullptr && product.width % kPanel == 0 &&
          term.b.depth(term.direction).size() % kPanel == 0;
@@ -61,7 +54,7 @@ Method method_for(const Kernels& kernels, const Product& product, const Term& te
   const bool coded = term.b.format().code != Code::kBf16;
   if (coded && forward && product.all_rows <= kFewRows && !term.b.format().reordered) return Method::kInRegisters;
   if (takes_int8(kernels, term)) return Method::kInt8;
-  if (kernels.int16 != nullptr && suits_int16(product, term)) return Method::kInt16;
+  if (kernels.int16 != nullptr && suits_int16(*kernels.int16, product, term)) return Method::kInt16;
   if (!term.b.is_plain() && !coded && forward) return Method::kInPlace;
   if (kernels.multiply_fed != nullptr && suits_feeding(product, term)) return Method::kFed;
   if (term.b.is_plain()) return Method::kPacked;
@@ -71,7 +64,8 @@ Method method_for(const Kernels& kernels, const Product& product, const Term& te
 
 // Deep steps start and end a tile less often. With few rows, writing a panel to scratch is much of the work, and it
 // matters more that the panel stays in L1, unless narrow vectors decode it too slowly for that to show. Tiles load
-// from L2 nearly as fast as they multiply, and their sums are slow to store.
+// from L2 nearly as fast as they multiply, and their sums are slow to store. Weights that are prefetched to L1 must fit
+// there.
 Index step_for(const Kernels& kernels, const Product& product, const Term& term, Method method, Index rows) {
   const Index tiles = ceil_div(rows, kernels.tile.rows);
   const bool coded = term.b.format().code != Code::kBf16;
@@ -88,10 +82,11 @@ Index step_for(const Kernels& kernels, const Product& product, const Term& term,
       return tiles > 4 ? kMaxFedStep : kMaxFedStep / 2;
     case Method::kPipelined:
       if (coded) return kMaxPipelinedStep;
+      if (kernels.stops_at_l2) return tiles <= 2 ? 2 * kPanel : 4 * kPanel;
       if (tiles <= 3) return kPanel;
       return tiles <= 16 ? 2 * kPanel : 4 * kPanel;
     case Method::kInPlace:
-      return tiles <= 3 && !kernels.has_matrix_unit() ? 2 * kPanel : kMaxDepthStep;
+      return tiles <= 3 && !kernels.has_matrix_unit() && !kernels.stops_at_l2 ? 2 * kPanel : kMaxDepthStep;
     case Method::kPacked:
       break;
   }
@@ -122,6 +117,15 @@ bool a_stays_in_cache(const Kernels& kernels, const Product& product, Index rows
   return rows * depth * (kernels.int16 != nullptr ? 2 : size_of(kernels.operand)) <= kResidentBytes;
 }
 
+// Integer rows are converted once, and kept. If they outgrow L2, a step of them and the sums of a few panels still fit
+// the megabyte that every CPU with 512 bits has.
+bool takes_steps_in_cache(const Kernels& kernels, const Product& product, Method method, Index rows) {
+  const Term& first = product.terms.front();
+  const Index bytes = rows * ceil_div(first.b.depth(first.direction).size(), kInt16Depth) * Index{sizeof(Int16Row)};
+  return method == Method::kInt16 && kernels.tile.columns == kPanel && 2 * bytes <= kLargeLeftBytes &&
+         (first.b.is_plain() || !a_stays_in_cache(kernels, product, rows));
+}
+
 }  // namespace
 
 Index output_count(const Product& product) { return std::ranges::max(product.terms, {}, &Term::output).output + 1; }
@@ -133,6 +137,8 @@ Plan plan_term(const Kernels& kernels, const Product& product, const Term& term)
   Index block = step;
   if (lies_across_panels(product, term)) {
     if (method != Method::kInt16 && method != Method::kFed) block = step = 2 * kPanel;
+  } else if (takes_steps_in_cache(kernels, product, method, rows)) {
+    block = step;
   } else if (term.b.is_plain() || method == Method::kPipelined ||
              (method != Method::kFed && !a_stays_in_cache(kernels, product, rows))) {
     block = kMaxDepthStep;
@@ -144,8 +150,7 @@ Plan plan_term(const Kernels& kernels, const Product& product, const Term& term)
   step = lesser(step, block);
   // Blocks of nearly equal depth keep the prefetching even. A plain matrix may be cut anywhere, and keeps whole steps.
   const Index depth = term.b.depth(term.direction).size();
-  const bool integers = method == Method::kInt16 || method == Method::kInt8;
-  const Index unit = block > step || integers || term.b.is_plain() ? step : kPanel;
+  const Index unit = block > step || takes_integers(method) || term.b.is_plain() ? step : kPanel;
   if (depth > block) block = round_up(ceil_div(depth, ceil_div(depth, block)), unit);
   return {method, lesser(step, block), block};
 }
@@ -162,6 +167,10 @@ Index plan_group(const Kernels& kernels, const Product& product) {
     return waits ? lesser(fitting, kGroupPanels / 2) : 1;
   }
   if (a_stays_in_cache(kernels, product, rows)) return 1;
+  if (takes_steps_in_cache(kernels, product, method_for(kernels, product, first), rows)) {
+    const Index panel_bytes = output_count(product) * rows * kPanel * size_of(DType::kF32);
+    return lesser(fitting, kResidentBytes / 2 / panel_bytes);
+  }
   if (!first.b.is_plain() && method_for(kernels, product, first) == Method::kFed)
     return lesser(fitting, kGroupPanels / 2);
   // Each group may have to pack A again, and converting it costs as much as copying it several times.

@@ -17,6 +17,8 @@ enum class Method : std::uint8_t {
   kInt8,         // its codes are multiplied as 8-bit integers
 };
 
+inline bool takes_integers(Method method) { return method == Method::kInt16 || method == Method::kInt8; }
+
 struct Plan {
   Method method = Method::kPacked;
   Index step = 0;   // the depth of one call of the micro-kernel

@@ -5,6 +5,9 @@
 
 namespace kt {
 
+// For rows of integers that outgrow `Workspace::left`.
+inline constexpr Index kLargeLeftBytes = Index{8} << 20;
+
 // One thread's scratch. Operands are declared as floats, which is the larger type.
 struct Workspace {
   static constexpr Index kLeftBytes = Index{704} << 10;

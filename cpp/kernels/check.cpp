@@ -233,18 +233,24 @@ void try_multiply_packing(Bench& bench) {
   });
 }
 
+template <bool Transposed>
 void try_int16(Bench& bench) {
   constexpr Index kRows = 13;
   constexpr Index kDepth = 2 * kPanel;
   const Kernels& kernels = bench.kernels;
   const Rows a = bench.matrix(DType::kF32, kRows, kDepth);
-  const Bf16* panel = bench.bf16s(kDepth * kPanel);
-  const PanelProduct product{a, panel, bench.matrix(DType::kF32, kRows, kPanel), kRows, kDepth, kPanel, true};
+  const Bf16* weights = bench.bf16s(kDepth * kPanel);
+  const Blocks blocks = blocks_at(weights, kDepth / kPanel);
+  std::vector<Bf16> turned(kDepth * kPanel);
   Prefetcher nothing;
+  kPortableKernels.pack_blocks({blocks}, true, turned.data(), nothing);
+  const Rows c = bench.matrix(DType::kF32, kRows, kPanel);
+  const PanelProduct product{a, Transposed ? turned.data() : weights, c, kRows, kDepth, kPanel, true};
   if (kernels.int16 == nullptr) return kernels.multiply(product, nothing);
   std::vector<Int16Row> codes(kRows);
   kernels.int16->pack(a, kRows, kDepth, codes.data());
   std::uint8_t missed[kRows] = {};
+  if (Transposed) return kernels.int16->multiply_transposed(product, codes.data(), blocks, missed, nothing);
   kernels.int16->multiply(product, codes.data(), missed, nothing);
 }
 
@@ -469,7 +475,9 @@ constexpr Trial kTrials[] = {
      [](const Kernels& of) { return of.multiply_pipelined != nullptr; }},
     {"multiply_packing", try_multiply_packing, 0, [](const Kernels& of) { return of.multiply_packing != nullptr; }},
     {"multiply_fed", try_multiply_fed, 0, [](const Kernels& of) { return of.multiply_fed != nullptr; }},
-    {"int16", try_int16, kInt16Error, [](const Kernels& of) { return of.int16 != nullptr; }},
+    {"int16", try_int16<false>, kInt16Error, [](const Kernels& of) { return of.int16 != nullptr; }},
+    {"int16 transposed", try_int16<true>, kInt16Error,
+     [](const Kernels& of) { return of.int16 != nullptr && of.int16->multiply_transposed != nullptr; }},
     {"int16 codes", try_int16_codes, kInt16Error, [](const Kernels& of) { return of.int16 != nullptr; }},
     {"int8", try_int8, kInt8Error, [](const Kernels& of) { return of.int8 != nullptr; }},
     {"pack_blocks", try_pack_blocks},

@@ -34,7 +34,8 @@ struct PanelProduct {
   bool accumulate;
   Index whole_depth = 0;  // how much of a's rows is read before this part is needed again, if known
   LineQueue* queue = nullptr;
-  Index queue_pace = 0;  // lines to fetch for each tile and block of the depth
+  Index queue_pace = 0;      // lines to fetch for each tile and block of the depth
+  bool stops_at_l2 = false;  // see Kernels
 };
 
 inline constexpr Index kMaxPipelinedStep = 4 * kPanel;
@@ -174,7 +175,7 @@ struct alignas(64) Int16Row {
 
 // The same product in 16-bit integers, with a scale for each row of A and for each column of the panel.
 struct Int16Kernels {
-  // `depth` is a multiple of kPanel.
+  // `depth` is a multiple of kPanel. Each kInt16Depth of it gets `rows` of `to`.
   void (*pack)(Rows a, Index rows, Index depth, Int16Row* to);
   // Takes `a` in place of `product.a`, and a panel of whole blocks, which it converts as it reads. It adds nothing
   // where the codes are not precise enough, and sets a bit of `missed[row]` for each kWidthMultiple such columns.
@@ -184,6 +185,13 @@ struct Int16Kernels {
   bool (*multiply_codes)(const PanelProduct& product, const Int16Row* a, const CodedBlocks& weights, bool transposed,
                          std::uint8_t* missed, Prefetcher& prefetcher);
   Index (*passes)(Index rows);
+  // Converting such weights to integers costs about as much as integers save on this many rows.
+  Index (*least_rows)(const Format& format);
+  // The same for converting rows of A, which this many panels make up for.
+  Index least_panels = 1;
+  // `multiply` with the transposes of BF16 blocks in place of the panel, in as many passes. A tier may lack it.
+  void (*multiply_transposed)(const PanelProduct& product, const Int16Row* a, const Blocks& weights,
+                              std::uint8_t* missed, Prefetcher& prefetcher) = nullptr;
 };
 
 // The most that a micro-kernel keeps in registers.
@@ -205,6 +213,9 @@ struct Kernels {
   const Int16Kernels* int16 = nullptr;
   const Int8Kernels* int8 = nullptr;  // only on request, since they change the numbers
   const DenseKernels* dense;
+  // Weights are prefetched no further than L2. A prefetch to L1 holds a fill buffer until its line arrives, which
+  // halves what a Zen 4 core can stream. Zen 5 falls far behind on scattered blocks with any other hint.
+  bool stops_at_l2 = false;
 
   void (*multiply)(const PanelProduct& product, Prefetcher& prefetcher);
   // How many times `multiply` walks a full-width panel, for the prefetcher.

@@ -19,6 +19,7 @@ extern const DenseKernels kAvx512Bf16DenseKernels;
 extern const Int16Kernels kAvx2Int16Kernels;
 extern const Int16Kernels kAvxVnniInt16Kernels;
 extern const Int16Kernels kAvx512VnniInt16Kernels;
+extern const Int16Kernels kZen4Int16Kernels;
 
 // `vectors`, whose operands must be BF16, with its products moved to tiles.
 Kernels with_amx(const Kernels& vectors);

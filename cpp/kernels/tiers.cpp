@@ -21,21 +21,31 @@ Kernels with_int16(Kernels kernels, const Int16Kernels& int16) {
   kernels.int16 = &int16;
   return kernels;
 }
+
+const Kernels* avx512_bf16_tier(bool vnni) {
+  static const Kernels intel = with_int16(kAvx512Bf16Kernels, kAvx512VnniInt16Kernels);
+  static const Kernels zen4_floats = [] {
+    Kernels kernels = kAvx512Bf16Kernels;
+    kernels.stops_at_l2 = true;
+    return kernels;
+  }();
+  static const Kernels zen4 = with_int16(zen4_floats, kZen4Int16Kernels);
+  if (cpu_is_zen4()) return vnni ? &zen4 : &zen4_floats;
+  return vnni && cpu_is_intel() ? &intel : &kAvx512Bf16Kernels;
+}
 #endif
 
-// Those whose instructions the CPU has. With `integers`, each has 16-bit integer products where they are the faster:
-// not on Zen with BF16 products, which are as fast, nor at 512 bits without VNNI, where the add takes a multiplier's
-// port.
+// Those whose instructions the CPU has. With `integers`, each has 16-bit integer products where they have been timed
+// as the faster: not on Zen 5, nor at 512 bits without VNNI, where the add takes a multiplier's port.
 std::vector<const Kernels*> offered_tiers([[maybe_unused]] bool integers) {
   std::vector<const Kernels*> tiers;
 #ifdef __x86_64__
   static const Kernels amx = with_amx(kAvx512Bf16Kernels);
-  static const Kernels avx512_bf16 = with_int16(kAvx512Bf16Kernels, kAvx512VnniInt16Kernels);
   static const Kernels avx512 = with_int16(kAvx512Kernels, kAvx512VnniInt16Kernels);
   static const Kernels avx2 = with_int16(kAvx2Kernels, cpu_has_avx_vnni() ? kAvxVnniInt16Kernels : kAvx2Int16Kernels);
   const bool vnni = integers && cpu_has_avx512_vnni();
   if (cpu_has_amx()) tiers.push_back(&amx);
-  if (cpu_has_avx512_bf16()) tiers.push_back(vnni && cpu_is_intel() ? &avx512_bf16 : &kAvx512Bf16Kernels);
+  if (cpu_has_avx512_bf16()) tiers.push_back(avx512_bf16_tier(vnni));
   if (cpu_has_avx512()) tiers.push_back(vnni ? &avx512 : &kAvx512Kernels);
   if (cpu_has_avx2()) tiers.push_back(integers ? &avx2 : &kAvx2Kernels);
 #endif

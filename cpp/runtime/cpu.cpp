@@ -64,6 +64,18 @@ bool cpu_has_amx_int8() {
 
 bool cpu_is_intel() { return __builtin_cpu_is("intel"); }
 
+// Zen 3 has the same family, and no AVX-512.
+bool cpu_is_zen4() {
+  constexpr unsigned kExtendedFamily = 0x19 - 0xf;
+  static const bool is = [] {
+    unsigned eax = 0;
+    unsigned unused = 0;
+    __get_cpuid(1, &eax, &unused, &unused, &unused);
+    return __builtin_cpu_is("amd") && (eax >> 20 & 0xff) == kExtendedFamily && cpu_has_avx512_bf16();
+  }();
+  return is;
+}
+
 bool offers_amx(const AmxReport& report) {
   constexpr std::uint32_t kBf16AndTiles = 1U << 22 | 1U << 24;
   constexpr std::uint64_t kStates = 1U << kTileConfigState | 1U << kTileDataState;

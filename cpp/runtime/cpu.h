@@ -12,6 +12,7 @@ bool cpu_has_amx();  // tiles and their BF16 product
 
 bool cpu_has_avx_vnni();
 bool cpu_has_avx512_vnni();
+bool cpu_is_zen4();
 bool cpu_has_amx_int8();
 
 bool cpu_is_intel();

@@ -338,15 +338,47 @@ TEST_P(Int16Kernel, IsRightForEveryHeightAndDepth) {
   }
 }
 
+TEST_P(Int16Kernel, TransposingOnTheWayChangesNoBitAndMissesTheSameColumns) {
+  if (tier().int16->multiply_transposed == nullptr) GTEST_SKIP() << "this tier transposes into a panel first";
+  for (Index rows = 1; rows <= 14; ++rows) {
+    const Index count = 1 + rows % 4;
+    const Index depth = count * kPanel;
+    Values stored = random.bf16(2 * count * kBlockElements);
+    if (rows % 3 == 0) stored[random.below(kBlockElements)] = INFINITY;
+    const Tensor memory(DType::kBf16, {std::ssize(stored)}, stored);
+    constexpr Index kBytes = kBlockElements * sizeof(Bf16);
+    const Blocks every_other{memory.as<std::byte>(), 2 * kBytes, kBytes, count};
+    std::vector<Bf16> panel(depth * kPanel);
+    Prefetcher nothing;
+    kPortableKernels.pack_blocks({every_other}, true, panel.data(), nothing);
+    std::vector<Int16Row> codes(rows);
+    tier().int16->pack(Tensor(DType::kF32, {rows, depth}, random.bf16(rows * depth)).rows(), rows, depth, codes.data());
+
+    std::vector<float> wanted(rows * kPanel);
+    std::vector<float> got(rows * kPanel, NAN);
+    std::vector<std::uint8_t> wanted_missed(rows);
+    std::vector<std::uint8_t> missed(rows);
+    tier().int16->multiply({{}, panel.data(), {wanted.data(), DType::kF32, kPanel}, rows, depth, kPanel, false},
+                           codes.data(), wanted_missed.data(), nothing);
+    tier().int16->multiply_transposed({{}, nullptr, {got.data(), DType::kF32, kPanel}, rows, depth, kPanel, false},
+                                      codes.data(), every_other, missed.data(), nothing);
+    EXPECT_EQ(got, wanted) << rows;
+    EXPECT_EQ(missed, wanted_missed) << rows;
+    EXPECT_EQ(missed[0] != 0, rows % 3 == 0) << rows;
+  }
+}
+
 TEST_P(Int16Kernel, TheLargestSumsDoNotOverflow) {
   for (const Index filled : {Index{1}, Index{15}, Index{16}, Index{17}, Index{100}, kInt16Depth}) {
     for (const double sign : {1, -1}) {
       Values a(kInt16Depth);
       std::fill_n(a.begin(), filled, sign * 1.9921875);
       const Values b(kInt16Depth * kPanel, 1.9921875);
-      const Tensor c(DType::kF32, {1, kPanel}, Values(kPanel));
-      ASSERT_EQ(multiply(a, b, c)[0], 0);
-      EXPECT_TRUE(holds(c, product_of(a, b, kInt16Depth), 3e-4)) << filled;
+      Values rows;  // a tile's sums do not all take the same way
+      for (Index row = 0; row < 3; ++row) rows.insert(rows.end(), a.begin(), a.end());
+      const Tensor c(DType::kF32, {3, kPanel}, Values(3 * kPanel));
+      ASSERT_EQ(multiply(rows, b, c), std::vector<std::uint8_t>(3));
+      EXPECT_TRUE(holds(c, product_of(rows, b, kInt16Depth), 3e-4)) << filled;
     }
   }
 }

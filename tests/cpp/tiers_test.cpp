@@ -86,10 +86,22 @@ TEST(FirstUseCheckOfABrokenTier, NoticesOneWrongElement) {
 
 TEST(FirstUseCheckOfABrokenTier, NoticesIntegerProductsThatAddNothing) {
   const Int16Kernels idle{[](Rows, Index, Index, Int16Row*) {},
-                          [](const PanelProduct&, const Int16Row*, std::uint8_t*, Prefetcher&) {}, nullptr, nullptr};
+                          [](const PanelProduct&, const Int16Row*, std::uint8_t*, Prefetcher&) {}, nullptr, nullptr,
+                          nullptr};
   Kernels broken = kPortableKernels;
   broken.int16 = &idle;
   EXPECT_STREQ(first_faulty_kernel(broken), "int16");
+}
+
+TEST(FirstUseCheckOfABrokenTier, NoticesTransposedIntegerProductsThatAddNothing) {
+  for (const Kernels* tier : tiers_under_test()) {
+    if (tier->int16 == nullptr) continue;
+    Int16Kernels idle = *tier->int16;
+    idle.multiply_transposed = [](const PanelProduct&, const Int16Row*, const Blocks&, std::uint8_t*, Prefetcher&) {};
+    Kernels broken = *tier;
+    broken.int16 = &idle;
+    EXPECT_STREQ(first_faulty_kernel(broken), "int16 transposed") << tier->name;
+  }
 }
 
 TEST(FirstUseCheckOfABrokenTier, NoticesEightBitProductsWithTheWrongSignOrNoResult) {

@@ -6,25 +6,25 @@ namespace {
 
 using vector::bits;
 using Sum = vector::Words<8>;
-using Codes = vector::Shorts<16>;
 
 // Eight sums, four broadcasts and the four factors of two products fill the sixteen registers.
 struct Avx2 {
   static constexpr int kLanes = 8;
   static constexpr int kRows = 2;
   static constexpr int kVectors = 4;
-  static constexpr bool kWinograd = true;
+  static constexpr bool kOrdersItself = true;
+
+  static constexpr bool takes_sums(int /*number*/) { return true; }
 
   KT_INLINE static void dot(int number, Sum& sum, Sum a, Sum b) { vector::multiply_then_add_int16(number, sum, a, b); }
 
-  KT_INLINE static Sum products(Sum a, Sum b) {
-    return bits<Sum>(_mm256_madd_epi16(bits<__m256i>(a), bits<__m256i>(b)));
+  KT_INLINE static Sum plus_products(Sum sum, Sum a, Sum b) {
+    return sum + bits<Sum>(_mm256_madd_epi16(bits<__m256i>(a), bits<__m256i>(b)));
   }
 
   // Adds (a[r][0] + second) . (a[r][1] + first) to column v of each row's sums.
   KT_INLINE static void dot_of_sums(Sum (&sums)[1][kVectors], int v, const Sum (&a)[1][2], Sum first, Sum second) {
-    const auto add = [](Sum x, Sum y) KT_LAMBDA { return bits<Sum>(bits<Codes>(x) + bits<Codes>(y)); };
-    dot(v, sums[0][v], add(a[0][0], second), add(a[0][1], first));
+    dot(v, sums[0][v], vector::add_shorts<kLanes>(a[0][0], second), vector::add_shorts<kLanes>(a[0][1], first));
   }
 
   // This order is the fastest on Zen 3.

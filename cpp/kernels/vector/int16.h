@@ -1,10 +1,11 @@
 // Products in 16-bit integers. A tier names kLanes, kRows and kVectors as in multiply.h, and `Tier::dot(i, sum, a, b)`,
 // which adds the products of pairs to a tile's 32-bit sum number i.
 //
-// Without VNNI a product takes a multiply and an add, and the adds get in the multipliers' way. Such a tier also names
-// `kWinograd`, `products` and `dot_of_sums`, for Winograd's inner product (1968), which trades half of the multiplies
-// for adds: a0 b0 + a2 b2 = (a0 + b2)(a2 + b0) - a0 a2 - b0 b2. The last two terms belong to a row and to a column
-// alone, and a sum starts from them. It may wrap around on its way, and ends on the same integer.
+// Winograd's inner product (1968) trades half of the multiplies for adds, which more of a core's pipes can do:
+// a0 b0 + a2 b2 = (a0 + b2)(a2 + b0) - a0 a2 - b0 b2. The last two terms belong to a row and to a column alone, and a
+// sum starts from them. It may wrap around on its way, and ends on the same integer. A tier that gains by it also
+// names `takes_sums(i)`, which says whether sum number i goes that way, and `plus_products`, a `dot` outside a tile.
+// With `kOrdersItself`, its `dot_of_sums` does that for a column of the tile, in an order of its own.
 //
 // A column of the panel is scaled by its largest magnitude, and a row of A by the sum of its magnitudes. A sum of
 // products is at most the one times the other, so it cannot overflow, and a row with outliers keeps more of its bits
@@ -17,51 +18,24 @@
 // unless the other side cancels them.
 #pragma once
 
-#include "kernels/vector/decode.h"
-#include "kernels/vector/multiply.h"
-#include "kernels/vector/pack.h"
+#include "kernels/vector/int16_rows.h"
 
 namespace kt::vector {
 namespace {
-
-constexpr float kLargestWeightCode = 4095;
-constexpr float kLargestRowCode = 32767 - kLargestWeightCode;  // the two may be added
-constexpr float kRowCodeSum = 524000;                          // with rounding, still below 2^31 / 4096
 
 // The relative error that a tile's row may have, a little below that of rounding A to BF16. It is 0.025% on bell
 // curves.
 constexpr float kMostError = 0.0015F;
 
-// With a lower median, a row's outliers make sums so large that an activation's kink sees even their small relative
-// error.
-constexpr float kLeastMedianCode = 16;  // of the values that are not zero
-
-// Within these, no scale, scaled sum or square of one overflows or becomes denormal.
-constexpr float kLeastMagnitude = 0x1p-48F;
-constexpr float kGreatestMagnitude = 0x1p36F;
-
-// Adding this leaves the nearest integer in a float's low bits.
-constexpr float kIntegerRounder = 12582912;
-
-template <int N>
-KT_INLINE Floats<N> magnitude_of(Floats<N> values) {
-  return bits<Floats<N>>(bits<Words<N>>(values) & 0x7fffffff);
-}
-
-template <int N>
-KT_INLINE float greatest_lane(Floats<N> values) {
-  if constexpr (N == 1) {
-    return values[0];
-  } else {
-    const auto lower = read<Floats<N / 2>>(&values);
-    const auto upper = read<Floats<N / 2>>(reinterpret_cast<float*>(&values) + N / 2);
-    return greatest_lane<N / 2>(lower > upper ? lower : upper);
-  }
-}
-
 // Of values that are not negative. One lane mostly decides, and much sooner than the sum would.
 template <int N>
 KT_INLINE bool sum_reaches(Floats<N> values, float least) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) {
+    if (_mm512_cmp_ps_mask(values, splat<Floats<N>>(least), _CMP_GE_OQ) != 0) [[likely]]
+      return true;
+  }
+#endif
 #ifdef __AVX2__
   if constexpr (N == 8) {
     if (_mm256_movemask_ps(bits<__m256>(values >= least)) != 0) [[likely]]
@@ -72,125 +46,47 @@ KT_INLINE bool sum_reaches(Floats<N> values, float least) {
 }
 
 template <class Tier>
-constexpr bool kWinograd = requires { requires Tier::kWinograd; };
+constexpr bool kOrdersItself = requires { requires Tier::kOrdersItself; };
 
-// From 2N floats that are integers plus kIntegerRounder: lane i has those of `low` and `high`.
-template <int N>
-KT_INLINE Words<N> pair_codes(Floats<N> low, Floats<N> high) {
-  return bits<Words<N>>(
-      shuffle<OddFromSecond<N>>(bits<Shorts<2 * N>>(low), bits<Shorts<2 * N>>(bits<Words<N>>(high) << 16)));
-}
-
-// The codes of 2N neighbours.
-template <int N>
-KT_INLINE Words<N> load_codes(const Bf16* from, Floats<N> inverse) {
-  const auto [even, odd] = split<N>(read<Words<N>>(from));
-  return pair_codes<N>(even * inverse + kIntegerRounder, odd * inverse + kIntegerRounder);
-}
-
-template <int N>
-KT_INLINE Words<N> load_codes(const float* from, Floats<N> inverse) {
-  return bits<Words<N>>(shuffle<EveryOther<0>>(bits<Shorts<2 * N>>(load<N>(from) * inverse + kIntegerRounder),
-                                               bits<Shorts<2 * N>>(load<N>(from + N) * inverse + kIntegerRounder)));
-}
-
-template <int N>
-KT_INLINE std::uint32_t sum_words(Words<N> words) {
-  if constexpr (N == 1) {
-    return words[0];
-  } else {
-    return sum_words<N / 2>(read<Words<N / 2>>(&words) +
-                            read<Words<N / 2>>(reinterpret_cast<std::uint32_t*>(&words) + N / 2));
-  }
-}
-
-// Whether most of the values that are not zero are below `least`.
-template <int N, class T>
-bool are_mostly_below(float least, const T* from, Index depth) {
-  Ints<N> balance{};
-  for (Index k = 0; k < depth; k += N) {
-    const Floats<N> magnitude = magnitude_of<N>(load<N>(from + k));
-    balance += 2 * (magnitude >= least) - (magnitude > 0);
-  }
-  return static_cast<std::int32_t>(sum_words<N>(bits<Words<N>>(balance))) > 0;
-}
-
-template <class Tier, class T>
-KT_INLINE void pack_int16_row(const T* from, Index depth, Int16Row& to) {
-  constexpr int N = Tier::kLanes;
-  using Signed = typename VectorOf<std::int16_t, 2 * N>::Type;
-  using Quads = typename VectorOf<std::uint64_t, N / 2>::Type;
-  Floats<N> sums[2] = {};
-  Floats<N> squares[2] = {};
-  Floats<N> greatest[2] = {};
-  for (Index k = 0; k < depth; k += 2 * N) {
-    KT_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const Floats<N> magnitude = magnitude_of<N>(load<N>(from + k + Index{i} * N));
-      sums[i] += magnitude;
-      squares[i] += magnitude * magnitude;
-      greatest[i] = greatest[i] > magnitude ? greatest[i] : magnitude;
-    }
-  }
-  const float sum = sum_lanes<N>(sums[0] + sums[1]);
-  if (!(sum >= kLeastMagnitude && sum <= kGreatestMagnitude)) {
-    to = {.codes = {}, .scale = 0, .variance = sum == 0 ? 0 : __builtin_inff(), .start = 0};
-    return;
-  }
-  const float by_greatest = greatest_lane<N>(greatest[0] > greatest[1] ? greatest[0] : greatest[1]) / kLargestRowCode;
-  const float by_sum = sum / kRowCodeSum;
-  const float scale = by_sum > by_greatest ? by_sum : by_greatest;
-  const float inverse = 1 / scale;
-  Words<N> crossed{};
-  Signed large{};
-  for (Index k = 0; k < depth; k += 2 * N) {
-    const Words<N> codes = load_codes<N>(from + k, splat<Floats<N>>(inverse));
-    write(to.codes + k, codes);
-    const auto each = bits<Signed>(codes);
-    large -= (each < 0 ? -each : each) > static_cast<std::int16_t>(kLeastMedianCode);
-    if constexpr (kWinograd<Tier>) Tier::dot(0, crossed, codes, bits<Words<N>>(bits<Quads>(codes) >> 32));
-  }
-  const std::uint32_t counts = sum_words<N>(bits<Words<N>>(large));
-  const bool is_coarse =
-      2 * ((counts >> 16) + (counts & 0xffff)) < depth && are_mostly_below<N>(kLeastMedianCode * scale, from, depth);
-  const float weights = static_cast<float>(depth) * (kLargestWeightCode * kLargestWeightCode / 4);
-  to.scale = scale;
-  to.variance = is_coarse ? __builtin_inff() : sum_lanes<N>(squares[0] + squares[1]) * inverse * inverse + weights;
-  to.start = -sum_words<N>(crossed);
-}
-
+// Whether a tile's sum goes by Winograd's inner product.
 template <class Tier>
-void pack_int16(Rows a, Index rows, Index depth, Int16Row* to) {
-  with_type(a.type, [&]<class T>(T) KT_LAMBDA {
-    for (Index row = 0; row < rows; ++row) {
-      constexpr Index kRowsAhead = 2;
-      const T* ahead = a.row<T>(lesser(row + kRowsAhead, rows - 1));
-      for (Index k = 0; k < depth; k += kCacheLine / Index{sizeof(T)}) prefetch_to_l1(ahead + k);
-      pack_int16_row<Tier>(a.row<T>(row), depth, to[row]);
-    }
-  });
+KT_INLINE constexpr bool takes_sums([[maybe_unused]] int number) {
+  if constexpr (kWinograd<Tier>) return Tier::takes_sums(number);
+  return false;
 }
 
 // Each column's largest magnitude. BF16 magnitudes are ordered as integers, with Inf and NaN last.
 template <int N>
-KT_INLINE void find_greatest(const Bf16* panel, Index depth, float* greatest, Prefetcher& prefetcher) {
+class Greatest {
+ public:
+  KT_INLINE void add(Words<N> pairs) { most_ = larger(most_, bits<Signed>(pairs) & 0x7fff); }
+
+  KT_INLINE void write_to(float* to) const {
+    write(to, bits<Words<N>>(larger(most_, bits<Signed>(bits<Words<N>>(most_) << 16))) & 0xffff0000);
+  }
+
+ private:
   using Signed = typename VectorOf<std::int16_t, 2 * N>::Type;
+
+  KT_INLINE static Signed larger(Signed a, Signed b) { return a > b ? a : b; }
+
+  Signed most_{};
+};
+
+template <int N>
+KT_INLINE void find_greatest(const Bf16* panel, Index depth, float* greatest, Prefetcher& prefetcher) {
   constexpr int kVectors = kPanel / N;
-  const auto larger = [](Signed a, Signed b) KT_LAMBDA { return a > b ? a : b; };
-  Signed most[kVectors] = {};
+  Greatest<N> most[kVectors];
   for (Index first = 0; first < depth / 2; first += kPanel / 2) {
     Pacer<kPanel / 2> pacer(prefetcher);
     _Pragma("GCC unroll 1") for (Index pair = first; pair < first + kPanel / 2; ++pair) {
       pacer.fetch();
       KT_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        most[v] = larger(most[v], read<Signed>(panel + pair * kPanelRow + 2 * N * v) & 0x7fff);
+      for (int v = 0; v < kVectors; ++v) most[v].add(read<Words<N>>(panel + pair * kPanelRow + 2 * N * v));
     }
   }
   KT_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    write(greatest + v * N, bits<Words<N>>(larger(most[v], bits<Signed>(bits<Words<N>>(most[v]) << 16))) & 0xffff0000);
-  }
+  for (int v = 0; v < kVectors; ++v) most[v].write_to(greatest + v * N);
 }
 
 // The columns of one tile, as codes. It stays in L1 while the rows pass.
@@ -228,16 +124,17 @@ template <class Tier, int N = Tier::kLanes>
 KT_INLINE void put_quad(Words<N> (*to)[Tier::kVectors], int v, const Words<N> (&codes)[2], Words<N>& start) {
   to[0][v] = codes[0];
   to[1][v] = codes[1];
-  if constexpr (kWinograd<Tier>) start -= Tier::products(codes[0], codes[1]);
+  if constexpr (kWinograd<Tier>) start = Tier::plus_products(start, codes[0], codes[1]);
 }
 
-template <class Tier>
-KT_INLINE void convert(const Bf16* panel, Index depth, const Floats<Tier::kLanes>* factors, Int16Panel<Tier>& to,
+// `PairRow` elements lead from one pair of the depth to the next. The weights may lie where their codes go.
+template <class Tier, Index PairRow>
+KT_INLINE void convert(const Bf16* panel, Index depth, const float* greatest, Int16Panel<Tier>& to,
                        Prefetcher& prefetcher) {
   constexpr int kLanes = Tier::kLanes;
   Floats<kLanes> inverse[Tier::kVectors];
   Words<kLanes> starts[Tier::kVectors] = {};
-  for (int v = 0; v < Tier::kVectors; ++v) inverse[v] = factors[v];
+  set_scales<Tier>(greatest, to, inverse);
   for (Index first = 0; first < depth / 2; first += kPanel / 2) {
     Pacer<kPanel / 4> pacer(prefetcher);
     _Pragma("GCC unroll 1") for (Index pair = first; pair < first + kPanel / 2; pair += 2) {
@@ -247,7 +144,7 @@ KT_INLINE void convert(const Bf16* panel, Index depth, const Floats<Tier::kLanes
         Words<kLanes> codes[2];
         KT_UNROLL
         for (int i = 0; i < 2; ++i)
-          codes[i] = load_codes<kLanes>(panel + (pair + i) * kPanelRow + 2 * kLanes * v, inverse[v]);
+          codes[i] = load_codes<kLanes>(panel + (pair + i) * PairRow + 2 * kLanes * v, inverse[v]);
         put_quad<Tier>(to.codes + pair, v, codes, starts[v]);
       }
     }
@@ -256,13 +153,40 @@ KT_INLINE void convert(const Bf16* panel, Index depth, const Floats<Tier::kLanes
   for (int v = 0; v < Tier::kVectors; ++v) to.starts[v] = starts[v];
 }
 
+template <int N>
+KT_INLINE Words<N> add_shorts(Words<N> a, Words<N> b) {
+  return bits<Words<N>>(bits<Shorts<2 * N>>(a) + bits<Shorts<2 * N>>(b));
+}
+
 // Adds four steps of the depth to a tile's sums.
 template <class Tier, int R, int V, int N = Tier::kLanes>
 KT_INLINE void multiply_quad(Words<N> (&sums)[R][V], const std::byte*& a, Index pair, const Words<N> (*b)[V]) {
   const auto codes = [&](int row, int i) KT_LAMBDA {
     return splat<Words<N>>(read<std::uint32_t>(a + row * sizeof(Int16Row) + 4 * (pair + i)));
   };
-  if constexpr (kWinograd<Tier>) {
+  if constexpr (kWinograd<Tier> && !kOrdersItself<Tier>) {
+    Words<N> weights[2][V];
+    KT_UNROLL
+    for (int i = 0; i < 2 * V; ++i) weights[i / V][i % V] = b[pair + i / V][i % V];
+    KT_UNROLL
+    for (int r = 0; r < R; ++r) {
+      const Words<N> first = codes(r, 0);
+      const Words<N> second = codes(r, 1);
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) {
+        if (takes_sums<Tier>(r * V + v)) {
+          Tier::dot(r * V + v, sums[r][v], add_shorts<N>(first, weights[1][v]), add_shorts<N>(second, weights[0][v]));
+        } else {
+          Tier::dot(r * V + v, sums[r][v], first, weights[0][v]);
+        }
+      }
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) {
+        if (!takes_sums<Tier>(r * V + v)) Tier::dot(r * V + v, sums[r][v], second, weights[1][v]);
+      }
+    }
+    opaque(a);
+  } else if constexpr (kWinograd<Tier>) {
     Words<N> rows[R][2];
     KT_UNROLL
     for (int i = 0; i < 2 * R; ++i) rows[i / 2][i % 2] = codes(i / 2, i % 2);
@@ -305,7 +229,7 @@ template <class Tier, int R>
       KT_UNROLL
       for (int v = 0; v < V; ++v) {
         if (v * kLanes % kWidthMultiple == 0) prefetch_to_l1(c + r * stride + v * kLanes);
-        if constexpr (kWinograd<Tier>) sums[r][v] = panel.starts[v] + rows[row + r].start;
+        if (takes_sums<Tier>(r * V + v)) sums[r][v] = rows[row + r].start - panel.starts[v];
       }
     }
     const auto* b = panel.codes;
@@ -357,16 +281,14 @@ template <class Tier, int R>
   }
 }
 
-// `convert(column, inverse, panel)` writes the codes of each tile's columns, whose scales are 1 / inverse.
+// `convert(column, panel)` writes the codes and the scales of each tile's columns.
 template <class Tier, class Convert>
-KT_INLINE void multiply_columns(const PanelProduct& product, const Int16Row* rows, const float* greatest,
-                                std::uint8_t* missed, Prefetcher& prefetcher, const Convert& convert) {
+KT_INLINE void multiply_columns(const PanelProduct& product, const Int16Row* rows, std::uint8_t* missed,
+                                Prefetcher& prefetcher, const Convert& convert) {
   const Tiling tiling(product.rows, Tier::kRows);
   alignas(kCacheLine) Int16Panel<Tier> panel;
   for (Index column = 0; column < kPanel; column += Index{Tier::kVectors} * Tier::kLanes) {
-    Floats<Tier::kLanes> inverse[Tier::kVectors];
-    set_scales<Tier>(greatest + column, panel, inverse);
-    convert(column, inverse, panel);
+    convert(column, panel);
     tiling.for_each({0, tiling.count()}, [&](Tiles tiles) KT_LAMBDA {
       with_height<1, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
         multiply_int16_tiles<Tier, R>(product, rows, panel, column, tiles, missed, prefetcher);
@@ -379,10 +301,9 @@ template <class Tier>
 void multiply_int16(const PanelProduct& product, const Int16Row* rows, std::uint8_t* missed, Prefetcher& prefetcher) {
   alignas(kCacheLine) float greatest[kPanel];
   find_greatest<Tier::kLanes>(product.panel, product.depth, greatest, prefetcher);
-  multiply_columns<Tier>(product, rows, greatest, missed, prefetcher,
-                         [&](Index column, const auto* inverse, Int16Panel<Tier>& panel) KT_LAMBDA {
-                           convert<Tier>(product.panel + 2 * column, product.depth, inverse, panel, prefetcher);
-                         });
+  multiply_columns<Tier>(product, rows, missed, prefetcher, [&](Index column, Int16Panel<Tier>& panel) KT_LAMBDA {
+    convert<Tier, kPanelRow>(product.panel + 2 * column, product.depth, greatest + column, panel, prefetcher);
+  });
 }
 
 template <class Tier>

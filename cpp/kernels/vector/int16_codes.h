@@ -279,9 +279,11 @@ template <class Tier, class Codes>
   const Codes codes(coded);
   alignas(kCacheLine) float bounds[kPanel];
   if (!codes.find_bounds(bounds)) return false;
-  multiply_columns<Tier>(product, rows, bounds, missed, prefetcher,
-                         [&](Index column, const auto* inverse, Int16Panel<Tier>& panel)
-                             KT_LAMBDA { codes.convert(column, inverse, panel, prefetcher); });
+  multiply_columns<Tier>(product, rows, missed, prefetcher, [&](Index column, Int16Panel<Tier>& panel) KT_LAMBDA {
+    Floats<Tier::kLanes> inverse[Tier::kVectors];
+    set_scales<Tier>(bounds + column, panel, inverse);
+    codes.convert(column, inverse, panel, prefetcher);
+  });
   return true;
 }
 
@@ -325,9 +327,15 @@ bool multiply_int16_codes(const PanelProduct& product, const Int16Row* rows, con
   return multiply(product, rows, coded, missed, prefetcher);
 }
 
+// Codes have to be decoded anyway, and those with offsets become integers more quickly than floats.
+constexpr Index least_int16_rows(const Format& format) {
+  if (!feeds_int16(format)) return 10;
+  return format.has_offsets() ? 1 : 5;
+}
+
 template <class Tier>
 constexpr Int16Kernels make_int16_table() {
-  return {pack_int16<Tier>, multiply_int16<Tier>, multiply_int16_codes<Tier>, int16_passes<Tier>};
+  return {pack_int16<Tier>, multiply_int16<Tier>, multiply_int16_codes<Tier>, int16_passes<Tier>, least_int16_rows};
 }
 
 }  // namespace

@@ -129,25 +129,34 @@ struct PlainWalk {
 template <class Tier>
 constexpr int kUnrolled = std::is_same_v<typename Tier::Operand, Bf16> ? 4 : 2;
 
+KT_INLINE void prefetch_weights(const std::byte* first, int lines, bool to_l1) {
+  KT_UNROLL
+  for (int line = 0; line < lines; ++line) {
+    if (to_l1) {
+      prefetch_to_l1(first + line * kCacheLine);
+    } else {
+      prefetch_to_l2(first + line * kCacheLine);
+    }
+  }
+}
+
 // Over whole blocks, prefetching `Lines` cache lines for each pair. More than one means few rows and so shallow steps,
-// whose weights can go straight to L1. Zen 5 falls far behind on scattered blocks with any other hint.
+// whose weights can go straight to L1.
 template <class Tier, int Lines, bool FullWidth = true>
 struct PrefetchingWalk {
   static constexpr bool kFullWidth = FullWidth;
   static constexpr bool kByBlocks = true;
-  static constexpr bool kToL1 = Lines > 1 || std::is_same_v<typename Tier::Operand, Bf16>;
 
   Prefetcher& prefetcher;
+  bool stops_at_l2;
 
   KT_INLINE void operator()(Index& k, Index /*depth*/, const auto& step) const {
     Prefetcher::Run run = prefetcher.next_run();
     do {
       KT_UNROLL
       for (int pair = 0; pair < kUnrolled<Tier>; ++pair) {
-        KT_UNROLL
-        for (int line = 0; line < Lines; ++line) {
-          (kToL1 ? prefetch_to_l1 : prefetch_to_l2)(run.address + (pair * Lines + line) * kCacheLine);
-        }
+        prefetch_weights(run.address + pair * Lines * kCacheLine, Lines,
+                         std::is_same_v<typename Tier::Operand, Bf16> ? !stops_at_l2 : Lines > 1);
         step(pair);
       }
       run.address += kUnrolled<Tier> * run.step;
@@ -309,11 +318,11 @@ void multiply_prefetching(const PanelProduct& product, const Weight* panel, Tile
   // An FP32 panel shares the prefetching with the pass that wrote it.
   constexpr int kMostLines = std::is_same_v<Weight, float> ? 2 : 4;
   if (prefetcher.step() <= kCacheLine) {
-    multiply_wide<Tier>(product, panel, tiles, PrefetchingWalk<Tier, 1>{prefetcher});
+    multiply_wide<Tier>(product, panel, tiles, PrefetchingWalk<Tier, 1>{prefetcher, product.stops_at_l2});
   } else if (prefetcher.step() <= 2 * kCacheLine) {
-    multiply_wide<Tier>(product, panel, tiles, PrefetchingWalk<Tier, 2>{prefetcher});
+    multiply_wide<Tier>(product, panel, tiles, PrefetchingWalk<Tier, 2>{prefetcher, product.stops_at_l2});
   } else {
-    multiply_wide<Tier>(product, panel, tiles, PrefetchingWalk<Tier, kMostLines>{prefetcher});
+    multiply_wide<Tier>(product, panel, tiles, PrefetchingWalk<Tier, kMostLines>{prefetcher, product.stops_at_l2});
   }
 }
 
@@ -327,8 +336,8 @@ void multiply(const PanelProduct& product, Prefetcher& prefetcher) {
     if (product.width < kPanel) {
       with_height<1, kNarrowRows<Tier>>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
         if (whole_blocks) {
-          multiply_tiles<Tier, R, kNarrowVectors<Tier>>(product, product.panel, tiles,
-                                                        PrefetchingWalk<Tier, 1, false>{prefetcher});
+          multiply_tiles<Tier, R, kNarrowVectors<Tier>>(
+              product, product.panel, tiles, PrefetchingWalk<Tier, 1, false>{prefetcher, product.stops_at_l2});
         } else {
           multiply_tiles<Tier, R, kNarrowVectors<Tier>>(product, product.panel, tiles, PlainWalk());
         }

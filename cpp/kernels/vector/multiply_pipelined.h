@@ -18,6 +18,7 @@ struct PackingWalk {
 
   const Packer& packer;
   Prefetcher& prefetcher;
+  bool stops_at_l2;
   bool doubled;
   Index bands_done = 0;
 
@@ -30,9 +31,7 @@ struct PackingWalk {
           KT_UNROLL
           for (int j = 0; j < 2; ++j) {
             if (j == 0 || doubled) {
-              KT_UNROLL
-              for (Index i = 0; i < Packer::kLines; ++i)
-                prefetch_to_l1(run.address + (j * Packer::kLines + i) * kCacheLine);
+              prefetch_weights(run.address + j * Packer::kLines * kCacheLine, Packer::kLines, !stops_at_l2);
               pack();
             }
             step(2 * j);
@@ -51,7 +50,7 @@ struct PackingWalk {
 template <class Tier, class Packer>
 KT_INLINE void multiply_step(const PanelProduct& product, const Tiling& tiling, const Packer& packer, Index bands,
                              Prefetcher& prefetcher) {
-  PackingWalk<Packer> walk{packer, prefetcher, tiling.count() < kBands};
+  PackingWalk<Packer> walk{packer, prefetcher, product.stops_at_l2, tiling.count() < kBands};
   const Index for_each_tile = product.depth / kPanel * (walk.doubled ? 2 : 1);
   Index plain = tiling.count();
   if (product.rows >= kLeastPackingHeight * tiling.count()) {

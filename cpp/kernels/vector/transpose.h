@@ -60,9 +60,9 @@ constexpr bool kShufflesShorts = true;
 constexpr bool kShufflesShorts = false;
 #endif
 
-// Transposes a vector's worth of squares down by half as many across.
-template <int N, Index ToRow, class T>
-KT_INLINE void transpose_patch(const Bf16* from, T* to) {
+// Transposes a vector's worth of squares down by half as many across, and calls `emit(row, pairs)` with each result.
+template <int N, class Emit>
+KT_INLINE void transpose_patch(const Bf16* from, const Emit& emit) {
   constexpr int kCount = N / 4;
   Squares<N> patch[kCount];
   KT_UNROLL
@@ -75,15 +75,15 @@ KT_INLINE void transpose_patch(const Bf16* from, T* to) {
   }
   const auto weights = [&patch](int i) KT_LAMBDA { return bits<Shorts<2 * N>>(patch[i]); };
   KT_UNROLL
-  for (int i = 0; i < (kCount > 1 ? 2 : 1); ++i, to += ToRow) {
+  for (int i = 0; i < (kCount > 1 ? 2 : 1); ++i) {
     if constexpr (N < 16) {
-      put<N>(to, swap_middle<N>(patch[i]));
+      emit(i, swap_middle<N>(patch[i]));
     } else if constexpr (kShufflesShorts) {
-      put<N>(to, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<false>>(weights(i), weights(i + 2))));
-      put<N>(to + 2 * ToRow, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<true>>(weights(i), weights(i + 2))));
+      emit(i, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<false>>(weights(i), weights(i + 2))));
+      emit(i + 2, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<true>>(weights(i), weights(i + 2))));
     } else {
-      put<N>(to, swap_middle<N>(shuffle<Butterfly<N / 2, 2, false>>(patch[i], patch[i + 2])));
-      put<N>(to + 2 * ToRow, swap_middle<N>(shuffle<Butterfly<N / 2, 2, true>>(patch[i], patch[i + 2])));
+      emit(i, swap_middle<N>(shuffle<Butterfly<N / 2, 2, false>>(patch[i], patch[i + 2])));
+      emit(i + 2, swap_middle<N>(shuffle<Butterfly<N / 2, 2, true>>(patch[i], patch[i + 2])));
     }
   }
 }
@@ -102,7 +102,9 @@ KT_INLINE void transpose_tile(const Bf16* from, T* to) {
   for (Index column = 0; column < 4; column += N / 4) {
     KT_UNROLL
     for (Index row = 0; row < 8; row += N / 2) {
-      transpose_patch<N, ToRow>(from + row * kPanelRow + 4 * column, to + column * ToRow + 2 * row * kColumnStep<T>);
+      T* const corner = to + column * ToRow + 2 * row * kColumnStep<T>;
+      transpose_patch<N>(from + row * kPanelRow + 4 * column,
+                         [corner](int i, Words<N> pairs) KT_LAMBDA { put<N>(corner + i * ToRow, pairs); });
     }
   }
 }

@@ -39,6 +39,7 @@ std::vector<const Kernels*> tiers_under_test() {
       Kernels& variant = variants.emplace_back(base);
       variant.name = name;
       variant.int16 = int16;
+      variant.stops_at_l2 = int16 != nullptr && int16->multiply_transposed != nullptr;  // as on Zen 4
       tiers.push_back(&variant);
     };
 #ifdef __x86_64__
@@ -47,6 +48,11 @@ std::vector<const Kernels*> tiers_under_test() {
     const bool vnni = cpu_has_avx512_vnni();
     add(cpu_has_avx512_bf16(), "avx512_bf16", kAvx512Bf16Kernels);
     add(cpu_has_avx512_bf16() && vnni, "avx512_bf16_int16", kAvx512Bf16Kernels, &kAvx512VnniInt16Kernels);
+    // Zen 4's own limits would keep most of these small problems in floating point.
+    static Int16Kernels zen4 = kZen4Int16Kernels;
+    zen4.least_rows = kAvx512VnniInt16Kernels.least_rows;
+    zen4.least_panels = 1;
+    add(cpu_has_avx512_bf16() && vnni, "avx512_bf16_zen4", kAvx512Bf16Kernels, &zen4);
     add(cpu_has_avx512(), "avx512", kAvx512Kernels);
     add(vnni, "avx512_int16", kAvx512Kernels, &kAvx512VnniInt16Kernels);
     add(cpu_has_avx2(), "avx2", kAvx2Kernels);
@@ -55,6 +61,7 @@ std::vector<const Kernels*> tiers_under_test() {
     add(cpu_has_avx2() && !cpu_has_avx512(), "wide", kWideKernels);
     add(cpu_has_avx2() && !cpu_has_avx512_bf16(), "wide_bf16", kWideBf16Kernels);
     add(cpu_has_avx2() && !vnni, "wide_int16", kWideBf16Kernels, &kWideInt16Kernels);
+    add(cpu_has_avx2() && !(vnni && cpu_has_avx512_bf16()), "wide_zen4", kWideBf16Kernels, &kWideZen4Kernels);
 #endif
     tiers.push_back(&kPortableKernels);
     return tiers;

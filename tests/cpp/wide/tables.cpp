@@ -5,6 +5,7 @@
 #include "kernels/vector/delta.h"
 #include "kernels/vector/dense.h"
 #include "kernels/vector/int16_codes.h"
+#include "kernels/vector/int16_transposed.h"
 #include "kernels/vector/table.h"
 
 namespace kt::test {
@@ -41,12 +42,31 @@ struct WideInt16 {
   }
 };
 
+struct WideZen4 : WideInt16 {
+  static constexpr int kRows = 6;
+
+  static constexpr bool takes_sums(int number) { return number % 3 != 2; }
+
+  static Sum plus_products(Sum sum, Sum a, Sum b) {
+    dot(0, sum, a, b);
+    return sum;
+  }
+};
+
 constexpr delta::Algebra kWideAlgebra = vector::make_algebra<Wide>();
 constexpr DenseKernels kWideDenseKernels = vector::make_dense_table<Wide::kLanes>(kWideAlgebra);
 
 }  // namespace
 
 constinit const Int16Kernels kWideInt16Kernels = vector::make_int16_table<WideInt16>();
+// The converters of codes are the same in both, and are compiled once.
+constinit const Int16Kernels kWideZen4Kernels{vector::pack_int16<WideZen4>,
+                                              vector::multiply_int16<WideZen4>,
+                                              vector::multiply_int16_codes<WideInt16>,
+                                              vector::int16_passes<WideZen4>,
+                                              vector::least_int16_rows,
+                                              1,
+                                              vector::multiply_int16_transposed<WideZen4>};
 constinit const Kernels kWideKernels = vector::make_table<Wide>("wide", kWideDenseKernels);
 constinit const Kernels kWideBf16Kernels = vector::make_table<WideBf16>("wide_bf16", kWideDenseKernels);
 

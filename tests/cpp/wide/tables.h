@@ -6,6 +6,7 @@
 namespace kt::test {
 
 extern const Int16Kernels kWideInt16Kernels;
+extern const Int16Kernels kWideZen4Kernels;
 extern const Int8Kernels kWideInt8Kernels;
 extern const Kernels kWideKernels;
 extern const Kernels kWideBf16Kernels;
