@@ -101,36 +101,15 @@ KT_INLINE RowSizes measure_row(const T* from, Index depth) {
   Floats<N> sums[2] = {};
   Floats<N> squares[2] = {};
   Floats<N> greatest[2] = {};
-  for (Index k = 0; k < depth; k += 4 * N) {
+  for (Index k = 0; k < depth; k += 2 * N) {
     KT_UNROLL
     for (int i = 0; i < 2; ++i) {
-#ifdef __AVX512BF16__
-      if constexpr (std::is_same_v<T, Bf16>) {
-        const Shorts<2 * N> pairs = read<Shorts<2 * N>>(from + k + Index{i} * 2 * N) & 0x7fff;
-        const auto most = bits<Shorts<2 * N>>(greatest[i]);
-        sums[i] = _mm512_dpbf16_ps(sums[i], bits<__m512bh>(pairs), bits<__m512bh>(Shorts<2 * N>{} + 0x3f80));
-        squares[i] = _mm512_dpbf16_ps(squares[i], bits<__m512bh>(pairs), bits<__m512bh>(pairs));
-        greatest[i] = bits<Floats<N>>(most > pairs ? most : pairs);
-        continue;
-      }
-#endif
-      KT_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const Floats<N> magnitude = magnitude_of<N>(load<N>(from + k + Index{2 * half + i} * N));
-        sums[i] += magnitude;
-        squares[i] += magnitude * magnitude;
-        greatest[i] = greatest[i] > magnitude ? greatest[i] : magnitude;
-      }
+      const Floats<N> magnitude = magnitude_of<N>(load<N>(from + k + Index{i} * N));
+      sums[i] += magnitude;
+      squares[i] += magnitude * magnitude;
+      greatest[i] = greatest[i] > magnitude ? greatest[i] : magnitude;
     }
   }
-#ifdef __AVX512BF16__
-  if constexpr (std::is_same_v<T, Bf16>) {
-    for (auto& pairs : greatest) {
-      const auto [even, odd] = split<N>(bits<Words<N>>(pairs));
-      pairs = even > odd ? even : odd;
-    }
-  }
-#endif
   return {sum_lanes<N>(sums[0] + sums[1]), sum_lanes<N>(squares[0] + squares[1]),
           greatest_lane<N>(greatest[0] > greatest[1] ? greatest[0] : greatest[1])};
 }
@@ -141,8 +120,7 @@ KT_INLINE void pack_int16_row(const T* from, Index depth, const RowSizes& sizes,
   using Signed = typename VectorOf<std::int16_t, 2 * N>::Type;
   using Quads = typename VectorOf<std::uint64_t, N / 2>::Type;
   if (!(sizes.sum >= kLeastMagnitude && sizes.sum <= kGreatestMagnitude)) {
-    to = {
-        .codes = {}, .scale = 0, .variance = sizes.greatest == 0 && sizes.sum == 0 ? 0 : __builtin_inff(), .start = 0};
+    to = {.codes = {}, .scale = 0, .variance = sizes.sum == 0 ? 0 : __builtin_inff(), .start = 0};
     return;
   }
   const float by_greatest = sizes.greatest / kLargestRowCode;
