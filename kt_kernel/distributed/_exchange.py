@@ -27,8 +27,10 @@ def _first_expert(num_experts: int, rank: int, world_size: int) -> int:
     return -(-rank * num_experts // world_size)
 
 
-def own_experts(num_experts: int) -> range:
-    rank, world_size = rank_and_world_size()
+def own_experts(num_experts: int, rank: int | None = None) -> range:
+    """A rank's share, by default this one's."""
+    this_rank, world_size = rank_and_world_size()
+    rank = this_rank if rank is None else rank
     if world_size > num_experts:
         raise ValueError(f"expert_parallel needs an expert for each of the {world_size} ranks, not {num_experts}")
     return range(_first_expert(num_experts, rank, world_size), _first_expert(num_experts, rank + 1, world_size))

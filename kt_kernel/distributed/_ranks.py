@@ -24,6 +24,13 @@ def ranks_on_this_host() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def neighbours() -> range:
+    """The ranks on this host, with this one. Launchers number them in a row."""
+    count = ranks_on_this_host()
+    first = rank_and_world_size()[0] - int(os.environ.get("LOCAL_RANK", 0)) % count
+    return range(first, first + count)
+
+
 def host_group(group: Any = None) -> Any:
     """A Gloo group with the ranks and the time limit of `group`, by default all. They make it together, at first use.
 

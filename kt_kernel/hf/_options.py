@@ -9,7 +9,7 @@ from typing import Any
 
 from kt_kernel.distributed._exchange import own_experts
 from kt_kernel.distributed._packed_file import default_folder, reserve
-from kt_kernel.distributed._ranks import rank_and_world_size, ranks_on_this_host
+from kt_kernel.distributed._ranks import neighbours, rank_and_world_size, ranks_on_this_host
 from kt_kernel.hf._origins import Origin
 from kt_kernel.ops._formats import DENSE_WEIGHTS, FORMATS, LayerFormat, checked_products
 from kt_kernel.ops._layout import Layout
@@ -64,19 +64,24 @@ class Options:
             wanted = ranks_on_this_host() > 1 and not self.expert_parallel
         return default_folder() if wanted is True else Path(wanted).expanduser() if wanted else None
 
-    def cache_name(self, origin: Origin, layout: Layout) -> list[Any]:
-        """What tells this process's file for a layer from all others."""
-        return [origin.name, self.weights, self.own_experts(layout).start]
+    def cache_name(self, origin: Origin, layout: Layout, rank: int | None = None) -> list[Any]:
+        """What tells a rank's file for a layer from all others."""
+        return [origin.name, self.weights, self.own_experts(layout, rank).start]
 
     def reserve_cache(self, layers: Iterable[tuple[Origin, Layout]]) -> None:
         """Before any layer is packed. `layers` is not read unless there is a cache."""
         if (folder := self.cache_folder) is not None and (layers := list(layers)):
-            files = ((self.cache_name(origin, layout), self.allocate(layout)) for origin, layout in layers)
+            writers: Iterable[int | None] = neighbours() if self.spreads_experts else [None]
+            files = (
+                (self.cache_name(origin, layout, rank), self.allocate(layout, rank))
+                for rank in writers
+                for origin, layout in layers
+            )
             reserve(folder, layers[0][0].model, files)
 
-    def own_experts(self, layout: Layout) -> range:
-        """Those that this process packs."""
-        own = own_experts(layout.num_experts) if self.expert_parallel else range(layout.num_experts)
+    def own_experts(self, layout: Layout, rank: int | None = None) -> range:
+        """Those that a rank packs, by default this one."""
+        own = own_experts(layout.num_experts, rank) if self.expert_parallel else range(layout.num_experts)
         if (self.gpu_experts or 0) > len(own):
             raise ValueError(f"gpu_experts is {self.gpu_experts}, but this process has {len(own)} experts in a layer")
         return own
@@ -90,10 +95,10 @@ class Options:
         sizes = layout.hidden_size, layout.intermediate_size, layout.epilogue.has_gate
         return len(self.own_experts(layout)) * self.weight_format(layout).expert_bytes(*sizes)
 
-    def allocate(self, layout: Layout) -> PackedExperts:
+    def allocate(self, layout: Layout, rank: int | None = None) -> PackedExperts:
         fit_torch_to_quota()
         return PackedExperts(
-            len(self.own_experts(layout)),
+            len(self.own_experts(layout, rank)),
             layout.hidden_size,
             layout.intermediate_size,
             epilogue=layout.epilogue,

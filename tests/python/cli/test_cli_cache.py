@@ -81,6 +81,24 @@ def test_a_disk_that_holds_one_layer_but_not_all_is_refused_before_anything_is_w
     load()
 
 
+def test_under_expert_parallel_the_shares_of_all_ranks_on_the_host_are_counted(load, folder, monkeypatch, capsys):
+    def load_rank(rank, cache):
+        for name, value in {"WORLD_SIZE": 4, "RANK": rank, "LOCAL_RANK": rank % 2}.items():
+            monkeypatch.setenv(name, str(value))
+        load(expert_parallel=True, packed_cache=cache)
+
+    for rank in (2, 3):
+        load_rank(rank, "measured")
+    needed = sum(file.stat().st_size for file in Path("measured").iterdir())
+    assert f"writes {needed / 1e9:.3g} GB" in capsys.readouterr().err
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=needed - 1))
+    for rank in (2, 3):
+        with pytest.raises(OSError, match=f"need {needed / 1e9:.3g} GB"):
+            load_rank(rank, True)
+        load_rank(rank, "measured")
+    assert not folder.exists()
+
+
 def test_each_model_is_listed_by_its_name_and_removed_alone(kt_moe, folder, tmp_path):
     write_tiny_checkpoint(Path("local"))
     write_gguf(tmp_path / "parts.gguf", split_max_tensors=10)
