@@ -1,4 +1,4 @@
-"""Rows that hold several examples, in models that have more than attention between their tokens.
+"""Rows that hold several examples, in models that would let them leak into each other.
 
 Collators mark the examples with `seq_idx`, with `cu_seq_lens_q`, or with `position_ids` that start again. Attention
 reads only the last, recurrent layers and indexers only the first two, and some layers none. A hook completes the marks
@@ -21,14 +21,20 @@ _CACHES = ("cache", "past_key_values", "cache_params")
 _PLAIN = {f"{kind}_attention" for kind in ("full", "sliding", "chunked", "window", "reference_sliding")}
 _PLAIN |= {"attention", "moe", "mlp"}
 _INDEXED = "indexed_attention"
+# Their attention looks for examples only in positions of four kinds, of which the text's come first.
+_FOUR_KINDS = ("ernie4_5_vl_moe_text", "glm4v_moe_text")
 
 
 def keep_examples_apart(model: nn.Module) -> None:
     """Hooks each language backbone in `model` that has such layers."""
     for module in model.modules():
         is_backbone = isinstance(module, PreTrainedModel) and "input_ids" in _parameters_of(module)
-        if is_backbone and _layers_of(module) and (_mixers_of(module) or _unusual_kinds(module)):
+        if is_backbone and _layers_of(module) and _needs_more_than_positions(module):
             module.register_forward_pre_hook(_complete_marks, with_kwargs=True)
+
+
+def _needs_more_than_positions(backbone: Any) -> bool:
+    return bool(_mixers_of(backbone) or _unusual_kinds(backbone) or backbone.config.model_type in _FOUR_KINDS)
 
 
 def _layers_of(backbone: nn.Module) -> list[nn.Module]:
@@ -96,7 +102,7 @@ def _starts(given: dict[str, Any], tokens: Tensor) -> Tensor:
     return starts
 
 
-def _completed(backbone: nn.Module, given: dict[str, Any]) -> dict[str, Any]:
+def _completed(backbone: Any, given: dict[str, Any]) -> dict[str, Any]:
     tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
     if tokens is None or not (starts := _starts(given, tokens))[:, 1:].any():
         return given
@@ -118,6 +124,8 @@ def _completed(backbone: nn.Module, given: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{refusal} unless the text's position_ids start again with each example")
         places = torch.arange(starts.shape[1], device=starts.device)
         given["position_ids"] = places - (places * starts).cummax(1).values
+    if backbone.config.model_type in _FOUR_KINDS and given["position_ids"].dim() == 2:
+        given["position_ids"] = given["position_ids"].expand(4, *starts.shape)
     if given.get("seq_idx") is None:
         given["seq_idx"] = (starts.cumsum(1) - 1).int()
     if given.get("cu_seq_lens_q") is None:

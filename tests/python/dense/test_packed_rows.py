@@ -9,7 +9,7 @@ from dense_support import TOKENS, model_of
 from hf_support import relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import tiny_model, tiny_tokenizer
+from tiny_models import tiny_config, tiny_model, tiny_tokenizer
 
 import kt_kernel
 
@@ -92,6 +92,17 @@ def test_other_layers_that_ignore_the_positions_get_marks_that_they_follow(famil
     model, examples = model_of(family, torch.float32), examples_of(LENGTHS)
     with torch.no_grad():
         assert relative_error(model(**packed(examples, "positions")).logits, alone(model, examples)) < 0.003
+
+
+@pytest.mark.parametrize("marks", ["positions", "all"])
+@pytest.mark.parametrize("family", ["ernie4_5_vl_moe", "glm4v_moe", "qwen3_vl_moe", "qwen3_5_moe"])
+def test_models_that_take_pictures_keep_packed_texts_apart(family, marks):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 2], "partial_rotary_factor": 0.5}
+    text = tiny_config(f"{family}_text", **{"rope_parameters": rope} if family == "glm4v_moe" else {})
+    model = kt_kernel.offload_experts(tiny_model(family, text_config=text.to_dict()), threads=1)
+    with torch.no_grad():
+        found = model(**packed(examples := examples_of(LENGTHS), marks), use_cache=False).logits
+        assert relative_error(found, alone(model, examples)) < 0.003
 
 
 def test_what_would_let_attention_join_the_examples_is_refused():
