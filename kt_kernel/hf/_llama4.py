@@ -16,6 +16,16 @@ def sparse_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def name_backbone(model: Any) -> None:
-    """The text model's `base_model_prefix` names no module of its own, and TRL calls the backbone through it."""
-    if isinstance(model, PreTrainedModel) and model.base_model is model and hasattr(model, "model"):
+    """Llama-4's `base_model_prefix` names no module, and TRL calls the backbone through it."""
+    if not isinstance(model, PreTrainedModel) or model.base_model is not model:
+        return
+    if hasattr(model, "model"):
         model.base_model_prefix = "model"
+    elif model.config.model_type == "llama4":
+        backbone = vars(model)["model"] = model.get_submodule("language_model.model")  # not a child a second time
+        backbone.register_forward_pre_hook(_refuse_pictures, with_kwargs=True)
+
+
+def _refuse_pictures(_: Any, __: Any, kwargs: dict[str, Any]) -> None:
+    if kwargs.get("pixel_values") is not None:
+        raise ValueError("Llama-4's backbone would ignore the pictures: use transformers' Trainer in place of TRL's")

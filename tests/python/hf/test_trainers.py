@@ -10,7 +10,7 @@ import trl
 from datasets import Dataset
 from hf_support import EXPERT_PARAMETERS, TOKENS, adapted, lora_config, offloaded, randomise_adapters, relative_error
 from safetensors.torch import load_file
-from tiny_models import EXPERTS, tiny_model, tiny_tokenizer
+from tiny_models import EXPERTS, tiny_model, tiny_tokenizer, write_complete_checkpoint
 
 import kt_kernel
 
@@ -146,3 +146,18 @@ def test_sft_trainer_takes_stocks_steps_on_llama_4s_text_model(tmp_path):
     expected, found = (train("sft", model, tmp_path, max_steps=2, adam_epsilon=0.01) for model in (stock, ours))
     assert found[0] == pytest.approx(expected[0], rel=0.005)
     assert found[1] == pytest.approx(expected[1], rel=0.02)
+
+
+@pytest.mark.slow
+def test_sft_trainer_trains_llama_4_with_its_vision_tower_on_text_and_refuses_pictures(tmp_path):
+    load = transformers.AutoModelForImageTextToText.from_pretrained
+    base = write_complete_checkpoint(tmp_path / "base", "llama4")
+    ours, text = (kt_kernel.offload_experts(model, threads=1) for model in (load(base), load(base).language_model))
+    found, expected = (train("sft", model, tmp_path, max_steps=2) for model in (ours, text))
+    assert found[0] == pytest.approx(expected[0], rel=1e-4)
+    ours.save_pretrained(tmp_path / "saved")
+    saved = load(tmp_path / "saved").state_dict()
+    assert saved.keys() == ours.state_dict().keys()
+    assert all(saved[name].equal(value) for name, value in ours.state_dict().items())
+    with pytest.raises(ValueError, match="would ignore the pictures"):
+        ours(input_ids=TOKENS, labels=TOKENS, pixel_values=torch.ones(1, 3, 4, 4), fused_lm_head=True)
