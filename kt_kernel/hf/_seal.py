@@ -1,31 +1,30 @@
 """Tells an adapter's weights that were damaged from those that another program has saved again.
 
-Both differ from the digest in kt_moe.json. So our safetensors files also carry a mark in their metadata, which damage
-leaves in place and another program's save does not write.
+Both differ from the digest in kt_moe.json. So our safetensors files also carry a mark in their header's padding, which
+damage leaves in place and another program's save does not write, even if it keeps the metadata.
 """
 
-import json
 import shutil
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from kt_kernel.base._checksums import checksum
 from kt_kernel.formats._shards import read_header
 
-_MARK = "kt_moe"
+_MARK = b" " * 8  # The format allows any padding, and safetensors itself writes at most seven spaces.
+
+
+def _header(file: BinaryIO) -> bytes:
+    return file.read(int.from_bytes(file.read(8), "little"))
 
 
 def _mark(weights: Path) -> None:
-    """The header grows, so the tensors are copied behind a new one. PEFT takes no metadata of ours."""
-    with weights.open("rb") as old:
-        header = json.loads(old.read(int.from_bytes(old.read(8), "little")))
-        metadata = header.pop("__metadata__", {}) | {_MARK: "1"}
-        text = json.dumps({"__metadata__": metadata, **header}, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        with (marked := weights.with_suffix(".marked")).open("wb") as new:
-            new.write(len(text).to_bytes(8, "little") + text)
-            shutil.copyfileobj(old, new, 2**20)
+    """The header grows, so the tensors are copied behind a new one."""
+    with weights.open("rb") as old, (marked := weights.with_suffix(".marked")).open("wb") as new:
+        header = _header(old) + _MARK
+        new.write(len(header).to_bytes(8, "little") + header)
+        shutil.copyfileobj(old, new, 2**20)
     marked.replace(weights)
 
 
@@ -45,7 +44,9 @@ def was_saved_again(weights: Path, config: Path, entries: dict[str, Any]) -> boo
         except zipfile.BadZipFile:
             return False
     metadata = read_header(weights)[1]
-    if entries.get("weights_are_marked") or _MARK in metadata:
-        return _MARK not in metadata
+    with weights.open("rb") as file:
+        is_marked = _header(file).endswith(_MARK)
+    if entries.get("weights_are_marked") or is_marked:
+        return not is_marked
     # Older saves have no mark. They kept PEFT's metadata, and ended the config with a line break, as PEFT does not.
     return metadata != {"format": "pt"} or not config.read_bytes().endswith(b"\n")

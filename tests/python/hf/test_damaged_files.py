@@ -292,7 +292,8 @@ def test_a_damaged_adapter_in_pytorchs_format_is_refused(tmp_path):
 
 @pytest.mark.filterwarnings("error:.*kt_moe")
 @pytest.mark.parametrize(
-    ("is_old", "program"), [(False, "peft"), (False, "script"), (False, "bare"), (True, "peft"), (True, "bare")]
+    ("is_old", "program"),
+    [(False, "peft"), (False, "script"), (False, "careful"), (False, "bare"), (True, "peft"), (True, "bare")],
 )
 def test_an_adapter_that_another_program_has_saved_again_loads(tmp_path, is_old, program):
     stock = in_stock_peft(adapted(), folder := Path(tmp_path))
@@ -307,5 +308,7 @@ def test_an_adapter_that_another_program_has_saved_again_loads(tmp_path, is_old,
         tensors = {
             name: -each if "lora_B" in name else each.clone() for name, each in load_file(folder / WEIGHTS).items()
         }
-        save_file(tensors, folder / WEIGHTS, {"format": "pt"} if program == "script" else None)
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            metadata = {"script": {"format": "pt"}, "careful": file.metadata(), "bare": None}[program]
+        save_file(tensors, folder / WEIGHTS, metadata)
     assert_same_logits(logits(kt_kernel.load_adapter(offloaded(), folder)), logits(stock))
