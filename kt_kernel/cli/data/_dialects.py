@@ -42,7 +42,7 @@ def _unfolded(item: Any) -> list[Any]:
     fields = fields_of(item) if isinstance(item, dict) else {}
     if first_of(fields, SPEAKERS):
         return [fields]
-    asker, answerer = first_of(fields, ("human", "user")), first_of(fields, ("assistant", "gpt"))
+    asker, answerer = first_of(fields, ("human", "user", "input")), first_of(fields, ("assistant", "gpt", "output"))
     if asker and answerer:
         rest = {key: value for key, value in fields.items() if key not in (asker, answerer, "system")}
         system = [turn("system", fields["system"])] if fields.get("system") else []

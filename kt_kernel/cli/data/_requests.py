@@ -7,16 +7,23 @@ from kt_kernel.cli.data._meaning import refusal
 from kt_kernel.cli.data._turns import Fields, Turns, string, turn
 
 QUESTIONS = ("instruction", "question", "query", "problem")
-_MATERIAL = ("input", "context", "contexts", "passage", "passages", "document", "documents", "choices", "options")
+_CHOICES = ("choices", "options")
+_MATERIAL = ("input", "context", "contexts", "passage", "passages", "document", "documents", *_CHOICES)
 PARTS = (*QUESTIONS, *_MATERIAL)
 SYSTEMS = ("system", "system_prompt", "system_message")
 # A shorter text may occur in another by chance, as the input 2 does in "Add 2 to this".
 _TELLING = 20
 
 
+def _plain(text: str) -> str:
+    return "".join(text.split()).casefold()
+
+
 def holds(whole: str, part: str) -> bool:
-    """As whole words."""
+    """A short part must be whole words. A long one may have been spaced or capitalised anew."""
     part, start = part.strip(), -1
+    if len(part) >= _TELLING:
+        return part in whole or _plain(part) in _plain(whole)
     for _ in range(100):  # A text can be made to match almost everywhere.
         if (start := whole.find(part, start + 1)) < 0:
             break
@@ -27,6 +34,8 @@ def holds(whole: str, part: str) -> bool:
 
 def _text(name: str, value: Any) -> str:
     try:
+        if name in _CHOICES and isinstance(value, dict):
+            return "\n".join(f"{string(name, label)}. {string(name, item)}" for label, item in value.items())
         return "\n".join(string(name, item) for item in value) if isinstance(value, list) else string(name, value)
     except ValueError as error:
         raise refusal(name, f"{error}, as it is a part of the request") from error
@@ -65,11 +74,15 @@ def after_system(turns: Turns) -> int:
 
 
 def with_request(fields: Fields, turns: Turns) -> Turns:
-    """Whatever the turns lack of it goes before the user's first words."""
+    """Whatever the turns lack of it goes before the user's first words. If they have those, a `prompt` is a copy."""
+    index = after_system(turns)
+    is_asked = index < len(turns) and turns[index]["role"] == "user"
     parts = _parts({key: value for key, value in fields.items() if key != "text"})
+    if not is_asked and isinstance(prompt := fields.get("prompt"), str) and prompt.strip():
+        parts["prompt"] = string("prompt", prompt)
     if not parts or not (lacking := _beyond("\n".join(one["content"] for one in turns), parts)):
         return turns
-    if (index := after_system(turns)) < len(turns) and turns[index]["role"] == "user":
+    if is_asked:
         first = turns[index] | {"content": "\n\n".join([*lacking, turns[index]["content"]])}
         return [*turns[:index], first, *turns[index + 1 :]]
     return [*turns[:index], turn("user", "\n\n".join(lacking)), *turns[index:]]

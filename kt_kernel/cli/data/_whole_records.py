@@ -26,6 +26,10 @@ def _texts(fields: Fields, keys: tuple[str, ...]) -> dict[str, str]:
     return {key: text for key, text in found.items() if text.strip()}
 
 
+def _said(turns: Turns) -> list[tuple[str, str]]:
+    return [(one["role"], one["content"].strip()) for one in turns]
+
+
 def _require_one_answer(fields: Fields) -> None:
     """A short answer may stand beside the long one that ends in it."""
     answers = _texts(fields, ANSWERS)
@@ -59,7 +63,7 @@ class WholeLayouts(Layouts):
 
     def _record(self, place: Place, fields: Fields) -> Record | None:
         require_no_media(fields, is_record=True)
-        given, fields = fields, self._with_plain_keys(fields)
+        given, fields = fields, self._with_plain_keys(self._with_one_chat(fields))
         if self._has_turns(fields):
             record = super()._record(place, _without(fields, *PARTS))
             record = record and self._completed(record, fields)
@@ -69,7 +73,9 @@ class WholeLayouts(Layouts):
             record = super()._record(place, fields)
         if record is None or self.pairs:
             return record and replace(record, tools=self._tools(fields))
-        if key := next((key for key in ("rejected", *PAIR_KEYS) if given.get(key)), None):
+        if given.get("chosen") and any(given.get(key) == given["chosen"] for key in TURNS):
+            self.unread["rejected"] = None  # The chat is the pair's good side, given again to be learned alone.
+        elif key := next((key for key in ("rejected", *PAIR_KEYS) if given.get(key)), None):
             raise refusal(key, f'"{key}" would be dropped: pairs need --dpo')
         if record.kind == "text":
             _require_text_alone(fields, str(record.target))
@@ -78,6 +84,18 @@ class WholeLayouts(Layouts):
         if not first_of(fields, TURNS):
             _require_one_answer(fields)
         return replace(record, tools=self._tools(fields))
+
+    def _with_one_chat(self, fields: Fields) -> Fields:
+        """Converted data sets keep their chat in both layouts, and merged ones leave one of the two empty."""
+        keys = [key for key in TURNS if key in fields]
+        if len(keys) < 2:
+            return fields
+        chats = {key: self._turns(key, fields[key]) for key in keys if fields[key] not in ("", "[]", [])}
+        first, *others = chats or keys[:1]
+        for other in others:
+            if _said(chats[other]) not in (_said(chats[first]), _said(chats[first][after_system(chats[first]) :])):
+                raise refusal(other, f'"{first}" and "{other}" are different chats')
+        return _without(fields, *TURNS) | {first: fields[first]}
 
     def _with_plain_keys(self, fields: Fields) -> Fields:
         if self.pairs:
@@ -91,6 +109,9 @@ class WholeLayouts(Layouts):
         is_answered = key and not self.pairs and first_of(fields, ANSWERS)
         if key and is_answered and self._turns(key, fields[key])[-1]["role"] != "assistant":
             return _without(fields, *TURNS) | {"prompt": listed(key, fields[key])}
+        is_continued = key and not self.pairs and isinstance(fields.get("prompt"), list)
+        if key and is_continued and self._turns(key, fields[key])[0]["role"] == "assistant":
+            return _without(fields, *TURNS) | {"completion": listed(key, fields[key])}
         return fields
 
     def _has_turns(self, fields: Fields) -> bool:

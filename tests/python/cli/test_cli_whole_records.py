@@ -14,6 +14,7 @@ from kt_kernel.cli._settings import Settings
 from kt_kernel.cli.data._sources import read_records
 
 ASK, REPLY, OTHER = user("Q"), assistant("A"), assistant("B")
+LONG = "What is the capital of France?"
 SYSTEM = {"role": "system", "content": "S"}
 CHAT, ALPACA = {"messages": [ASK, REPLY]}, {"instruction": "Q", "output": "A"}
 ANSWERED = [CHAT, ALPACA, {"prompt": "Q", "completion": "A"}, {"prompt": [ASK], "completion": [REPLY]}]
@@ -115,6 +116,7 @@ def test_every_spelling_of_an_unlearned_turn_gives_it_no_weight(write, mark):
         ({"text": "T", "answer": "A"}, "--columns instruction=text"),
         ({"instruction": "Q", "text": "T"}, "--columns output=text"),
         ({"question": "Q", "output": "A", "answer": "B"}, "different answers"),
+        (CHAT | {"conversations": [ASK, OTHER]}, "different chats.*ignore=conversations"),
     ],
 )
 def test_a_record_that_can_be_read_in_two_ways_is_refused(write, record, cause):
@@ -133,14 +135,17 @@ def test_a_record_that_can_be_read_in_two_ways_is_refused(write, record, cause):
         ({"prompt": "Q", "history": [["Q", "B"]]}, [ASK, OTHER, ASK]),
         ({"question": "Q", "choices": ["x", "y"], "passage": "P"}, [user("Q\n\nP\n\nx\ny")]),
         ({"question": "Q", "text": "P"}, [user("Q\n\nP")]),
+        ({"question": "Q", "options": {"A": "x", "B": "y"}}, [user("Q\n\nA. x\nB. y")]),
         ({"prompt": [SYSTEM, ASK], "context": "C"}, [SYSTEM, user("C\n\nQ")]),
         ({"messages": [ASK, OTHER, ASK]}, [ASK, OTHER, ASK]),
         ({"input": [SYSTEM, ASK]}, [SYSTEM, ASK]),
+        ({"prompt": [SYSTEM, ASK], "messages": [REPLY]}, [SYSTEM, ASK]),
         # A copy of the request is not a further part of it.
         ({"instruction": "Q", "question": "Q"}, [ASK]),
         ({"question": "Q", "prompt": "Say: Q"}, [user("Say: Q")]),
         ({"instruction": "Q", "prompt": "### Instruction:\nQ\n### Response:\nA"}, [ASK]),
         ({"instruction": "Q", "text": "### Instruction:\nQ\n### Response:\nA"}, [ASK]),
+        ({"question": LONG, "text": "userwhat is  the capital\nof France? Response: A"}, [user(LONG)]),
     ],
 )
 def test_all_of_the_request_is_used_once(write, record, prompt):
@@ -169,6 +174,25 @@ def test_a_chat_gets_what_its_turns_lack_and_every_layout_keeps_its_tools(write)
     for record in ANSWERED:
         found = read(write([record | {"tools": [{"name": "f"}]}]))
         assert (found.tools, found.target[-1]) == ([{"name": "f"}], REPLY)
+
+
+SHARED = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        CHAT | {"conversations": SHARED},
+        CHAT | {"conversations": []},
+        {"messages": [], "conversations": SHARED},
+        {"prompt": "Q", "messages": [REPLY]},
+        {"conversation": [{"input": "Q", "output": "A"}]},
+        CHAT | {"prompt": "Q", "chosen": [ASK, REPLY], "rejected": [ASK, OTHER], "score_chosen": 8.0},
+    ],
+    ids=["converted", "merged", "merged ShareGPT", "prompt apart", "Capybara", "UltraFeedback's train_sft"],
+)
+def test_the_shapes_of_public_chats_are_read_whole_and_once(write, record):
+    assert read(write([record])).target == [ASK, REPLY]
 
 
 def call(number):
