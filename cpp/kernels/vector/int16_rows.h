@@ -42,6 +42,19 @@ KT_INLINE float greatest_lane(Floats<N> values) {
 template <class Tier>
 constexpr bool kWinograd = requires { Tier::takes_sums(0); };
 
+// The fused operation is spelled out, or a compiler might fuse it for one type of row only.
+template <int N>
+KT_INLINE Floats<N> with_rounder(Floats<N> values, Floats<N> inverse) {
+  const auto rounder = splat<Floats<N>>(kIntegerRounder);
+#ifdef __AVX512F__
+  if constexpr (N == 16) return _mm512_fmadd_ps(values, inverse, rounder);
+#endif
+#ifdef __FMA__
+  if constexpr (N == 8) return _mm256_fmadd_ps(values, inverse, rounder);
+#endif
+  return values * inverse + rounder;
+}
+
 // From 2N floats that are integers plus kIntegerRounder: lane i has those of `low` and `high`.
 template <int N>
 KT_INLINE Words<N> pair_codes(Floats<N> low, Floats<N> high) {
@@ -59,13 +72,13 @@ KT_INLINE Words<N> pair_codes(Floats<N> low, Floats<N> high) {
 template <int N>
 KT_INLINE Words<N> load_codes(const Bf16* from, Floats<N> inverse) {
   const auto [even, odd] = split<N>(read<Words<N>>(from));
-  return pair_codes<N>(even * inverse + kIntegerRounder, odd * inverse + kIntegerRounder);
+  return pair_codes<N>(with_rounder<N>(even, inverse), with_rounder<N>(odd, inverse));
 }
 
 template <int N>
 KT_INLINE Words<N> load_codes(const float* from, Floats<N> inverse) {
-  return bits<Words<N>>(shuffle<EveryOther<0>>(bits<Shorts<2 * N>>(load<N>(from) * inverse + kIntegerRounder),
-                                               bits<Shorts<2 * N>>(load<N>(from + N) * inverse + kIntegerRounder)));
+  return bits<Words<N>>(shuffle<EveryOther<0>>(bits<Shorts<2 * N>>(with_rounder<N>(load<N>(from), inverse)),
+                                               bits<Shorts<2 * N>>(with_rounder<N>(load<N>(from + N), inverse))));
 }
 
 template <int N>
