@@ -44,7 +44,7 @@ def _fault(run: Run, folder: Path) -> str | None:
         saved = json.loads(source.read_bytes())
         if is_listed and saved["version"] != _VERSION:
             return f"{source} has version {saved['version']}, and this kt-moe reads version {_VERSION}"
-        return first_change(folder, saved["xxh3_128"] if is_listed else {ADAPTER: saved["weights_xxh3_128"]})
+        return first_change(source, saved["xxh3_128"] if is_listed else {ADAPTER: saved["weights_xxh3_128"]})
     except (KeyError, TypeError, AttributeError):
         return f"{source} is damaged"
 

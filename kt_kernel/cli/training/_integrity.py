@@ -15,13 +15,15 @@ from kt_kernel.base._checksums import checksums
 ADAPTER = "adapter_model.safetensors"
 
 
-def first_change(folder: Path, expected: dict[str, str]) -> str | None:
+def first_change(source: Path, expected: dict[str, str]) -> str | None:
+    """`source` lists the checksums of the files beside it. Where one differs, either of the two may be at fault."""
+    folder = source.parent
     for name in expected:
         if not (folder / name).is_file():
-            return f"{folder / name} is missing"
+            return f"{folder / name} is missing, or else {source} is damaged"
     for name, found in checksums(folder, expected).items():
         if found != expected[name]:
-            return f"{folder / name} is damaged: it has changed since it was saved"
+            return f"{folder / name} is damaged, or else {source} is, which has its checksum"
     return None
 
 

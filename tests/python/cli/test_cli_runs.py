@@ -178,6 +178,16 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(kt_moe, whole,
     assert (names("run/checkpoints"), names("run/damaged")) == (["checkpoint-2", "checkpoint-3"], ["checkpoint-3"])
 
 
+@pytest.mark.slow
+def test_a_checksum_that_has_become_another_is_named_with_its_file(kt_moe, whole):
+    shutil.copytree(whole, "run", ignore=shutil.ignore_patterns("adapter"))
+    listed = Path("run/checkpoints/checkpoint-3/checksums.json")
+    digest = json.loads(listed.read_text())["xxh3_128"]["scheduler.pt"]
+    listed.write_text(listed.read_text().replace(digest, digest[::-1]))
+    assert f"scheduler.pt is damaged, or else {listed} is" in kt_moe("train", "--resume", "run").line("warning")
+    assert_same_adapter("run", whole)
+
+
 def test_a_damaged_adapter_is_named_on_loading_and_a_resume_mends_it(kt_moe, whole, cli_checkpoint):
     shutil.copytree(whole, "run")
     flip(Path("run/adapter/adapter_model.safetensors"))
