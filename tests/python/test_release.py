@@ -19,10 +19,22 @@ import kt_kernel
 ROOT = Path(kt_kernel.__file__).parents[1]
 RELEASE = "04bc3ae"
 THROUGH_PRIVATE_SCRIPTS = {"launch", "__file__"}  # these start other processes on files that import private names
+_OTHER_WORDS = "it wants other words for a damaged config"
+_BARS = "it wants a progress bar in output that is no terminal"
 OUTDATED = {
     "test_inspect_needs_only_the_config": "it wants the shared experts to be left to PyTorch",
     "test_an_unknown_scheme_is_refused_with_a_tensors_name[config1": "it wants AWQ to be unknown",
     "test_an_unknown_scheme_is_refused_with_a_tensors_name[config5": "it wants NVFP4 to be unknown",
+    "test_inspect_gives_the_memory_of_a_large_model": "it wants fewer adapters than `train` makes",
+    "test_a_model_that_cannot_be_taken_is_refused[inspect-damaged]": _OTHER_WORDS,
+    "test_a_model_that_cannot_be_taken_is_refused[verify-damaged]": _OTHER_WORDS,
+    "test_a_model_that_cannot_be_taken_is_refused[train-damaged]": _OTHER_WORDS,
+    "test_an_adapter_in_the_folder_is_never_passed_over_in_silence": "it wants such an adapter not to be loaded",
+    "test_the_demo_learns_and_leaves_an_adapter_that_stock_peft_loads": _BARS,
+    "test_a_run_is_never_overwritten_or_resumed_on_other_terms": _BARS,
+    "test_nothing_of_an_older_save_in_the_folder_reaches_the_newer_one[up only-stock]": "it wants a warning",
+    "test_the_dtype_is_the_checkpoints_unless_one_is_asked_for[auto-stored1]": "it wants float16 to be kept",
+    "test_the_load_balancing_loss_is_stocks": "it compares floats exactly",
     "test_mixing_up_the_stock_functions": "it wants stock peft.get_peft_model to fail",
     "test_the_curve_follows_stock_peft_with_accumulation_clipping_and_either_checkpointing[dpo]": (
         "a router's near tie fails it on some CPUs, in the release too"

@@ -110,7 +110,8 @@ def test_dpo_follows_the_same_run_without_us(framework, first, tmp_path):
         "dpo", new.checkpoint, STEPS, data=tmp_path, stage="dpo", learning_rate=0.002, bf16=False
     )
     print(ours.losses, stock.losses)
-    assert ours.losses == pytest.approx(stock.losses, rel=0.02)
+    # Stock's own last loss moves by 0.007 when rounding changes the checkpoint that it starts from.
+    assert ours.losses == pytest.approx(stock.losses, abs=0.012)
     assert stock.losses[-1] < 0.95 * math.log(2)
 
 

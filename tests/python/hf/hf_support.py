@@ -50,13 +50,13 @@ def token_errors(actual, expected):
     return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten()
 
 
-def assert_same_logits(actual, expected):
+def assert_same_logits(actual, expected, worst=2 * BF16_ERROR):
     """Every token, unless rounding tipped a later router's near tie and it went to other experts. Few may."""
     same_route = torch.tensor([one == other for one, other in zip(actual.choices, expected.choices, strict=True)])
     errors = token_errors(actual, expected)[same_route]
     assert (~same_route).sum() <= 2
     assert errors.quantile(0.9) < BF16_ERROR
-    assert errors.max() < 2 * BF16_ERROR
+    assert errors.max() < worst
 
 
 def assert_other_logits(actual, expected):

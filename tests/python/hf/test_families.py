@@ -153,7 +153,8 @@ def test_a_checkpoint_trains_and_its_adapter_gives_the_same_logits_in_stock_peft
         assert Shards.open_local(folder).tensors.keys() == Shards.open_local(checkpoint).tensors.keys()
         merged, report = type(stock).from_pretrained(folder, experts_implementation="eager", output_loading_info=True)
         assert not any(report.values())
-        assert_same_logits(logits(merged), after)
+        # A merge rounds the weights once more, which a norm after the experts magnifies where their outputs cancel.
+        assert_same_logits(logits(merged), after, worst=3 * BF16_ERROR)
 
 
 def test_the_families_that_go_the_whole_way_have_every_layout_and_epilogue():
