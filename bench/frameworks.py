@@ -21,7 +21,7 @@ import yaml
 from random_checkpoint import write_checkpoint
 from transformers import AutoTokenizer
 
-from kt_kernel.cli._machine import choose_dtype
+from kt_kernel.base._machine import choose_dtype
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples" / "frameworks"

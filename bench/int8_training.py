@@ -16,8 +16,8 @@ import torch
 from tqdm.auto import tqdm
 
 import kt_kernel
-from kt_kernel.cli._machine import cpu_name
-from kt_kernel.cli._report import print_table, say
+from kt_kernel.base._machine import cpu_name
+from kt_kernel.base._report import print_table, say
 
 
 def trained(model: Any) -> list[torch.Tensor]:

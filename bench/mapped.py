@@ -16,12 +16,12 @@ from pathlib import Path
 import torch
 
 import kt_kernel
-from kt_kernel.cli._shapes import Shape, parse_shape
-from kt_kernel.distributed._packed_file import map_or_pack
+from kt_kernel.benchmark._shapes import Shape, parse_shape
 from kt_kernel.ops._adapters import Adapters, Lora
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._moe import moe
 from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.weights._packed_cache import map_or_pack
 
 
 def fill(packed: PackedExperts) -> PackedExperts:

@@ -22,7 +22,7 @@ from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM
 
 import kt_kernel
-from kt_kernel.cli._report import print_table, say, write_json
+from kt_kernel.base._report import print_table, say, write_json
 
 SIDES = ("stock", "lean", "in-backward")
 SETTINGS = ("model", "steps", "batch_size", "length", "eval_batches", "learning_rate")

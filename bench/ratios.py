@@ -12,8 +12,8 @@ from collections.abc import Callable
 import torch
 
 from kt_kernel import _core
-from kt_kernel.cli._engines import Batch, Layer, pack
-from kt_kernel.cli._shapes import parse_shape
+from kt_kernel.benchmark._engines import Batch, Layer, pack
+from kt_kernel.benchmark._shapes import parse_shape
 from kt_kernel.ops._adapters import Adapters, Lora
 from kt_kernel.ops._moe import moe
 from kt_kernel.ops._packed import PackedExperts, Placement

@@ -24,7 +24,7 @@ from pretrained import draw_adapters
 from random_checkpoint import SIZES, write_checkpoint
 
 import kt_kernel
-from kt_kernel.cli._machine import choose_dtype, count_threads_and_pools
+from kt_kernel.base._machine import choose_dtype, count_threads_and_pools
 
 PUBLISHED_LAYERS, PUBLISHED_VOCABULARY = 48, 151_936
 

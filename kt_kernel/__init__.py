@@ -10,14 +10,14 @@ from kt_kernel.ops._adamw import AdamW
 from kt_kernel.ops._profile import profile
 
 if TYPE_CHECKING:
-    from kt_kernel.hf._offload import offload_experts
-    from kt_kernel.hf._peft_model import get_peft_model, load_adapter
-    from kt_kernel.hf._placement import choose_gpu_experts
-    from kt_kernel.hf._pretrained import from_pretrained
-    from kt_kernel.hf._training import choose_experts, train_experts
-    from kt_kernel.hf.export._adapter import export_adapter
-    from kt_kernel.hf.export._merge import merge_checkpoint
-    from kt_kernel.hf.gguf._tokenizer import load_gguf_tokenizer
+    from kt_kernel.export._adapter import export_adapter
+    from kt_kernel.export._merge import merge_checkpoint
+    from kt_kernel.integrations._peft_model import get_peft_model, load_adapter
+    from kt_kernel.integrations._placement import choose_gpu_experts
+    from kt_kernel.integrations._pretrained import from_pretrained
+    from kt_kernel.models._offload import offload_experts
+    from kt_kernel.models._training import choose_experts, train_experts
+    from kt_kernel.models.gguf._tokenizer import load_gguf_tokenizer
 
 __all__ = [
     "AdamW",
@@ -40,23 +40,23 @@ __all__ = [
 
 # Imported on first use: they need transformers and PEFT, and the layer does not.
 _HUGGING_FACE = {
-    "choose_experts": "_training",
-    "choose_gpu_experts": "_placement",
+    "choose_experts": "models._training",
+    "choose_gpu_experts": "integrations._placement",
     "export_adapter": "export._adapter",
-    "from_pretrained": "_pretrained",
-    "get_peft_model": "_peft_model",
-    "load_adapter": "_peft_model",
-    "load_gguf_tokenizer": "gguf._tokenizer",
+    "from_pretrained": "integrations._pretrained",
+    "get_peft_model": "integrations._peft_model",
+    "load_adapter": "integrations._peft_model",
+    "load_gguf_tokenizer": "models.gguf._tokenizer",
     "merge_checkpoint": "export._merge",
-    "offload_experts": "_offload",
-    "train_experts": "_training",
+    "offload_experts": "models._offload",
+    "train_experts": "models._training",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HUGGING_FACE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"kt_kernel.hf.{_HUGGING_FACE[name]}"), name)
+    return getattr(import_module(f"kt_kernel.{_HUGGING_FACE[name]}"), name)
 
 
 def __dir__() -> list[str]:

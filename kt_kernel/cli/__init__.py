@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from kt_kernel.checkpoint._hub_names import gguf_by_name
 from kt_kernel.cli._options import build_parser
 from kt_kernel.cli._warnings import plain_warnings
-from kt_kernel.formats._hub_names import gguf_by_name
 
 _READ_A_LOCAL_MODEL = ("inspect", "verify", "bench")
 _EXPECTED = (ValueError, OSError, MemoryError, RuntimeError, ImportError)
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with nullcontext() if show_traceback or sys.warnoptions else plain_warnings(f"kt-moe {command}"):
             if command in _READ_A_LOCAL_MODEL and options.model and gguf_by_name(options.model):
-                from kt_kernel.formats._hub import locate
+                from kt_kernel.checkpoint._hub import locate
 
                 options.model = locate(options.model, None, {})
             # Imported late: transformers and TRL take seconds, and not every command needs them.

@@ -15,13 +15,13 @@ import torch
 from tqdm.auto import tqdm
 
 from kt_kernel import _core
-from kt_kernel.cli import _engines
-from kt_kernel.cli._engines import Batch, Engine, Layer
-from kt_kernel.cli._machine import choose_dtype, count_threads_and_pools, cpu_name, require_memory
-from kt_kernel.cli._models import load_config
-from kt_kernel.cli._report import print_table, say, write_json
-from kt_kernel.cli._shapes import Shape, parse_shape
-from kt_kernel.cli._whole_step import StepResult, measure_steps, print_steps
+from kt_kernel.base._machine import choose_dtype, count_threads_and_pools, cpu_name, require_memory
+from kt_kernel.base._report import print_table, say, write_json
+from kt_kernel.benchmark import _engines
+from kt_kernel.benchmark._engines import Batch, Engine, Layer
+from kt_kernel.benchmark._shapes import Shape, parse_shape
+from kt_kernel.benchmark._whole_step import StepResult, measure_steps, print_steps
+from kt_kernel.models._small_files import load_config
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._packed import Placement
 
@@ -152,7 +152,7 @@ def run(options: Namespace) -> int:
     # Whatever can fail does so before the long part.
     if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot writes .png, .svg or .pdf, not {options.plot}")
-    plotting = options.plot and import_module("kt_kernel.cli._plot")
+    plotting = options.plot and import_module("kt_kernel.benchmark._plot")
     for path in filter(None, (options.json, options.plot)):
         if path.is_dir():
             raise ValueError(f"{path} is a folder; a file name is needed")

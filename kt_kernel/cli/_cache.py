@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from kt_kernel.base._files import UNFINISHED
-from kt_kernel.cli._report import print_table, say, size
-from kt_kernel.distributed._packed_file import SUFFIX, default_folder, read_header, remove
+from kt_kernel.base._report import print_table, say, size
+from kt_kernel.weights._packed_cache import SUFFIX, default_folder, read_header, remove
 
 _OURS = re.compile(rf"({UNFINISHED}-)?[0-9a-f]{{32}}{SUFFIX}")
 

@@ -12,20 +12,20 @@ from transformers import StoppingCriteriaList, set_seed
 from transformers.generation import GenerateDecoderOnlyOutput
 
 import kt_kernel
-from kt_kernel.cli._adapters import locate
-from kt_kernel.cli._machine import choose_dtype
-from kt_kernel.cli._models import load_tokenizer
-from kt_kernel.cli._reply import Marks, Printer, Reader
-from kt_kernel.cli.data._chat import Template
-from kt_kernel.cli.data._examples import plain_prompt
-from kt_kernel.cli.data._stops import Stops
-from kt_kernel.cli.data._tokens import Encoder
-from kt_kernel.cli.data._turns import turn
-from kt_kernel.formats._hub import fetch
-from kt_kernel.formats.gguf._file import is_gguf
-from kt_kernel.hf._quiet import bars_on_terminals_only, errors_only
-from kt_kernel.hf._stop_tokens import token_ids
-from kt_kernel.hf.export._base import Base
+from kt_kernel.base._machine import choose_dtype
+from kt_kernel.checkpoint._hub import fetch
+from kt_kernel.checkpoint.gguf._file import is_gguf
+from kt_kernel.data._chat import Template
+from kt_kernel.data._examples import plain_prompt
+from kt_kernel.data._reply import Marks, Printer, Reader
+from kt_kernel.data._stops import Stops
+from kt_kernel.data._tokens import Encoder
+from kt_kernel.data._turns import turn
+from kt_kernel.export._base import Base
+from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
+from kt_kernel.models._small_files import load_tokenizer
+from kt_kernel.models._stop_tokens import token_ids
+from kt_kernel.train._adapters import locate
 
 _CLEAR = "/clear"
 # transformers has renamed it, and warns of the old name.

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from kt_kernel.cli._settings import Settings
+from kt_kernel.train._settings import Settings
 
 _LARGEST = 2**20
 # What false means for a switch that has two forms.

@@ -11,8 +11,8 @@ from itertools import groupby
 from typing import Any
 
 from kt_kernel import _core
-from kt_kernel.cli._machine import choose_dtype, cpu_flags, cpu_name, read_system_file
-from kt_kernel.cli._report import say, size
+from kt_kernel.base._machine import choose_dtype, cpu_flags, cpu_name, read_system_file
+from kt_kernel.base._report import say, size
 
 _PACKAGES = ("kt-moe", "torch", "transformers", "peft", "trl", "accelerate", "datasets")
 _FEATURES = (

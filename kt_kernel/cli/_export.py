@@ -4,12 +4,12 @@ from argparse import Namespace
 from pathlib import Path
 
 import kt_kernel
-from kt_kernel.cli._adapters import export_place, locate, say_command
-from kt_kernel.cli._report import say, size
-from kt_kernel.formats.gguf._file import is_gguf
-from kt_kernel.hf._quiet import errors_only
-from kt_kernel.hf.export._base import Base
-from kt_kernel.hf.export._servers import family_obstacle
+from kt_kernel.base._report import say, size
+from kt_kernel.checkpoint.gguf._file import is_gguf
+from kt_kernel.export._base import Base
+from kt_kernel.export._servers import family_obstacle
+from kt_kernel.models._quiet import errors_only
+from kt_kernel.train._adapters import export_place, locate, say_command
 
 
 @errors_only()

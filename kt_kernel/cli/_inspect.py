@@ -6,21 +6,21 @@ from dataclasses import replace
 from typing import Any
 
 from kt_kernel import _core
-from kt_kernel.cli._machine import choose_dtype
-from kt_kernel.cli._models import load_config
+from kt_kernel.base._machine import choose_dtype
+from kt_kernel.base._report import print_table, say, size
+from kt_kernel.checkpoint.gguf._file import GgufFile, is_gguf
 from kt_kernel.cli._modules import print_modules
-from kt_kernel.cli._report import print_table, say, size
-from kt_kernel.cli._settings import Settings
-from kt_kernel.cli._sizing import Sizing
-from kt_kernel.cli._targets import choose_targets, count_values
-from kt_kernel.formats.gguf._file import GgufFile, is_gguf
-from kt_kernel.hf._options import Options
-from kt_kernel.hf._quiet import errors_only
-from kt_kernel.hf._survey import meta_model, takeable
-from kt_kernel.hf.export._base import Base
-from kt_kernel.hf.gguf._model import expert_formats, open_gguf
+from kt_kernel.export._base import Base
+from kt_kernel.models._options import Options
+from kt_kernel.models._quiet import errors_only
+from kt_kernel.models._small_files import load_config
+from kt_kernel.models._survey import meta_model, takeable
+from kt_kernel.models.gguf._model import expert_formats, open_gguf
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._layout import Layout
+from kt_kernel.train._settings import Settings
+from kt_kernel.train._sizing import Sizing
+from kt_kernel.train._targets import choose_targets, count_values
 
 # An FP32 value, its gradient and AdamW's two moments.
 _BYTES_PER_TRAINED = 16

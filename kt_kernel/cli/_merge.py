@@ -4,9 +4,9 @@ from argparse import Namespace
 from pathlib import Path
 
 import kt_kernel
-from kt_kernel.cli._adapters import beside, locate
-from kt_kernel.cli._report import say, size
-from kt_kernel.hf._quiet import errors_only
+from kt_kernel.base._report import say, size
+from kt_kernel.models._quiet import errors_only
+from kt_kernel.train._adapters import beside, locate
 
 
 @errors_only()

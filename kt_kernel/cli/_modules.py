@@ -4,16 +4,16 @@ import re
 from collections import Counter
 from typing import Any
 
-from kt_kernel.cli._report import print_table
-from kt_kernel.hf import dense
-from kt_kernel.hf._survey import survey
+from kt_kernel.base._report import print_table
+from kt_kernel.models import dense
+from kt_kernel.models._survey import survey
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops.dense._threads import Threads
 
 
 def _describe(layout: Layout) -> str:
     sizes = f"{layout.num_experts} experts of {layout.hidden_size} x {layout.intermediate_size}"
-    return f"kt-moe: {sizes}, {layout.epilogue.kind}" + ", biases" * layout.has_bias
+    return f"kt-moe: {sizes}, {layout.activation.kind}" + ", biases" * layout.has_bias
 
 
 def _dense_homes(model: Any) -> dict[str, str]:

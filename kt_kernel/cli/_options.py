@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kt_kernel import _core
+from kt_kernel.benchmark._shapes import NAMED
+from kt_kernel.checkpoint._hub_names import gguf_by_name
 from kt_kernel.cli._config import merged_with_file
-from kt_kernel.cli._settings import METHODS, Settings
-from kt_kernel.cli._shapes import NAMED
-from kt_kernel.cli.data._records import FIELDS
-from kt_kernel.formats._hub_names import gguf_by_name
+from kt_kernel.data._records import FIELDS
 from kt_kernel.ops._formats import DENSE_WEIGHTS, FORMATS, PRODUCTS
+from kt_kernel.train._settings import METHODS, Settings
 
 ENGINES = ("kt-moe", "pytorch", "peft")
 _DTYPES = ("auto", "float32", "bfloat16")

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from kt_kernel.cli._report import say
-from kt_kernel.cli.training._base import locate_base
-from kt_kernel.cli.training._data import DEMO_TEXT, read_data
-from kt_kernel.cli.training._folder import Run, claim, read_run, require_unused
-from kt_kernel.cli.training._ranks import count_ranks, from_first_rank, join_ranks
+from kt_kernel.base._report import say
+from kt_kernel.train._base import locate_base
+from kt_kernel.train._data import DEMO_TEXT, read_data
+from kt_kernel.train._folder import Run, claim, read_run, require_unused
+from kt_kernel.train._ranks import count_ranks, from_first_rank, join_ranks
 
 # The library runs on older ones too, beside frameworks that pin them.
 _OLDEST = {"transformers": "5.27", "peft": "0.22", "trl": "1.20"}
@@ -51,7 +51,7 @@ def _rehearsal_folder(job: Run, is_named: bool, until: ExitStack) -> Path:
 def _write_demo(job: Run) -> None:
     needs_model = not job.settings.model and not (job.folder / _DEMO_MODEL).exists()
     if needs_model or job.settings.has_demo_data:
-        from kt_kernel.cli import _demo
+        from kt_kernel.train import _demo
 
         if needs_model:
             _demo.write_model(job.folder / _DEMO_MODEL)
@@ -68,8 +68,8 @@ def _prepare_and_train(job: Run, is_named: bool, is_dry: bool, until: ExitStack)
     records = read_data(job, until)
     name = locate_base(name, job)
 
-    from kt_kernel.cli.training._session import train
-    from kt_kernel.hf._quiet import bars_on_terminals_only, errors_only
+    from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
+    from kt_kernel.train._session import train
 
     with bars_on_terminals_only(), errors_only():
         return train(job, name, records, device, is_dry, until)

@@ -11,11 +11,11 @@ import torch
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.cli._machine import require_memory
-from kt_kernel.cli._models import load_config, load_tokenizer
-from kt_kernel.cli._report import print_table, say
-from kt_kernel.hf._quiet import bars_on_terminals_only, errors_only
-from kt_kernel.hf._survey import meta_model, takeable
+from kt_kernel.base._machine import require_memory
+from kt_kernel.base._report import print_table, say
+from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
+from kt_kernel.models._small_files import load_config, load_tokenizer
+from kt_kernel.models._survey import meta_model, takeable
 from kt_kernel.ops._quota import fit_torch_to_quota
 
 _STEPS = ("prefill", "decode")

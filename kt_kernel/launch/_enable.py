@@ -24,7 +24,7 @@ def take_over(model_class: type, options: dict[str, Any]) -> None:
 
 def _get_config_dict(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
     """The Auto classes choose between transformers' code and a checkpoint's by what this returns."""
-    from kt_kernel.hf._configs import blaming_config, mentions_experts, native_settings, require_sane
+    from kt_kernel.models._configs import blaming_config, mentions_experts, native_settings, require_sane
 
     settings, rest = stock(cls, *args, **kwargs)
     if mentions_experts(settings):
@@ -34,7 +34,7 @@ def _get_config_dict(stock: Callable[..., Any], cls: type, *args: Any, **kwargs:
 
 
 def _from_pretrained(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
-    from kt_kernel.hf._takeover import from_pretrained
+    from kt_kernel.integrations._enabled_loading import from_pretrained
 
     return from_pretrained(stock, _options or {}, cls, *args, **kwargs)
 
@@ -61,7 +61,7 @@ def enable(
     options = dict(locals())
     from transformers import PreTrainedModel
 
-    from kt_kernel.hf._options import Options
+    from kt_kernel.models._options import Options
 
     Options(**options)
     take_over(PreTrainedModel, options)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kt_kernel.ops._formats import LayerFormat, WeightFormat
-from kt_kernel.ops._packed import Epilogue, Projection
+from kt_kernel.ops._packed import Activation, Projection
 
 
 def rows_of(projection: Projection, intermediate_size: int, interleaved: bool) -> slice:
@@ -19,7 +19,7 @@ class Layout:
     num_experts: int
     hidden_size: int
     intermediate_size: int
-    epilogue: Epilogue
+    activation: Activation
     has_bias: bool = False
     transposed: bool = False  # parameters are [E, in, out]
     interleaved: bool = False  # gate and up rows alternate
@@ -29,7 +29,7 @@ class Layout:
     @property
     def parameters(self) -> dict[str, tuple[Projection, ...]]:
         """The stacked weights in transformers' order, and the projections that each holds."""
-        if self.epilogue.has_gate:
+        if self.activation.has_gate:
             return {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
         return {"up_proj": ("up",), "down_proj": ("down",)}
 
@@ -47,7 +47,7 @@ class Layout:
     @property
     def num_weights(self) -> int:
         """Elements of all the matrices of all the experts."""
-        return self.num_experts * self.hidden_size * self.intermediate_size * (3 if self.epilogue.has_gate else 2)
+        return self.num_experts * self.hidden_size * self.intermediate_size * (3 if self.activation.has_gate else 2)
 
     def matrix_shape(self, parameter: str) -> tuple[int, int]:
         """(out, in) of one expert's part of `parameter`."""

@@ -24,7 +24,7 @@ _layer_ids = itertools.count()
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class Activation:
     """What turns the gate `g` and the up projection `u` into the down projection's input.
 
     silu           silu(g) * u
@@ -88,7 +88,7 @@ class PackedExperts:
         hidden_size: int,
         intermediate_size: int,
         *,
-        epilogue: Epilogue | None = None,
+        activation: Activation | None = None,
         has_bias: bool = False,
         placement: Placement | None = None,
         weight_format: LayerFormat | None = None,
@@ -98,7 +98,7 @@ class PackedExperts:
         self.num_experts = num_experts
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size
-        self.epilogue = epilogue or Epilogue()
+        self.activation = activation or Activation()
         self.has_bias = has_bias
         self.plain = plain
         self.products = checked_products(products)
@@ -108,10 +108,10 @@ class PackedExperts:
             experts=num_experts,
             hidden=hidden_size,
             intermediate=intermediate_size,
-            activation=self.epilogue.kind,
-            limit=self.epilogue.limit,
-            up_limit=self.epilogue.up_limit,
-            alpha=self.epilogue.alpha,
+            activation=self.activation.kind,
+            limit=self.activation.limit,
+            up_limit=self.activation.up_limit,
+            alpha=self.activation.alpha,
             has_bias=has_bias,
             threads=self.placement.threads,
             pools=self.placement.pools,
@@ -131,7 +131,7 @@ class PackedExperts:
 
     @property
     def projections(self) -> tuple[Projection, ...]:
-        return ("gate", "up", "down") if self.epilogue.has_gate else ("up", "down")
+        return ("gate", "up", "down") if self.activation.has_gate else ("up", "down")
 
     @property
     def nbytes(self) -> int:
@@ -196,7 +196,7 @@ class PackedExperts:
 
     def _settings(self) -> dict[str, Any]:
         """The constructor's arguments."""
-        names = ("num_experts", "hidden_size", "intermediate_size", "epilogue", "has_bias", "placement")
+        names = ("num_experts", "hidden_size", "intermediate_size", "activation", "has_bias", "placement")
         return {name: getattr(self, name) for name in names}
 
     def empty_bf16(self) -> "PackedExperts":

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from kt_kernel import _core
-from kt_kernel.formats._checkpoint import load_layer
-from kt_kernel.hybrid._layer import HybridLayer, State
-from kt_kernel.hybrid._overlap import Overlap
-from kt_kernel.hybrid._pools import Pools
+from kt_kernel.backends._layer import HybridLayer, State
+from kt_kernel.backends._overlap import Overlap
+from kt_kernel.backends._pools import Pools
+from kt_kernel.checkpoint._checkpoint import load_layer
 from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
 from kt_kernel.ops._formats import checked_products

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from kt_kernel import KTMoEWrapper
 from kt_kernel.ops._adapters import Adapters, Lora
 from kt_kernel.ops._moe import moe
-from kt_kernel.ops._packed import Epilogue, PackedExperts, Placement
+from kt_kernel.ops._packed import Activation, PackedExperts, Placement
 
 CONTRACT = 0.006
 PROJECTIONS = ("gate", "up", "down")
@@ -27,7 +27,7 @@ class Case:
     rank: int = 6
     seed: int = 0
     scale: float = 2.0
-    epilogue: Epilogue = field(default_factory=Epilogue)
+    activation: Activation = field(default_factory=Activation)
     has_bias: bool = False
 
     def __post_init__(self):
@@ -37,7 +37,7 @@ class Case:
             return (torch.randn(size, generator=generator) * std).bfloat16()
 
         self.weights, self.biases, self.lora = {}, {}, {}
-        for name in PROJECTIONS if self.epilogue.has_gate else PROJECTIONS[1:]:
+        for name in PROJECTIONS if self.activation.has_gate else PROJECTIONS[1:]:
             out, in_ = (self.hidden, self.intermediate) if name == "down" else (self.intermediate, self.hidden)
             self.weights[name] = normal(self.experts, out, in_, std=in_**-0.5)
             self.lora[f"{name}_lora_a"] = normal(self.experts, self.rank, in_, std=in_**-0.5)
@@ -57,7 +57,7 @@ class Case:
         sizes = self.experts, self.hidden, self.intermediate
         packed = PackedExperts(
             *sizes,
-            epilogue=self.epilogue,
+            activation=self.activation,
             has_bias=self.has_bias,
             placement=Placement(**placement),
             weight_format=weight_format,
@@ -126,23 +126,23 @@ class Case:
         for expert in range(self.experts):
             where = torch.where(self.ids == expert)
             rows = x[where[0]]
-            gate = project("gate", expert, rows, where) if self.epilogue.has_gate else None
-            hidden = activate(self.epilogue, gate, project("up", expert, rows, where))
+            gate = project("gate", expert, rows, where) if self.activation.has_gate else None
+            hidden = activate(self.activation, gate, project("up", expert, rows, where))
             output = output.index_add(0, where[0], project("down", expert, hidden, where) * routing[where][:, None])
         return output
 
 
-def activate(epilogue, gate, up):
-    if epilogue.kind == "relu2":
+def activate(activation, gate, up):
+    if activation.kind == "relu2":
         return up.relu().square()
-    if epilogue.kind == "gelu_tanh":
+    if activation.kind == "gelu_tanh":
         return F.gelu(gate, approximate="tanh") * up
-    limit, up_limit = epilogue.limit, epilogue.up_limit
-    if epilogue.kind == "softcapped":
+    limit, up_limit = activation.limit, activation.up_limit
+    if activation.kind == "softcapped":
         return limit * torch.tanh(gate / limit) * torch.sigmoid(gate) * up_limit * torch.tanh(up / up_limit)
     gate, up = gate.clamp(max=limit), up.clamp(-up_limit, up_limit)
-    if epilogue.kind == "clamped_swish":
-        return (up + 1) * gate * torch.sigmoid(epilogue.alpha * gate)
+    if activation.kind == "clamped_swish":
+        return (up + 1) * gate * torch.sigmoid(activation.alpha * gate)
     return F.silu(gate) * up
 
 

@@ -6,7 +6,7 @@ import torch
 from gguf_blocks import dequantise, random_rows
 from tiny_models import tiny_model, tiny_tokenizer
 
-from kt_kernel.formats.gguf._file import GgufFile
+from kt_kernel.checkpoint.gguf._file import GgufFile
 
 HIDDEN, INTERMEDIATE, EXPERTS, VOCABULARY = 256, 512, 3, 272
 # Of gate, up and down, in each layer.

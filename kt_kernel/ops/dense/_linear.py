@@ -9,9 +9,9 @@ from torch import Tensor
 
 from kt_kernel import _core
 from kt_kernel.ops._tensors import empty
-from kt_kernel.ops.dense._coded import core_format
 from kt_kernel.ops.dense._operands import refuse_second_derivative, share_rows
 from kt_kernel.ops.dense._threads import runtime_of
+from kt_kernel.weights._coded import core_format
 
 LAYER_SCHEMA = (
     "Tensor weight, Tensor? bias, Tensor? a, Tensor? b, Tensor? seed, float scale, float dropout, "

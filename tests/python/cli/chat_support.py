@@ -7,9 +7,9 @@ import pytest
 from cli_support import TEMPLATES
 from tiny_models import tiny_tokenizer
 
-from kt_kernel.cli._settings import Settings
-from kt_kernel.cli.data._examples import ExampleMaker
-from kt_kernel.cli.data._sources import read_records
+from kt_kernel.data._examples import ExampleMaker
+from kt_kernel.data._sources import read_records
+from kt_kernel.train._settings import Settings
 
 # Those of TRL's templates that take text, as their models have them.
 PUBLISHED = [

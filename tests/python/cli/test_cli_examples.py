@@ -12,10 +12,10 @@ from tiny_models import tiny_tokenizer
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from kt_kernel.cli._demo import harbour_log
-from kt_kernel.cli.data import _tokens
-from kt_kernel.cli.data._examples import apart
-from kt_kernel.cli.data._store import Examples, PackedRows
+from kt_kernel.data import _tokens
+from kt_kernel.data._examples import apart
+from kt_kernel.data._store import Examples, PackedRows
+from kt_kernel.train._demo import harbour_log
 
 ASK, REPLY = user("Q"), assistant("A")
 

@@ -10,8 +10,8 @@ import transformers
 from cli_support import SUMS, adapter, chats, write_lines
 from tiny_models import complete_config, write_complete_checkpoint
 
-from kt_kernel.formats._shards import Shards
-from kt_kernel.hf._survey import meta_model
+from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.models._survey import meta_model
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "huggingface.md").read_text()
 FAMILIES = re.findall(r"`(\w+)`", re.search(r"^\| the whole way \|.*$", MANUAL, re.MULTILINE)[0])

@@ -11,10 +11,12 @@ import torch
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.cli import _doctor, _engines, _machine
+from kt_kernel.base import _machine
+from kt_kernel.benchmark import _engines
+from kt_kernel.benchmark._shapes import Shape
+from kt_kernel.cli import _doctor
 from kt_kernel.cli._bench import limit
 from kt_kernel.cli._doctor import Facts, advise
-from kt_kernel.cli._shapes import Shape
 from kt_kernel.ops._packed import PackedExperts, Placement
 
 POOLS = [{"nodes": [0], "threads": 2}, {"nodes": [1], "threads": 2}]

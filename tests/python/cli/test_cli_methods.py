@@ -9,11 +9,11 @@ from tiny_models import tiny_tokenizer, write_tiny_checkpoint
 from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer
 
-from kt_kernel.cli._settings import Settings
-from kt_kernel.cli.data._examples import joined
-from kt_kernel.cli.training._folder import Run
-from kt_kernel.cli.training._model import load_model
-from kt_kernel.cli.training._trainers import Trainer, log_probs
+from kt_kernel.data._examples import joined
+from kt_kernel.train._folder import Run
+from kt_kernel.train._model import load_model
+from kt_kernel.train._settings import Settings
+from kt_kernel.train._trainers import Trainer, log_probs
 
 ATTENDING = ["deepseek_v3", "gemma4_text", "glm4_moe", "granitemoe", "llama4_text", "mixtral", "olmoe", "qwen2_moe"]
 MARKED = ["qwen3_next", "qwen3_5_moe_text"]

@@ -88,7 +88,7 @@ def test_our_warning_is_one_plain_line_and_another_librarys_is_left_out(kt_moe, 
         warnings.warn("pin_memory is set, but there is no accelerator", stacklevel=2)  # It names our line as its place.
         transformers.set_seed(seed)
 
-    monkeypatch.setattr("kt_kernel.cli.training._model.set_seed", remark_and_seed)
+    monkeypatch.setattr("kt_kernel.train._model.set_seed", remark_and_seed)
     write_gguf(path := tmp_path / "tiny.gguf", 2 * [3 * ["Q4_0"]])
     outcome = kt_moe("train", "--model", path, "--weights", "int8", "--data", sums, "--dry-run", "--threads", 1)
     assert outcome.status == 0

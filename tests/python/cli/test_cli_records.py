@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kt_kernel.cli._settings import Settings
-from kt_kernel.cli.data import _json, _sources, _text
+from kt_kernel.data import _json, _sources, _text
+from kt_kernel.train._settings import Settings
 
 ASK, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 SYSTEM = {"role": "system", "content": "S"}

@@ -10,7 +10,7 @@ PROGRAM = """
 import sys, time
 from datetime import timedelta
 import torch.distributed as dist
-from kt_kernel.cli.training import _session
+from kt_kernel.train import _session
 from kt_kernel.cli import main
 
 dist.distributed_c10d.default_pg_timeout = timedelta(seconds=8)

@@ -13,8 +13,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
-from kt_kernel.cli._settings import Settings
-from kt_kernel.cli.data._sources import Split, read_records
+from kt_kernel.data._sources import Split, read_records
+from kt_kernel.train._settings import Settings
 
 AWKWARD = [{"prompt": 'a, "b";\nc', "completion": value} for value in ("007", "None", "2024-01-02", "1.50", " café")]
 

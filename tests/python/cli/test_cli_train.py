@@ -12,8 +12,9 @@ from tiny_models import write_tiny_checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
-from kt_kernel.cli import _settings, _train
-from kt_kernel.ops.dense._coded import CodedWeight
+from kt_kernel.cli import _train
+from kt_kernel.train import _settings
+from kt_kernel.weights._coded import CodedWeight
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 

@@ -105,7 +105,7 @@ def test_a_dry_run_keeps_nothing(train):
 
 def test_inspect_sizes_each_way(kt_moe, tmp_path, monkeypatch):
     transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128).save_pretrained(tmp_path)
-    monkeypatch.setattr("kt_kernel.cli._machine.cpu_flags", lambda: {"avx512_bf16"})
+    monkeypatch.setattr("kt_kernel.base._machine.cpu_flags", lambda: {"avx512_bf16"})
     monkeypatch.setattr(_core, "available_memory", lambda: 150 * 10**9)
     outcome = kt_moe("inspect", tmp_path)
     assert " ".join(outcome.line("full").split()) == "all 30,532,122,624 183.4 GB 122.4 GB 122.4 GB in backward"

@@ -14,7 +14,7 @@ from quantised_checkpoints import fp8_blocks, write_quantised
 from tiny_models import write_complete_checkpoint
 
 import kt_kernel
-from kt_kernel.formats._shards import Shards
+from kt_kernel.checkpoint._shards import Shards
 
 PROCESSOR = '{"patch_size": 16}'
 

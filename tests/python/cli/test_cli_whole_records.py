@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from kt_kernel.cli._settings import Settings
-from kt_kernel.cli.data._sources import read_records
+from kt_kernel.data._sources import read_records
+from kt_kernel.train._settings import Settings
 
 ASK, REPLY, OTHER = user("Q"), assistant("A"), assistant("B")
 LONG = "What is the capital of France?"

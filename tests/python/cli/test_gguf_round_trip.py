@@ -12,9 +12,9 @@ from tiny_gguf import read_file, write_file, write_gguf
 from transformers import AutoConfig, AutoTokenizer
 
 import kt_kernel
-from kt_kernel.formats._shards import Shards
-from kt_kernel.formats.gguf._file import GgufFile
-from kt_kernel.hf.gguf._model import read_gguf_config
+from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint.gguf._file import GgufFile
+from kt_kernel.models.gguf._model import read_gguf_config
 
 ALL = FAMILIES | {
     "deepseek_v2": {"num_key_value_heads": 4, "first_k_dense_replace": 1},

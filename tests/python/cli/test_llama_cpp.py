@@ -19,7 +19,7 @@ from tiny_architectures import FAMILIES, write_tiny_ggufs
 from transformers import AutoModelForCausalLM
 
 import kt_kernel
-from kt_kernel.hf.export._servers import unserved_modules
+from kt_kernel.export._servers import unserved_modules
 
 pytestmark = pytest.mark.slow
 

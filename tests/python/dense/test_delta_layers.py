@@ -10,7 +10,7 @@ import transformers
 from tiny_models import randomise, tiny_config, tiny_model
 
 import kt_kernel
-from kt_kernel.hf.dense._delta_rule import FAMILIES, take_over
+from kt_kernel.models.dense._delta_rule import FAMILIES, take_over
 from kt_kernel.ops.dense._threads import Threads
 
 SIZES = {"linear_num_value_heads": 4, "linear_key_head_dim": 32}

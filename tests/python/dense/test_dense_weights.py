@@ -21,10 +21,10 @@ from hf_support import relative_error
 from reference import assert_close
 
 import kt_kernel
-from kt_kernel.hf.dense._linear import plain_layer
-from kt_kernel.ops.dense._coded import CodedWeight
+from kt_kernel.models.dense._linear import plain_layer
 from kt_kernel.ops.dense._linear import linear
 from kt_kernel.ops.dense._threads import Threads
+from kt_kernel.weights._coded import CodedWeight
 
 # Each format's relative error on normal weights, and its bytes for a weight.
 FORMATS = {"fp8": (0.03, 1), "int8": (0.009, 1), "int4": (0.11, 0.57), "mxfp4": (0.13, 0.54)}

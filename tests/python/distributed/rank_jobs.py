@@ -17,9 +17,9 @@ from tiny_models import tiny_tokenizer
 from torch.nn.parallel import DistributedDataParallel
 
 import kt_kernel
-from kt_kernel.distributed._exchange import ExchangingPools, own_experts
-from kt_kernel.hf._experts import offloaded_modules
-from kt_kernel.hybrid._layer import HybridLayer
+from kt_kernel.backends._exchange import ExchangingPools, own_experts
+from kt_kernel.backends._layer import HybridLayer
+from kt_kernel.models._experts import offloaded_modules
 from kt_kernel.ops._packed import PackedExperts
 
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -15,11 +15,11 @@ from tiny_models import tiny_model, write_tiny_checkpoint
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.distributed import _packed_file
-from kt_kernel.distributed._packed_file import map_or_pack
-from kt_kernel.formats._shards import StoredTensor
+from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._packed import SEGMENT_ALIGNMENT, PackedExperts, Placement
+from kt_kernel.weights import _packed_cache as _packed_file
+from kt_kernel.weights._packed_cache import map_or_pack
 
 CASE = Case(has_bias=True)
 TOKENS = torch.arange(3, 27).view(2, 12)

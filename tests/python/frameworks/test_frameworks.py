@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tiny_models import write_tiny_checkpoint
 from transformers.utils import cached_file
 
-from kt_kernel.formats._shards import Shards
+from kt_kernel.checkpoint._shards import Shards
 
 pytestmark = pytest.mark.slow
 STEPS = 4

@@ -18,9 +18,9 @@ from tiny_gguf import write_gguf
 from tiny_models import tiny_model, write_tiny_checkpoint
 
 import kt_kernel
-from kt_kernel.cli._models import load_tokenizer
-from kt_kernel.formats._shards import Shards
-from kt_kernel.formats.gguf._file import GgufFile
+from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint.gguf._file import GgufFile
+from kt_kernel.models._small_files import load_tokenizer
 
 WEIGHTS = "adapter_model.safetensors"
 

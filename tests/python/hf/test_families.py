@@ -25,10 +25,10 @@ from transformers.activations import ACT2FN
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import kt_kernel
-from kt_kernel.formats._shards import Shards
-from kt_kernel.hf._experts import offloaded_modules
-from kt_kernel.hf._survey import meta_model, survey
-from kt_kernel.ops._packed import Epilogue
+from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.models._experts import offloaded_modules
+from kt_kernel.models._survey import meta_model, survey
+from kt_kernel.ops._packed import Activation
 
 MODELS = Path(transformers.__file__).parent / "models"
 FAMILIES = sorted(
@@ -107,7 +107,7 @@ def test_experts_loaded_from_disk_match_stock_in_output_and_all_gradients(family
     ours = kt_kernel.get_peft_model(Holder(ours.get_submodule(block)), config)
     stock = peft.get_peft_model(Holder(stock.get_submodule(block)), config)
     ours, stock = randomise_adapters(ours), randomise_adapters(stock)
-    tokens = tokens_away_from_the_clamps(stock, experts.layout) if "clamped" in experts.layout.epilogue.kind else 1
+    tokens = tokens_away_from_the_clamps(stock, experts.layout) if "clamped" in experts.layout.activation.kind else 1
     actual, expected = (output_and_gradients(model, experts.layout, tokens) for model in (ours, stock))
     assert actual.keys() == expected.keys()
     assert sum("lora_" in key for key in actual) == 4
@@ -157,10 +157,10 @@ def test_a_checkpoint_trains_and_its_adapter_gives_the_same_logits_in_stock_peft
         assert_same_logits(logits(merged), after, worst=3 * BF16_ERROR)
 
 
-def test_the_families_that_go_the_whole_way_have_every_layout_and_epilogue():
+def test_the_families_that_go_the_whole_way_have_every_layout_and_activation():
     layouts = [survey(meta_model(tiny_config(model_type(family))))[-1].layout for family in END_TO_END]
     kinds = {"silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2", "softcapped"}
-    assert {layout.epilogue.kind for layout in layouts} == kinds
+    assert {layout.activation.kind for layout in layouts} == kinds
     for flag in ("has_bias", "transposed", "interleaved", "scales_input"):
         assert {getattr(layout, flag) for layout in layouts} == {False, True}
 
@@ -182,26 +182,26 @@ def test_a_model_with_another_activation_is_refused_from_its_config(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "epilogue"),
+    ("family", "settings", "activation"),
     [
-        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, Epilogue("gelu_tanh")),
+        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, Activation("gelu_tanh")),
         ("qwen3_moe", {"hidden_act": "gelu"}, None),
         ("qwen3_moe", {"hidden_act": "relu"}, None),
         ("nemotron_h", {"mlp_hidden_act": "silu"}, None),
-        ("deepseek_v4", {"swiglu_limit": 300.5}, Epilogue("clamped_silu", 300.5)),
-        ("gpt_oss", {"swiglu_limit": 0.5, "swiglu_alpha": 1.25}, Epilogue("clamped_swish", 0.5, 1.25)),
+        ("deepseek_v4", {"swiglu_limit": 300.5}, Activation("clamped_silu", 300.5)),
+        ("gpt_oss", {"swiglu_limit": 0.5, "swiglu_alpha": 1.25}, Activation("clamped_swish", 0.5, 1.25)),
         # This family clamps after the SiLU, which at a low limit is a clamp before it at a higher one.
-        ("bailing_hybrid", {"expert_swiglu_limit_list": [7, 7]}, Epilogue("clamped_silu", 7)),
+        ("bailing_hybrid", {"expert_swiglu_limit_list": [7, 7]}, Activation("clamped_silu", 7)),
         (
             "bailing_hybrid",
             {"expert_swiglu_limit_list": [4, 4]},
-            Epilogue("clamped_silu", pytest.approx(4.06842), own_up_limit=4),
+            Activation("clamped_silu", pytest.approx(4.06842), own_up_limit=4),
         ),
     ],
 )
-def test_the_epilogue_and_its_constants_are_found_by_probing(family, settings, epilogue):
+def test_the_activation_and_its_constants_are_found_by_probing(family, settings, activation):
     layout = survey(meta_model(tiny_config(family, **settings)))[-1].layout
-    assert (layout and layout.epilogue) == epilogue
+    assert (layout and layout.activation) == activation
 
 
 def test_one_layer_that_cannot_be_taken_leaves_the_whole_model_as_it_was():

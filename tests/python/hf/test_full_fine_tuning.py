@@ -12,7 +12,7 @@ from tiny_models import EXPERTS, write_tiny_checkpoint
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.hf._experts import has_trained_experts
+from kt_kernel.models._experts import has_trained_experts
 
 DATA = [{"input_ids": ids, "labels": ids} for ids in TOKENS.view(8, -1)]
 load_stock = partial(transformers.AutoModelForCausalLM.from_pretrained, experts_implementation="eager")

@@ -18,8 +18,8 @@ from tiny_gguf import EXPERTS, write_gguf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
-from kt_kernel.formats.gguf._file import GgufFile
-from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.checkpoint.gguf._file import GgufFile
+from kt_kernel.models._experts import offloaded_modules
 
 UP = "blk.1.ffn_up_exps.weight"
 

@@ -19,8 +19,8 @@ from tiny_models import randomise, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
-from kt_kernel.formats.gguf._file import GgufFile
-from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.checkpoint.gguf._file import GgufFile
+from kt_kernel.models._experts import offloaded_modules
 
 pytestmark = pytest.mark.slow
 

@@ -11,9 +11,9 @@ from tiny_gguf import tokenizer_settings, write_file
 from transformers import AutoTokenizer, GenerationConfig
 
 import kt_kernel
-from kt_kernel.formats.gguf._file import GgufFile
-from kt_kernel.hf.gguf._model import read_gguf_generation_config
-from kt_kernel.hf.gguf._tokenizer import gguf_tokenizer
+from kt_kernel.checkpoint.gguf._file import GgufFile
+from kt_kernel.models.gguf._model import read_gguf_generation_config
+from kt_kernel.models.gguf._tokenizer import gguf_tokenizer
 
 BOS, NORMAL, CONTROL = 1, 1, 3
 TURNS = "{% for turn in messages %}{{ turn.content }}\n{% endfor %}"

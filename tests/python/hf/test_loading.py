@@ -17,10 +17,10 @@ from tiny_models import EXPERTS, HIDDEN, INTERMEDIATE, tiny_config, tiny_model, 
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.formats._checkpoint import load_layer
-from kt_kernel.formats._shards import Shards, StoredTensor
-from kt_kernel.hf._experts import offloaded_modules
-from kt_kernel.hf._options import Options
+from kt_kernel.checkpoint._checkpoint import load_layer
+from kt_kernel.checkpoint._shards import Shards, StoredTensor
+from kt_kernel.models._experts import offloaded_modules
+from kt_kernel.models._options import Options
 from kt_kernel.ops._packed import PackedExperts
 
 EXPERT = "model.layers.1.mlp.experts.4.up_proj.weight"
@@ -283,7 +283,7 @@ def test_one_layer_is_read_into_the_slots_asked_for(family, tmp_path):
     write_tiny_checkpoint(tmp_path, family, max_shard_size="100KB")
     expected = list(offloaded_modules(offloaded(family)).values())[1].packed
     order = [5, 0, 3, 3]
-    experts = PackedExperts(4, HIDDEN, INTERMEDIATE, epilogue=expected.epilogue, has_bias=expected.has_bias)
+    experts = PackedExperts(4, HIDDEN, INTERMEDIATE, activation=expected.activation, has_bias=expected.has_bias)
     load_layer(experts, tmp_path, 1, order)
     for slot, source in enumerate(order):
         for projection in experts.projections:

@@ -28,7 +28,7 @@ from peft.tuners.lora import LoraLayer
 from tiny_models import INTERMEDIATE, tiny_model
 
 import kt_kernel
-from kt_kernel.hf._targets import shortest_suffixes
+from kt_kernel.adapters._targets import shortest_suffixes
 
 ONE_LAYER = {"num_hidden_layers": 1}  # its router sees the same bits as stock's, and so chooses the same experts
 

@@ -27,8 +27,8 @@ from tiny_models import VOCABULARY, tiny_tokenizer, write_tiny_checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
-from kt_kernel.formats._shard_writer import Pending, write_shards
-from kt_kernel.formats._shards import Shards, StoredTensor
+from kt_kernel.checkpoint._shard_writer import Pending, write_shards
+from kt_kernel.checkpoint._shards import Shards, StoredTensor
 
 load = partial(kt_kernel.from_pretrained, threads=1, dtype=torch.float32)
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 import kt_kernel
 from kt_kernel.cli import main
-from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.models._experts import offloaded_modules
 
 CONFIG_CODE = """
 from transformers import PreTrainedConfig

@@ -21,7 +21,7 @@ from tiny_models import tiny_model
 from transformers import AutoModelForCausalLM
 
 import kt_kernel
-from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.models._experts import offloaded_modules
 
 EXPERT = "model.layers.0.mlp.experts.1.up_proj.weight"
 ATTENTION = "model.layers.0.self_attn.q_proj.weight"

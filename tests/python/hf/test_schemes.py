@@ -18,10 +18,10 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 import kt_kernel
-from kt_kernel.formats._quantised import decoded
-from kt_kernel.formats._schemes import scheme_of
-from kt_kernel.formats._shards import Shards
-from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.checkpoint._quantised import decoded
+from kt_kernel.checkpoint._schemes import scheme_of
+from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.models._experts import offloaded_modules
 
 EXPERT, ATTENTION = "model.layers.0.mlp.experts.1.up_proj", "model.layers.0.self_attn.q_proj"
 load = partial(kt_kernel.from_pretrained, threads=1, pools=2)

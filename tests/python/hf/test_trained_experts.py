@@ -24,8 +24,8 @@ from tiny_models import EXPERTS, tiny_model, write_tiny_checkpoint
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.formats._shards import Shards
-from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.models._experts import offloaded_modules
 
 FIRST, SECOND = (f"model.layers.{layer}.mlp.experts" for layer in range(2))
 CHOICE = {0: [4, 1], 1: None}

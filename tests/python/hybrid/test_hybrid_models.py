@@ -9,7 +9,7 @@ from tiny_models import EXPERTS, HIDDEN, tiny_model, write_tiny_checkpoint
 from torch.nn.parallel import DistributedDataParallel
 
 import kt_kernel
-from kt_kernel.hf._experts import offloaded_modules
+from kt_kernel.models._experts import offloaded_modules
 
 TOKENS = torch.randint(3, 259, (2, 12), generator=torch.Generator().manual_seed(1))
 MODEL_ERROR = 0.015

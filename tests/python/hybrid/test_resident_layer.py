@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from reference import CONTRACT, Case, assert_all_close, assert_close, assert_same_bits
 from torch.utils.checkpoint import checkpoint
 
-from kt_kernel.hybrid import _resident, _transfer
-from kt_kernel.hybrid._layer import HybridLayer
-from kt_kernel.hybrid._pools import Pools
+from kt_kernel.backends import _resident, _transfer
+from kt_kernel.backends._layer import HybridLayer
+from kt_kernel.backends._pools import Pools
 from kt_kernel.ops._adapters import Adapters, Lora
-from kt_kernel.ops._packed import Epilogue
+from kt_kernel.ops._packed import Activation
 
 NONE, SOME, ALL = (), (3, 1), (0, 1, 2, 3, 4)
 
@@ -49,23 +49,23 @@ def test_without_residents_a_device_gets_the_hosts_bits(dtype, device):
 
 
 @pytest.mark.parametrize(
-    "epilogue",
+    "activation",
     [
-        Epilogue("gelu_tanh"),
-        Epilogue("clamped_silu", 9.0),
-        Epilogue("clamped_swish", 9.0, 1.702),
-        Epilogue("relu2"),
-        Epilogue("softcapped", 2.0, own_up_limit=3.0),
+        Activation("gelu_tanh"),
+        Activation("clamped_silu", 9.0),
+        Activation("clamped_swish", 9.0, 1.702),
+        Activation("relu2"),
+        Activation("softcapped", 2.0, own_up_limit=3.0),
     ],
-    ids=lambda epilogue: epilogue.kind,
+    ids=lambda activation: activation.kind,
 )
-def test_residents_have_every_epilogue_and_biases(epilogue, device):
-    case = Case(epilogue=epilogue, has_bias=True)
+def test_residents_have_every_activation_and_biases(activation, device):
+    case = Case(activation=activation, has_bias=True)
     assert_close(run(case, layer_of(case, SOME), device), case.oracle())
 
 
 def test_residents_clamp(device):
-    case = Case(epilogue=Epilogue("clamped_swish", 0.5, 1.702))
+    case = Case(activation=Activation("clamped_swish", 0.5, 1.702))
     assert_close({"output": run(case, layer_of(case, ALL), device)["output"]}, case.oracle())
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from reference import Case, assert_close
 
-from kt_kernel.hybrid._pools import Pools
+from kt_kernel.backends._pools import Pools
 
 MASK = torch.tensor([False, True, False, True, False])
 PLACEMENTS = {"none": {}, "mask": {"gpu_experts_mask": MASK}, "all": {"num_gpu_experts": 5}}

@@ -8,7 +8,7 @@ from reference import Case, assert_all_close, assert_close, assert_same_bits
 
 from kt_kernel.ops._adapters import Adapters, Lora
 from kt_kernel.ops._moe import moe
-from kt_kernel.ops._packed import Epilogue
+from kt_kernel.ops._packed import Activation
 
 pytestmark = pytest.mark.usefixtures("tier")
 
@@ -54,23 +54,23 @@ def test_slots_that_are_not_here_contribute_zero():
 
 
 @pytest.mark.parametrize(
-    "epilogue",
+    "activation",
     [
-        Epilogue("gelu_tanh"),
-        Epilogue("relu2"),
-        Epilogue("clamped_silu", 0.9, own_up_limit=1.3),
-        Epilogue("clamped_swish", 0.9, 1.702),
-        Epilogue("softcapped", 2, own_up_limit=3),
-        Epilogue("softcapped", 1e5),
+        Activation("gelu_tanh"),
+        Activation("relu2"),
+        Activation("clamped_silu", 0.9, own_up_limit=1.3),
+        Activation("clamped_swish", 0.9, 1.702),
+        Activation("softcapped", 2, own_up_limit=3),
+        Activation("softcapped", 1e5),
     ],
-    ids=lambda epilogue: epilogue.kind,
+    ids=lambda activation: activation.kind,
 )
-def test_every_epilogue_with_biases(epilogue):
-    case = Case(epilogue=epilogue, has_bias=True, rank=16)
-    if "clamped" in epilogue.kind:
+def test_every_activation_with_biases(activation):
+    case = Case(activation=activation, has_bias=True, rank=16)
+    if "clamped" in activation.kind:
         # A clamp's gradient jumps, so any rounding would flip the elements that lie on the edge.
         case.lora = {name: tensor for name, tensor in case.lora.items() if name.startswith("down")}
-        for name, limit in (("gate", epilogue.limit), ("up", epilogue.up_limit)):
+        for name, limit in (("gate", activation.limit), ("up", activation.up_limit)):
             values = torch.einsum("th,tkih->tki", case.x.double(), case.weights[name][case.ids].double())
             on_edge = ((values + case.biases[name][case.ids]).abs() - limit).abs().lt(0.002).any(-1)
             case.routing = case.routing.masked_fill(on_edge, 0)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import PROJECTIONS, Case, assert_all_close, assert_close, assert_same_bits
 
-from kt_kernel.formats.gguf._types import packed_format, store_rows
+from kt_kernel.checkpoint.gguf._types import packed_format, store_rows
 from kt_kernel.ops._formats import WeightFormat, layer_format
 from kt_kernel.ops._packed import PackedExperts, Placement
 

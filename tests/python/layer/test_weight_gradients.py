@@ -11,25 +11,25 @@ from reference import CONTRACT, Case, assert_all_close, assert_close, assert_sam
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.hybrid._layer import HybridLayer
-from kt_kernel.hybrid._pools import Pools
+from kt_kernel.backends._layer import HybridLayer
+from kt_kernel.backends._pools import Pools
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._layout import Layout
-from kt_kernel.ops._packed import Epilogue, PackedExperts
+from kt_kernel.ops._packed import Activation, PackedExperts
 from kt_kernel.ops._trained import Trained
 
-EPILOGUES = [
-    Epilogue("silu"),
-    Epilogue("gelu_tanh"),
-    Epilogue("clamped_silu", limit=7.0),
-    Epilogue("clamped_swish", limit=7.0, alpha=1.702),
-    Epilogue("relu2"),
-    Epilogue("softcapped", limit=2.0),
+ACTIVATIONS = [
+    Activation("silu"),
+    Activation("gelu_tanh"),
+    Activation("clamped_silu", limit=7.0),
+    Activation("clamped_swish", limit=7.0, alpha=1.702),
+    Activation("relu2"),
+    Activation("softcapped", limit=2.0),
 ]
 
 
 def trained_of(case, slots=None, dtype=torch.bfloat16, **form):
-    layout = Layout(case.experts, case.hidden, case.intermediate, case.epilogue, case.has_bias, **form)
+    layout = Layout(case.experts, case.hidden, case.intermediate, case.activation, case.has_bias, **form)
     trained = Trained.empty(layout, range(case.experts) if slots is None else slots, dtype)
     for slot in trained.slots:
         for name, weights in case.weights.items():
@@ -68,9 +68,9 @@ def oracle(case, slots=slice(None)):
 
 
 @pytest.mark.usefixtures("tier")
-@pytest.mark.parametrize("epilogue", EPILOGUES, ids=lambda epilogue: epilogue.kind)
-def test_each_activation_agrees_with_float64(epilogue):
-    case = Case(hidden=75, intermediate=137, epilogue=epilogue, has_bias=True)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.kind)
+def test_each_activation_agrees_with_float64(activation):
+    case = Case(hidden=75, intermediate=137, activation=activation, has_bias=True)
     assert_close(run(case), oracle(case))
 
 

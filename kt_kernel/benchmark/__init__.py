@@ -1,0 +1,1 @@
+"""What `kt-moe bench` times."""

@@ -1,0 +1,79 @@
+"""Divides a training step's time among the parts of a model, whether they run on our kernels or stock."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from kt_kernel.models._experts import PackedLinearExperts
+
+PARTS = "experts", "dense linear", "attention", "delta rule", "head and loss", "optimizer", "the rest"
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+def _parts(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Those that begin a part. A layer's projections count as dense linear, not as the layer."""
+    inner = module.get_base_layer() if isinstance(module, LoraLayer) else module
+    if isinstance(inner, PackedLinearExperts | nn.Linear):
+        yield module, "dense linear" if isinstance(inner, nn.Linear) else "experts"
+        return
+    if (name := type(module).__name__).endswith(("Attention", "DeltaNet")):
+        yield module, "attention" if name.endswith("Attention") else "delta rule"
+    for child in module.children():
+        yield from _parts(child)
+
+
+class Stopwatch:
+    """One part is running at any time. A node of the graph runs in backward as the part that made it."""
+
+    def __init__(self, backbone: nn.Module) -> None:
+        self.reset()
+        self._stack = ["the rest"]
+        for module, part in [(backbone, "the rest"), *_parts(backbone)]:
+            module.register_forward_pre_hook(partial(self._enter, part), with_kwargs=True)
+            module.register_forward_hook(self._leave)
+
+    def reset(self) -> None:
+        self.seconds = dict.fromkeys(PARTS, 0.0)
+        self._running, self._since = "the rest", time.perf_counter()
+
+    @contextmanager
+    def timing(self, part: str) -> Iterator[None]:
+        self._enter(part)
+        yield
+        self._leave()
+
+    def claim(self, values: Any) -> None:
+        """Gives the running part the nodes behind `values` that have none yet."""
+        nodes: list[Any] = [tensor.grad_fn for tensor in _tensors(values)]
+        while nodes:
+            if (node := nodes.pop()) is not None and "part" not in node.metadata:
+                node.metadata["part"] = self._running
+                node.register_prehook(partial(self._switch, self._running))
+                nodes += (earlier for earlier, _ in node.next_functions)
+
+    def _switch(self, part: str, *_: Any) -> None:
+        now = time.perf_counter()
+        self.seconds[self._running] += now - self._since
+        self._running, self._since = part, now
+
+    def _enter(self, part: str, *inputs: Any) -> None:
+        self.claim(inputs)
+        self._stack.append(part)
+        self._switch(part)
+
+    def _leave(self, *inputs_and_output: Any) -> None:
+        self.claim(inputs_and_output)
+        self._stack.pop()
+        self._switch(self._stack[-1])

@@ -1,1 +1,0 @@
-"""Several processes on `torch.distributed`: data parallel and expert parallel. Nothing here is public."""

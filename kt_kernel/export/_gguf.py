@@ -1,0 +1,100 @@
+"""A GGUF adapter: for each tensor of llama.cpp's model, a `.lora_a` and a `.lora_b` in that tensor's own order."""
+
+import os
+import re
+import warnings
+from collections.abc import Container, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kt_kernel.base._files import staged_file
+from kt_kernel.checkpoint.gguf._file import GgufFile, is_gguf
+from kt_kernel.checkpoint.gguf._names import architecture_of, experts_name, pieces_of
+from kt_kernel.export._published import Published
+from kt_kernel.export._replacing import require_replaceable_file
+from kt_kernel.export._servers import SERVERS, aborts_llama_cpp, require_served
+from kt_kernel.export._update import Update, cannot_hold
+from kt_kernel.models._experts import offloaded_modules
+from kt_kernel.ops._adapters import Lora, summed
+
+
+def _dense(update: Update, present: Container[str]) -> Iterator[tuple[str, Lora]]:
+    config = update.model.config
+    if fragile := [module for module in update.dense if aborts_llama_cpp(config, module)]:
+        cause = f"llama.cpp build 9222 aborts on an adapter for {fragile[0]} in {architecture_of(config)} models"
+        warnings.warn(f"{cause}: use a later build, or `kt-moe merge`", stacklevel=4)
+    for module, lora in update.dense.items():
+        for piece in pieces_of(config, f"{module}.weight", (len(lora.b), lora.a.shape[1]), present):
+            a = lora.a if piece.columns is None else lora.a[:, piece.columns]
+            part = Lora(a, lora.b if piece.rows is None else lora.b[piece.rows], lora.scale)
+            if piece.first_row is not None:
+                part = Lora(
+                    a,
+                    pad(part.b, (0, 0, piece.first_row, piece.joined_rows - piece.first_row - len(part.b))),
+                    lora.scale,
+                )
+            yield piece.name, part
+
+
+def _experts(update: Update, present: Container[str]) -> Iterator[tuple[str, Lora]]:
+    for module, experts in offloaded_modules(update.model).items():
+        layer, size = int(re.findall(r"layers\.(\d+)", module)[0]), experts.layout.intermediate_size
+        joined = f"{experts_name(layer, 'gate_up')}.weight"
+        parts = dict(update.projections(module)) if module in update.experts else {}
+        if joined in present and (halves := [parts.pop(half, None) for half in ("gate", "up")]) != [None, None]:
+            some = next(filter(None, halves))
+            b = torch.cat([torch.zeros(len(some.b), size, some.b.shape[2]) if h is None else h.b for h in halves], 1)
+            yield joined, Lora(some.a, b, some.scale)
+        for projection, lora in parts.items():
+            yield f"{experts_name(layer, projection)}.weight", lora
+
+
+def _half(name: str, tensor: Tensor) -> Any:
+    if not (tensor := tensor.half().contiguous()).isfinite().all():
+        raise cannot_hold(SERVERS["gguf"], f"{name}, whose values are too large for FP16")
+    return tensor.numpy()
+
+
+def _write(writer: gguf.GGUFWriter, file: Path, tensors: dict[str, Any]) -> None:
+    """The package writes the header alone. It would give the values to NumPy's `tofile`, which hides a full disk."""
+    for name, values in tensors.items():
+        writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    with file.open("ab") as stream:
+        for data in (b"", *(values.data for values in tensors.values())):
+            stream.write(data)
+            stream.write(bytes(-stream.tell() % writer.data_alignment))
+
+
+def write_gguf(update: Update, path: str | os.PathLike[str]) -> int:
+    """Converters may join some tensors. If the base is a GGUF file, the adapter follows that one."""
+    base = update.model.config.name_or_path
+    present = GgufFile(base).tensors if is_gguf(base) else {}
+    architecture = architecture_of(update.model.config)
+    require_served("gguf", update, Published(update.model))
+    require_replaceable_file(path)
+    loras: dict[str, list[Lora]] = {}
+    for name, lora in (*_dense(update, present), *_experts(update, present)):
+        if present and name not in present:
+            raise ValueError(f"the base's GGUF file has no {name}, which {update.origin} adapts")
+        loras.setdefault(name, []).append(lora)
+    with staged_file(path) as draft:
+        writer = gguf.GGUFWriter(draft, architecture)
+        writer.add_type(gguf.GGUFType.ADAPTER)
+        writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+        writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0.0)  # which means a scale of one, at any rank
+        tensors = {}
+        for name, lora in ((name, summed(parts)) for name, parts in loras.items()):
+            tensors[f"{name}.lora_a"] = _half(name, lora.a.T if name == "token_embd.weight" else lora.a)
+            tensors[f"{name}.lora_b"] = _half(name, lora.b * lora.scale)
+        _write(writer, draft, tensors)
+    return update.rank

@@ -1,0 +1,116 @@
+"""Data parallel for parameters that stay on the host. DDP refuses mixed devices, so it is told to leave them alone."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from kt_kernel.base._private import after_this_backward
+from kt_kernel.base._ranks import host_group
+from kt_kernel.ops._memory import in_memory_order
+
+_IN_FLIGHT = 4  # reductions at once: enough to hide their latency
+
+
+def _average(parameters: list[nn.Parameter], group: Any) -> None:
+    """In place and in a fixed order. A mean of means is the same mean, so accumulated gradients may pass twice."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    used = torch.tensor([parameter.grad is not None for parameter in trained], dtype=torch.int32, device="cpu")
+    dist.all_reduce(used, group=group)
+    pending = []
+    for parameter, users in zip(trained, used.tolist(), strict=True):
+        if not users:  # weight decay must pass over it, as in one process
+            continue
+        if (grad := parameter.grad) is None:
+            grad = parameter.grad = torch.zeros_like(parameter)
+        elif grad.stride() != parameter.stride():
+            grad = parameter.grad = torch.empty_like(parameter).copy_(grad)
+        pending.append(dist.all_reduce(in_memory_order(grad).div_(group.size()), group=group, async_op=True))
+        if len(pending) == _IN_FLIGHT:
+            pending.pop(0).wait()
+    for work in pending:
+        work.wait()
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+class _Active(threading.local):
+    """Ctrl-C leaves these set after the call, so they hold back only the modules within that model."""
+
+    sync: "GradientSync | None" = None
+    model: Callable[[], nn.Module | None] = staticmethod(lambda: None)
+
+    def is_around(self, model: nn.Module) -> bool:
+        outer = self.model() if self.sync else None
+        return outer is not None and outer is not model and model in outer.modules()
+
+
+_outermost = _Active()
+
+
+class GradientSync:
+    """Forward hooks that do DDP's work for the parameters that `select(model)` gives.
+
+    They start them from the first rank's values, and average their gradients as a backward ends, unless under
+    `no_sync`. `model` is a DDP, or any other module to span all ranks. Where one holds another, the outer one acts.
+    """
+
+    def __init__(self, model: nn.Module, select: Callable[[nn.Module], list[nn.Parameter]]) -> None:
+        self._select, self._is_queued = select, False
+        self._agreed: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
+        model.register_forward_pre_hook(self._before_forward)
+        model.register_forward_hook(self._after_forward, always_call=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_agreed": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _agreed=weakref.WeakValueDictionary())
+
+    @torch.compiler.disable
+    def _before_forward(self, model: nn.Module, inputs: Any) -> None:
+        if _outermost.is_around(model):
+            return
+        group = host_group(getattr(model, "process_group", None))
+        _outermost.sync, _outermost.model, self._is_queued = self, weakref.ref(model), False
+        for parameter in self._select(model):
+            if id(parameter) not in self._agreed:
+                dist.broadcast(in_memory_order(parameter), dist.get_global_rank(group, 0), group=group)
+                self._agreed[id(parameter)] = parameter
+
+    @torch.compiler.disable
+    def _after_forward(self, model: nn.Module, inputs: Any, outputs: Any) -> None:
+        if _outermost.sync is not self:
+            return
+        _outermost.sync = None
+        if outputs is None or not getattr(model, "require_backward_grad_sync", True):  # None after an error
+            return
+
+        def average() -> None:
+            self._is_queued = False
+            _average(self._select(model), host_group(getattr(model, "process_group", None)))
+
+        # The outputs tell of the outermost backward. A parameter's own hook would fire within a reentrant checkpoint's.
+        def on_backward(_: Tensor) -> None:
+            if not self._is_queued:
+                self._is_queued = True
+                after_this_backward(average)
+
+        roots = [output for output in _tensors(outputs) if output.requires_grad]
+        if not roots and torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self._select(model)):
+            raise RuntimeError(
+                f"the model's output, a {type(outputs).__name__}, shows no tensor that needs a gradient, so the "
+                "experts' adapters could not be averaged: return tensors in a ModelOutput, tuple, list or dict"
+            )
+        for root in roots:
+            root.register_hook(on_backward)

@@ -1,0 +1,94 @@
+"""`from_pretrained`: from a name and its options to a model, with the adapter that its files may hold."""
+
+import os
+from functools import partial
+from typing import Any
+
+from peft.utils import CONFIG_NAME as ADAPTER_CONFIG
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.utils import CONFIG_NAME
+
+from kt_kernel.adapters._files import SavedAdapter, holds_base, named_base
+from kt_kernel.adapters._own_adapter import keep_as_own
+from kt_kernel.checkpoint._hub import HUB_OPTIONS, fetch, locate, pinned
+from kt_kernel.checkpoint.gguf._file import is_gguf
+from kt_kernel.integrations._peft import open_adapter
+from kt_kernel.models._configs import as_native, read_config
+from kt_kernel.models._loading import load
+from kt_kernel.models._options import Options
+from kt_kernel.models._survey import meta_model
+
+Hub = dict[str, Any]
+
+_REFUSED_OPTIONS = ("quantization_config", "state_dict", "variant", "ignore_mismatched_sizes")
+
+
+def base_and_adapter(name: str, hub: Hub, has_config: bool = False) -> tuple[str, Hub, tuple[str, Hub] | None]:
+    """Where the base is, at one commit, and where the adapter is if `name` holds one. It may hold both."""
+    if is_gguf(name):
+        return name, hub, None
+    hub = pinned(name, CONFIG_NAME, hub)
+    if fetch(name, ADAPTER_CONFIG, hub) is None:
+        return name, hub, None
+    if has_config or holds_base(name, hub):
+        return name, hub, (name, hub)
+    base, revision = named_base(name, hub, "load that model, and then call kt_kernel.load_adapter")
+    of_base = hub | {"revision": revision, "subfolder": ""}
+    base = locate(base, None, of_base)
+    return base, pinned(base, CONFIG_NAME, of_base), (name, hub)
+
+
+def add_own_adapter(model: Any, folder: str, hub: Hub, adapter_name: str) -> None:
+    keep_as_own(open_adapter(model, SavedAdapter(model, folder, False, hub), adapter_name))
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    weights: str = "auto",
+    threads: int | None = None,
+    pools: int | None = None,
+    gpu_experts: int = 0,
+    *,
+    expert_parallel: bool = False,
+    packed_cache: str | os.PathLike[str] | bool | None = None,
+    dense_kernels: bool = True,
+    dense_weights: str = "auto",
+    keep_experts: bool = False,
+    products: str = "auto",
+    **hf_kwargs: Any,
+) -> Any:
+    """Loads a transformers MoE model whose routed experts go straight from the files into packed host memory.
+
+    `weights` is the experts' format in memory. `threads` and `pools` default to every core and NUMA node that the
+    process may use. docs/distributed.md describes `gpu_experts`, `expert_parallel` and `packed_cache`. With
+    `dense_kernels=False` every other layer stays in PyTorch. With `keep_experts`, gradient checkpointing keeps the
+    experts' results and does not compute them again. `products="int8"` multiplies integer weights in 8 bits: see
+    docs/int8.md. Other keywords, such as `dtype`, `revision` and `gguf_file`, mean what they mean to transformers. The
+    name may also be that of a GGUF file. An adapter among the files is loaded too.
+    """
+    switches: dict[str, Any] = {
+        "dense_kernels": dense_kernels,
+        "dense_weights": dense_weights,
+        "keep_experts": keep_experts,
+        "products": products,
+    }
+    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, **switches)
+    name = os.fspath(name_or_folder)
+    for option in _REFUSED_OPTIONS:
+        if hf_kwargs.pop(option, None):
+            raise ValueError(f"kt_kernel.from_pretrained does not take {option}")
+    hub = {option: hf_kwargs.pop(option) for option in HUB_OPTIONS if option in hf_kwargs}
+    name = locate(name, hf_kwargs.pop("gguf_file", None), hub)
+    name, hub, adapter = base_and_adapter(name, hub, has_config=bool(hf_kwargs.get("config")))
+    trust, adapter_name = hf_kwargs.pop("trust_remote_code", None), hf_kwargs.pop("adapter_name", "default")
+    config = hf_kwargs.pop("config", None)
+    cuts_layers = config is not None or bool({"num_hidden_layers", "text_config"} & hf_kwargs.keys())
+    if isinstance(config, PreTrainedConfig):
+        config = as_native(config, trust)
+    else:
+        config, hf_kwargs = read_config(AutoConfig, config or name, hub | {"trust_remote_code": trust}, hf_kwargs)
+    build = partial(meta_model, trust_remote_code=trust)
+    result = load(name, config, build, options, hub, hf_kwargs, complete=True, cuts_layers=cuts_layers)
+    if adapter:
+        add_own_adapter(result[0] if isinstance(result, tuple) else result, *adapter, adapter_name)
+    return result

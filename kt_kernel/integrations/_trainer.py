@@ -1,0 +1,74 @@
+"""Makes stock Trainer train, save and resume the experts. Importing this installs it; other models are left alone."""
+
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers.trainer
+from transformers import PreTrainedModel, Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from kt_kernel.base._files import staged_file
+from kt_kernel.base._patching import around
+from kt_kernel.integrations._trainer_optimizer import as_the_run_began
+from kt_kernel.models._experts import has_spread_trained_experts, offloaded_modules
+from kt_kernel.models._restoring import restore
+from kt_kernel.models._training import train_spread_experts
+from kt_kernel.weights._unfreezing import unfreeze_if_trainable
+
+Stock = Callable[..., Any]
+
+
+@around(transformers.trainer, "load_sharded_checkpoint")
+def _load_checkpoint(stock: Stock, model: Any, folder: str, *args: Any, **kwargs: Any) -> Any:
+    if not (isinstance(model, PreTrainedModel) and offloaded_modules(model)):
+        return stock(model, folder, *args, **kwargs)
+    unfreeze_if_trainable(model.parameters())
+    restore(model, folder)
+    return SimpleNamespace(missing_keys=[], unexpected_keys=[])
+
+
+def _own_state(folder: str, rank: int) -> Path:
+    """Under expert parallel, Trainer's optimizer.pt has only the first rank's experts."""
+    return Path(folder, f"optimizer_{rank}.pt")
+
+
+@around(Trainer, "save_model")
+def _save_model(stock: Stock, trainer: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+    """The first rank waits for the others' experts, so their files are there before it calls a checkpoint complete."""
+    folder, rank = output_dir or trainer.args.output_dir, trainer.args.process_index
+    if rank and has_spread_trained_experts(trainer.model):
+        if trainer.is_in_train and trainer.optimizer and not trainer.args.save_only_model:
+            with staged_file(_own_state(folder, rank)) as draft:
+                torch.save(trainer.optimizer.state_dict(), draft)
+        if not trainer.args.should_save:
+            trainer.model.save_pretrained(folder, is_main_process=False)
+    stock(trainer, output_dir, *args, **kwargs)
+
+
+class _LoadOwnState(TrainerCallback):
+    def __init__(self, file: Path) -> None:
+        self._file = file
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        parts["optimizer"].state.clear()
+        parts["optimizer"].load_state_dict(torch.load(self._file, map_location="cpu", weights_only=True))
+
+
+@around(Trainer, "train")
+def _train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if not offloaded_modules(trainer.model):
+        return stock(trainer, resume_from_checkpoint, *args, **kwargs)
+    rank, folder = trainer.args.process_index, resume_from_checkpoint
+    folder = get_last_checkpoint(trainer.args.output_dir) if folder is True else folder
+    with as_the_run_began(trainer.model, folder):
+        if trainer.optimizer is None:
+            train_spread_experts(trainer.model)
+        if folder and rank and has_spread_trained_experts(trainer.model) and Path(folder, "optimizer.pt").exists():
+            trainer.add_callback(_LoadOwnState(_own_state(folder, rank)))
+        try:
+            return stock(trainer, resume_from_checkpoint, *args, **kwargs)
+        finally:
+            trainer.pop_callback(_LoadOwnState)

@@ -1,0 +1,191 @@
+"""The module that takes the place of a transformers experts module."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kt_kernel.backends._exchange import ExchangingPools
+from kt_kernel.backends._layer import NO_TRAINED_RESIDENTS, HybridLayer
+from kt_kernel.backends._pools import Pools
+from kt_kernel.base._private import HostModule, post_expert_norm
+from kt_kernel.checkpoint._checkpoint import Plan
+from kt_kernel.models._options import Options
+from kt_kernel.models._origins import Origin, origin_of_module
+from kt_kernel.ops._adapters import Adapters, Lora, summed
+from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._step import Rule
+from kt_kernel.weights._packed_cache import map_or_pack
+from kt_kernel.weights._packed_tensor import PackedStack, packed_parameter
+from kt_kernel.weights._stacks import Stacks, store_stack
+from kt_kernel.weights._unfreezing import unfreeze_if_trainable
+
+CHOSEN = "trained_"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What the PEFT wrappers above the module add to one call."""
+
+    adapters: Adapters | None = None
+    dropout: float = 0.0
+    rule: Rule = "exact"
+
+    def plus(self, layout: Layout, slot: str, lora: Lora) -> "Tuning":
+        """`slot` is a field of `Adapters`."""
+        adapters = replace(self.adapters or Adapters(), interleaved=layout.interleaved, **{slot: lora})
+        return replace(self, adapters=adapters)
+
+
+class PackedLinearExperts(HostModule):
+    """It has the stock module's parameters, as `PackedStack`s until they are trained. If only some experts are, they
+    have parameters of their own, named with CHOSEN before the stack's name, which a `state_dict` shows in the stacks.
+
+    Training frameworks find their "all" targets by "Linear" in a class's name, so that word brings the experts in.
+    """
+
+    layer: HybridLayer
+    stacks: Stacks
+    plan: Plan | None = None  # where a checkpoint has the weights
+
+    def __init__(self, stock: Any, layout: Layout, options: Options) -> None:
+        super().__init__()
+        self.layout = layout
+        self.options = options
+        self.num_experts = layout.num_experts
+        self.own = options.own_experts(layout)
+        self.training = stock.training
+        # Until there are weights. transformers may initialise these as it loads a model, and looks for them in no file.
+        vars(self).update({name: stock.down_proj.new_empty(0, 0, 0) for name in layout.shapes})
+        self._requires_grad = {name: getattr(stock, name).requires_grad for name in layout.shapes}
+        self.normalise_outputs = None
+        if getattr(stock, "has_post_expert_norm", False):
+            self.normalise_outputs = post_expert_norm(stock)
+            for name, child in stock.named_children():
+                self.add_module(name, child)
+
+    @property
+    def packed(self) -> PackedExperts:
+        """Slot 0 holds the first of `own`."""
+        return self.stacks.packed
+
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, tuning: Tuning | None = None
+    ) -> Tensor:
+        if hasattr(self, "parametrizations"):
+            raise RuntimeError("the kernels would ignore a parametrization of packed experts: adapt them with LoRA")
+        if self.training and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            unfreeze_if_trainable(self.parameters(recurse=False))
+        tuning = tuning or Tuning()
+        for name, loras in self.stacks.merged.items():
+            if loras:
+                tuning = tuning.plus(self.layout, name.removesuffix("_proj"), summed(loras))
+        if not self.layout.scales_input and self.normalise_outputs is None:
+            return self._compute(hidden_states, top_k_index, top_k_weights, tuning)
+        # The routing weight does not multiply the expert's own output, so each (token, slot) becomes a token.
+        weights = top_k_weights.unsqueeze(-1)
+        rows = hidden_states.unsqueeze(1).expand(-1, top_k_index.shape[1], -1)
+        if self.layout.scales_input:
+            rows = rows * weights
+        ids = top_k_index.reshape(-1, 1)
+        outputs = self._compute(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=torch.float32), tuning)
+        if self.normalise_outputs is None:
+            return outputs.view(rows.shape).sum(1).to(hidden_states.dtype)
+        outputs = self.normalise_outputs(self, outputs, ids.flatten().clamp(0, self.num_experts - 1))
+        return (outputs.view(rows.shape) * weights).sum(1).to(hidden_states.dtype)
+
+    def _compute(self, x: Tensor, expert_ids: Tensor, routing_weights: Tensor, tuning: Tuning) -> Tensor:
+        """Every expert computation passes through here."""
+        return self.layer(
+            x, expert_ids, routing_weights, tuning.adapters, tuning.rule, tuning.dropout, self.stacks.trained
+        )
+
+    def load(self, fill: Callable[[PackedExperts], object], origin: Callable[[], Origin], device: torch.device) -> None:
+        """`fill` stores this process's experts. It is not called if the packed cache has them."""
+        options, allocate = self.options, partial(self.options.allocate, self.layout)
+        if (folder := options.cache_folder) is None:
+            fill(packed := allocate())
+        else:
+            key = options.cache_name(found := origin(), self.layout)
+            packed = map_or_pack(folder, key, found.source, allocate, fill, found.model)
+        pools = ExchangingPools(packed, self.num_experts) if options.spreads_experts else Pools(packed)
+        self.layer = HybridLayer(pools, self.own[: options.gpu_experts or 0])
+        self.stacks = Stacks(self.layout, packed, self.own)
+        self.stacks.obstacle = NO_TRAINED_RESIDENTS if self.layer.residents else None
+        for name, requires_grad in self._requires_grad.items():
+            setattr(self, name, packed_parameter(self.stacks, name, vars(self).pop(name).dtype, device, requires_grad))
+
+    def pack(self, stock: Any) -> None:
+        """Takes the weights of the module that this one replaces."""
+
+        def fill(packed: PackedExperts) -> None:
+            for name in self.layout.shapes:
+                store_stack(packed, self.layout, self.own, name, getattr(stock, name).__getitem__)
+
+        self.load(fill, partial(origin_of_module, stock, self.layout), stock.down_proj.device)
+
+    def tie_to(self, other: Any) -> None:
+        self.layer, self.stacks = other.layer, other.stacks
+        for name in self.layout.shapes:
+            setattr(self, name, getattr(other, name))
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Assigning to a stack, as `load_state_dict(assign=True)` does, packs the values for the kernels."""
+        if (present := dict(self.named_parameters(recurse=False)).get(name)) is None or param is None:
+            super().register_parameter(name, param)
+        else:
+            present.data = param
+
+    def add_chosen_parameters(self) -> None:
+        assert self.stacks.trained is not None
+        for name, stack in self.stacks.trained.stacks.items():
+            setattr(self, CHOSEN + name, stack)
+        self.register_state_dict_post_hook(_leave_out_chosen)
+        self.register_load_state_dict_pre_hook(_put_back_chosen)
+
+    def unpack(self) -> dict[str, Tensor]:
+        """The stock module's parameters."""
+        return {name: on_host(getattr(self, name)) for name in self.layout.shapes}
+
+    def extra_repr(self) -> str:
+        layout = self.layout
+        return (
+            f"experts={layout.num_experts}, hidden={layout.hidden_size}, intermediate={layout.intermediate_size}, "
+            f"activation={layout.activation.kind}"
+        )
+
+
+def _leave_out_chosen(experts: Any, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name in experts.layout.shapes:
+        del state_dict[prefix + CHOSEN + name]
+
+
+def _put_back_chosen(experts: Any, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """As they are: the stacks bring their new values."""
+    for name in experts.layout.shapes:
+        state_dict[prefix + CHOSEN + name] = getattr(experts, CHOSEN + name)
+
+
+def on_host(stack: Tensor) -> Tensor:
+    """The plain values of a stack, packed or not."""
+    return stack.unpack_to("cpu") if isinstance(stack, PackedStack) else stack.detach()
+
+
+def offloaded_modules(model: nn.Module) -> dict[str, PackedLinearExperts]:
+    """By their names in the stock model: without the levels that PEFT's wrappers add."""
+    found = ((name, module) for name, module in model.named_modules() if isinstance(module, PackedLinearExperts))
+    return {name.replace(".base_layer", ""): module for name, module in found}
+
+
+def has_trained_experts(model: nn.Module) -> bool:
+    return any(experts.stacks.trained for experts in offloaded_modules(model).values())
+
+
+def has_spread_trained_experts(model: nn.Module) -> bool:
+    """Then no rank can save the model without the others."""
+    modules = offloaded_modules(model).values()
+    return any(experts.stacks.trained and len(experts.own) < experts.num_experts for experts in modules)

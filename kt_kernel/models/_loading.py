@@ -1,0 +1,234 @@
+"""Loads a checkpoint: transformers loads everything but the routed experts, which stream into packed memory."""
+
+import copy
+import re
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.logging import tqdm
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from kt_kernel.base._private import set_checkpoint_conversions
+from kt_kernel.checkpoint._checkpoint import Block, Plan, find_blocks, plan, stored_format, stream
+from kt_kernel.checkpoint._quantised import Scheme, decoded
+from kt_kernel.checkpoint._shards import Shards, StoredTensor
+from kt_kernel.models._checkpoints import open_checkpoint
+from kt_kernel.models._configs import blaming_config, read_generation_config
+from kt_kernel.models._experts import PackedLinearExperts
+from kt_kernel.models._names import ModelNames
+from kt_kernel.models._offload import install, take_over_dense_layers
+from kt_kernel.models._options import Options
+from kt_kernel.models._origins import origin_of_plan
+from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
+from kt_kernel.models._survey import takeable
+from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._memory import require_memory
+
+
+@register_quantization_config("kt_moe")
+class SwapConfig(QuantizationConfigMixin):
+    def __init__(self, layouts: dict[str, Layout], options: Options) -> None:
+        vars(self).update(quant_method="kt_moe", layouts=layouts, options=options)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}
+
+
+@register_quantizer("kt_moe")
+class _Swap(HfQuantizer):
+    """Quantises nothing: this is transformers' hook between building a model on `meta` and filling it."""
+
+    quantization_config: Any
+
+    def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
+        layouts = self.quantization_config.layouts
+        for name, layout in layouts.items():
+            install(
+                model, name, PackedLinearExperts(model.get_submodule(name), layout, self.quantization_config.options)
+            )
+        # The experts have no parameters yet that transformers could tie.
+        tied = model.all_tied_weights_keys
+        self.tied = {key: tied.pop(key) for key in list(tied) if key.rpartition(".")[0] in layouts}
+
+    def postprocess_model(self, model: Any, **kwargs: Any) -> None:
+        model.all_tied_weights_keys |= self.tied
+        self.remove_quantization_config(model)
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+
+def plan_experts(
+    shards: Shards,
+    names: ModelNames,
+    layouts: dict[str, Layout],
+    owners: dict[str, str],
+    options: Options,
+    scheme: Scheme,
+) -> tuple[dict[str, Plan], dict[str, StoredTensor]]:
+    """What to read for each module that owns its weights, and the checkpoint's other tensors."""
+    plans: dict[str, Plan] = {}
+    others = dict(shards.tensors)
+    for block in find_blocks(shards):
+        modules = [module for module in _modules_of(block, names) if module in layouts]
+        # ERNIE-VL keeps the experts of two modules in one list.
+        first = 0
+        for module in modules:
+            count = layouts[module].num_experts
+            own = [first + expert for expert in options.own_experts(layouts[module])]
+            plans[owners[module]] = plan(block, layouts[module], own, scheme)
+            first += count
+        if modules:
+            if block.num_experts != first:
+                raise ValueError(f"{block.name} in {shards.origin} has {block.num_experts} experts, not {first}")
+            for name in block.tensor_names:
+                del others[name]
+    for module in layouts:
+        if owners[module] not in plans:
+            raise ValueError(f"{shards.origin} lacks the tensors of {module}")
+    return plans, others
+
+
+def _modules_of(block: Block, names: ModelNames) -> list[str]:
+    return [name.rpartition(".")[0] for name in names(next(iter(block.stored.values())).name)]
+
+
+def dense_dtype(asked: Any, config: Any, tensors: Iterable[StoredTensor] = ()) -> torch.dtype:
+    """By default the checkpoint's, but BF16 for float16, for which neither we nor most CPUs have kernels."""
+    if asked in (None, "auto"):
+        stored = (t.dtype for t in tensors if t.dtype_code in ("BF16", "F16", "F32") and "scale" not in t.name)
+        found = dense_dtype(config.dtype or next(stored, torch.bfloat16), config)
+        return torch.bfloat16 if found == torch.float16 else found
+    dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"dtype must be 'auto', a torch dtype or the name of one, not {asked!r}")
+    return dtype
+
+
+def require_complete(report: dict[str, Any], origin: str, names: ModelNames, tensors: dict[str, StoredTensor]) -> None:
+    """transformers would carry on with random weights."""
+    for name, found, expected in sorted(report["mismatched_keys"]):
+        source = next((tensor for tensor in tensors.values() if name in names(tensor.name)), f"{name} in {origin}")
+        raise ValueError(f"{source} has the shape {list(found)}, not {list(expected)}")
+    if missing := sorted(report["missing_keys"]):
+        more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
+        raise ValueError(f"{origin} lacks {missing[0]}{more}")
+
+
+def _require_no_further_layers(unused: Iterable[str], layouts: dict[str, Layout], config: Any) -> None:
+    """transformers would run the first layers alone. Those that predict further tokens may follow the last."""
+    text, stems = config.get_text_config(decoder=True), {re.split(r"\d+", module)[0] for module in layouts}
+    count = getattr(text, "num_hidden_layers", 0)
+    for name in sorted(unused):
+        match = re.match(r"(\D*)(\d+)\.", name)
+        if match and match[1] in stems and int(match[2]) >= count + (getattr(text, "num_nextn_predict_layers", 0) or 0):
+            advice = f"To load only the first layers, pass num_hidden_layers={count} to from_pretrained"
+            raise ValueError(f"num_hidden_layers is {count}, but the weights go on with {name}. {advice}")
+
+
+def _require_enough_experts(config: Any, layouts: dict[str, Layout]) -> None:
+    chosen = getattr(config.get_text_config(decoder=True), "num_experts_per_tok", None)
+    if isinstance(chosen, int) and not 0 < chosen <= (most := max(each.num_experts for each in layouts.values())):
+        raise ValueError(f"num_experts_per_tok is {chosen}, and a layer has {most} experts")
+
+
+def _load_experts(experts: PackedLinearExperts, name: str, steps: Plan, device: torch.device, progress: Any) -> None:
+    streamed = []
+
+    def fill(packed: Any) -> None:
+        stream(steps, packed, progress.update)
+        streamed.extend(steps)
+
+    experts.load(fill, partial(origin_of_plan, name, steps), device)
+    experts.plan = steps
+    progress.update(len(steps) - len(streamed))  # what the packed cache had
+
+
+@bars_on_terminals_only()
+def load(
+    name: str,
+    config: Any,
+    build: Callable[[Any], Any],
+    options: Options,
+    hub: dict[str, Any],
+    hf_kwargs: dict[str, Any],
+    complete: bool,
+    cuts_layers: bool = True,
+) -> Any:
+    """`build(config)` gives the model on `meta`. Unless `complete`, transformers may make up weights, as a head's.
+
+    With `cuts_layers`, the config may have fewer layers than the checkpoint.
+    """
+    asked_dtype = hf_kwargs.pop("dtype", hf_kwargs.pop("torch_dtype", None))
+    wants_report = hf_kwargs.pop("output_loading_info", False)
+    config = copy.deepcopy(config)
+    with blaming_config(name), errors_only():
+        # transformers must not see this: the model that it builds is not quantised.
+        found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config(decoder=True))]
+        skeleton = build(config)
+        layers = takeable(skeleton)
+        layouts = {finding.name: layout for finding, layout in layers}
+        _require_enough_experts(config, layouts)
+    generation = None if "generation_config" in hf_kwargs else read_generation_config(name, hub)
+    owners = {finding.name: finding.tied_to or finding.name for finding, _ in layers}
+    shards, scheme = open_checkpoint(name, hub, found[0] or found[1], skeleton, layouts)
+    names = ModelNames(skeleton, hf_kwargs.get("key_mapping"))
+    plans, others = plan_experts(shards, names, layouts, owners, options, scheme)
+    formats = {module: stored_format(steps, must_agree=options.weights == "auto") for module, steps in plans.items()}
+    layouts = {module: replace(layout, stored_format=formats[owners[module]]) for module, layout in layouts.items()}
+    dtype = dense_dtype(asked_dtype, config, others.values())
+    others = decoded(others, scheme, dtype, is_used=names)
+
+    needed = sum(options.packed_bytes(layouts[module]) for module in plans)
+    if hf_kwargs.get("device_map") in (None, "cpu"):
+        num_others = skeleton.num_parameters() - sum(layouts[module].num_weights for module in plans)
+        needed += num_others * dtype.itemsize
+    require_memory(needed, name)
+    options.reserve_cache((origin_of_plan(name, steps), layouts[module]) for module, steps in plans.items())
+
+    # A kernel from the Hub would replace a whole MoE block, and unpack the experts at every step.
+    hf_kwargs.setdefault("use_kernels", False)
+    with errors_only() if complete else nullcontext():  # We then judge transformers' report ourselves.
+        model, report = type(skeleton).from_pretrained(
+            None,
+            config=skeleton.config,
+            state_dict=others,
+            dtype=dtype,
+            quantization_config=SwapConfig(layouts, options),
+            output_loading_info=True,
+            **hf_kwargs | ({"ignore_mismatched_sizes": True} if complete else {}),
+        )
+    if complete:
+        require_complete(report, name, names, others)
+    if not cuts_layers:
+        with blaming_config(name):
+            _require_no_further_layers(report["unexpected_keys"], layouts, config)
+    for tensor in shards.tensors:
+        names(tensor)
+    set_checkpoint_conversions(model, names.used_rules)
+    # transformers does this by itself when it is given a name and not tensors.
+    model.name_or_path = model.config.name_or_path = name
+    if generation and model.can_generate():
+        model.generation_config = generation
+
+    with tqdm(total=sum(map(len, plans.values())), desc="Packing experts", unit="matrix") as progress:
+        for module, owner in owners.items():
+            experts = model.get_submodule(module)
+            if owner == module:
+                beside = next(model.get_submodule(module.rpartition(".")[0]).parameters(), None)
+                device = model.device if beside is None else beside.device
+                _load_experts(experts, name, plans[module], device, progress)
+            else:
+                experts.tie_to(model.get_submodule(owner))
+    vars(model)["_kt_moe_checkpoint"] = shards
+    take_over_dense_layers(model, options)
+    return (model, report) if wants_report else model

@@ -1,0 +1,109 @@
+"""The options of `from_pretrained` and `offload_experts`, and the one place that builds packed experts from them."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from kt_kernel.backends._exchange import own_experts
+from kt_kernel.base._ranks import neighbours, rank_and_world_size, ranks_on_this_host
+from kt_kernel.models._origins import Origin
+from kt_kernel.ops._formats import DENSE_WEIGHTS, FORMATS, LayerFormat, checked_products
+from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.ops._quota import fit_torch_to_quota
+from kt_kernel.weights._packed_cache import default_folder, reserve
+
+_WEIGHTS = ("auto", *FORMATS)
+
+
+@dataclass(frozen=True)
+class Options:
+    weights: str = "auto"
+    threads: int | None = None
+    pools: int | None = None
+    gpu_experts: int = 0
+    expert_parallel: bool = False
+    packed_cache: str | os.PathLike[str] | bool | None = None
+    adapt_experts: bool = True  # whether a LoraConfig's target_modules reach them
+    dense_kernels: bool = True
+    dense_weights: str = "auto"
+    keep_experts: bool = False
+    products: str = "auto"
+    announces: bool = False
+
+    def __post_init__(self) -> None:
+        if self.weights not in _WEIGHTS:
+            raise ValueError(f"weights must be one of {', '.join(_WEIGHTS)}, not {self.weights!r}")
+        if self.dense_weights not in DENSE_WEIGHTS:
+            raise ValueError(f"dense_weights must be one of {', '.join(DENSE_WEIGHTS)}, not {self.dense_weights!r}")
+        if self.dense_weights != "auto" and not self.dense_kernels:
+            raise ValueError("dense_weights needs the dense kernels, which dense_kernels turns off")
+        checked_products(self.products)
+        for name in ("threads", "pools", "gpu_experts"):
+            count = getattr(self, name)
+            if count is not None and (not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 0):
+                raise ValueError(f"{name} must be a whole number that is not negative, not {count!r}")
+            vars(self)[name] = count if count is None else int(count)
+        for name in ("expert_parallel", "adapt_experts", "dense_kernels", "keep_experts"):
+            if type(flag := getattr(self, name)) is not bool:
+                raise ValueError(f"{name} must be True or False, not {flag!r}")
+        if not isinstance(self.packed_cache, str | os.PathLike | bool | None):
+            raise ValueError(f"packed_cache must be a folder, True, False or None, not {self.packed_cache!r}")
+
+    @property
+    def spreads_experts(self) -> bool:
+        return self.expert_parallel and rank_and_world_size()[1] > 1
+
+    @property
+    def cache_folder(self) -> Path | None:
+        wanted = self.packed_cache
+        if wanted is None:
+            wanted = ranks_on_this_host() > 1 and not self.expert_parallel
+        return default_folder() if wanted is True else Path(wanted).expanduser() if wanted else None
+
+    def cache_name(self, origin: Origin, layout: Layout, rank: int | None = None) -> list[Any]:
+        """What tells a rank's file for a layer from all others."""
+        return [origin.name, self.weights, self.own_experts(layout, rank).start]
+
+    def reserve_cache(self, layers: Iterable[tuple[Origin, Layout]]) -> None:
+        """Before any layer is packed. `layers` is not read unless there is a cache."""
+        if (folder := self.cache_folder) is not None and (layers := list(layers)):
+            writers: Iterable[int | None] = neighbours() if self.spreads_experts else [None]
+            files = (
+                (self.cache_name(origin, layout, rank), self.allocate(layout, rank))
+                for rank in writers
+                for origin, layout in layers
+            )
+            reserve(folder, layers[0][0].model, files)
+
+    def own_experts(self, layout: Layout, rank: int | None = None) -> range:
+        """Those that a rank packs, by default this one."""
+        own = own_experts(layout.num_experts, rank) if self.expert_parallel else range(layout.num_experts)
+        if (self.gpu_experts or 0) > len(own):
+            raise ValueError(f"gpu_experts is {self.gpu_experts}, but this process has {len(own)} experts in a layer")
+        return own
+
+    def weight_format(self, layout: Layout) -> LayerFormat:
+        """A checkpoint that has the code asked for keeps its own groups and scales."""
+        return layout.stored_format if self.weights in ("auto", layout.stored_format.name) else FORMATS[self.weights]
+
+    def packed_bytes(self, layout: Layout) -> int:
+        """Host memory for one layer, without padding."""
+        sizes = layout.hidden_size, layout.intermediate_size, layout.activation.has_gate
+        return len(self.own_experts(layout)) * self.weight_format(layout).expert_bytes(*sizes)
+
+    def allocate(self, layout: Layout, rank: int | None = None) -> PackedExperts:
+        fit_torch_to_quota()
+        return PackedExperts(
+            len(self.own_experts(layout, rank)),
+            layout.hidden_size,
+            layout.intermediate_size,
+            activation=layout.activation,
+            has_bias=layout.has_bias,
+            weight_format=self.weight_format(layout),
+            placement=Placement(self.threads or 0, self.pools or 0),
+            products=self.products,
+        )

@@ -1,0 +1,76 @@
+"""A causal language model's loss, straight from the hidden states."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from kt_kernel.models.dense._forwards import binders
+from kt_kernel.models.dense._logits import deferring, joined_to_logits, scores_of
+from kt_kernel.ops.dense._head import IGNORED
+from kt_kernel.ops.dense._threads import Threads
+
+
+def take_over(model: Any, threads: Threads) -> bool:
+    if not isinstance(model, PreTrainedModel) or "forward" in vars(model) or not model.can_generate():
+        return False
+    # Asked of a model with no `loss_type`, `loss_function` would warn.
+    has_default = getattr(model, "loss_type", None) not in LOSS_MAPPING or model.loss_function is ForCausalLMLoss
+    if not has_default or model.config.is_encoder_decoder or model.get_output_embeddings() is None:
+        return False
+    if "labels" not in inspect.signature(model.forward).parameters:
+        return False
+    model.loss_function = causal_loss
+    model.forward = _method_of(model)
+    return True
+
+
+def _method_of(model: Any) -> MethodType:
+    kind: Any = type(model)
+    return MethodType(_forward_of(kind), model)
+
+
+@functools.cache
+def _forward_of(kind: Any) -> Callable[..., Any]:
+    """Trainers and `generate` read its signature. A hook would not do: PEFT calls `forward` itself."""
+    place = list(inspect.signature(kind.forward).parameters).index("labels") - 1
+
+    @functools.wraps(kind.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        labels = args[place] if len(args) > place else kwargs.get("labels")
+        if labels is None or torch.compiler.is_compiling() or self.loss_function is not causal_loss:
+            return kind.forward(self, *args, **kwargs)
+        with deferring(self.get_output_embeddings()):
+            return kind.forward(self, *args, **kwargs)
+
+    binders[forward] = _method_of
+    return forward
+
+
+def causal_loss(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Any = None,
+    ignore_index: int = IGNORED,
+    shift_labels: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """transformers' `ForCausalLMLoss`."""
+
+    def stock(plain: Tensor) -> Tensor:
+        return ForCausalLMLoss(plain, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+
+    targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+    is_plain = ignore_index == IGNORED and logits.shape[-1] == vocab_size and not torch.compiler.is_compiling()
+    if not is_plain or (scores := scores_of(logits, targets)) is None:
+        return stock(logits)
+    count = (targets != IGNORED).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
+    return joined_to_logits(-scores.log_probability.sum() / count.cpu(), logits, stock)

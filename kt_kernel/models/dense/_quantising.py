@@ -1,0 +1,39 @@
+"""Holds the dense linear layers' weights in one of the experts' formats."""
+
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+from kt_kernel.ops.dense._threads import Threads
+from kt_kernel.weights._coded import CodedWeight
+
+# Narrower layers would save little, and decide much.
+_LEAST_FEATURES = 64
+_ROUTERS = {"gate", "router"}
+
+
+def quantisable(model: Any, taken: dict[str, str]) -> list[str]:
+    """Of the linear layers that we took: all but the output head, routers, narrow ones and those with tied weights."""
+    owners = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    layers = {name: model.get_submodule(name) for name, part in taken.items() if part == "linear"}
+    return [
+        name
+        for name, layer in layers.items()
+        if layer is not head
+        and owners[id(layer.weight)] == 1
+        and min(layer.weight.shape) >= _LEAST_FEATURES
+        and _ROUTERS.isdisjoint(name.split("."))
+    ]
+
+
+def quantise(model: Any, taken: dict[str, str], coding: str, threads: Threads) -> None:
+    if not (names := quantisable(model, taken)):
+        raise ValueError(f"dense_weights is {coding!r}, but the model has no linear layer on the CPU that can take it")
+    for name in names:
+        layer = model.get_submodule(name)
+        try:
+            layer.weight = nn.Parameter(CodedWeight.of(layer.weight, coding, threads), requires_grad=False)
+        except ValueError as error:
+            raise ValueError(f"cannot quantise {name}: {error}") from None

@@ -1,0 +1,78 @@
+"""Finds the adapter that a command is given, and says what can be done with one."""
+
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from kt_kernel.adapters._targets import resolve
+from kt_kernel.base._files import require_empty
+from kt_kernel.base._report import say
+from kt_kernel.export._merge import tied_experts
+from kt_kernel.export._replacing import require_replaceable_file, require_replaceable_folder
+from kt_kernel.export._servers import SERVERS, ruled_out
+from kt_kernel.train._folder import read_run
+
+
+def locate(adapter: str, model: str | None) -> tuple[str, str | None]:
+    """A run's folder stands for its adapter. Also gives the commit on the Hub that the run's base was taken from."""
+    path = Path(adapter)
+    if (path / "run.json").is_file() and not (path := path / "adapter").is_dir():
+        raise ValueError(f"the run in {adapter} has no adapter: it has not finished, or it trained the whole model")
+    if model is not None or not (path.parent / "run.json").is_file():
+        return str(path), None
+    return str(path), read_run({"resume": path.parent}).revision
+
+
+def beside(adapter: str, ending: str) -> str:
+    """A default place for what is made from an adapter: in the current folder, if that is on the Hub."""
+    path = Path(adapter)
+    return f"{path.resolve() if path.name in ('', '..') else path if path.is_dir() else path.name}{ending}"
+
+
+def export_place(adapter: str, layout: str) -> str:
+    return beside(adapter, ".gguf" if layout == "gguf" else f"-{layout}")
+
+
+def say_command(label: str, *words: object) -> None:
+    say(label, shlex.join(map(str, words)))
+
+
+def _ruled_out(model: Any) -> dict[str, str]:
+    base = model.get_base_model()
+    return ruled_out(base, resolve(base, model.active_peft_config, modules_reach_experts=False))
+
+
+def say_servers(model: Any) -> None:
+    """Which of them the model's adapter can be exported to."""
+    reasons = _ruled_out(model)
+    served = ", ".join(server for layout, server in SERVERS.items() if layout not in reasons)
+    say("exports to", served or "no server")
+    for layout, reason in reasons.items():
+        say("ruled out", f"{SERVERS[layout]}: {reason}")
+
+
+def _free_output(default: str, require_free: Callable[[Path], None]) -> tuple[str, ...]:
+    """No option, unless the default place is taken, as by what was made before a run was resumed."""
+    path = Path(default)
+    for number in count(2):
+        with suppress(FileExistsError, IsADirectoryError):
+            require_free(path)
+            break
+        path = Path(default).with_stem(f"{Path(default).stem}-{number}")
+    return () if path == Path(default) else (f"--output={path}",)
+
+
+def say_next_commands(adapter: Path, model: Any, trusts_remote_code: bool) -> None:
+    """Only those that will work."""
+    name = f"./{adapter}" if str(adapter).startswith("-") else str(adapter)
+    say_command("try it", "kt-moe", "chat", name, *["--trust-remote-code"] * trusts_remote_code)
+    reasons = _ruled_out(model)
+    if layout := next((layout for layout in SERVERS if layout not in reasons), None):
+        is_free = require_replaceable_file if layout == "gguf" else require_replaceable_folder
+        output = _free_output(export_place(name, layout), is_free)
+        say_command("export it", "kt-moe", "export", name, "--to", layout, *output)
+    if not tied_experts(model.get_base_model()):
+        say_command("or merge it", "kt-moe", "merge", name, *_free_output(beside(name, "-merged"), require_empty))

@@ -1,0 +1,115 @@
+"""Checkpoints that appear whole, vanish whole, and are checked before they are used."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from kt_kernel.base._checksums import checksums
+from kt_kernel.base._files import UNFINISHED, staged_folder
+from kt_kernel.base._report import say
+from kt_kernel.models._saving import name_as_base
+from kt_kernel.models._stop_tokens import save_generation_config
+from kt_kernel.train._folder import Run
+from kt_kernel.train._integrity import ADAPTER, first_change, is_well_formed, write_failure
+from kt_kernel.train._losses import write_losses
+from kt_kernel.train._ranks import from_first_rank, on_any_rank
+
+STATE = "trainer_state.json"
+_CHECKSUMS, _VERSION = "checksums.json", 1
+_KEPT = 2
+
+
+def _by_step(run: Run) -> list[tuple[int, Path]]:
+    found = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in run.checkpoints.glob("*"))
+    return sorted((int(match[1]), path) for match, path in found if match)
+
+
+def _fault(run: Run, folder: Path) -> str | None:
+    randoms = ["rng_state.pth"] if run.ranks == 1 else [f"rng_state_{rank}.pth" for rank in range(run.ranks)]
+    needed = [ADAPTER, "adapter_config.json", "kt_moe.json", "optimizer.pt", "scheduler.pt", STATE, *randoms]
+    # Checkpoints from the time of run.json's version 1 have no list of checksums, but most of their files carry one.
+    is_listed = run.settings.rules > 1 or (folder / _CHECKSUMS).exists()
+    for path in (folder / name for name in ([_CHECKSUMS] if is_listed else needed)):
+        if not is_well_formed(path):
+            return f"{path} is {'damaged' if path.exists() else 'missing'}"
+    source = folder / (_CHECKSUMS if is_listed else "kt_moe.json")
+    try:
+        saved = json.loads(source.read_bytes())
+        if is_listed and saved["version"] != _VERSION:
+            return f"{source} has version {saved['version']}, and this kt-moe reads version {_VERSION}"
+        return first_change(source, saved["xxh3_128"] if is_listed else {ADAPTER: saved["weights_xxh3_128"]})
+    except (KeyError, TypeError, AttributeError):
+        return f"{source} is damaged"
+
+
+def last_whole(run: Run) -> tuple[int, Path | None]:
+    """The newest checkpoint that passes, and its step. Those that fail are named, and moved to damaged/."""
+    last: tuple[int, Path | None] = 0, None
+    for step, folder in _by_step(run):
+        if fault := _fault(run, folder):
+            places = (run.folder / "damaged" / f"{folder.name}{f'.{n}' if n else ''}" for n in count())
+            place = next(place for place in places if not place.exists())
+            place.parent.mkdir(exist_ok=True)
+            folder.rename(place)
+            say("warning", f"{fault}; that checkpoint is not used, and is now {place}")
+        else:
+            last = step, folder
+    return last
+
+
+def advice_to_resume(run: Run) -> str:
+    return f"Once that is mended, continue from the last checkpoint with: {run.resume_command}"
+
+
+class Saver(TrainerCallback):
+    """Has the trainer save among the drafts, and then publishes the checkpoint. `check` may refuse the weights."""
+
+    def __init__(self, run: Run, check: Callable[[], None]) -> None:
+        self._run, self._check = run, check
+        self._drafts = run.checkpoints / UNFINISHED
+        self._target: Path | None = None  # while a save is under way
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._target is None:
+                raise
+            advice, is_model = advice_to_resume(self._run), self._run.settings.trains_weights
+            failure = write_failure(error, self._target, self._drafts, advice, is_model)
+            shutil.rmtree(self._drafts, ignore_errors=True)
+            raise failure from error
+
+    def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Every step is logged, and that is the last event before a save."""
+        if control.should_save:
+            self._check()
+            self._target = self._run.checkpoints / f"checkpoint-{state.global_step}"
+            args.output_dir = str(self._drafts)
+
+    def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        args.output_dir = str(self._run.folder)
+        on_any_rank(False)  # Each rank writes its random state.
+        from_first_rank(lambda: self._publish(f"checkpoint-{state.global_step}", model))
+        self._target = None
+        from_first_rank(lambda: write_losses(self._run, state.log_history))
+
+    def _publish(self, name: str, model: Any) -> None:
+        save_generation_config(model.generation_config, self._drafts / name)
+        with staged_folder(self._run.checkpoints / name) as stage:
+            files = [path.rename(stage / path.name).name for path in list((self._drafts / name).iterdir())]
+            if self._run.settings.trains_weights:
+                name_as_base(stage, self._run.checkpoints / name)
+            listing = {"version": _VERSION, "xxh3_128": checksums(stage, files)}
+            (stage / _CHECKSUMS).write_text(json.dumps(listing, indent=2) + "\n")
+        for _, old in _by_step(self._run)[:-_KEPT]:
+            old.rename(self._drafts / old.name)
+        shutil.rmtree(self._drafts)

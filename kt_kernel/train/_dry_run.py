@@ -1,0 +1,86 @@
+"""`kt-moe train --dry-run`: what a run would learn, and what it would need."""
+
+import re
+import resource
+import time
+from dataclasses import replace
+from datetime import timedelta
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from transformers import TrainerCallback
+
+from kt_kernel.base._report import say, size
+from kt_kernel.data._examples import IGNORED, Example, apart
+from kt_kernel.data._store import Examples
+from kt_kernel.train._lora import count_trained
+from kt_kernel.train._sizing import Need
+from kt_kernel.train._trainers import Trainer
+
+_TIMED = 3
+# Two checkpoints and the draft of a third, each with FP32 values and AdamW's two moments; and the adapter.
+_DISK_BYTES_PER_TRAINED = 3 * 12 + 4
+
+
+def _marked(example: Example, tokenizer: Any) -> str:
+    learned = [False, *(label != IGNORED for label in example["labels"][1:])]  # Nothing predicts the first token.
+    text = ""
+    for learns, tokens in groupby(zip(example["input_ids"], learned, strict=True), key=lambda token: token[1]):
+        words = tokenizer.decode([id for id, _ in tokens], clean_up_tokenization_spaces=False)
+        text += f"[[{words}]]" if learns else words
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)  # No terminal codes.
+
+
+def show_examples(examples: Examples, tokenizer: Any) -> None:
+    learned = sum(label != IGNORED for row in examples for side in apart(row) for label in side["labels"][1:])
+    lengths = examples.lengths
+    spread = f"{lengths.min():,} to {lengths.max():,} in an example, {np.median(lengths):,.0f} at the median"
+    say("tokens", f"{learned:,} of {lengths.sum():,} are learned; {spread}")
+    sides = apart(examples[0])
+    for label, side in zip(("chosen", "rejected") if len(sides) > 1 else ("example",), sides, strict=True):
+        say(label, "[[learned tokens are in double brackets]]")
+        for line in _marked(side, tokenizer).split("\n"):
+            say("", f"| {line}")
+
+
+class _Clock(TrainerCallback):
+    """`steps` has the seconds of each step's passes, and of its update."""
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[float, float]] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._began = time.perf_counter()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._passed = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.steps.append((self._passed - self._began, time.perf_counter() - self._passed))
+
+
+def measure(trainer: Trainer, need: Need | None) -> None:
+    """Trains on a few batches drawn at random, for the time, and then on the longest rows, for the memory."""
+    rows, settings, args = trainer.train_dataset, trainer.settings, trainer.args
+    steps, width = trainer.total_steps, min(settings.batch_size, len(rows))
+    batches = steps * settings.accumulation if settings.steps else settings.epochs * len(trainer.get_train_dataloader())
+    drawn = np.random.RandomState(0).randint(len(rows), size=(1000, width))
+    padded = rows.lengths[drawn].max(1)
+    tried = np.repeat([*drawn[: 1 + _TIMED], np.argsort(rows.lengths)[-width:]], args.world_size, axis=0)
+    trainer.train_dataset = [rows[index] for index in tried.flat]
+    args.max_steps, args.gradient_accumulation_steps, args.save_strategy = 2 + _TIMED, 1, "no"
+    args.train_sampling_strategy, args.per_device_train_batch_size = "sequential", width
+    trainer.add_callback(clock := _Clock())
+    trainer.train()
+
+    passes, update = np.mean(clock.steps[1 : 1 + _TIMED], axis=0)  # The first step warms up.
+    seconds = batches * passes * padded.mean() / padded[1 : 1 + _TIMED].mean() + steps * update
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    say("memory", f"{size(peak)} at the peak of this process, measured on the longest batch")
+    if need is None:
+        say("disk", f"{size(_DISK_BYTES_PER_TRAINED * count_trained(trainer.model))} for checkpoints and the adapter")
+    else:
+        checkpoint = replace(need, trained=max(need.trained, count_trained(trainer.model))).checkpoint
+        say("disk", f"{size(3 * checkpoint + need.saved_model)} for checkpoints and the model")
+    say("time", f"about {timedelta(seconds=round(seconds))} for {steps:,} steps, from {_TIMED} timed batches")

@@ -1,0 +1,147 @@
+"""The folder of a run: its run.json, and the lock that keeps a second process out."""
+
+import fcntl
+import json
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+from typing import IO, Any
+
+from kt_kernel.base._files import UNFINISHED
+from kt_kernel.base._report import say, write_json
+from kt_kernel.train._settings import Settings, new_settings, resumed_settings
+
+_VERSION = 3
+_READABLE = range(1, _VERSION + 1)
+_RUNS = Path("output")
+_LOCK = ".kt-moe.lock"
+
+
+@dataclass
+class Run:
+    """`digest` identifies the examples, and is None until the run has begun. `model_files` has the base's checksums,
+    and `revision` its commit on the Hub. `loss_before` is the held-out loss before the first step, and
+    `experts` those that --expert-share chose.
+    """
+
+    folder: Path
+    settings: Settings
+    digest: str | None = None
+    loss_before: float | None = None
+    ranks: int = 1
+    model_files: dict[str, str] | None = None
+    revision: str | None = None
+    experts: dict[str, list[int]] | None = None
+
+    @property
+    def result(self) -> Path:
+        return self.folder / ("model" if self.settings.trains_weights else "adapter")
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def resume_command(self) -> str:
+        return shlex.join(["kt-moe", "train", "--resume", str(self.folder)])
+
+    def save(self) -> None:
+        state = {name: value for name, value in asdict(self).items() if name != "folder"}
+        write_json(self.folder / "run.json", {"version": _VERSION, **state})
+
+    def sweep(self) -> None:
+        """Removes the drafts of a process that was killed. Version 1 called them .partial."""
+        for folder in (self.folder, self.checkpoints, self.result):
+            for draft in filter(Path.is_dir, (*folder.glob(f"{UNFINISHED}*"), *folder.glob(".partial-*"))):
+                shutil.rmtree(draft)
+
+
+def read_run(given: dict[str, Any]) -> Run:
+    """`given` holds only the options that the user typed. Nothing is written."""
+    given = dict(given)
+    output, resume = given.pop("output", None), given.pop("resume", None)
+    if not resume:
+        return Run(Path(output or _RUNS), new_settings(given))
+    path = Path(resume, "run.json")
+    if not path.is_file():
+        advice = "if one was stopped before its first step, give its command again"
+        raise ValueError(f"{resume} holds no run to resume: it has no run.json; {advice}")
+    try:
+        saved = json.loads(path.read_bytes())
+        if (version := saved.pop("version")) in _READABLE:
+            # This is how runs went before they recorded these settings.
+            before = {"rules": version, "no_dense_kernels": True, "assistant_only": False}
+            run = Run(path.parent, Settings(**before | saved.pop("settings")), **saved)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    if version not in _READABLE:
+        raise ValueError(f"{path} has version {version}, and this kt-moe reads versions up to {_VERSION}")
+    run.settings = resumed_settings(run.settings, given)
+    return run
+
+
+def _new_folder() -> Path:
+    numbers = [int(match[1]) for path in _RUNS.glob("run-*") if (match := re.fullmatch(r"run-(\d+)", path.name))]
+    for number in count(max(numbers, default=0) + 1):
+        with suppress(FileExistsError):  # Another run has just taken it.
+            (folder := _RUNS / f"run-{number}").mkdir(parents=True)
+            break
+    return folder
+
+
+def require_unused(run: Run) -> None:
+    if (run.folder / "run.json").exists():
+        raise ValueError(f"{run.folder} already holds a run: continue it with {run.resume_command}, or change --output")
+    for path in (run.folder / name for name in (run.result.name, "checkpoints", "loss.csv", "loss.png")):
+        if path.is_file() or (path.is_dir() and any(path.iterdir())):
+            raise ValueError(f"{path} would be overwritten: change --output")
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system drops the lock when its holder dies, so a stale file does no harm."""
+    with (folder / _LOCK).open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = (folder / _LOCK).samefile(f"/proc/self/fd/{file.fileno()}")  # Its last holder removes it.
+        except (BlockingIOError, FileNotFoundError):
+            is_ours = False
+        except OSError as error:
+            say("warning", f"{folder} cannot be locked ({error.strerror}), so a second run there would go unnoticed")
+            is_ours = True
+        if not is_ours:
+            raise ValueError(f"{folder} is in use by another kt-moe train: wait for it to end, or change --output")
+        try:
+            yield
+        finally:
+            (folder / _LOCK).unlink(missing_ok=True)
+
+
+def claim(run: Run, is_named: bool, until: ExitStack) -> Path:
+    """Takes the run's folder, or the next free one. If it is made here and stays empty, it goes again."""
+
+    def remove_if_empty(folder: Path) -> None:
+        with suppress(OSError):
+            folder.rmdir()
+
+    is_new = not (is_named and run.folder.exists())
+    run.folder = run.folder if is_named else _new_folder()
+    run.folder.mkdir(parents=True, exist_ok=True)
+    if is_new:
+        until.callback(remove_if_empty, run.folder)
+    until.enter_context(_locked(run.folder))
+    if run.digest is None:
+        require_unused(run)
+    run.sweep()
+    return run.folder
+
+
+def scratch_file(run: Run, until: ExitStack) -> IO[bytes]:
+    """On the run's disk, as /tmp may be in RAM. It has no name, so it cannot outlive the process."""
+    return until.enter_context(tempfile.TemporaryFile(dir=run.folder))

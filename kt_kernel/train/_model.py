@@ -1,0 +1,60 @@
+"""The model of a run, with what it trains."""
+
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+import kt_kernel
+from kt_kernel.adapters._own_adapter import drop_own_adapter
+from kt_kernel.base._machine import choose_dtype, count_threads_and_pools
+from kt_kernel.base._report import say
+from kt_kernel.data._store import Examples
+from kt_kernel.train._folder import Run
+from kt_kernel.train._lora import add_adapters, count_trained
+from kt_kernel.train._ranks import count_ranks
+from kt_kernel.train._settings import Settings
+from kt_kernel.train._weights import train_chosen_experts
+
+
+def dense_dtype(settings: Settings) -> tuple[torch.dtype, str]:
+    if settings.device == "cuda" and settings.dtype == "auto":
+        return torch.bfloat16, "bfloat16, on the GPU"
+    return choose_dtype(settings.dtype, not settings.no_dense_kernels)
+
+
+def load_model(name: str, run: Run, device: torch.device, examples: Examples) -> Any:
+    settings = run.settings
+    threads, pools = count_threads_and_pools(settings.threads, settings.pools)
+    if settings.threads or count_ranks() > 1:  # torchrun would leave PyTorch one thread.
+        torch.set_num_threads(threads)
+    dtype, reason = dense_dtype(settings)
+    say("tier", f"{kt_kernel.isa()} (threads: {threads}, pools: {pools})")
+    say("dense layers", reason)
+    model = kt_kernel.from_pretrained(
+        name,
+        revision=run.revision,
+        weights=settings.weights,
+        products=settings.products,
+        threads=threads,
+        pools=pools,
+        gpu_experts=settings.gpu_experts,
+        expert_parallel=settings.expert_parallel,
+        packed_cache=settings.packed_cache or (False if settings.trains_every_expert else None),
+        dense_kernels=not settings.no_dense_kernels,
+        dense_weights=settings.dense_weights,
+        keep_experts=settings.keep_experts,
+        dtype=dtype,
+        trust_remote_code=False,
+        device_map=None if device.type == "cpu" else {"": device},
+    )
+    drop_own_adapter(model)  # Only a run that began without it gets this far.
+    set_seed(settings.seed)
+    if settings.has_adapters:
+        model = add_adapters(model, settings)
+    elif settings.method == "experts":
+        model.requires_grad_(False)
+    if settings.trains_weights:
+        train_chosen_experts(model, run, examples)
+        say("trained", f"{count_trained(model):,} parameters" + " on this rank" * settings.expert_parallel)
+    return model

@@ -1,0 +1,219 @@
+"""TRL's SFTTrainer on examples that lie on disk, and DPO on top of it."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from datasets import Dataset, disable_progress_bars
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import PrinterCallback
+from transformers.integrations import get_available_reporting_integrations
+from trl import SFTConfig, SFTTrainer
+
+import kt_kernel
+from kt_kernel.data._examples import IGNORED, Example, apart, joined
+from kt_kernel.data._store import Examples
+from kt_kernel.ops._memory import in_memory_order
+from kt_kernel.train._folder import Run
+from kt_kernel.train._model import dense_dtype
+from kt_kernel.train._settings import Settings
+
+Batch = dict[str, Any]
+
+_TOKENS = "tokens"
+
+
+def trackers(settings: Settings) -> list[str]:
+    names = [name for name in settings.report_to if name != "none"]
+    installed = get_available_reporting_integrations() if names else []
+    if missing := [name for name in names if name not in installed]:
+        found = ", ".join(installed) or "none"
+        raise ValueError(f"--report-to {missing[0]}: no such tracker is installed (transformers finds {found})")
+    return names
+
+
+class _Config(SFTConfig):
+    @property
+    def n_gpu(self) -> int:
+        """With more, the trainer would use DataParallel, which refuses host adapters."""
+        return min(super().n_gpu, 1)
+
+    def get_warmup_steps(self, num_training_steps: int) -> int:
+        """A warm-up begins at the rate 0, so a run of one step would learn nothing."""
+        return super().get_warmup_steps(num_training_steps) if num_training_steps > 1 else 0
+
+
+def _config(run: Run) -> SFTConfig:
+    settings = run.settings
+    return _Config(
+        output_dir=str(run.folder),
+        run_name=run.folder.resolve().name,
+        num_train_epochs=settings.epochs,
+        max_steps=settings.steps or -1,
+        per_device_train_batch_size=settings.batch_size,
+        gradient_accumulation_steps=settings.accumulation,
+        learning_rate=settings.learning_rate,
+        lr_scheduler_type="constant_with_warmup" if settings.schedule == "constant" else settings.schedule,
+        warmup_steps=settings.warmup,
+        weight_decay=settings.weight_decay,
+        max_grad_norm=settings.max_grad_norm,
+        activation_checkpointing=settings.gradient_checkpointing,
+        seed=settings.seed,
+        save_steps=settings.save_steps,
+        max_length=None,
+        pad_to_multiple_of=None,
+        dataset_kwargs={"skip_prepare_dataset": True},
+        remove_unused_columns=False,
+        use_cpu=settings.device == "cpu",
+        bf16=dense_dtype(settings)[0] == torch.bfloat16,
+        logging_steps=1,
+        logging_nan_inf_filter=False,
+        disable_tqdm=True,
+        report_to=trackers(settings),
+    )
+
+
+def _optimizer(settings: Settings) -> tuple[Any, dict[str, Any]] | None:
+    """None leaves Trainer its own, which suits FP32 adapters."""
+    options = {"seed": settings.seed, "in_backward": settings.update_in_backward, "threads": settings.threads}
+    return (kt_kernel.AdamW, {"lr": settings.learning_rate, **options}) if settings.trains_weights else None
+
+
+def log_probs(model: Any, batch: Batch) -> Tensor:
+    """Of each token but a row's first, and 0 where it is not learned. TRL's head never holds all the logits."""
+    return model(**batch, use_cache=False, fused_lm_head=True).log_probs
+
+
+class Trainer(SFTTrainer):
+    model: Any
+    train_dataset: Any
+
+    def __init__(self, run: Run, model: Any, tokenizer: Any, rows: Any) -> None:
+        disable_progress_bars()
+        # TRL insists on a `Dataset`, of which it reads one row here.
+        super().__init__(
+            model,
+            _config(run),
+            train_dataset=Dataset.from_list([rows[0]]),
+            processing_class=tokenizer,
+            optimizer_cls_and_kwargs=_optimizer(run.settings),
+        )
+        self.remove_callback(PrinterCallback)
+        self.settings, self.train_dataset = run.settings, rows
+        self._pad, self.data_collator = self.data_collator, self._collate_counted
+
+    @property
+    def total_steps(self) -> int:
+        return self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
+
+    def _collate(self, rows: list[Example]) -> Batch:
+        return self._pad(rows)
+
+    def _collate_counted(self, rows: list[Example]) -> Batch:
+        """A packed batch has no mask that would tell its tokens from its padding."""
+        return self._collate(rows) | {_TOKENS: torch.tensor(sum(len(row["input_ids"]) for row in rows))}
+
+    def batch(self, rows: list[Example]) -> Batch:
+        items = self._collate(rows).items()
+        return {name: item.to(self.args.device) if torch.is_tensor(item) else item for name, item in items}
+
+    def batches(self, examples: Any) -> Iterator[Batch]:
+        size = self.settings.batch_size
+        for start in tqdm(range(0, len(examples), size), desc="evaluating", leave=False, delay=2, disable=None):
+            yield self.batch([examples[i] for i in range(start, min(start + size, len(examples)))])
+
+    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        self.state.num_input_tokens_seen += int(self.accelerator.reduce(inputs.pop(_TOKENS), "sum"))
+        self._last_batch = dict(inputs)
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if self.settings.update_in_backward:
+            logs.pop("grad_norm", None)  # There is none.
+        super().log(logs | {"num_input_tokens_seen": self.state.num_input_tokens_seen}, start_time)
+
+    @torch.no_grad()
+    def is_finite(self) -> bool:
+        """A step's loss is from before its update, and finite weights can still be too large to use."""
+        trained = (in_memory_order(one) for one in self.model.parameters() if one.requires_grad and one.numel())
+        outputs = log_probs(self.model.eval(), self._last_batch)
+        return all(tensor.isfinite().all() for tensor in (outputs, *(torch.stack(one.aminmax()) for one in trained)))
+
+    def _without_adapters(self) -> AbstractContextManager[Any]:
+        return self.model.eval().disable_adapter() if self.settings.has_adapters else nullcontext(self.model.eval())
+
+    @torch.no_grad()
+    def held_out_scores(self, examples: Examples) -> dict[str, float]:
+        self.model.eval()
+        with self.accelerator.autocast():  # The model does this itself only once it has been trained.
+            return self._scores(examples)
+
+    def _scores(self, examples: Examples) -> dict[str, float]:
+        """The mean over tokens. `evaluate` would average over batches and add the routers' balancing loss."""
+        total, count = 0.0, 0
+        for batch in self.batches(examples):
+            total -= float(log_probs(self.model, batch).double().sum())
+            count += int((batch["labels"][:, 1:] != IGNORED).sum())
+        return {"loss": total / count}
+
+    @torch.no_grad()
+    def choose_gpu_experts(self, examples: Examples) -> None:
+        """By the routing of a few batches spread over the data. Without adapters, so a resumed run chooses alike."""
+        count = 4 * self.settings.batch_size
+        sample = [examples[i] for i in range(0, len(examples), max(1, len(examples) // count))[:count]]
+        with self._without_adapters():
+            for batch in self.batches(sample):
+                log_probs(self.model, batch)
+        kt_kernel.choose_gpu_experts(self.model)
+
+    def require_packed_examples_apart(self) -> None:
+        """The loss of a row's second example must have no gradient at all towards the first."""
+        ids = list(range(3, 153))  # DeepSeek-V4 pools windows of 128 tokens.
+        row = joined([{"input_ids": ids, "labels": [IGNORED] * len(ids)}, {"input_ids": ids, "labels": ids}])
+        nudge = torch.zeros(2 * len(ids), 1, device=self.args.device, requires_grad=True)
+        hook = self.model.get_input_embeddings().register_forward_hook(lambda _, __, out: out * (1 + nudge.to(out)))
+        refusal = f"--packing cannot be used with {self.model.config.model_type}"
+        batch = self.batch([row] * min(2, self.settings.batch_size))  # Some families take only one packed row.
+        try:
+            with hook, self._without_adapters():
+                (gradient,) = torch.autograd.grad(log_probs(self.model, batch).sum(), nudge)
+        except Exception as error:  # Some layers know that they cannot, and each says so in its own way.
+            raise ValueError(f"{refusal}: {error}") from error
+        if gradient[: len(ids)].any():
+            raise ValueError(f"{refusal}: its layers let an example see the one before it")
+
+
+class PreferenceTrainer(Trainer):
+    """The reference is the model with its adapters off. TRL's DPOTrainer would add a second set of them."""
+
+    loss_is_scaled_for_ga: Any = False
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._margins: list[float] = []
+
+    def _collate(self, rows: list[Example]) -> Batch:
+        """All the chosen, then all the rejected."""
+        return self._pad([side for sides in zip(*map(apart, rows), strict=True) for side in sides])
+
+    def _pair_margins(self, model: Any, batch: Batch) -> Tensor:
+        with torch.no_grad(), self.model.disable_adapter():
+            reference = log_probs(self.model, batch)
+        chosen, rejected = (log_probs(model, batch) - reference).sum(1).chunk(2)
+        return self.settings.beta * (chosen - rejected)
+
+    def compute_loss(self, model: Any, inputs: Batch, *_: Any, **__: Any) -> Tensor:
+        margins = self._pair_margins(model, inputs)
+        self._margins.append(float(self.accelerator.reduce(margins.detach().mean(), "mean")))
+        return -torch.nn.functional.logsigmoid(margins).mean()
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        margins, self._margins = self._margins, []
+        super().log(logs | ({"margin": sum(margins) / len(margins)} if margins else {}), start_time)
+
+    def _scores(self, examples: Examples) -> dict[str, float]:
+        margins = torch.cat([self._pair_margins(self.model, batch) for batch in self.batches(examples)])
+        scores = {"loss": -torch.nn.functional.logsigmoid(margins), "margin": margins, "won": (margins > 0).float()}
+        return {name: float(values.mean()) for name, values in scores.items()}

@@ -1,0 +1,1 @@
+"""Frozen weights as PyTorch sees them."""
