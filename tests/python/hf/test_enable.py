@@ -14,7 +14,7 @@ from tiny_models import EXPERTS, HIDDEN, INTERMEDIATE, tiny_config, tiny_model, 
 from transformers import AutoModelForCausalLM
 
 import kt_kernel
-from kt_kernel.integrations import _enable
+from kt_kernel.launch import _enable
 from kt_kernel.models._experts import offloaded_modules
 
 
