@@ -1,4 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS base/*.cpp runtime/*.cpp kernels/*.cpp gemm/*.cpp moe/*.cpp dense/*.cpp optim/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS base/*.cpp runtime/*.cpp kernels/*.cpp quant/*.cpp gemm/*.cpp weights/*.cpp
+                                    optim/*.cpp moe/*.cpp dense/*.cpp)
 add_library(kt_core STATIC ${sources})
 add_library(kt_moe::core ALIAS kt_core)
 target_compile_features(kt_core PUBLIC cxx_std_20)

@@ -1,8 +1,8 @@
 #include "formats.h"
 
 #include "dlpack.h"
-#include "gemm/gguf_rows.h"
 #include "names.h"
+#include "quant/gguf_rows.h"
 
 namespace kt::python {
 namespace {

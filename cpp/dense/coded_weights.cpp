@@ -1,7 +1,7 @@
 #include "dense/coded_weights.h"
 
 #include "dense/tensors.h"
-#include "gemm/store.h"
+#include "quant/store.h"
 
 namespace kt {
 

@@ -1,7 +1,7 @@
 // A linear layer's weights in one of the experts' quantised formats, in memory that the caller owns.
 #pragma once
 
-#include "gemm/matrix.h"
+#include "quant/matrix.h"
 #include "runtime/runtime.h"
 
 namespace kt {

@@ -1,7 +1,7 @@
 // A linear layer with its LoRA: y = x Wt + bias + scale drop(x) At Bt.
 #pragma once
 
-#include "gemm/matrix.h"
+#include "quant/matrix.h"
 #include "runtime/runtime.h"
 
 namespace kt {

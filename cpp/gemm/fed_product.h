@@ -1,7 +1,7 @@
 // One step of a product whose kernel asks for its panel in pieces: Method::kFed.
 #pragma once
 
-#include "gemm/matrix.h"
+#include "quant/matrix.h"
 
 namespace kt {
 

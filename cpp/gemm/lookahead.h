@@ -1,7 +1,7 @@
 // Fetching the next part of B while the present one is multiplied.
 #pragma once
 
-#include "gemm/matrix.h"
+#include "quant/matrix.h"
 
 namespace kt {
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <span>
 
-#include "gemm/matrix.h"
+#include "quant/matrix.h"
 
 namespace kt {
 

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/process.h"
-#include "gemm/store.h"
+#include "quant/store.h"
 
 namespace kt {
 namespace {

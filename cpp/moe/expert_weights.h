@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "gemm/coded_matrix.h"
 #include "moe/shape.h"
+#include "quant/coded_matrix.h"
 #include "runtime/runtime.h"
 
 namespace kt {

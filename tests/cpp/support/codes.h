@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "gemm/coded_matrix.h"
+#include "quant/coded_matrix.h"
 #include "support/tensor.h"
 
 namespace kt::test {

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "gemm/gemm.h"
-#include "gemm/store.h"
+#include "quant/store.h"
 #include "support/codes.h"
 #include "support/panel.h"
 #include "support/tiers.h"

@@ -1,8 +1,8 @@
 // Into a packed matrix and out of it, one row of its blocks at a time.
 #pragma once
 
-#include "gemm/coded_matrix.h"
-#include "gemm/matrix.h"
+#include "quant/coded_matrix.h"
+#include "quant/matrix.h"
 
 namespace kt {
 

@@ -1,4 +1,4 @@
-#include "gemm/store.h"
+#include "quant/store.h"
 
 #include <array>
 #include <cstring>

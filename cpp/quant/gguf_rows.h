@@ -1,7 +1,7 @@
 // The rows of a quantised GGUF tensor, which are runs of blocks that each hold their own scales.
 #pragma once
 
-#include "gemm/coded_matrix.h"
+#include "quant/coded_matrix.h"
 
 namespace kt {
 

@@ -1,4 +1,4 @@
-#include "gemm/gguf_rows.h"
+#include "quant/gguf_rows.h"
 
 #include <algorithm>
 #include <array>

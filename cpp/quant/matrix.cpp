@@ -1,4 +1,4 @@
-#include "gemm/matrix.h"
+#include "quant/matrix.h"
 
 #include <bit>
 

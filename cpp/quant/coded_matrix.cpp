@@ -1,11 +1,11 @@
-#include "gemm/coded_matrix.h"
+#include "quant/coded_matrix.h"
 
 #include <algorithm>
 #include <atomic>
 #include <bit>
 
 #include "base/error.h"
-#include "gemm/matrix.h"
+#include "quant/matrix.h"
 
 namespace kt {
 namespace {
