@@ -15,6 +15,7 @@ import kt_kernel
 from kt_kernel.base._machine import choose_dtype
 from kt_kernel.checkpoint._hub import fetch
 from kt_kernel.checkpoint.gguf._file import is_gguf
+from kt_kernel.config import load_keywords
 from kt_kernel.data._chat import Template
 from kt_kernel.data._examples import plain_prompt
 from kt_kernel.data._reply import Marks, Printer, Reader
@@ -112,14 +113,9 @@ def _load(options: Namespace) -> _Conversation:
     tokenizer = load_tokenizer(base.name, base.revision, adapter if has_own else None, options.trust_remote_code)
     if options.threads:
         torch.set_num_threads(options.threads)
+    dtype = choose_dtype(options.dtype, options.dense_kernels)[0]
     model = kt_kernel.from_pretrained(
-        base.name,
-        options.weights,
-        options.threads,
-        options.pools,
-        revision=base.revision,
-        dtype=choose_dtype(options.dtype)[0],
-        trust_remote_code=False,
+        base.name, revision=base.revision, dtype=dtype, trust_remote_code=False, **load_keywords(options)
     )
     return _Conversation(kt_kernel.load_adapter(model, adapter) if adapter else model, tokenizer, options)
 

@@ -3,28 +3,18 @@
 import csv
 import io
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from kt_kernel.train._settings import Settings
+from kt_kernel.base._arguments import flag
+from kt_kernel.train._settings import OPTIONS
 
 _LARGEST = 2**20
-# What false means for a switch that has two forms.
-_OPPOSITES = {"assistant_only": "--no-assistant-only", "no_assistant_only": "--assistant-only"}
-_NAMES = {field.name for field in fields(Settings)} - {"rules"} | {"output", "resume", "dry_run", *_OPPOSITES}
-_SWITCHES = {field.name for field in fields(Settings) if field.type is bool} | {"dry_run", *_OPPOSITES}
-_REPEATED = {"data", "eval_data"}
-# A typed option also overrides the file's alternatives to it.
-_ALTERNATIVES = (
-    {"epochs", "steps"},
-    {"output", "resume"},
-    {"eval_data", "eval_split", "eval_fraction"},
-    {"experts", "expert_share"},
-)
+# A switch that is on by default has a second name, which turns it off.
+_KEYS = OPTIONS | {f"no_{name}": one for name, one in OPTIONS.items() if one.default is True}
 
 
 def _text(node: yaml.Node) -> str:
@@ -35,26 +25,20 @@ def _text(node: yaml.Node) -> str:
 
 
 def _arguments(name: str, value: yaml.Node) -> list[str]:
-    option = f"--{name.replace('_', '-')}"
+    option, default = flag(name), _KEYS[name].default
     if value.tag.endswith(":null"):
         return []
-    if name in _SWITCHES:
+    if isinstance(default, bool):
         if (word := _text(value).lower()) not in yaml.SafeLoader.bool_values:
             raise ValueError(f"{name} must be true or false, not {word!r}")
-        return [option] if yaml.SafeLoader.bool_values[word] else [_OPPOSITES[name]] if name in _OPPOSITES else []
-    if isinstance(value, yaml.MappingNode) and name == "columns":
+        opposite = flag(f"no_{name}" if name in OPTIONS else name.removeprefix("no_"))
+        return [option] if yaml.SafeLoader.bool_values[word] else [opposite] if default else []
+    if isinstance(value, yaml.MappingNode) and isinstance(default, dict):
         csv.writer(row := io.StringIO()).writerow(f"{_text(field)}={_text(column)}" for field, column in value.value)
         return [f"{option}={row.getvalue().strip()}"]
-    if isinstance(value, yaml.SequenceNode) and name in (
-        *_REPEATED,
-        "target_modules",
-        "exclude_modules",
-        "report_to",
-        "layers",
-        "experts",
-    ):
+    if isinstance(value, yaml.SequenceNode) and isinstance(default, list):
         items = list(map(_text, value.value))
-        return [f"{option}={item}" for item in (items if name in _REPEATED or not items else [",".join(items)])]
+        return [f"{option}={item}" for item in (items if _KEYS[name].repeated or not items else [",".join(items)])]
     return [f"{option}={_text(value)}"]
 
 
@@ -69,8 +53,8 @@ def _read(path: Path) -> list[str]:
     for key, value in root.value:
         try:
             name = _text(key).strip().lower().lstrip("-").replace("-", "_")
-            if name not in _NAMES:
-                similar = "".join(f"; is it {other}?" for other in get_close_matches(name, _NAMES, 1))
+            if name not in _KEYS:
+                similar = "".join(f"; is it {other}?" for other in get_close_matches(name, _KEYS, 1))
                 raise ValueError(f"there is no option {key.value}{similar}")
             if name in arguments:
                 raise ValueError(f"{name} is given twice")
@@ -88,5 +72,7 @@ def merged_with_file(options: Namespace, parser: ArgumentParser) -> Namespace:
         stored = vars(parser.parse_args(_read(Path(path))))
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         parser.error(getattr(error, "strerror", None) or " ".join(str(error).split()))
-    overridden = {name for names in _ALTERNATIVES if names & typed.keys() for name in names}
+    # A typed option also overrides the file's alternatives to it.
+    chosen = {one.either for name, one in OPTIONS.items() if one.either and name in typed}
+    overridden = {name for name, one in OPTIONS.items() if one.either in chosen}
     return Namespace(**{name: value for name, value in stored.items() if name not in overridden} | typed)

@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import NoReturn
 
+from kt_kernel.config import LoadOptions
 from kt_kernel.launch._enable import environment
 
 
@@ -13,8 +14,8 @@ def run(options: argparse.Namespace) -> NoReturn:
     command = command[1:] if command[:1] == ["--"] else command
     if not command:
         raise ValueError("name the program to run, as in: kt-moe run llamafactory-cli train config.yaml")
-    given = {name: value for name, value in vars(options).items() if value is not None}
+    LoadOptions(**vars(options))  # The program might run for minutes before it loads a model.
     try:
-        os.execvpe(command[0], command, environment(given))
+        os.execvpe(command[0], command, environment(vars(options)))
     except OSError as error:
         raise OSError(error.errno, error.strerror, command[0]) from None

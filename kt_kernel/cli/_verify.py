@@ -13,6 +13,7 @@ import kt_kernel
 from kt_kernel import _core
 from kt_kernel.base._machine import require_memory
 from kt_kernel.base._report import print_table, say
+from kt_kernel.config import load_keywords
 from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
 from kt_kernel.models._small_files import load_config, load_tokenizer
 from kt_kernel.models._survey import meta_model, takeable
@@ -102,8 +103,8 @@ def _run_engines(options: Namespace, config: Any, prompt: torch.Tensor) -> dict[
 
     def ours(tier: str) -> Any:
         _core.force_isa(tier)
-        placement = {"weights": options.weights, "threads": options.threads, "pools": options.pools}
-        return kt_kernel.from_pretrained(options.model, config=copy.deepcopy(config), dtype=torch.float32, **placement)
+        keywords = load_keywords(options)
+        return kt_kernel.from_pretrained(options.model, config=copy.deepcopy(config), dtype=torch.float32, **keywords)
 
     results = {_REFERENCE: _logits(stock(torch.float32), prompt)}
     token = results[_REFERENCE][0][-1].argmax()

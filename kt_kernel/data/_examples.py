@@ -10,10 +10,10 @@ from kt_kernel.base._report import Tally
 from kt_kernel.data._chat import Chat, Template
 from kt_kernel.data._limits import DataError
 from kt_kernel.data._records import Record
+from kt_kernel.data._settings import DataSettings
 from kt_kernel.data._stops import Stops
 from kt_kernel.data._tokens import Encoder, shared_length
 from kt_kernel.data._turns import Turns, has_answer
-from kt_kernel.train._settings import Settings
 
 # "input_ids" and "labels". Where they join several sequences, as a pair's or a packed row's do, also "seq_lengths".
 Example = dict[str, list[int]]
@@ -49,7 +49,7 @@ def plain_prompt(turns: Any) -> str:
 class ExampleMaker:
     """Long text continues in further examples. Other records are cut or left out, and `tally` counts them."""
 
-    def __init__(self, tokenizer: Any, settings: Settings, day: date) -> None:
+    def __init__(self, tokenizer: Any, settings: DataSettings, day: date) -> None:
         self._encoder, self._template = Encoder(tokenizer), Template(tokenizer, day)
         self._settings, self._length, self._has_template = settings, settings.max_length, bool(tokenizer.chat_template)
         self._tokenizer, self._has_made_chats, self.tally = tokenizer, False, Tally()

@@ -5,7 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kt_kernel.data._keys import ANSWERS, MAIN, QUESTIONS, READ, SIDES, TURNS
 from kt_kernel.data._limits import Place, within_limits
+from kt_kernel.data._settings import DataSettings
 from kt_kernel.data._tokens import shared_length
 from kt_kernel.data._turns import (
     Fields,
@@ -23,15 +25,7 @@ from kt_kernel.data._turns import (
     tool,
     turn,
 )
-from kt_kernel.train._settings import Settings
 
-TURNS = ("messages", "conversations", "conversation")
-_QUESTIONS = ("instruction", "question", "prompt")
-ANSWERS = ("completion", "output", "response", "answer")
-SIDES = ("chosen", "rejected")
-_MAIN = (*TURNS, *_QUESTIONS, *ANSWERS, *SIDES, "text")
-_READ = (*_MAIN, "input", "context", "system", "history", "tools", "functions")
-FIELDS = (*_READ, "ignore")  # of --columns
 _MOST_UNREAD = 20
 _LAYOUTS = '"text", "messages", "conversations", "prompt" and "completion", or "instruction" and "output"'
 
@@ -53,7 +47,7 @@ class Record:
 
 
 def is_record(value: Any) -> bool:
-    return isinstance(value, dict) and any(plain_name(key) in _MAIN for key in value)
+    return isinstance(value, dict) and any(plain_name(key) in MAIN for key in value)
 
 
 def _with_system(fields: Fields, turns: Turns) -> Turns:
@@ -68,10 +62,10 @@ def _with_system(fields: Fields, turns: Turns) -> Turns:
 class Layouts:
     """The layouts as runs of rules 1 and 2 read them, one key for each part. `unread` has the other keys seen."""
 
-    _known: Collection[str] = _READ
-    _questions: tuple[str, ...] = _QUESTIONS
+    _known: Collection[str] = READ
+    _questions: tuple[str, ...] = QUESTIONS
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DataSettings) -> None:
         self.pairs, self._first_rules = settings.dpo, settings.rules == 1
         self.unread: dict[str, None] = {}
         self._columns = {field: plain_name(column) for field, column in settings.columns.items()}
@@ -79,7 +73,7 @@ class Layouts:
         self._ignored = set(map(plain_name, [ignored, *ignored.split("+")] if ignored else []))
         # A named column takes the place of those that would otherwise be read in its stead.
         self._replaced = {*self._columns, *self._columns.values(), *self._ignored}
-        if self._columns.keys() & {*TURNS, *_QUESTIONS, "text"}:
+        if self._columns.keys() & {*TURNS, *QUESTIONS, "text"}:
             self._replaced |= {*TURNS, *self._questions, "text"}
         if self._columns.keys() & {*ANSWERS, "text"}:
             self._replaced |= {*TURNS, *ANSWERS}
@@ -135,7 +129,7 @@ class Layouts:
             if not any(map(has_answer, turns)):
                 raise ValueError(f'"{name}" has no assistant turn to learn from')
             return Record(place, "chat" if name == "messages" else "ShareGPT", [], turns, self._tools(fields))
-        question, answer = first_of(fields, (*_QUESTIONS, "input")), first_of(fields, ANSWERS)
+        question, answer = first_of(fields, (*QUESTIONS, "input")), first_of(fields, ANSWERS)
         if question and answer:
             return self._answered(place, fields, question, answer)
         return Record(place, "text", "", filled("text", fields["text"])) if "text" in fields else None
@@ -155,13 +149,13 @@ class Layouts:
         if not fields.keys() >= {*SIDES}:
             return None
         fields = fields | self._apart(fields)
-        question = "prompt" if isinstance(fields.get("prompt"), list) else first_of(fields, (*_QUESTIONS, "input"))
+        question = "prompt" if isinstance(fields.get("prompt"), list) else first_of(fields, (*QUESTIONS, "input"))
         chosen, rejected = (self._answered(place, fields, question or "prompt", side) for side in SIDES)
         return replace(chosen, kind="pair", rejected=rejected.target)
 
     def _apart(self, fields: Fields) -> Fields:
         """A pair's prompt and sides, where the prompt is a list of turns or is repeated in both sides."""
-        question = first_of(fields, (*_QUESTIONS, *TURNS, "input"))
+        question = first_of(fields, (*QUESTIONS, *TURNS, "input"))
         if not any(isinstance(fields[side], list | dict) for side in SIDES):
             if question:
                 return {"prompt": listed(question, fields[question])} if question in TURNS else {}

@@ -14,9 +14,9 @@ from kt_kernel.data._csv import CsvRows
 from kt_kernel.data._json import JsonValues, starts_as_json
 from kt_kernel.data._limits import DataError, Place
 from kt_kernel.data._records import Layouts, Record
+from kt_kernel.data._settings import DataSettings
 from kt_kernel.data._text import read_chunks, trimmed
 from kt_kernel.data._whole_records import layouts_for
-from kt_kernel.train._settings import Settings
 
 _JSON = {".json", ".jsonl", ".ndjson", ".jsonc"}
 _CSV = {".csv", ".tsv"}
@@ -39,7 +39,9 @@ def _plain_text(place: Place, chunks: Iterator[str], layouts: Layouts) -> Iterat
         yield place, Record(place, "text", "", text, continues=bool(following))
 
 
-def _values(source: Path | Split, settings: Settings, layouts: Layouts, tally: Tally) -> Iterator[tuple[Place, Any]]:
+def _values(
+    source: Path | Split, settings: DataSettings, layouts: Layouts, tally: Tally
+) -> Iterator[tuple[Place, Any]]:
     suffix = Path(source.name.lower().removesuffix(".gz")).suffix
     if isinstance(source, Split) or suffix in _PARQUET | _ARROW:
         from kt_kernel.data import _arrow  # It takes a second to import.
@@ -59,7 +61,7 @@ def _values(source: Path | Split, settings: Settings, layouts: Layouts, tally: T
     return _plain_text(Place(str(source), 1), chunks, layouts)
 
 
-def read_records(source: Path | Split, settings: Settings) -> Iterator[Record]:
+def read_records(source: Path | Split, settings: DataSettings) -> Iterator[Record]:
     """Ends by printing what it found. `--skip-bad-records` passes over a bad record, but never a broken file."""
     layouts, tally, kinds = layouts_for(settings), Tally(), Counter[str]()
     first_bad = None
@@ -88,7 +90,7 @@ def read_records(source: Path | Split, settings: Settings) -> Iterator[Record]:
 class Records:
     """Of several sources, in `file`. A source may be a pipe, so it is never read twice."""
 
-    def __init__(self, sources: Sequence[Path | Split], settings: Settings, file: IO[bytes]) -> None:
+    def __init__(self, sources: Sequence[Path | Split], settings: DataSettings, file: IO[bytes]) -> None:
         self._file, self._count = file, 0
         for source in sources:
             for record in read_records(source, settings):

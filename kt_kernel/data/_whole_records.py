@@ -4,16 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from kt_kernel.data._dialects import PAIR_KEYS, add_turns, as_pair
+from kt_kernel.data._keys import ANSWERS, FIELDS, SIDES, TURNS
 from kt_kernel.data._limits import Place
 from kt_kernel.data._meaning import MEDIA, VERDICTS, refusal, require_good_answer, require_no_media
-from kt_kernel.data._records import ANSWERS, FIELDS, SIDES, TURNS, Layouts, Record, history_of
+from kt_kernel.data._records import Layouts, Record, history_of
 from kt_kernel.data._requests import PARTS, QUESTIONS, SYSTEMS, after_system, holds, request, with_request
+from kt_kernel.data._settings import DataSettings
 from kt_kernel.data._tokens import shared_length
 from kt_kernel.data._turns import Fields, Turns, first_of, listed, string, turn
-from kt_kernel.train._settings import Settings
 
 
-def layouts_for(settings: Settings) -> Layouts:
+def layouts_for(settings: DataSettings) -> Layouts:
     return (WholeLayouts if settings.rules >= 3 else Layouts)(settings)
 
 
@@ -53,7 +54,7 @@ class WholeLayouts(Layouts):
     _known = frozenset({*FIELDS, *PARTS, *SYSTEMS, *PAIR_KEYS, *MEDIA, *VERDICTS} - {"ignore"})
     _questions = (*QUESTIONS, "prompt")
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DataSettings) -> None:
         super().__init__(settings)
         if self._columns.keys() & {"prompt", "text"}:  # By itself, an input is a request too.
             self._replaced.add("input")

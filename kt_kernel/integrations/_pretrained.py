@@ -12,6 +12,7 @@ from kt_kernel.adapters._files import SavedAdapter, holds_base, named_base
 from kt_kernel.adapters._own_adapter import keep_as_own
 from kt_kernel.checkpoint._hub import HUB_OPTIONS, fetch, locate, pinned
 from kt_kernel.checkpoint.gguf._file import is_gguf
+from kt_kernel.config import takes_options
 from kt_kernel.integrations._peft import open_adapter
 from kt_kernel.models._configs import as_native, read_config
 from kt_kernel.models._loading import load
@@ -42,37 +43,13 @@ def add_own_adapter(model: Any, folder: str, hub: Hub, adapter_name: str) -> Non
     keep_as_own(open_adapter(model, SavedAdapter(model, folder, False, hub), adapter_name))
 
 
-def from_pretrained(
-    name_or_folder: str | os.PathLike[str],
-    weights: str = "auto",
-    threads: int | None = None,
-    pools: int | None = None,
-    gpu_experts: int = 0,
-    *,
-    expert_parallel: bool = False,
-    packed_cache: str | os.PathLike[str] | bool | None = None,
-    dense_kernels: bool = True,
-    dense_weights: str = "auto",
-    keep_experts: bool = False,
-    products: str = "auto",
-    **hf_kwargs: Any,
-) -> Any:
+@takes_options(Options, "training")
+def from_pretrained(name_or_folder: str | os.PathLike[str], options: Options, **hf_kwargs: Any) -> Any:
     """Loads a transformers MoE model whose routed experts go straight from the files into packed host memory.
 
-    `weights` is the experts' format in memory. `threads` and `pools` default to every core and NUMA node that the
-    process may use. docs/distributed.md describes `gpu_experts`, `expert_parallel` and `packed_cache`. With
-    `dense_kernels=False` every other layer stays in PyTorch. With `keep_experts`, gradient checkpointing keeps the
-    experts' results and does not compute them again. `products="int8"` multiplies integer weights in 8 bits: see
-    docs/int8.md. Other keywords, such as `dtype`, `revision` and `gguf_file`, mean what they mean to transformers. The
-    name may also be that of a GGUF file. An adapter among the files is loaded too.
+    Keywords other than the options below, such as `dtype`, `revision` and `gguf_file`, mean what they mean to
+    transformers. The name may also be that of a GGUF file. An adapter among the files is loaded too.
     """
-    switches: dict[str, Any] = {
-        "dense_kernels": dense_kernels,
-        "dense_weights": dense_weights,
-        "keep_experts": keep_experts,
-        "products": products,
-    }
-    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, **switches)
     name = os.fspath(name_or_folder)
     for option in _REFUSED_OPTIONS:
         if hf_kwargs.pop(option, None):

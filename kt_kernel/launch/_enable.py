@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kt_kernel.base._patching import around
+from kt_kernel.config import LoadOptions, load_options, takes_options
 
 OPTIONS_VARIABLE = "KT_MOE_OPTIONS"  # a JSON object with the arguments of `enable`
 
@@ -39,40 +40,26 @@ def _from_pretrained(stock: Callable[..., Any], cls: type, *args: Any, **kwargs:
     return from_pretrained(stock, _options or {}, cls, *args, **kwargs)
 
 
-def enable(
-    weights: str = "auto",
-    threads: int | None = None,
-    pools: int | None = None,
-    gpu_experts: int = 0,
-    *,
-    expert_parallel: bool = False,
-    packed_cache: str | os.PathLike[str] | bool | None = None,
-    adapt_experts: bool = True,
-    dense_kernels: bool = True,
-    dense_weights: str = "auto",
-    keep_experts: bool = False,
-    products: str = "auto",
-) -> None:
+@takes_options(LoadOptions, "training", "enable")
+def enable(options: LoadOptions) -> None:
     """From now on, transformers' own `from_pretrained` gives a MoE model packed experts, and leaves others alone.
 
-    The options are those of `kt_kernel.from_pretrained`, and a later call replaces them. With `adapt_experts=False`
-    a LoraConfig reaches the experts only through its `target_parameters`.
+    A later call replaces the options.
     """
-    options = dict(locals())
     from transformers import PreTrainedModel
 
-    from kt_kernel.models._options import Options
-
-    Options(**options)
-    take_over(PreTrainedModel, options)
+    take_over(PreTrainedModel, vars(options))
 
 
 def options_from_environment() -> dict[str, Any]:
     text = os.environ.get(OPTIONS_VARIABLE) or "{}"
     try:
-        return dict(json.loads(text))
+        given = dict(json.loads(text))
     except (ValueError, TypeError):
         raise ValueError(f"{OPTIONS_VARIABLE} must be a JSON object, not {text!r}") from None
+    if unknown := given.keys() - load_options("training", "enable").keys():
+        raise ValueError(f"{OPTIONS_VARIABLE} names {min(unknown)}, which is not an option of kt_kernel.enable")
+    return given
 
 
 def environment(options: dict[str, Any]) -> dict[str, str]:

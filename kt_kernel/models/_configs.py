@@ -65,7 +65,7 @@ def native_settings(settings: dict[str, Any]) -> dict[str, Any] | None:
 def _native_config(settings: dict[str, Any], trust_remote_code: Any, **overrides: Any) -> Any:
     if trust_remote_code:
         instead = f"transformers' own {settings['model_type']} model has experts that kt-moe can take"
-        warnings.warn(f"the checkpoint's model code is not run, despite trust_remote_code: {instead}", stacklevel=4)
+        warnings.warn(f"the checkpoint's model code is not run, despite trust_remote_code: {instead}", stacklevel=5)
     return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings, **overrides)
 
 

@@ -1,6 +1,5 @@
 """Swaps a model's experts modules for ours."""
 
-import os
 import warnings
 from functools import partial
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from kt_kernel.config import takes_options
 from kt_kernel.models import dense
 from kt_kernel.models._experts import PackedLinearExperts
 from kt_kernel.models._keeping import keep_through_checkpoints
@@ -48,7 +48,7 @@ def take_over_dense_layers(model: nn.Module, options: Options) -> None:
     if taken:
         keep_freed_memory()
     if any(isinstance(m, nn.Linear) and m.weight.is_cpu and m.weight.dtype == torch.float16 for m in model.modules()):
-        warnings.warn("in float16 the dense layers are very slow on most CPUs: use dtype=torch.bfloat16", stacklevel=4)
+        warnings.warn("in float16 the dense layers are very slow on most CPUs: use dtype=torch.bfloat16", stacklevel=5)
 
 
 def _offload(model: Any, name: str, tied_to: str | None, layout: Layout, options: Options) -> None:
@@ -65,31 +65,12 @@ def _offload(model: Any, name: str, tied_to: str | None, layout: Layout, options
     install(model, name, experts)
 
 
-def offload_experts(
-    model: Model,
-    weights: str = "auto",
-    threads: int | None = None,
-    pools: int | None = None,
-    gpu_experts: int = 0,
-    *,
-    expert_parallel: bool = False,
-    packed_cache: str | os.PathLike[str] | bool | None = None,
-    dense_kernels: bool = True,
-    dense_weights: str = "auto",
-    keep_experts: bool = False,
-    products: str = "auto",
-) -> Model:
+@takes_options(Options, "training")
+def offload_experts(model: Model, options: Options) -> Model:
     """Moves the routed experts of a transformers model into packed host memory, in place, and returns the model.
 
-    Each layer's original weights are dropped as soon as it is packed. The options are those of `from_pretrained`.
+    Each layer's original weights are dropped as soon as it is packed.
     """
-    switches: dict[str, Any] = {
-        "dense_kernels": dense_kernels,
-        "dense_weights": dense_weights,
-        "keep_experts": keep_experts,
-        "products": products,
-    }
-    options = Options(weights, threads, pools, gpu_experts, expert_parallel, packed_cache, **switches)
     return offload(model, options)
 
 

@@ -1,57 +1,24 @@
-"""The options of `from_pretrained` and `offload_experts`, and the one place that builds packed experts from them."""
+"""The one place that builds packed experts from the load options."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from kt_kernel.backends._exchange import own_experts
 from kt_kernel.base._ranks import neighbours, rank_and_world_size, ranks_on_this_host
+from kt_kernel.config import LoadOptions
 from kt_kernel.models._origins import Origin
-from kt_kernel.ops._formats import DENSE_WEIGHTS, FORMATS, LayerFormat, checked_products
+from kt_kernel.ops._formats import FORMATS, LayerFormat
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts, Placement
 from kt_kernel.ops._quota import fit_torch_to_quota
 from kt_kernel.weights._packed_cache import default_folder, reserve
 
-_WEIGHTS = ("auto", *FORMATS)
 
-
-@dataclass(frozen=True)
-class Options:
-    weights: str = "auto"
-    threads: int | None = None
-    pools: int | None = None
-    gpu_experts: int = 0
-    expert_parallel: bool = False
-    packed_cache: str | os.PathLike[str] | bool | None = None
-    adapt_experts: bool = True  # whether a LoraConfig's target_modules reach them
-    dense_kernels: bool = True
-    dense_weights: str = "auto"
-    keep_experts: bool = False
-    products: str = "auto"
-    announces: bool = False
-
-    def __post_init__(self) -> None:
-        if self.weights not in _WEIGHTS:
-            raise ValueError(f"weights must be one of {', '.join(_WEIGHTS)}, not {self.weights!r}")
-        if self.dense_weights not in DENSE_WEIGHTS:
-            raise ValueError(f"dense_weights must be one of {', '.join(DENSE_WEIGHTS)}, not {self.dense_weights!r}")
-        if self.dense_weights != "auto" and not self.dense_kernels:
-            raise ValueError("dense_weights needs the dense kernels, which dense_kernels turns off")
-        checked_products(self.products)
-        for name in ("threads", "pools", "gpu_experts"):
-            count = getattr(self, name)
-            if count is not None and (not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 0):
-                raise ValueError(f"{name} must be a whole number that is not negative, not {count!r}")
-            vars(self)[name] = count if count is None else int(count)
-        for name in ("expert_parallel", "adapt_experts", "dense_kernels", "keep_experts"):
-            if type(flag := getattr(self, name)) is not bool:
-                raise ValueError(f"{name} must be True or False, not {flag!r}")
-        if not isinstance(self.packed_cache, str | os.PathLike | bool | None):
-            raise ValueError(f"packed_cache must be a folder, True, False or None, not {self.packed_cache!r}")
+@dataclass(frozen=True, kw_only=True)
+class Options(LoadOptions):
+    announces: bool = False  # whether to say what is trained, as under `enable` no call in the script shows it
 
     @property
     def spreads_experts(self) -> bool:

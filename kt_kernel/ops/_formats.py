@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 import torch
 
 from kt_kernel import _core
+from kt_kernel.config import PRODUCTS, WEIGHT_FORMATS
 
 _BITS = {
     "bf16": 16, "fp8": 8, "int8": 8, "int6": 6, "int5": 5, "int4": 4, "int3": 3, "int2": 2,
@@ -111,15 +112,7 @@ def layer_format(gate: WeightFormat, up: WeightFormat, down: WeightFormat) -> La
 
 
 # What each name means when float weights are quantised to it.
-FORMATS = {
-    "bf16": WeightFormat(),
-    "fp8": WeightFormat("fp8", "float32", group_rows=128, group_columns=128),
-    "int8": WeightFormat("int8"),
-    "int4": WeightFormat("int4", group_columns=32),
-    "mxfp4": WeightFormat("mxfp4", "e8m0", group_columns=32),
-}
-DENSE_WEIGHTS = ("auto", *(name for name, weight_format in FORMATS.items() if weight_format.quantised))
-PRODUCTS = ("auto", "int8")
+FORMATS = {name: WeightFormat(name, *scales) for name, scales in WEIGHT_FORMATS.items()}
 
 
 def checked_products(products: str) -> str:

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from kt_kernel.base._files import UNFINISHED
 from kt_kernel.base._report import say, write_json
-from kt_kernel.train._settings import Settings, new_settings, resumed_settings
+from kt_kernel.train._settings import Settings, new_settings, resumed_settings, stored_settings
 
 _VERSION = 3
 _READABLE = range(1, _VERSION + 1)
@@ -75,9 +75,7 @@ def read_run(given: dict[str, Any]) -> Run:
     try:
         saved = json.loads(path.read_bytes())
         if (version := saved.pop("version")) in _READABLE:
-            # This is how runs went before they recorded these settings.
-            before = {"rules": version, "no_dense_kernels": True, "assistant_only": False}
-            run = Run(path.parent, Settings(**before | saved.pop("settings")), **saved)
+            run = Run(path.parent, stored_settings(saved.pop("settings"), version), **saved)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     if version not in _READABLE:

@@ -9,6 +9,7 @@ import kt_kernel
 from kt_kernel.adapters._own_adapter import drop_own_adapter
 from kt_kernel.base._machine import choose_dtype, count_threads_and_pools
 from kt_kernel.base._report import say
+from kt_kernel.config import load_keywords
 from kt_kernel.data._store import Examples
 from kt_kernel.train._folder import Run
 from kt_kernel.train._lora import add_adapters, count_trained
@@ -20,7 +21,7 @@ from kt_kernel.train._weights import train_chosen_experts
 def dense_dtype(settings: Settings) -> tuple[torch.dtype, str]:
     if settings.device == "cuda" and settings.dtype == "auto":
         return torch.bfloat16, "bfloat16, on the GPU"
-    return choose_dtype(settings.dtype, not settings.no_dense_kernels)
+    return choose_dtype(settings.dtype, settings.dense_kernels)
 
 
 def load_model(name: str, run: Run, device: torch.device, examples: Examples) -> Any:
@@ -31,19 +32,11 @@ def load_model(name: str, run: Run, device: torch.device, examples: Examples) ->
     dtype, reason = dense_dtype(settings)
     say("tier", f"{kt_kernel.isa()} (threads: {threads}, pools: {pools})")
     say("dense layers", reason)
+    cache = settings.packed_cache or (False if settings.trains_every_expert else None)
     model = kt_kernel.from_pretrained(
         name,
         revision=run.revision,
-        weights=settings.weights,
-        products=settings.products,
-        threads=threads,
-        pools=pools,
-        gpu_experts=settings.gpu_experts,
-        expert_parallel=settings.expert_parallel,
-        packed_cache=settings.packed_cache or (False if settings.trains_every_expert else None),
-        dense_kernels=not settings.no_dense_kernels,
-        dense_weights=settings.dense_weights,
-        keep_experts=settings.keep_experts,
+        **load_keywords(settings) | {"threads": threads, "pools": pools, "packed_cache": cache},
         dtype=dtype,
         trust_remote_code=False,
         device_map=None if device.type == "cpu" else {"": device},

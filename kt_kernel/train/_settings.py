@@ -1,99 +1,104 @@
-"""The settings of a training run."""
+"""The settings of a training run. Each is declared once, and the flags, the YAML and run.json follow from that."""
+# ruff: noqa: RUF009 (`option` returns a dataclass field, which copies its default)
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import date
+from functools import partial
 from typing import Any
+
+from kt_kernel import _core
+from kt_kernel.base._arguments import (
+    count,
+    declared,
+    filled,
+    flag,
+    fraction,
+    list_of,
+    not_negative,
+    number,
+    numbers,
+    option,
+    positive,
+    whole,
+)
+from kt_kernel.checkpoint._hub_names import MODEL_HELP, model_name
+from kt_kernel.config import LoadOptions
+from kt_kernel.data._settings import DataSettings
 
 # A model with random weights needs far larger steps than a pretrained one.
 _DEMO_DEFAULTS: dict[str, Any] = {"learning_rate": 3e-3, "batch_size": 8, "epochs": 3.0}
 _DPO_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-5}
 _WEIGHTS_DEFAULTS: dict[str, Any] = {"learning_rate": 1e-5}
-_FREE_ON_RESUME = {"steps", "epochs", "save_steps", "threads", "pools", "gradient_checkpointing", "keep_experts"}
-_FREE_ON_RESUME |= {"device", "gpu_experts", "expert_parallel", "packed_cache", "report_to", "trust_remote_code"}
-_NEEDS = {"subset": "dataset", "split": "dataset", "eval_split": "dataset", "beta": "dpo"}
-_NEEDS |= {"keep_experts": "gradient_checkpointing"}
 
-METHODS = ("lora", "full", "experts", "experts+lora")
-# The options that only some methods have.
-_METHODS_OF = {
-    **dict.fromkeys(("rank", "alpha", "dropout", "rslora"), ("lora", "experts+lora")),
-    **dict.fromkeys(("target_modules", "exclude_modules"), ("lora", "experts+lora")),
-    **dict.fromkeys(("skip_lora", "dpo", "gpu_experts"), ("lora",)),
-    **dict.fromkeys(("layers", "experts", "expert_share"), ("experts", "experts+lora")),
-    "update_in_backward": METHODS[1:],
-}
+_METHODS = ("lora", "full", "experts", "experts+lora")
+_DTYPES = ("auto", "float32", "bfloat16")
+_SCHEDULES = ("cosine", "linear", "constant")
+
+_model = partial(option, group="model and data")
+_results = partial(option, group="results", may_change=True)
+_trained = partial(option, group="what is trained")
+_of_experts = partial(_trained, methods=("experts", "experts+lora"))
+_lora = partial(option, group="LoRA", methods=("lora", "experts+lora"))
+_optimiser = partial(option, group="optimiser")
+_length = partial(_optimiser, either="length", may_change=True)
+_loading = partial(option, group="loading")
+_names = list_of(filled)
+_rank = number(int, f"a rank from 1 to {_core.MAX_RANK}", lambda value: 0 < value <= _core.MAX_RANK)
+_share = number(float, "a share above 0, up to 1", lambda value: 0 < value <= 1)
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(frozen=True, kw_only=True)
+class _ModelSettings:
+    model: str = _model("", f"{MODEL_HELP} (default: a small demo model with random weights)", model_name)
+    trust_remote_code: bool = _model(False, "run the model's own tokenizer code, as Kimi's needs", may_change=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(LoadOptions, DataSettings, _ModelSettings):
     """One field for each option of `kt-moe train`. An empty `model` means the demo's.
 
-    `rules` has no option. It is the version of the run.json that a run began with, and a run keeps its examples.
-    Under rules 1 they are made without regard to a turn's weight, its calls' form or what the template leaves out.
-    Under rules 1 and 2, each part of a record has one key, and a chat ends where its template ends it.
+    A run that was stored before a setting existed resumes with its default. If that differs from what the run did,
+    declare the setting with `earlier`.
     """
 
-    model: str = ""
-    trust_remote_code: bool = False
-    data: list[str] = field(default_factory=list)
-    dataset: str = ""
-    subset: str | None = None
-    split: str = "train"
-    columns: dict[str, str] = field(default_factory=dict)
-    eval_split: str | None = None
-    eval_data: list[str] = field(default_factory=list)
-    eval_fraction: float = 0.05
-    encoding: str | None = None
-    skip_bad_records: bool = False
-    chat_template: str | None = None
-    date: str | None = None
-    max_length: int = 512
-    rules: int = 3
-    assistant_only: bool = True
-    packing: bool = False
-    dpo: bool = False
-    beta: float = 0.1
-    method: str = "lora"
-    layers: list[int] = field(default_factory=list)
-    experts: list[int] = field(default_factory=list)
-    expert_share: float | None = None
-    update_in_backward: bool = False
-    rank: int = 16
-    alpha: float | None = None
-    dropout: float = 0.0
-    target_modules: list[str] = field(default_factory=lambda: ["all-linear"])
-    exclude_modules: list[str] = field(default_factory=list)
-    rslora: bool = False
-    skip_lora: bool = False
-    epochs: float = 1.0
-    steps: int | None = None
-    batch_size: int = 4
-    accumulation: int = 1
-    learning_rate: float = 2e-4
-    schedule: str = "cosine"
-    warmup: float = 0.05
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-    gradient_checkpointing: bool = False
-    keep_experts: bool = False
-    save_steps: int = 100
-    report_to: list[str] = field(default_factory=list)
-    seed: int = 0
-    weights: str = "auto"
-    products: str = "auto"
-    dtype: str = "auto"
-    dense_weights: str = "auto"
-    no_dense_kernels: bool = False
-    threads: int = 0
-    pools: int = 0
-    device: str = "cpu"
-    gpu_experts: int = 0
-    expert_parallel: bool = False
-    packed_cache: str | None = None
+    dtype: str = _loading("auto", "of the dense layers; auto takes the faster on this CPU", choices=_DTYPES)
+    device: str = _loading("cpu", "of the dense layers", choices=("cpu", "cuda"), may_change=True)
+    beta: float = option(0.1, "how closely DPO keeps to the base", positive, "X", group="what is learned", needs="dpo")
 
-    @property
-    def has_demo_data(self) -> bool:
-        return not self.data and not self.dataset
+    method: str = _trained("lora", "adapters; all weights; the experts'; or those and dense adapters", choices=_METHODS)
+    layers: list[int] = _of_experts([], "only the experts of these layers, from 0", numbers, "N,N-N")
+    experts: list[int] = _of_experts([], "only these experts of each layer", numbers, "N,N-N", either="experts")
+    expert_share: float | None = _of_experts(
+        None, "or the busiest, which get this share of the data's tokens", _share, "X", either="experts"
+    )
+    update_in_backward: bool = _trained(
+        False, "hold no gradients, so no accumulation or clipping", methods=_METHODS[1:]
+    )
+
+    rank: int = _lora(16, "of every adapter", _rank, "N")
+    alpha: float | None = _lora(None, "scales the adapters by alpha / rank (default: twice the rank)", positive, "X")
+    dropout: float = _lora(0.0, "on the adapters' inputs (default: 0)", fraction, "X")
+    target_modules: list[str] = _lora(["all-linear"], "names, and all-linear", _names, "A,B")
+    exclude_modules: list[str] = _lora([], "names to leave out of those", _names, "A,B")
+    rslora: bool = _lora(False, "scale by alpha / sqrt(rank)")
+    skip_lora: bool = _lora(False, "freeze the experts' adapters and train the others", methods=["lora"])
+
+    epochs: float = _length(1.0, "passes over the data", positive, "X")
+    steps: int | None = _length(None, "or a number of optimiser steps", count, "N")
+    batch_size: int = _optimiser(4, "examples in a forward pass", count, "N")
+    accumulation: int = _optimiser(1, "batches in a step", count, "N")
+    learning_rate: float = _optimiser(
+        2e-4, "AdamW's peak rate; with --dpo 2e-05, and with a --method other than lora 1e-05", positive, "X"
+    )
+    schedule: str = _optimiser("cosine", "of the rate, after the warm-up", choices=_SCHEDULES)
+    warmup: float = _optimiser(0.05, "share of the steps", fraction, "X")
+    weight_decay: float = _optimiser(0.0, "(default: 0)", not_negative, "X")
+    max_grad_norm: float = _optimiser(1.0, "0 turns clipping off", not_negative, "X")
+    gradient_checkpointing: bool = _optimiser(False, "recompute activations, to save memory", may_change=True)
+    seed: int = _optimiser(0, "(default: 0)", whole, "N")
+
+    save_steps: int = _results(100, "steps between checkpoints", count, "N")
+    report_to: list[str] = _results([], "tensorboard, wandb, mlflow or another tracker", _names, "A,B")
 
     @property
     def has_adapters(self) -> bool:
@@ -108,6 +113,18 @@ class Settings:
         return self.trains_weights and not (self.layers or self.experts or self.expert_share)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Command(Settings):
+    """With the options of one call, which a run does not keep."""
+
+    output: str | None = _results(None, "for a new run (default: output/run-N)", filled, "FOLDER", either="folder")
+    resume: str | None = _results(None, "continue that run, with its settings", filled, "FOLDER", either="folder")
+    dry_run: bool = option(False, "show an example, the counts, the memory and the time; keep nothing")
+
+
+OPTIONS = {name: one for name, one in declared(_Command).items() if one.scope != "enable"}
+
+
 def new_settings(given: dict[str, Any]) -> Settings:
     defaults = _DEMO_DEFAULTS if not given.get("model") else _DPO_DEFAULTS if given.get("dpo") else {}
     if given.get("model") and given.get("method", "lora") != "lora":
@@ -117,25 +134,31 @@ def new_settings(given: dict[str, Any]) -> Settings:
     return _checked(replace(Settings(date=date.today().isoformat()), **defaults | given), given)
 
 
+def stored_settings(stored: dict[str, Any], version: int) -> Settings:
+    """From a run.json of that version."""
+    earlier = {name: one.earlier for name, one in declared(Settings).items() if one.earlier is not ...}
+    settings = {"rules": version} | earlier | stored
+    if "no_dense_kernels" in settings:
+        settings["dense_kernels"] = not settings.pop("no_dense_kernels")
+    return Settings(**settings)
+
+
 def resumed_settings(saved: Settings, given: dict[str, Any]) -> Settings:
-    free = _FREE_ON_RESUME - {"expert_parallel"} if saved.trains_weights else _FREE_ON_RESUME  # each rank has a state
+    free = {name for name, one in OPTIONS.items() if one.may_change}
+    if saved.trains_weights:  # Each rank has an optimiser's state for its own experts.
+        free.remove("expert_parallel")
     for name, value in given.items():
         if name not in free and value != (old := getattr(saved, name)) and (name, old) != ("date", None):
-            raise ValueError(f"{_option(name)} cannot change on resume: the run began with {old!r}")
+            raise ValueError(f"{flag(name)} cannot change on resume: the run began with {old!r}")
     return _checked(replace(replace(saved, steps=None) if "epochs" in given else saved, **given), given)
 
 
-def _option(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def _checked(settings: Settings, given: dict[str, Any]) -> Settings:
-    for name, needed in _NEEDS.items():
-        if name in given and not getattr(settings, needed):
-            raise ValueError(f"{_option(name)} needs {_option(needed)}")
-    for name, methods in _METHODS_OF.items():
-        if given.get(name) and settings.method not in methods:
-            raise ValueError(f"{_option(name)} needs --method {' or '.join(methods)}")
+    for name, value in given.items():
+        if (needed := OPTIONS[name].needs) and not getattr(settings, needed):
+            raise ValueError(f"{flag(name)} needs {flag(needed)}")
+        if value and (methods := OPTIONS[name].methods) and settings.method not in methods:
+            raise ValueError(f"{flag(name)} needs --method {' or '.join(methods)}")
     if settings.trains_every_expert and settings.weights not in ("auto", "bf16"):
         cause = f"--weights {settings.weights} is for frozen experts, as quantised weights cannot be trained"
         raise ValueError(f"{cause}: choose some with --method experts and --layers, --experts or --expert-share")
@@ -143,8 +166,8 @@ def _checked(settings: Settings, given: dict[str, Any]) -> Settings:
         raise ValueError("--products int8 is for frozen, quantised experts, and this --method trains them all")
     if settings.update_in_backward and (settings.accumulation > 1 or settings.max_grad_norm):
         raise ValueError("--update-in-backward keeps no gradients: it takes neither --accumulation nor --max-grad-norm")
-    if settings.dense_weights != "auto" and (settings.no_dense_kernels or settings.trains_weights):
-        raise ValueError("--dense-weights needs --method lora, and does not go with --no-dense-kernels")
+    if settings.dense_weights != "auto" and settings.trains_weights:
+        raise ValueError("--dense-weights needs --method lora")
     if settings.gpu_experts and settings.device == "cpu":
         raise ValueError("--gpu-experts needs --device cuda")
     if settings.dpo and (settings.packing or settings.has_demo_data):

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kt_kernel.data import _json, _sources, _text
-from kt_kernel.train._settings import Settings
+from kt_kernel.data._settings import DataSettings
 
 ASK, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 SYSTEM = {"role": "system", "content": "S"}
@@ -16,7 +16,7 @@ ONE, TWO = '{"text": "café, //x"}', '{"text": "a\\nb,]"}'
 
 
 def read_records(path, **options):
-    return list(_sources.read_records(path, Settings(**options)))
+    return list(_sources.read_records(path, DataSettings(**options)))
 
 
 @pytest.fixture

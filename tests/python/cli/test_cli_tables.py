@@ -13,8 +13,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
+from kt_kernel.data._settings import DataSettings
 from kt_kernel.data._sources import Split, read_records
-from kt_kernel.train._settings import Settings
 
 AWKWARD = [{"prompt": 'a, "b";\nc', "completion": value} for value in ("007", "None", "2024-01-02", "1.50", " café")]
 
@@ -29,7 +29,7 @@ def write_csv(path, records, **options):
 
 
 def read(source, **options):
-    return [(record.prompt, record.target) for record in read_records(source, Settings(**options))]
+    return [(record.prompt, record.target) for record in read_records(source, DataSettings(**options))]
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +75,7 @@ def test_any_text_survives_in_a_csv(tmp_path, rows, separator, quoting):
 )
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r")])
 def test_a_csv_reads_the_same_however_it_was_saved(write, text, lines, encoding, newline):
-    records = list(read_records(write(text.replace("\n", newline).encode(encoding), "a.csv"), Settings()))
+    records = list(read_records(write(text.replace("\n", newline).encode(encoding), "a.csv"), DataSettings()))
     assert [(r.place.number, r.prompt, r.target) for r in records] == [(lines[0], "a,\nb", "c"), (lines[1], "d", "e")]
 
 

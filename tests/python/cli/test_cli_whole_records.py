@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
+from kt_kernel.data._settings import DataSettings
 from kt_kernel.data._sources import read_records
-from kt_kernel.train._settings import Settings
 
 ASK, REPLY, OTHER = user("Q"), assistant("A"), assistant("B")
 LONG = "What is the capital of France?"
@@ -21,7 +21,7 @@ ANSWERED = [CHAT, ALPACA, {"prompt": "Q", "completion": "A"}, {"prompt": [ASK], 
 
 
 def read(path, **options):
-    (record,) = read_records(path, Settings(**options))
+    (record,) = read_records(path, DataSettings(**options))
     return record
 
 
