@@ -1,14 +1,15 @@
 """The one way that we write files: a crash or a power cut leaves the old file or the new one, never half of either."""
 
-import fcntl
 import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-UNFINISHED = ".unfinished"  # how the name of a folder of drafts begins
+from kt_kernel.base._locks import locked
+
+UNFINISHED = ".unfinished"  # how the names of a folder of drafts and of its lock begin
 _MOVING = "moving"  # among the drafts: an empty file for each name that is on its way into a folder that was empty
 
 
@@ -20,38 +21,25 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def _claim(drafts: Path) -> int:
-    """A locked descriptor of the folder. Scripts often save from every rank, so writers take turns."""
-    while True:
-        drafts.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            drafts.mkdir()
-        with suppress(FileNotFoundError):  # the writer before us removes it as it leaves
-            descriptor = os.open(drafts, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            with suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if os.fstat(descriptor).st_nlink:
-                return descriptor
-            os.close(descriptor)
-
-
 @contextmanager
 def _empty_folder(drafts: Path, target: Path) -> Iterator[Path]:
-    """Two levels deep, since Trainer takes any direct subfolder with weights for a named adapter."""
-    descriptor = _claim(drafts)
-    try:
-        shutil.rmtree(stage := drafts / "files", ignore_errors=True)  # a killed writer's
-        stage.mkdir()
-        yield stage
-    except OSError as error:
-        if error.errno and error.filename is None:  # A failed write, as on a full disk, names no file.
-            error.filename = os.fspath(target)
-        raise
-    finally:
-        shutil.rmtree(drafts, ignore_errors=True)
-        with suppress(OSError):  # closing is not enough, if a forked child has the descriptor
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+    """Two levels deep, since Trainer takes any direct subfolder with weights for a named adapter.
+
+    Scripts often save from every rank, so writers take turns.
+    """
+    if drafts.is_symlink():
+        raise NotADirectoryError(f"{drafts} is a link, and that name is needed for drafts: remove it")
+    with locked(drafts.with_name(f"{drafts.name}.lock")):
+        try:
+            shutil.rmtree(stage := drafts / "files", ignore_errors=True)  # a killed writer's
+            stage.mkdir(parents=True)
+            yield stage
+        except OSError as error:
+            if error.errno and error.filename is None:  # A failed write, as on a full disk, names no file.
+                error.filename = os.fspath(target)
+            raise
+        finally:
+            shutil.rmtree(drafts, ignore_errors=True)
 
 
 def _beside(target: Path) -> Path:
@@ -112,7 +100,7 @@ def _half_moved(folder: Path) -> set[str]:
 
 def require_empty(folder: Path) -> None:
     """What a killed `staged_empty_folder` left does not count, and nor does a file system's own folder."""
-    left = {UNFINISHED, "lost+found", *_half_moved(folder)}
+    left = {UNFINISHED, f"{UNFINISHED}.lock", "lost+found", *_half_moved(folder)}
     if folder.exists() and (not folder.is_dir() or any(path.name not in left for path in folder.iterdir())):
         raise FileExistsError(f"{folder} exists already, and is not an empty folder")
 

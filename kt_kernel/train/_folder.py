@@ -1,20 +1,19 @@
 """The folder of a run: its run.json, and the lock that keeps a second process out."""
 
-import fcntl
 import json
 import re
 import shlex
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
 from kt_kernel.base._files import UNFINISHED
-from kt_kernel.base._report import say, write_json
+from kt_kernel.base._locks import locked
+from kt_kernel.base._report import write_json
 from kt_kernel.train._settings import Settings, new_settings, resumed_settings, stored_settings
 
 _VERSION = 3
@@ -60,6 +59,7 @@ class Run:
         for folder in (self.folder, self.checkpoints, self.result):
             for draft in filter(Path.is_dir, (*folder.glob(f"{UNFINISHED}*"), *folder.glob(".partial-*"))):
                 shutil.rmtree(draft)
+                draft.with_name(f"{draft.name}.lock").unlink(missing_ok=True)
 
 
 def read_run(given: dict[str, Any]) -> Run:
@@ -101,26 +101,6 @@ def require_unused(run: Run) -> None:
             raise ValueError(f"{path} would be overwritten: change --output")
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock when its holder dies, so a stale file does no harm."""
-    with (folder / _LOCK).open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = (folder / _LOCK).samefile(f"/proc/self/fd/{file.fileno()}")  # Its last holder removes it.
-        except (BlockingIOError, FileNotFoundError):
-            is_ours = False
-        except OSError as error:
-            say("warning", f"{folder} cannot be locked ({error.strerror}), so a second run there would go unnoticed")
-            is_ours = True
-        if not is_ours:
-            raise ValueError(f"{folder} is in use by another kt-moe train: wait for it to end, or change --output")
-        try:
-            yield
-        finally:
-            (folder / _LOCK).unlink(missing_ok=True)
-
-
 def claim(run: Run, is_named: bool, until: ExitStack) -> Path:
     """Takes the run's folder, or the next free one. If it is made here and stays empty, it goes again."""
 
@@ -133,7 +113,8 @@ def claim(run: Run, is_named: bool, until: ExitStack) -> Path:
     run.folder.mkdir(parents=True, exist_ok=True)
     if is_new:
         until.callback(remove_if_empty, run.folder)
-    until.enter_context(_locked(run.folder))
+    busy = f"{run.folder} is in use by another kt-moe train: wait for it to end, or change --output"
+    until.enter_context(locked(run.folder / _LOCK, busy))
     if run.digest is None:
         require_unused(run)
     run.sweep()

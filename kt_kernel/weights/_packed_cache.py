@@ -7,7 +7,6 @@ says what was packed and how, a checksum of the segments, and the model's name.
 """
 
 import errno
-import fcntl
 import json
 import logging
 import os
@@ -17,9 +16,8 @@ import struct
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -27,6 +25,7 @@ import xxhash
 
 from kt_kernel import _core
 from kt_kernel.base._files import UNFINISHED, staged_file
+from kt_kernel.base._locks import locked
 from kt_kernel.ops._packed import SEGMENT_ALIGNMENT, PackedExperts
 
 SUFFIX = ".packed"
@@ -148,15 +147,6 @@ def _write(path: Path, image: _Image, key: dict[str, Any], model: str) -> None:
         put(memoryview(_PREFIX.pack(_MAGIC, _VERSION, len(header)) + header), 0)
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """The system releases the lock of a process that dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_suffix(".lock").open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
 def _inode(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_ino, path.stat().st_ctime_ns) if path.exists() else None
 
@@ -168,9 +158,9 @@ def _path(folder: Path, name: Any, image: _Image) -> Path:
 def remove(path: Path) -> None:
     """A packed file, or the folder of its draft. This waits for a writer. A process that maps it keeps its pages."""
     file = path.with_name(path.name.removeprefix(f"{UNFINISHED}-"))
-    with _locked(file):
+    with locked(file.with_suffix(".lock")):
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-        file.with_suffix(".lock").unlink(missing_ok=True)
+        path.with_name(f"{path.name}.lock").unlink(missing_ok=True)  # A killed writer leaves its draft's.
 
 
 def reserve(folder: Path, model: str, layers: Iterable[tuple[Any, PackedExperts]]) -> None:
@@ -211,7 +201,7 @@ def map_or_pack(
     if (fault := _map(path, image, key)) is None:
         return image.packed
     try:
-        with _locked(path):
+        with locked(path.with_suffix(".lock")):
             if _inode(path) != seen and (fault := _map(path, image := _Image(allocate()), key)) is None:
                 return image.packed
             if path.exists():

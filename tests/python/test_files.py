@@ -1,5 +1,7 @@
 """The one writer of files and folders."""
 
+import errno
+import fcntl
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -53,3 +55,13 @@ def test_writers_of_one_file_take_turns(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(add_one, range(40)))
     assert contents(tmp_path) == {"count": "40"}
+
+
+def test_a_file_system_without_locks_is_written_to_with_a_warning(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.warns(RuntimeWarning, match="has no locks"), staged_file(tmp_path / "file") as draft:
+        draft.write_text("new")
+    assert contents(tmp_path) == {"file": "new"}

@@ -124,6 +124,7 @@ def test_each_model_is_listed_by_its_name_and_removed_alone(kt_moe, folder, tmp_
 def test_a_draft_is_removed_once_no_process_writes_it(kt_moe, folder):
     (draft := folder / f".unfinished-{32 * 'a'}.packed").mkdir(parents=True)
     (draft / "half").write_bytes(bytes(5000))
+    Path(f"{draft}.lock").touch()
     assert listed(kt_moe) == {"(unfinished)": 1}
     with (folder / f"{32 * 'a'}.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

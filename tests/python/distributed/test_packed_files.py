@@ -127,7 +127,7 @@ def test_a_killed_writer_leaves_no_file_and_no_lock(tmp_path):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
     assert [path.suffix for path in tmp_path.iterdir() if not path.name.startswith(".")] == [".lock"]
     assert packs(tmp_path)
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".lock", ".packed"]
+    assert [path.suffix for path in tmp_path.iterdir()] == [".packed"]
 
 
 def test_an_incomplete_layer_or_a_full_disk_is_an_error_and_writes_nothing(tmp_path, monkeypatch):
@@ -136,7 +136,7 @@ def test_an_incomplete_layer_or_a_full_disk_is_an_error_and_writes_nothing(tmp_p
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(OSError, match=r"GB is free.*packed_cache"):
         packs(tmp_path)
-    assert [path.suffix for path in tmp_path.iterdir()] == [".lock"]
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_store_into_a_mapped_layer_leaves_the_file_and_other_layers_alone(tmp_path):
