@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+
 from kt_kernel.base._files import staged_file
 
 
@@ -37,15 +39,13 @@ def size(count: float) -> str:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int = 1) -> None:
-    """The first `text_columns` are aligned left, and the figures after them right."""
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    print()
-    for row in cells:
-        padded = (cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row))
-        print("  ".join(padded).rstrip())
-    print(flush=True)
+    """The first `text_columns` are aligned left, and the figures after them right.
+
+    A cell may hold a user's text. It is never read as a number, and its control characters are printed as escapes.
+    """
+    cells = [[text if text.isprintable() else ascii(text) for text in map(str, row)] for row in rows]
+    sides = ["left"] * text_columns + ["right"] * (len(header) - text_columns)
+    print(f"\n{tabulate(cells, header, disable_numparse=True, colalign=sides)}\n", flush=True)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -17,8 +17,7 @@ def _model_of(path: Path) -> str:
     if path.is_dir():
         return "(unfinished)"
     with suppress(ValueError), path.open("rb") as file:
-        model = read_header(file).model or "(unnamed)"  # Earlier releases wrote no name.
-        return model if model.isprintable() else ascii(model)
+        return read_header(file).model or "(unnamed)"  # Earlier releases wrote no name.
     return "(unreadable)"
 
 

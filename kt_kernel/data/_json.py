@@ -3,22 +3,24 @@
 The JSON reader of `datasets` gives no lines, holds a whole array in memory, and turns "2024-01-02" into a date.
 """
 
-import gc
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import jsonc
+
 from kt_kernel.data._limits import DEEPEST, LONGEST, TOO_DEEP, TOO_LONG, DataError, Place
 from kt_kernel.data._records import is_record
 
 _AHEAD = LONGEST + 2**16
+_NEVER_CLOSED = "is never closed; is the file cut short, or is a quote or a bracket missing?"
 _STRING = r'"[^"\\]*(?:\\(?s:.)[^"\\]*)*'
 # Between records: white space, commas, comments, Markdown fences, the marks of joined files and DOS's end of file.
 _GAP = re.compile(r"(?:[\s,\ufeff\u200b\x1a]+|(?://|#|```).*|/\*(?s:.*?)\*/)*")
-# A comment or a trailing comma, which people type and JSON forbids; or else what may hide one. Whatever is never closed
-# is matched to the end, or each of its quotes would start a new search.
-_LOOSE = re.compile(rf'(//.*|/\*(?s:.*?)\*/|,(?=\s*(?://.*\n\s*)*[]}}]))|{_STRING}"?|(?:#|```).*|/\*(?s:.*)')
+# A string, a comment, a number or word, or one other character. A lone `"` or `/*` is never closed.
+_TOKEN = re.compile(rf'{_STRING}"|//.*|/\*(?s:.*?)\*/|/\*|[\w.+-]+|\S')
+_NESTING = {"[": 1, "{": 1, "]": -1, "}": -1}
 _JSON_START = re.compile(r'[\[\s]*\{\s*"')
 TURNS_START = re.compile(rf'\[\s*\{{\s*(?:"(?:content|value)"\s*:\s*{_STRING}"\s*,\s*)?"(?:role|from)"\s*:')
 
@@ -44,8 +46,8 @@ def _holds_records(items: Any) -> bool:
     return isinstance(items, list) and any(map(is_record, items)) and all(isinstance(item, dict) for item in items)
 
 
-class _TooLong(DataError):
-    pass
+class _Unclosed(DataError):
+    """A value does not end within the limit of a record's length."""
 
 
 class JsonValues:
@@ -56,9 +58,7 @@ class JsonValues:
 
     def __init__(self, source: str, chunks: Iterator[str]) -> None:
         self._chunks, self._has_more = chunks, True
-        self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
         self._text = ""  # A window, which reaches further past `_at` than a record may.
-        self._tidied: str | None = None
         self._at, self._place = 0, Place(source, 1)
 
     def __iter__(self) -> Iterator[tuple[Place, Any]]:
@@ -76,27 +76,30 @@ class JsonValues:
             return
         try:
             value, end = self._decode(self._at)
-        except _TooLong:
+        except _Unclosed as error:
             if self._text[self._at] != "{":
                 raise
-            yield from self._unwrap([])
+            yield from self._unwrap([], error)
             return
         is_wrapper = isinstance(value, dict) and not is_record(value)
         if is_wrapper and (lists := [key for key, items in value.items() if _holds_records(items)]):
-            yield from self._unwrap(lists)
+            yield from self._unwrap(lists, DataError(place, TOO_LONG))
         else:
             self._move(end)
             yield place, value
 
-    def _unwrap(self, lists: list[str]) -> Iterator[tuple[Place, Any]]:
-        """`lists` are the keys that are known to hold records. The first item of any other list decides for it."""
+    def _unwrap(self, lists: list[str], otherwise: DataError) -> Iterator[tuple[Place, Any]]:
+        """`lists` are the keys that are known to hold records. The first item of any other list decides for it.
+
+        `otherwise` is raised if the object turns out to be no wrapper.
+        """
         place, found = self._place, []
         for _ in self._parts("}"):
             key = self._take()
             if not isinstance(key, str) or self._peek() != ":":
                 raise DataError(self._place, 'invalid JSON: a key and ":" are expected')
             if is_record({key: None}):
-                raise DataError(place, TOO_LONG)
+                raise otherwise
             self._move(self._at + 1)
             if self._peek() != "[" or not (key in lists if lists else self._first_item_is_record()):
                 self._take()
@@ -107,7 +110,7 @@ class JsonValues:
             for _ in self._parts("]"):
                 yield self._place, self._take()
         if not found:
-            raise DataError(place, TOO_LONG)
+            raise otherwise
 
     def _first_item_is_record(self) -> bool:
         start = _skip_gap(self._text, self._at + 1)
@@ -119,7 +122,7 @@ class JsonValues:
         self._move(self._at + 1)
         while (found := self._peek()) != closer:
             if not found:
-                raise DataError(place, "this array or object is never closed; is the file cut short?")
+                raise DataError(place, f"this array or object {_NEVER_CLOSED}")
             yield
         self._move(self._at + 1)
 
@@ -131,7 +134,7 @@ class JsonValues:
             while length <= _AHEAD and (chunk := next(self._chunks, None)) is not None:
                 parts.append(chunk)
                 length += len(chunk)
-            self._text, self._tidied, self._at, self._has_more = "".join(parts), None, 0, length > _AHEAD
+            self._text, self._at, self._has_more = "".join(parts), 0, length > _AHEAD
 
     def _peek(self) -> str:
         """Moves to the next character that counts. Empty at the end of the file."""
@@ -146,34 +149,24 @@ class JsonValues:
         self._move(end)
         return value
 
+    def _end(self, start: int) -> int:
+        """Of the value at `start`. The parser takes one whole value, and does not tell where it ends."""
+        depth = 0
+        for token in _TOKEN.finditer(self._text, start):
+            if token.end() - start > LONGEST or token[0] in ('"', "/*"):
+                break
+            if (depth := depth + _NESTING.get(token[0], 0)) <= 0:
+                return token.end()
+        cause = f"{TOO_LONG}, or" if len(self._text) - start > LONGEST else "invalid JSON: the record"
+        raise _Unclosed(self._place, TOO_DEEP if depth > DEEPEST else f"{cause} {_NEVER_CLOSED}")
+
     def _decode(self, start: int) -> tuple[Any, int]:
-        text = self._tidied or self._text
+        end = self._end(start)
         try:
-            value, end = self._raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            if self._tidied is None and text.startswith(("/", ",", "]", "}"), error.pos):
-                # Blanks keep every position. Strict files never pay for this pass.
-                blanked = _LOOSE.sub(lambda match: re.sub(".", " ", match[0]) if match[1] else match[0], text[start:])
-                self._tidied = text[:start] + blanked
-                return self._decode(start)
-            end = len(text) if error.msg.startswith("Unterminated") else error.pos
-            if end - start <= LONGEST:
-                raise DataError(self._place, f"invalid JSON: {self._describe(error)}") from error
+            return jsonc.loads(self._text[start:end], object_pairs_hook=_without_repeats, strict=False), end
+        except json.JSONDecodeError as error:  # Its lines do not count those that went with a comment.
+            found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+            where = f"near line {self._place.number + error.lineno - 1}, at {found!r}"
+            raise DataError(self._place, f"invalid JSON: {error.msg.removesuffix(' at')} {where}") from error
         except (ValueError, RecursionError) as error:
             raise DataError(self._place, TOO_DEEP if isinstance(error, RecursionError) else str(error)) from None
-        if end - start > LONGEST:
-            raise _TooLong(self._place, TOO_LONG)
-        return value, end
-
-    def _raw_decode(self, text: str, start: int) -> tuple[Any, int]:
-        """Over millions of small lists, the search for cycles would take four times as long as the parsing."""
-        gc.disable()
-        try:
-            return self._decoder.raw_decode(text, start)
-        finally:
-            gc.enable()
-
-    def _describe(self, error: json.JSONDecodeError) -> str:
-        line = self._place.number + self._text.count("\n", self._at, error.pos)
-        found = self._text[error.pos : error.pos + 20].partition("\n")[0]
-        return f"{error.msg.removesuffix(' at')} at line {line}" + (f", near {found!r}" if found else "")

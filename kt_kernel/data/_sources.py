@@ -52,7 +52,7 @@ def _values(
     if suffix in _NOT_READ:
         raise ValueError(f"{source}: {suffix} files are not read; save the data as JSON Lines, CSV, Parquet or text")
     chunks = read_chunks(source, settings.encoding)
-    first = next(chunks)
+    first = next(chunks, "")
     chunks = chain([first], chunks)
     if suffix in _CSV:
         return iter(CsvRows(str(source), chunks, layouts, tally))

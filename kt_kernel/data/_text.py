@@ -1,75 +1,50 @@
 """A file's text, a chunk at a time."""
 
-import codecs
-import gzip
+import io
 import json
 import re
-import zlib
-from collections import deque
 from collections.abc import Iterable, Iterator
-from io import BufferedReader
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
+
+from xopen import xopen
 
 from kt_kernel.data._limits import LONGEST, TOO_LONG, DataError, Place
 
 _CHUNK = 2**20
-# Text packs 3 to 10 times, and records that share a long system prompt 50 times.
-_MOST_PACKED, _STRETCH = 250, 32 * _CHUNK
+# Text packs 3 to 10 times, and records that share a long system prompt 50 times. A small file may pack any amount.
+_MOST_PACKED, _SMALL = 250, 2**25
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # "surrogateescape" gives these for the bytes that it cannot decode.
+_CURE = "save the file as UTF-8, or name its encoding, as in --encoding cp1252"
 
 
-def _unpacked(path: Path, file: BufferedReader) -> Iterator[bytes]:
-    line, unpacked, packed_before = 1, 0, 0
-    try:
-        with gzip.open(file) as stream:
-            while data := stream.read(_CHUNK):
-                yield data
-                line, unpacked = line + data.count(b"\n"), unpacked + len(data)
-                if unpacked % _STRETCH == 0 and file.seekable():
-                    if (file.tell() - packed_before) * _MOST_PACKED < _STRETCH:
-                        cause = f"it unpacks to more than the limit of {_MOST_PACKED} times its size"
-                        raise DataError(Place(str(path), line), f"{cause}; if that is intended, unpack it first")
-                    packed_before = file.tell()
-    except (EOFError, OSError, zlib.error) as error:
-        raise DataError(Place(str(path), line), f"damaged gzip file: {error}") from error
-
-
-def _bytes(path: Path) -> Iterator[bytes]:
+def _decoded(path: Path, encoding: str | None) -> Iterator[str]:
+    line, length, size = 1, 0, path.stat().st_size  # A pipe's size is 0.
     with path.open("rb") as file:
-        if not file.peek(2).startswith(b"\x1f\x8b"):
-            yield from iter(lambda: file.read(_CHUNK), b"")
-            return
-        if file.seekable():  # Unpacking is far quicker than parsing, so a bad file is refused at once.
-            deque(_unpacked(path, file), maxlen=0)
-            file.seek(0)
-        yield from _unpacked(path, file)
-
-
-def _unix_lines(text: str) -> str:
-    return re.sub(r"\r+\n?", lambda ends: "\n" * (1 if "\n" in ends[0] else len(ends[0])), text)
+        try:
+            data = io.BufferedReader(xopen(file, "rb", threads=0))
+            stream = io.TextIOWrapper(data, encoding or json.detect_encoding(data.peek(4)), "surrogateescape")
+            while text := stream.read(_CHUNK):
+                if bad := _NOT_TEXT.search(text):
+                    line += text.count("\n", 0, bad.start())
+                    byte = f"byte {ord(bad[0]) & 0xFF:#04x} is not {stream.encoding}"
+                    raise UnicodeError("a NUL byte is not text" if bad[0] == "\0" else byte)
+                line, length = line + text.count("\n"), length + len(text)
+                if size and length > _SMALL + _MOST_PACKED * size:
+                    raise OSError(f"it expands to more than the limit of {_MOST_PACKED} times its size")
+                yield text
+        except UnicodeError as error:
+            raise DataError(Place(str(path), line), f"{error}; {_CURE}") from error
+        except Exception as error:  # Each decompressor has errors of its own.
+            cause = f"the file cannot be read: {error}; if it is compressed and not damaged, unpack it first"
+            raise DataError(Place(str(path), line), cause) from error
 
 
 def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Decompressed and decoded, with Unix line ends. Unicode encodings are recognised; others must be named."""
-    chunks = _bytes(path)
-    first = next(chunks, b"")
-    encoding = encoding or json.detect_encoding(first)
-    decoder, line, held = codecs.getincrementaldecoder(encoding)(), 1, ""
-    for data in chain([first], chunks, [b""]):
-        try:
-            text = held + decoder.decode(data, final=not data)
-        except UnicodeDecodeError as error:
-            line += _unix_lines(held + error.object[: error.start].decode(encoding, "replace")).count("\n")
-            cause = f"byte {error.object[error.start]:#04x} is not {encoding}"
-            raise DataError(Place(str(path), line), f"{cause}; name the encoding, as in --encoding cp1252") from error
-        # What these mean depends on what follows: half of a line end, or DOS's end of file.
-        held = text[len(text.rstrip("\r\x1a")) :][-_CHUNK:] if data else ""
-        text = _unix_lines(text.removesuffix(held) if data else text.rstrip("\x1a"))
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise DataError(Place(str(path), line), "a NUL byte: this is not a text file")
-        yield text.lstrip("\ufeff") if data is first else text
-        line += text.count("\n")
+    """Unpacked and decoded, with Unix line ends, and without a byte-order mark or DOS's end of file."""
+    for number, (text, following) in enumerate(pairwise(chain(_decoded(path, encoding), [""]))):
+        text = text if number else text.lstrip("\ufeff")
+        yield text if following else text.rstrip("\x1a")
 
 
 def trimmed(chunks: Iterable[str], place: Place) -> Iterator[str]:

@@ -18,6 +18,7 @@ from tiny_models import write_tiny_checkpoint
 from transformers import GenerationConfig
 
 import kt_kernel
+from kt_kernel.base._report import print_table
 
 ASK = "--prompt", "Who?", "--max-tokens", 2, "--threads", 1
 
@@ -115,3 +116,10 @@ def test_a_model_on_the_hub_is_tuned_and_answers_in_plain_lines_of_our_own(tmp_p
         shutil.rmtree(hub.cache)
         assert errors("chat", "run", *ASK) == b"[cut off after 2 tokens]\n"
         assert errors("merge", "run") == b""
+
+
+def test_a_users_text_in_a_table_stays_text(capsys):
+    names = ["007", "1e5", "[bold]a[/bold]", "a\x1b[2J\nb"]
+    print_table(("model", "files"), [(name, 1) for name in names])
+    rows = capsys.readouterr().out.strip().splitlines()[2:]
+    assert [row.split()[0] for row in rows] == [*names[:3], r"'a\x1b[2J\nb'"]

@@ -239,3 +239,17 @@ def test_a_pipe_is_read():
     os.close(writer)
     assert read_records(Path(f"/dev/fd/{reader}"))[0].target == "café, //x"
     os.close(reader)
+
+
+def test_a_gzip_file_may_expand_only_so_far(write, monkeypatch):
+    path = write(gzip.compress(b"a" * 10**6), "data.txt.gz")
+    assert len(read_records(path)[0].target) == 10**6
+    monkeypatch.setattr(_text, "_SMALL", 10**5)
+    with pytest.raises(ValueError, match="limit of 250 times its size"):
+        read_records(path)
+
+
+@pytest.mark.parametrize("bad", ['{"text": "cut}', '{"text": "a"', '{"text" "a"}'])
+def test_a_broken_record_in_a_wrapper_is_reported_with_its_own_line(write, bad):
+    with pytest.raises(ValueError, match=r"invalid JSON.*line [34]|line 3: invalid JSON"):
+        read_records(write(f'{{"data": [\n{ONE},\n{bad},\n{ONE}]}}'))
