@@ -21,7 +21,7 @@ from random_checkpoint import SIZES, write_checkpoint
 import kt_kernel
 from kt_kernel import _core
 from kt_kernel.base._machine import choose_dtype, count_threads_and_pools, cpu_name
-from kt_kernel.base._report import print_table, say
+from kt_kernel.base._printing import print_table, say
 
 SIDES = ("lean", "in-backward", "stock")
 # Weights and moments are read and written, and gradients read, unless they never leave the cache. In weights.

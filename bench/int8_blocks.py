@@ -16,7 +16,7 @@ from pretrained import make_batches, parse
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from kt_kernel.base._report import print_table
+from kt_kernel.base._printing import print_table
 
 PRODUCTS = ("gate and up", "down", "down, backward", "gate and up, backward")
 # The values that share a scale, and the mean code under which a block's remainders are multiplied too.

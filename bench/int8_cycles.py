@@ -11,7 +11,7 @@ import re
 import subprocess
 
 from kt_kernel import _core
-from kt_kernel.base._report import print_table
+from kt_kernel.base._printing import print_table
 
 # A name, the instruction, and its multiply-adds. Each 8-bit loop follows the one that it replaces.
 ZMM = (("vdpbf16ps", r"vdpbf16ps .*zmm", 32), ("vpdpbusd", r"vpdpbusd .*zmm", 64))

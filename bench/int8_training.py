@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 import kt_kernel
 from kt_kernel.base._machine import cpu_name
-from kt_kernel.base._report import print_table, say
+from kt_kernel.base._printing import print_table, say
 
 
 def trained(model: Any) -> list[torch.Tensor]:

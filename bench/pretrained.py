@@ -24,8 +24,9 @@ from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
+from kt_kernel.base._json import write_json
 from kt_kernel.base._machine import choose_dtype, cpu_name
-from kt_kernel.base._report import print_table, say, write_json
+from kt_kernel.base._printing import print_table, say
 
 STOCK = "stock"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -22,7 +22,8 @@ from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM
 
 import kt_kernel
-from kt_kernel.base._report import print_table, say, write_json
+from kt_kernel.base._json import write_json
+from kt_kernel.base._printing import print_table, say
 
 SIDES = ("stock", "lean", "in-backward")
 SETTINGS = ("model", "steps", "batch_size", "length", "eval_batches", "learning_rate")

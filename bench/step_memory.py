@@ -14,7 +14,7 @@ from pretrained_full import in_own_process, peak_bytes, resident_bytes
 from random_checkpoint import write_checkpoint
 
 import kt_kernel
-from kt_kernel.base._report import print_table
+from kt_kernel.base._printing import print_table
 
 CASES = ["1024:4096", "151936:4096", "1024:8192", "1024:16384", "1024:32768"]
 

@@ -1,8 +1,10 @@
-"""Settings in JSON files that others wrote."""
+"""Settings and results in JSON files."""
 
 import json
 from pathlib import Path
 from typing import Any
+
+from kt_kernel.base._files import staged_file
 
 
 def read_object(file: Path) -> dict[str, Any]:
@@ -14,3 +16,8 @@ def read_object(file: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{file} cannot be used: it does not hold a JSON object")
     return value
+
+
+def write_json(path: Path, value: Any) -> None:
+    with staged_file(path) as draft:
+        draft.write_text(json.dumps(value, indent=2) + "\n")

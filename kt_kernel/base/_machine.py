@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from kt_kernel import _core
-from kt_kernel.base._report import size
+from kt_kernel.base._printing import size
 
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 

@@ -1,1 +1,1 @@
-"""What `kt-moe bench` times."""
+"""What `kt-moe bench`, `verify` and `doctor` measure."""

@@ -1,7 +1,6 @@
 """The second half of `kt-moe bench`: a whole training step, and where its time goes."""
 
 import gc
-from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,11 @@ from peft import LoraConfig
 
 import kt_kernel
 from kt_kernel.base._machine import choose_dtype
-from kt_kernel.base._report import print_table, say
+from kt_kernel.base._printing import say
+from kt_kernel.benchmark._layer import Sweep
 from kt_kernel.benchmark._shapes import Shape
 from kt_kernel.benchmark._stand_ins import stand_in
-from kt_kernel.benchmark._stopwatch import PARTS, Stopwatch
+from kt_kernel.benchmark._stopwatch import Stopwatch
 
 _WARM_UP_STEPS = 2  # The optimizer allocates in the first, and buffers settle in the second.
 
@@ -39,9 +39,9 @@ def _adapted(model: Any, rank: int) -> Any:
     return model
 
 
-def _measure(name: str, model: Any, options: Namespace, threads: int, pools: int) -> Iterator[StepResult]:
+def _measure(name: str, model: Any, sweep: Sweep, threads: int, pools: int) -> Iterator[StepResult]:
     config, backbone = model.config.get_text_config(), model.get_decoder()
-    model = _adapted(model, options.rank)
+    model = _adapted(model, sweep.rank)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
     watch, source = Stopwatch(backbone), torch.Generator().manual_seed(0)
 
@@ -56,40 +56,30 @@ def _measure(name: str, model: Any, options: Namespace, threads: int, pools: int
             optimizer.zero_grad()
         return watch.seconds
 
-    for tokens in options.tokens:
-        rounds = [step(tokens) for _ in range(_WARM_UP_STEPS + options.rounds)][_WARM_UP_STEPS:]
+    for tokens in sweep.tokens:
+        rounds = [step(tokens) for _ in range(_WARM_UP_STEPS + sweep.rounds)][_WARM_UP_STEPS:]
         median = sorted(rounds, key=lambda parts: sum(parts.values()))[len(rounds) // 2]
         seconds = sum(median.values())
         shares = {part: spent / seconds for part, spent in median.items()}
         yield StepResult(name, config.num_hidden_layers, config.vocab_size, tokens, threads, pools, seconds, shares)
 
 
-def measure_steps(options: Namespace, shapes: list[Shape], threads: int, pools: int) -> Iterator[StepResult]:
-    """Of `options.model`, or else of a stand-in for each shape."""
+def measure_steps(sweep: Sweep, name: str | None, shapes: list[Shape]) -> Iterator[StepResult]:
+    """Of the model `name`, or else of a stand-in for each shape, on the most threads and pools."""
+    threads, pools = max(sweep.threads), max(sweep.pools)
     torch.set_num_threads(threads)
-    dtype, placement = choose_dtype(options.dtype)[0], (options.weights, threads, pools)
+    dtype, placement = choose_dtype(sweep.dtype)[0], (sweep.weights, threads, pools)
     gc.collect()
-    if options.model:
-        model = kt_kernel.from_pretrained(options.model, *placement, products=options.products, dtype=dtype)
-        yield from _measure(options.model, model, options, threads, pools)
+    if name:
+        model = kt_kernel.from_pretrained(name, *placement, products=sweep.products, dtype=dtype)
+        yield from _measure(name, model, sweep, threads, pools)
         return
     for shape in shapes:
         try:
-            model = kt_kernel.offload_experts(stand_in(shape, dtype), *placement, products=options.products)
+            model = kt_kernel.offload_experts(stand_in(shape, dtype), *placement, products=sweep.products)
         except (MemoryError, ValueError) as error:  # The layer's figures stand without it.
             say("whole step", f"not timed for {shape.name}: {error}")
             continue
-        yield from _measure(shape.name, model, options, threads, pools)
+        yield from _measure(shape.name, model, sweep, threads, pools)
         del model
         gc.collect()
-
-
-def print_steps(results: list[StepResult]) -> None:
-    rows = [
-        (
-            *(r.model, r.layers, r.vocabulary, r.tokens, f"{1e3 * r.seconds:,.1f}", f"{r.tokens / r.seconds:,.0f}"),
-            *(f"{r.shares[part]:.1%}" if r.shares[part] else "-" for part in PARTS),
-        )
-        for r in results
-    ]
-    print_table(("model", "layers", "vocabulary", "tokens", "ms", "tokens/s", *PARTS), rows)

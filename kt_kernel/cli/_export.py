@@ -4,17 +4,18 @@ from argparse import Namespace
 from pathlib import Path
 
 import kt_kernel
-from kt_kernel.base._report import say, size
+from kt_kernel.base._printing import say, size
 from kt_kernel.checkpoint.gguf._file import is_gguf
 from kt_kernel.export._base import Base
 from kt_kernel.export._servers import family_obstacle
 from kt_kernel.models._quiet import errors_only
-from kt_kernel.train._adapters import export_place, locate, say_command
+from kt_kernel.train._next_steps import say_command
+from kt_kernel.train._results import export_place, locate_adapter
 
 
 @errors_only()
 def run(options: Namespace) -> int:
-    adapter, revision = locate(options.adapter, options.model)
+    adapter, revision = locate_adapter(options.adapter, options.model)
     base = Base.of(adapter, options.model, revision)
     output = Path(options.output or export_place(adapter, options.to))
     rank = kt_kernel.export_adapter(adapter, output, options.to, base=base.name, revision=base.revision)

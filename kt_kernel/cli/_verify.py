@@ -1,147 +1,30 @@
 """`kt-moe verify`: a model's logits on every tier, against stock transformers in FP32."""
 
-import copy
-import gc
 from argparse import Namespace
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
-import torch
-
-import kt_kernel
-from kt_kernel import _core
-from kt_kernel.base._machine import require_memory
-from kt_kernel.base._report import print_table, say
+from kt_kernel.base._printing import print_table, say
+from kt_kernel.benchmark._verification import REFERENCE, STOCK_BF16, default_tolerance, differences, keep_layers
 from kt_kernel.config import load_keywords
-from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
 from kt_kernel.models._small_files import load_config, load_tokenizer
-from kt_kernel.models._survey import meta_model, takeable
-from kt_kernel.ops._quota import fit_torch_to_quota
-
-_STEPS = ("prefill", "decode")
-_REFERENCE, _STOCK_BF16 = "stock FP32", "stock BF16"
-_LEAST_TOLERANCE, _MOST_TOLERANCE = 0.02, 0.1
-
-
-@dataclass(frozen=True)
-class Difference:
-    """`token` is predicted after the last position; the reference rates it `shortfall` below its own choice."""
-
-    largest: float
-    relative: float
-    not_finite: int
-    token: int
-    shortfall: float
-
-    def verdict(self, tolerance: float) -> str:
-        """Errors of `tolerance` can swap two tokens that the reference all but ties."""
-        if self.not_finite or not self.relative <= tolerance or not self.shortfall <= 4 * tolerance:
-            return "MISMATCH"
-        return "ok, near tie" if self.shortfall else "ok"
-
-
-def compare(logits: torch.Tensor, reference: torch.Tensor) -> Difference:
-    """Both are [positions, vocabulary]. Relative figures are in units of the reference's spread over the vocabulary."""
-    token = int(logits[-1].argmax())
-    centred = reference - reference.mean(-1, keepdim=True)
-    return Difference(
-        largest=float((logits - reference).abs().max()),
-        relative=float((logits - reference).norm() / centred.norm()),
-        not_finite=int((~logits.isfinite()).sum()),
-        token=token,
-        shortfall=float((reference[-1].max() - reference[-1, token]) / reference[-1].std()),
-    )
-
-
-def default_tolerance(stock_errors: list[float]) -> float:
-    """Capped: one flipped route can take stock BF16 so far off that any answer would pass."""
-    return min(max(_LEAST_TOLERANCE, *(2 * error for error in stock_errors)), _MOST_TOLERANCE)
-
-
-@torch.no_grad()
-def _logits(model: Any, prompt: torch.Tensor, token: torch.Tensor | None = None) -> list[torch.Tensor]:
-    """Of the prompt, then of `token` (by default the predicted one) through the cache."""
-    prefill = model.eval()(input_ids=prompt, use_cache=True)
-    token = prefill.logits[0, -1].argmax() if token is None else token
-    decode = model(input_ids=token.view(1, 1), cache=prefill.cache, use_cache=True)
-    return [output.logits[0].float() for output in (prefill, decode)]
-
-
-def _keep_layers(config: Any, count: int) -> None:
-    text = config.get_text_config(decoder=True)
-    total = text.num_hidden_layers
-    if count > total:
-        raise ValueError(f"--layers is {count}, but the model has only {total}")
-    for name, value in list(vars(text).items()):
-        if "layer" in name and isinstance(value, list) and len(value) == total:
-            setattr(text, name, value[:count])
-    text.num_hidden_layers = count
-
-
-def _load_stock(model_class: Any, name: str, config: Any, dtype: torch.dtype) -> Any:
-    """With plain weights: a quantised checkpoint is decoded by transformers, independently of our decoders."""
-    config = copy.deepcopy(config)
-    for part in (config, config.get_text_config(decoder=True)):
-        if isinstance(getattr(part, "quantization_config", None), dict):
-            part.quantization_config["dequantize"] = True
-    # transformers' default, a grouped GEMM, refuses sizes that are not multiples of 16 bytes.
-    model, report = model_class.from_pretrained(
-        name, config=config, dtype=dtype, experts_implementation="eager", output_loading_info=True
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"there is no reference: stock transformers finds no {missing[0]} in {name}")
-    return torch.nn.Module.float(model) if dtype == torch.float32 else model
-
-
-def _run_engines(options: Namespace, config: Any, prompt: torch.Tensor) -> dict[str, list[torch.Tensor]]:
-    """One model is in memory at a time. Ours keep FP32 dense layers, so any difference comes from the experts."""
-    skeleton = meta_model(copy.deepcopy(config), trust_remote_code=False)
-    takeable(skeleton)
-    require_memory(4 * skeleton.num_parameters(), "the stock model in FP32", "check its first layers, with --layers")
-    stock = partial(_load_stock, type(skeleton), options.model, config)
-
-    def ours(tier: str) -> Any:
-        _core.force_isa(tier)
-        keywords = load_keywords(options)
-        return kt_kernel.from_pretrained(options.model, config=copy.deepcopy(config), dtype=torch.float32, **keywords)
-
-    results = {_REFERENCE: _logits(stock(torch.float32), prompt)}
-    token = results[_REFERENCE][0][-1].argmax()
-    gc.collect()
-    results[_STOCK_BF16] = _logits(stock(torch.bfloat16), prompt, token)
-    try:
-        for tier in _core.available_isas():
-            gc.collect()
-            results[f"kt-moe {tier}"] = _logits(ours(tier), prompt, token)
-    finally:
-        _core.force_isa("")
-    return results
 
 
 def run(options: Namespace) -> int:
-    fit_torch_to_quota()  # The stock models run first.
     config, tokenizer = load_config(options.model), load_tokenizer(options.model, trust=options.trust_remote_code)
     if options.layers:
-        _keep_layers(config, options.layers)
+        keep_layers(config, options.layers)
     prompt = tokenizer(options.prompt, return_tensors="pt")["input_ids"]
     say("model", options.model + (f", first {options.layers} layers" if options.layers else ""))
     say("prompt", f"{options.prompt!r} ({prompt.numel()} tokens)")
 
-    with bars_on_terminals_only(), errors_only():  # Or every load would list the tensors that --layers leaves out.
-        results = _run_engines(options, config, prompt)
-    differences = {
-        (engine, step): compare(got, want)
-        for engine, logits in results.items()
-        for step, got, want in zip(_STEPS, logits, results[_REFERENCE], strict=True)
-    }
-    tolerance = options.tolerance or default_tolerance([differences[_STOCK_BF16, step].relative for step in _STEPS])
+    results = differences(options.model, config, prompt, load_keywords(options))
+    tolerance = options.tolerance or default_tolerance([found.relative for found in results[STOCK_BF16].values()])
     rows, failed = [], []
-    for (engine, step), found in differences.items():
-        verdict = "" if engine in (_REFERENCE, _STOCK_BF16) else found.verdict(tolerance)
-        failed += [engine] * (verdict == "MISMATCH")
-        token = f"{found.token} {tokenizer.decode([found.token])!r}"
-        rows.append((engine, step, f"{found.largest:.4f}", f"{found.relative:.2%}", found.not_finite, token, verdict))
+    for engine, steps in results.items():
+        for step, found in steps.items():
+            verdict = "" if engine in (REFERENCE, STOCK_BF16) else found.verdict(tolerance)
+            failed += [engine] * (verdict == "MISMATCH")
+            errors = f"{found.largest:.4f}", f"{found.relative:.2%}", found.not_finite
+            rows.append((engine, step, *errors, f"{found.token} {tokenizer.decode([found.token])!r}", verdict))
     print_table(("engine", "step", "max diff", "relative", "NaN/Inf", "next token", "verdict"), rows, text_columns=2)
     outcome = f"mismatch on {', '.join(dict.fromkeys(failed))}" if failed else "every tier agrees with stock FP32"
     say("result", f"{outcome} (tolerance {tolerance:.2%})")

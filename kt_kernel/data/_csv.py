@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from kt_kernel.base._report import Tally
+from kt_kernel.base._printing import Tally
 from kt_kernel.data._json import TURNS_START
 from kt_kernel.data._limits import LONGEST, TOO_LONG, DataError, Place
 from kt_kernel.data._records import Layouts

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from kt_kernel.base._report import Tally
+from kt_kernel.base._printing import Tally
 from kt_kernel.data._chat import Chat, Template
 from kt_kernel.data._limits import DataError
 from kt_kernel.data._records import Record

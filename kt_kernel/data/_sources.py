@@ -9,7 +9,7 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO, Any
 
-from kt_kernel.base._report import Tally, say
+from kt_kernel.base._printing import Tally, say
 from kt_kernel.data._csv import CsvRows
 from kt_kernel.data._json import JsonValues, starts_as_json
 from kt_kernel.data._limits import DataError, Place

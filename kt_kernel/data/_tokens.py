@@ -24,7 +24,7 @@ class Encoder:
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _seam(self, text: str, near: int) -> tuple[int, int]:
+    def _boundary(self, text: str, near: int) -> tuple[int, int]:
         """A place that no token crosses, by preference before a space, and how much context shows that."""
         space = text.rfind(" ", near - _PIECE // 2, near)
         for place in ([space] if space > 0 else []) + list(range(near, near - _TRIES, -1)):
@@ -43,7 +43,7 @@ class Encoder:
         for chunk in chunks:
             text, start = text[start - context :] + chunk, context
             while len(text) - start > _PIECE + _CONTEXT:
-                end, next_context = self._seam(text, start + _PIECE)
+                end, next_context = self._boundary(text, start + _PIECE)
                 yield piece(end)
                 start, context = end, next_context
         yield piece(len(text))

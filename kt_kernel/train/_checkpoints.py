@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from kt_kernel.base._checksums import checksums
 from kt_kernel.base._files import UNFINISHED, staged_folder
-from kt_kernel.base._report import say
+from kt_kernel.base._printing import say
 from kt_kernel.models._saving import name_as_base
 from kt_kernel.models._stop_tokens import save_generation_config
 from kt_kernel.train._folder import Run

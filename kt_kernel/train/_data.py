@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from kt_kernel.base._report import say
+from kt_kernel.base._printing import say
 from kt_kernel.data._chat import prints_date
 from kt_kernel.data._examples import ExampleMaker
 from kt_kernel.data._sources import Records, Split

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from transformers import TrainerCallback
 
-from kt_kernel.base._report import say, size
+from kt_kernel.base._printing import say, size
 from kt_kernel.data._examples import IGNORED, Example, apart
 from kt_kernel.data._store import Examples
 from kt_kernel.train._lora import count_trained

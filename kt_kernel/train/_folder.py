@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from kt_kernel.base._files import UNFINISHED
+from kt_kernel.base._json import write_json
 from kt_kernel.base._locks import locked
-from kt_kernel.base._report import write_json
 from kt_kernel.train._settings import Settings, new_settings, resumed_settings, stored_settings
 
 _VERSION = 3

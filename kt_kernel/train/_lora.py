@@ -1,15 +1,87 @@
-"""The adapters of a run."""
+"""The adapters of a run. `inspect` chooses its targets here too, on a model on `meta`."""
 
+import re
 from typing import Any
 
 import peft
 
+from kt_kernel.adapters._linear_layers import FUSED_ON_A_GPU, unlearnable
 from kt_kernel.adapters._lora_layer import Extras
-from kt_kernel.adapters._targets import as_config
-from kt_kernel.base._report import say
-from kt_kernel.train._adapters import say_servers
+from kt_kernel.adapters._targets import Targets, as_config, resolve, stock_modules, target_names
+from kt_kernel.base._printing import say
+from kt_kernel.export._servers import unserved_modules
+from kt_kernel.models._experts import offloaded_modules
+from kt_kernel.train._next_steps import say_servers
 from kt_kernel.train._settings import Settings
-from kt_kernel.train._targets import choose_targets, lora_config
+
+_ALL = "all-linear"
+
+
+def _lora_config(settings: Settings, **targets: Any) -> peft.LoraConfig:
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=settings.alpha or 2 * settings.rank,  # type: ignore[arg-type]
+        lora_dropout=settings.dropout,
+        use_rslora=settings.rslora,
+        **targets,
+    )
+
+
+def _require_matches(option: str, given: list[str], names: list[str]) -> None:
+    for entry in given:
+        if not any(f".{entry}." in f".{name}." for name in names):
+            raise ValueError(f"{option} {entry}: the model has no such module; kt-moe inspect lists those that it has")
+
+
+def _named(model: Any, settings: Settings, names: list[str], excluded: str | None) -> Targets:
+    """A usual name, such as q_proj, also matches in a vision tower or an indexer. Those matches are passed over."""
+    targets = resolve(model, _lora_config(settings, target_modules=names, exclude_modules=excluded))
+    reasons = unlearnable(model, stock_modules(model))
+    reasons = {name: why for name, why in reasons.items() if why != FUSED_ON_A_GPU or settings.device != "cpu"}
+    passed_over = [name for name in targets.modules if name in reasons]
+    targets.modules = {name: size for name, size in targets.modules.items() if name not in reasons}
+    others = [name for name in target_names(model) if name not in reasons]
+    for entry in names:
+        found = [name for name in passed_over if f".{name}".endswith(f".{entry}")]
+        if found and not any(f".{name}".endswith(f".{entry}") for name in others):
+            raise ValueError(f"--target-modules {entry}: {found[0]} cannot be adapted, as {reasons[found[0]]}")
+    return targets
+
+
+def choose_targets(model: Any, settings: Settings) -> Targets:
+    _require_matches("--exclude-modules", settings.exclude_modules, target_names(model))
+    left_out = [*settings.exclude_modules, *(offloaded_modules(model) if settings.trains_weights else ())]
+    excluded = rf"(.*\.)?({'|'.join(map(re.escape, left_out))})(\..*)?" if left_out else None
+    if settings.rules < 3:  # Such a run began with an adapter on every linear layer.
+        wanted = _ALL if settings.target_modules == [_ALL] else settings.target_modules
+        config = _lora_config(settings, target_modules=wanted, exclude_modules=excluded)
+        return resolve(model, config, kept=stock_modules(model))
+
+    targets = Targets()
+    if _ALL in settings.target_modules:
+        targets = resolve(model, _lora_config(settings, target_modules=_ALL, exclude_modules=excluded))
+        unserved = re.compile(unserved_modules(model.config))
+        targets.modules = {name: size for name, size in targets.modules.items() if not unserved.fullmatch(name)}
+    if names := [name for name in settings.target_modules if name != _ALL]:
+        named = _named(model, settings, names, excluded)
+        targets.modules |= named.modules
+        targets.halves |= {name: half for name, half in named.halves.items() if name not in targets.parameters}
+        targets.parameters = named.parameters | targets.parameters
+    return targets
+
+
+def count_values(model: Any, targets: Targets) -> int:
+    """In the adapters of these targets."""
+    modules, experts, count = stock_modules(model), offloaded_modules(model), 0
+    for name, size in ({f"{name}.weight": size for name, size in targets.modules.items()} | targets.parameters).items():
+        module, _, parameter = name.rpartition(".")
+        if module in experts:
+            layout = experts[module].layout
+            count += layout.num_experts * size.rank * sum(layout.matrix_shape(parameter))
+        else:
+            count += size.rank * sum(modules[module].get_parameter(parameter).shape)
+    return count
 
 
 def add_adapters(model: Any, settings: Settings) -> Any:
@@ -19,7 +91,7 @@ def add_adapters(model: Any, settings: Settings) -> Any:
         raise ValueError(
             f"--target-modules {','.join(settings.target_modules)}{excluded} targets nothing in this model"
         )
-    model = peft.get_peft_model(model, as_config(model, lora_config(settings), targets, Extras(settings.skip_lora)))
+    model = peft.get_peft_model(model, as_config(model, _lora_config(settings), targets, Extras(settings.skip_lora)))
     if not (trained := count_trained(model)):
         raise ValueError("nothing is left to train: --skip-lora freezes every adapter that --target-modules selects")
     say("adapters", f"rank {settings.rank}, {trained:,} trainable parameters")

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
-from kt_kernel.base._report import say
+from kt_kernel.base._printing import say
 from kt_kernel.train._ranks import is_first_rank, on_any_rank
 
 _SECONDS_BETWEEN_LINES = 30  # where there is no terminal for a bar

@@ -10,7 +10,7 @@ from transformers import TrainerState
 
 import kt_kernel
 from kt_kernel.base._files import UNFINISHED, staged_folder
-from kt_kernel.base._report import say
+from kt_kernel.base._printing import say
 from kt_kernel.checkpoint.gguf._file import is_gguf
 from kt_kernel.data._sources import Records
 from kt_kernel.data._store import Examples, PackedRows
@@ -21,18 +21,18 @@ from kt_kernel.models._stop_tokens import add_stop_tokens, save_generation_confi
 from kt_kernel.models.gguf._template import begin_chats_with_bos
 from kt_kernel.models.gguf._tokenizer import gguf_tokenizer
 from kt_kernel.train import _dry_run
-from kt_kernel.train._adapters import say_next_commands
-from kt_kernel.train._base import identify_base
+from kt_kernel.train._base_model import identify_base
 from kt_kernel.train._checkpoints import STATE, Saver, advice_to_resume, last_whole
 from kt_kernel.train._data import make_examples
 from kt_kernel.train._folder import Run
 from kt_kernel.train._integrity import explaining_failure
 from kt_kernel.train._losses import write_losses
 from kt_kernel.train._model import dense_dtype, load_model
+from kt_kernel.train._next_steps import say_next_commands
 from kt_kernel.train._progress import Progress
 from kt_kernel.train._ranks import from_first_rank, is_first_rank, on_any_rank
+from kt_kernel.train._trained_experts import require_fit
 from kt_kernel.train._trainers import PreferenceTrainer, Trainer, trackers
-from kt_kernel.train._weights import require_fit
 
 _NOT_FINITE = "the model's outputs are not finite after step {}, so it is not saved: lower the rate"
 

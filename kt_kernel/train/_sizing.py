@@ -39,7 +39,7 @@ class Sizing:
             finding.name: layout for finding, layout in takeable(skeleton) if finding.tied_to is None
         }
         self._total, self._dense_size = skeleton.num_parameters(), dense_dtype.itemsize
-        self._dense = self._total - sum(layout.num_weights for layout in self.layouts.values())
+        self.dense_parameters = self._total - sum(layout.num_weights for layout in self.layouts.values())
 
     def need(self, method: str, chosen: Mapping[str, int], weights: str, adapters: int, in_backward: bool) -> Need:
         """`chosen` has the number of trained experts in each layer that has any. The rest are held as `weights`.
@@ -54,9 +54,9 @@ class Sizing:
         for name, layout in self.layouts.items():
             experts += (count := chosen.get(name, 0)) * layout.num_weights // layout.num_experts
             frozen += Options(weights).packed_bytes(layout) if count < layout.num_experts else 0
-        dense = self._dense * (to_train(self._dense_size) if method == "full" else self._dense_size)
+        dense = self.dense_parameters * (to_train(self._dense_size) if method == "full" else self._dense_size)
         return Need(
-            trained=experts + adapters + (self._dense if method == "full" else 0),
+            trained=experts + adapters + (self.dense_parameters if method == "full" else 0),
             frozen_experts=frozen,
             trained_experts=experts * to_train(_BF16),
             dense=dense + adapters * to_train(_FP32),

@@ -10,6 +10,7 @@ import errno
 import json
 import logging
 import os
+import re
 import shlex
 import shutil
 import struct
@@ -18,6 +19,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -153,6 +155,28 @@ def _inode(path: Path) -> tuple[int, int] | None:
 
 def _path(folder: Path, name: Any, image: _Image) -> Path:
     return folder / f"{digest([name, image.layout])}{SUFFIX}"
+
+
+def _model_of(path: Path) -> str:
+    if path.is_dir():
+        return "(unfinished)"
+    with suppress(ValueError), path.open("rb") as file:
+        return read_header(file).model or "(unnamed)"  # Earlier releases wrote no name.
+    return "(unreadable)"
+
+
+def files_by_model(folder: Path) -> dict[str, list[Path]]:
+    """The packed files in `folder`, and the folders of their drafts."""
+    models: dict[str, list[Path]] = {}
+    for path in sorted(folder.glob("*")):
+        if re.fullmatch(rf"({UNFINISHED}-)?[0-9a-f]{{32}}{SUFFIX}", path.name):
+            models.setdefault(_model_of(path), []).append(path)
+    return models
+
+
+def disk_bytes(path: Path) -> int:
+    """Less than the size, since the files have holes."""
+    return sum(512 * file.stat().st_blocks for file in (path.rglob("*") if path.is_dir() else [path]))
 
 
 def remove(path: Path) -> None:

@@ -10,7 +10,7 @@ from cli_support import SUMS, assert_same_adapter, chats, losses
 from tiny_gguf import write_gguf
 from transformers import GenerationConfig, GenerationMixin, TopKLogitsWarper, TopPLogitsWarper
 
-from kt_kernel.base._report import size
+from kt_kernel.base._printing import size
 
 
 @pytest.fixture

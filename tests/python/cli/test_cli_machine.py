@@ -12,11 +12,10 @@ import torch
 import kt_kernel
 from kt_kernel import _core
 from kt_kernel.base import _machine
-from kt_kernel.benchmark import _engines
+from kt_kernel.benchmark import _diagnosis, _engines
+from kt_kernel.benchmark._diagnosis import Facts, advise
+from kt_kernel.benchmark._layer import limit
 from kt_kernel.benchmark._shapes import Shape
-from kt_kernel.cli import _doctor
-from kt_kernel.cli._bench import limit
-from kt_kernel.cli._doctor import Facts, advise
 from kt_kernel.ops._packed import PackedExperts, Placement
 
 POOLS = [{"nodes": [0], "threads": 2}, {"nodes": [1], "threads": 2}]
@@ -81,7 +80,7 @@ def test_each_fault_of_a_machine_gets_its_own_advice(change, advice):
 def test_doctor_advises_8_bit_products_only_where_they_paid(kt_moe, monkeypatch, tier, flags, was_measured_to_pay):
     """Each of these CPUs has the instructions."""
     monkeypatch.delenv("KT_PRODUCTS", raising=False)
-    monkeypatch.setattr(_doctor, "cpu_flags", lambda: set(flags.split()))
+    monkeypatch.setattr(_diagnosis, "cpu_flags", lambda: set(flags.split()))
     monkeypatch.setattr(_core, "isa", lambda: tier)
     monkeypatch.setattr(_core, "int8_products_pay", lambda: True)
     outcome = kt_moe("doctor")

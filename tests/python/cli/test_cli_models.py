@@ -9,7 +9,7 @@ import transformers
 from tiny_models import EXPERTS, HIDDEN, INTERMEDIATE, LAYERS, tiny_config
 
 from kt_kernel import _core
-from kt_kernel.cli._verify import compare, default_tolerance
+from kt_kernel.benchmark._verification import compare, default_tolerance
 from kt_kernel.ops._packed import PackedExperts
 
 

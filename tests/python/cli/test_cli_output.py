@@ -18,7 +18,7 @@ from tiny_models import write_tiny_checkpoint
 from transformers import GenerationConfig
 
 import kt_kernel
-from kt_kernel.base._report import print_table
+from kt_kernel.base._printing import print_table
 
 ASK = "--prompt", "Who?", "--max-tokens", 2, "--threads", 1
 

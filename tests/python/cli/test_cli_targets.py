@@ -16,8 +16,8 @@ from torch import nn
 from kt_kernel.export._base import Base
 from kt_kernel.models._survey import meta_model
 from kt_kernel.train import _folder
+from kt_kernel.train._lora import choose_targets
 from kt_kernel.train._settings import Settings, new_settings
-from kt_kernel.train._targets import choose_targets
 
 ATTENTION = {f"self_attn.{letter}_proj" for letter in "qkvo"}
 GATE_UP, DOWN = "mlp.experts.base_layer", "mlp.experts"

@@ -12,8 +12,7 @@ from tiny_models import write_tiny_checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
-from kt_kernel.cli import _train
-from kt_kernel.train import _settings
+from kt_kernel.train import _preparation, _settings
 from kt_kernel.weights._coded import CodedWeight
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -183,7 +182,7 @@ def test_bad_input_gives_one_line_with_the_cause(train, options, cause):
 
 
 def test_packages_that_are_too_old_are_named(train, monkeypatch):
-    monkeypatch.setattr(_train, "version", lambda name: "0.24.0" if name == "trl" else "99")
+    monkeypatch.setattr(_preparation, "version", lambda name: "0.24.0" if name == "trl" else "99")
     assert train().cause.endswith("cannot use trl 0.24.0: pip install 'trl>=1.20'")
 
 

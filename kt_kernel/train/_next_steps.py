@@ -1,4 +1,4 @@
-"""Finds the adapter that a command is given, and says what can be done with one."""
+"""Tells the user what can be done with an adapter, in commands that can be pasted."""
 
 import shlex
 from collections.abc import Callable
@@ -9,31 +9,11 @@ from typing import Any
 
 from kt_kernel.adapters._targets import resolve
 from kt_kernel.base._files import require_empty
-from kt_kernel.base._report import say
+from kt_kernel.base._printing import say
 from kt_kernel.export._merge import tied_experts
 from kt_kernel.export._replacing import require_replaceable_file, require_replaceable_folder
 from kt_kernel.export._servers import SERVERS, ruled_out
-from kt_kernel.train._folder import read_run
-
-
-def locate(adapter: str, model: str | None) -> tuple[str, str | None]:
-    """A run's folder stands for its adapter. Also gives the commit on the Hub that the run's base was taken from."""
-    path = Path(adapter)
-    if (path / "run.json").is_file() and not (path := path / "adapter").is_dir():
-        raise ValueError(f"the run in {adapter} has no adapter: it has not finished, or it trained the whole model")
-    if model is not None or not (path.parent / "run.json").is_file():
-        return str(path), None
-    return str(path), read_run({"resume": path.parent}).revision
-
-
-def beside(adapter: str, ending: str) -> str:
-    """A default place for what is made from an adapter: in the current folder, if that is on the Hub."""
-    path = Path(adapter)
-    return f"{path.resolve() if path.name in ('', '..') else path if path.is_dir() else path.name}{ending}"
-
-
-def export_place(adapter: str, layout: str) -> str:
-    return beside(adapter, ".gguf" if layout == "gguf" else f"-{layout}")
+from kt_kernel.train._results import beside, export_place
 
 
 def say_command(label: str, *words: object) -> None:

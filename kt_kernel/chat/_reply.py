@@ -1,8 +1,7 @@
 """A model's reply as it is written: its reasoning apart from its answer, and both without the template's marks."""
 
 import re
-import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -97,29 +96,16 @@ class Reader(StoppingCriteria):
         return torch.tensor([self.parts(input_ids[0].tolist(), is_whole=False).is_ended], device=input_ids.device)
 
 
-class Printer(BaseStreamer):
-    """The answer goes to standard output, and reasoning to standard error."""
+class Streamer(BaseStreamer):
+    """Calls `show` with the whole reply so far, after each token."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader, self._shown = reader, Parts()
+    def __init__(self, reader: Reader, show: Callable[[Parts], None]) -> None:
+        self._reader, self._show = reader, show
         self._sequence: list[int] = []
 
-    def _show(self, parts: Parts) -> None:
-        print(parts.reasoning[len(self._shown.reasoning) :], end="", file=sys.stderr, flush=True)
-        if parts.reasoning and not parts.is_open and (self._shown.is_open or not self._shown.reasoning):
-            print("\n", file=sys.stderr, flush=True)
-        print(parts.answer[len(self._shown.answer) :], end="", flush=True)
-        self._shown = parts
-
-    def put(self, value: Any) -> None:
+    def put(self, value: torch.Tensor) -> None:
         self._sequence += value.flatten().tolist()
         self._show(self._reader.parts(self._sequence, is_whole=False))
 
     def end(self) -> None:
-        """`finish` follows."""
-
-    def finish(self, sequence: list[int]) -> Parts:
-        """Prints what was held back."""
-        self._show(self._reader.parts(sequence, is_whole=True))
-        print(flush=True)
-        return self._shown
+        """The caller shows the whole reply, from the sequence that `generate` returns."""

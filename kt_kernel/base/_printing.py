@@ -1,15 +1,10 @@
-"""How the commands print and write their results."""
+"""How the commands print: labelled lines, counts, sizes and tables."""
 
-import json
 import os
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 from tabulate import tabulate
-
-from kt_kernel.base._files import staged_file
 
 
 def say(label: str, text: str) -> None:
@@ -46,8 +41,3 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], text_co
     cells = [[text if text.isprintable() else ascii(text) for text in map(str, row)] for row in rows]
     sides = ["left"] * text_columns + ["right"] * (len(header) - text_columns)
     print(f"\n{tabulate(cells, header, disable_numparse=True, colalign=sides)}\n", flush=True)
-
-
-def write_json(path: Path, value: Any) -> None:
-    with staged_file(path) as draft:
-        draft.write_text(json.dumps(value, indent=2) + "\n")

@@ -1,0 +1,1 @@
+"""What `kt-moe chat` does: a conversation with a model, and the parts of its replies."""

@@ -1,0 +1,94 @@
+"""The start of a run: all that can be refused before transformers and TRL are imported, which takes seconds."""
+
+import errno
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from packaging.version import Version
+
+from kt_kernel.base._printing import say
+from kt_kernel.train._base_model import locate_base
+from kt_kernel.train._data import DEMO_TEXT, read_data
+from kt_kernel.train._folder import Run, claim, read_run, require_unused
+from kt_kernel.train._ranks import count_ranks, from_first_rank, join_ranks
+
+# The library runs on older ones too, beside frameworks that pin them.
+_OLDEST = {"transformers": "5.27", "peft": "0.22", "trl": "1.20"}
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DEMO_MODEL = "demo-model"
+
+
+def _require_versions() -> None:
+    if old := [name for name, oldest in _OLDEST.items() if Version(version(name)) < Version(oldest)]:
+        found = ", ".join(f"{name} {version(name)}" for name in old)
+        wanted = " ".join(f"'{name}>={_OLDEST[name]}'" for name in old)
+        raise ImportError(f"this command cannot use {found}: pip install {wanted}")
+
+
+def _require_ranks(job: Run) -> None:
+    ranks = count_ranks()
+    if job.digest is not None and job.ranks != ranks:
+        raise ValueError(f"{job.folder} began with {job.ranks} processes, and {ranks} would take other batches")
+    if job.settings.expert_parallel and ranks == 1:
+        raise ValueError("--expert-parallel needs several processes: start them with torchrun")
+    if job.settings.update_in_backward and ranks > 1:
+        raise ValueError("--update-in-backward would update before the processes have averaged their gradients")
+    job.ranks = ranks
+
+
+def _rehearsal_folder(job: Run, is_named: bool, until: ExitStack) -> Path:
+    """On the disk that the run would use."""
+    if is_named:
+        require_unused(job)
+    nearest = next(folder for folder in job.folder.absolute().parents if folder.is_dir())
+    return Path(until.enter_context(tempfile.TemporaryDirectory(prefix=".dry-run-", dir=nearest)))
+
+
+def _write_demo(job: Run) -> None:
+    needs_model = not job.settings.model and not (job.folder / _DEMO_MODEL).exists()
+    if needs_model or job.settings.has_demo_data:
+        from kt_kernel.train import _demo
+
+        if needs_model:
+            _demo.write_model(job.folder / _DEMO_MODEL)
+        if job.settings.has_demo_data:
+            _demo.write_text(job.folder / DEMO_TEXT)
+
+
+def _prepare_and_train(job: Run, is_named: bool, is_dry: bool, until: ExitStack) -> int:
+    device = join_ranks(job.settings.device)
+    job.folder = from_first_rank(lambda: (_rehearsal_folder if is_dry else claim)(job, is_named, until))
+    from_first_rank(lambda: _write_demo(job))
+    name = job.settings.model or str(job.folder.absolute() / _DEMO_MODEL)
+    say("model", job.settings.model or f"{name} (a small Qwen3-MoE with random weights)")
+    records = read_data(job, until)
+    name = locate_base(name, job)
+
+    from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
+    from kt_kernel.train._session import train
+
+    with bars_on_terminals_only(), errors_only():
+        return train(job, name, records, device, is_dry, until)
+
+
+def run_training(**given: object) -> int:
+    """`given` has the options that the user typed. Returns the exit status."""
+    is_dry = bool(given.pop("dry_run", False))
+    if is_dry and "resume" in given:
+        raise ValueError("--dry-run is for a new run, and does not go with --resume")
+    _require_versions()
+    _require_ranks(job := read_run(given))
+    if is_dry:
+        job.settings = replace(job.settings, report_to=[])
+    try:
+        with ExitStack() as until:
+            return _prepare_and_train(job, "output" in given or "resume" in given, is_dry, until)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        advice = job.resume_command if (job.folder / "run.json").exists() else "the same command"
+        place = error.filename or f"a file in {job.folder}"
+        raise OSError(f"{place} could not be written: {error.strerror}. Make room, then run {advice}") from error
