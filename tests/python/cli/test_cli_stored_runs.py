@@ -1,7 +1,11 @@
 """Runs and adapters that earlier releases stored.
 
 run-version-2 was stopped after 59 of 60 steps, and also holds its base and the adapter of the unbroken run. The base
-stops at <|endoftext|> alone. The run learned whole chats, and records that are now refused or read otherwise.
+stops at <|endoftext|> alone. The run learned whole chats, and records that are now refused or read otherwise. Its
+adapter up-only has every setting that kt_moe.json holds.
+
+run-version-2-experts trains an expert and an adapter on that base, with the lean AdamW, and was stopped after 3 of 4
+steps. unbroken.safetensors has the weights that the last step changed. test_cli_runs.py resumes run-version-1.
 """
 
 import json
@@ -11,11 +15,13 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from cli_support import adapter, slow, user
+from cli_support import adapter, user
 from peft import PeftModel
 from safetensors.torch import load_file
 from tiny_gguf import tokenizer_settings, write_gguf
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import kt_kernel
 
 HERE = Path(__file__).parent
 QUICK = ("--temperature", 0, "--threads", 1, "--dtype", "float32", "--max-tokens", 12)
@@ -48,6 +54,34 @@ def test_a_run_of_version_2_resumes_with_its_tokens_and_can_be_resumed_again(kt_
     assert json.loads((stored / "adapter/generation_config.json").read_text())["eos_token_id"] == [2, 0]
 
 
+def test_a_run_that_trains_experts_resumes_with_its_choice_and_the_lean_optimizers_state(kt_moe, stored):
+    def weights(folder):
+        return {name: one for file in folder.glob("model*.safetensors") for name, one in load_file(file).items()}
+
+    run = placed("2-experts", stored.with_name("experts"), stored / "base")
+    before, unbroken = weights(run / "checkpoints/checkpoint-3"), load_file(run / "unbroken.safetensors")
+    assert kt_moe("train", "--resume", run).line("resuming").startswith("after step 3")
+    after = weights(run / "model")
+    assert {name for name in after if not after[name].equal(before[name])} == set(unbroken)
+    for name, wanted in unbroken.items():
+        assert (after[name] - wanted).norm() < 0.1 * (before[name] - wanted).norm()
+
+
+def test_an_adapter_keeps_the_settings_that_peft_has_no_place_for(stored, tmp_path):
+    model = kt_kernel.from_pretrained(stored / "base", dtype=torch.float32, threads=1)
+    kt_kernel.load_adapter(model, stored / "up-only", is_trainable=True).save_pretrained(tmp_path / "again")
+    folders = stored / "up-only", tmp_path / "again"
+    old, new = (json.loads((folder / "kt_moe.json").read_text()) for folder in folders)
+    assert [new[name] for name in ("lora_dropout", "skip_lora", "halves")] == [0.25, True, old["halves"]]
+    torch.testing.assert_close(*(load_file(folder / "adapter_model.safetensors") for folder in folders), rtol=0, atol=0)
+
+
+def test_the_public_names_of_both_releases_are_still_there():
+    names = """AdamW KTMoEWrapper choose_experts choose_gpu_experts enable export_adapter from_pretrained get_peft_model
+        isa load_adapter load_gguf_tokenizer merge_checkpoint offload_experts products profile train_experts"""
+    assert all(name in kt_kernel.__all__ and callable(getattr(kt_kernel, name)) for name in names.split())
+
+
 def test_a_run_of_version_2_on_a_gguf_file_keeps_its_tokens(kt_moe, stored):
     """New runs get a BOS and a whole <|im_end|> from this file. The digest is the one that release gave the data."""
     types = tokenizer_settings()["tokenizer.ggml.token_type"]
@@ -68,7 +102,7 @@ def test_an_adapter_without_stop_tokens_stops_in_chat_where_its_template_does(kt
     assert kt_moe("chat", stored, "--prompt", "Who?", *QUICK).out == "Ada\n"
 
 
-@pytest.mark.parametrize("version", [2, *slow(1)])
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_adapter_is_merged_exported_and_talked_to(kt_moe, tmp_path, cli_checkpoint, version):
     run = placed(version, tmp_path / "stored", cli_checkpoint)
     base, folder = (

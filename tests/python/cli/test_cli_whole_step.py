@@ -77,6 +77,21 @@ def test_the_step_is_in_the_table_and_in_version_1_of_the_json(kt_moe):
         assert f"{step['shares']['experts']:.1%}" in outcome.out
 
 
+def test_version_1_of_the_json_keeps_every_key_that_a_release_wrote(kt_moe):
+    released = {
+        "machine": "cpu tier torch",
+        "settings": "rank weights products peer_dtype",
+        "shapes": "name experts top_k hidden intermediate",
+        "ceilings": "threads pools flops bytes",
+        "results": "shape tokens engine threads pools seconds limit_seconds bound error fraction_of_limit",
+        "steps": "model layers vocabulary tokens threads pools seconds shares",
+    }
+    assert kt_moe("bench", "5,2,48,24", "--tokens", 9, *QUICK).status == 0
+    for name, keys in released.items():
+        part = report()[name]
+        assert set(keys.split()) <= set(part[0] if isinstance(part, list) else part)
+
+
 def test_a_checkpoint_takes_the_stand_ins_place(kt_moe, cli_checkpoint):
     assert kt_moe("bench", "5,2,48,24", "--tokens", 9, "--model", cli_checkpoint, *QUICK).status == 0
     assert [(step["model"], step["layers"]) for step in report()["steps"]] == [(str(cli_checkpoint), 2)]
