@@ -87,6 +87,11 @@ def train(folder, name, output, resume=None, callbacks=()):
     }
 
 
+def join(folder):
+    """For the jobs without a Trainer, which would otherwise do this."""
+    torch.distributed.init_process_group("gloo")
+
+
 def trainers(folder):
     return {name: train(folder, name, name) for name in RUNS}
 

@@ -1,4 +1,4 @@
-"""Two ranks on loopback, against one process. Importing transformers is slow, so two launches do all the work."""
+"""Two ranks on loopback, against one process. Importing transformers is slow, so few launches do all the work."""
 
 import json
 import os
@@ -20,7 +20,6 @@ from tiny_models import EXPERTS, tiny_model, write_tiny_checkpoint
 
 from kt_kernel.cli import main
 
-pytestmark = pytest.mark.slow
 TIME_LIMIT = 900
 LARGE = {"hidden_size": 1024, "moe_intermediate_size": 2048}
 ONE_COPY = 2 * EXPERTS * 3 * 1024 * 2048 * 2
@@ -47,17 +46,21 @@ def wait(*processes):
             process.terminate()
 
 
-def launch(folder):
-    """First without a launcher, which would end the survivor of the killed rank itself. Then under torchrun."""
+def run_ranks(folder, *jobs):
+    """Without a launcher, which would end the survivor of a killed rank itself."""
     write_tiny_checkpoint(folder / "model", "deepseek_v3")
+    script = [rank_jobs.__file__, str(folder), *jobs]
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    return wait(*[start(folder, f"{n}.log", script, RANK=n, LOCAL_RANK=n, **job) for n in "01"])
+
+
+def launch(folder):
     write_tiny_checkpoint(folder / "large", dtype=torch.bfloat16, **LARGE)
     (folder / "text.txt").write_text("\n".join(TEXTS))
-    script = [rank_jobs.__file__, str(folder)]
-    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    jobs = ["trainers", "layers", "by_hand", "memory", "killed"]
-    statuses = wait(*[start(folder, f"{n}.log", [*script, *jobs], RANK=n, LOCAL_RANK=n, **job) for n in "01"])
+    statuses = run_ranks(folder, "trainers", "memory", "killed")
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
-    statuses += wait(start(folder, "torchrun.log", [*torchrun.split(), *script, "command", "resumed"]))
+    script = [rank_jobs.__file__, str(folder), "command", "resumed"]
+    statuses += wait(start(folder, "torchrun.log", [*torchrun.split(), *script]))
     shutil.rmtree(folder / "large")
     shutil.rmtree(folder / "cache", ignore_errors=True)
     return statuses
@@ -75,6 +78,12 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def quick_folder(tmp_path_factory):
+    run_ranks(folder := tmp_path_factory.mktemp("quick_ranks"), "join", "layers", "by_hand")
+    return folder
+
+
 def results(folder, job):
     files = [folder / f"{job}-{rank}.pt" for rank in range(2)]
     assert all(map(os.path.exists, files)), "\n".join(log.read_text()[-4000:] for log in folder.glob("*.log"))
@@ -85,6 +94,7 @@ def flat(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors.values()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_two_ranks_follow_one_process_with_accumulation_and_clipping(name, folder):
     first, second = (result[name] for result in results(folder, "trainers"))
@@ -98,6 +108,7 @@ def test_two_ranks_follow_one_process_with_accumulation_and_clipping(name, folde
     assert_close(ours, theirs, 0.03)  # rounding can tip one of the routers' near ties
 
 
+@pytest.mark.slow
 def test_the_starved_ranks_experts_did_not_move(folder):
     run = results(folder, "trainers")[0]["expert_starved"]
     for name in (name for name in run["end"] if "experts" in name and "lora_A" in name):
@@ -105,12 +116,14 @@ def test_the_starved_ranks_experts_did_not_move(folder):
         assert moved.tolist() == [True] * 3 + [False] * 3
 
 
+@pytest.mark.slow
 def test_stock_peft_loads_the_whole_adapter_of_an_expert_parallel_run(folder):
     expected = results(folder, "trainers")[1]["expert"]["end"]
     stock = peft.PeftModel.from_pretrained(tiny_model("deepseek_v3"), folder / "expert" / f"checkpoint-{STEPS}")
     torch.testing.assert_close(rank_jobs.adapters(stock), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_other_with_an_error(folder):
     results(folder, "memory")
     survivor, victim, _ = json.loads((folder / "statuses").read_text())
@@ -119,6 +132,7 @@ def test_a_killed_rank_ends_the_other_with_an_error(folder):
     assert "Connection" in (folder / "0.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["data", "expert"])
 def test_a_resumed_run_ends_on_the_same_bits(name, folder):
     """The expert-parallel checkpoint is the killed job's."""
@@ -130,20 +144,20 @@ def test_a_resumed_run_ends_on_the_same_bits(name, folder):
 
 
 @pytest.mark.parametrize("name", LAYER_CASES)
-def test_a_layer_spread_over_the_ranks_is_the_whole_layer(name, folder):
-    first, second = (result[name] for result in results(folder, "layers"))
+def test_a_layer_spread_over_the_ranks_is_the_whole_layer(name, quick_folder):
+    first, second = (result[name] for result in results(quick_folder, "layers"))
     whole = {key: first[key] + second[key] if "lora" in key else torch.cat([first[key], second[key]]) for key in first}
     assert_close(whole, rank_jobs.layer_case(name).oracle())
 
 
-def test_ranks_out_of_step_and_bad_ids_are_errors(folder):
-    for result in results(folder, "layers"):
+def test_ranks_out_of_step_and_bad_ids_are_errors(quick_folder):
+    for result in results(quick_folder, "layers"):
         assert "same calls in the same order" in result["out_of_step"]
         assert "token 2 has the expert id 6" in result["bad_id"]
 
 
-def test_a_plain_loop_gets_mean_gradients_unless_under_no_sync_and_can_merge(folder):
-    alone, ranks = rank_jobs.by_hand(folder), results(folder, "by_hand")
+def test_a_plain_loop_gets_mean_gradients_unless_under_no_sync_and_can_merge(quick_folder):
+    alone, ranks = rank_jobs.by_hand(quick_folder), results(quick_folder, "by_hand")
     for result in ranks:
         assert_close(result["ddp"], alone["without_ddp"])
         assert_close(result["whole"], alone["whole"])
@@ -157,10 +171,11 @@ def test_a_plain_loop_gets_mean_gradients_unless_under_no_sync_and_can_merge(fol
     assert_close({"logits": torch.cat([r["merged"] for r in ranks])}, {"logits": alone["merged"]}, CONTRACT)
 
 
-def test_ddp_accepts_dense_layers_on_another_device_than_the_expert_adapters(folder):
-    assert [result["mixed"] for result in results(folder, "by_hand")] == [["cpu", "meta"]] * 2
+def test_ddp_accepts_dense_layers_on_another_device_than_the_expert_adapters(quick_folder):
+    assert [result["mixed"] for result in results(quick_folder, "by_hand")] == [["cpu", "meta"]] * 2
 
 
+@pytest.mark.slow
 def test_data_parallel_ranks_hold_one_copy_and_expert_parallel_ranks_their_shares(folder):
     ranks = results(folder, "memory")
     assert 0.95 * ONE_COPY <= sum(rank["data"]["growth"] for rank in ranks) <= 1.1 * ONE_COPY
@@ -169,6 +184,7 @@ def test_data_parallel_ranks_hold_one_copy_and_expert_parallel_ranks_their_share
         assert rank["expert"]["growth"] <= 1.1 * ONE_COPY / 2
 
 
+@pytest.mark.slow
 def test_the_train_command_under_torchrun_follows_one_process(folder, capsys):
     assert results(folder, "command") == [0, 0]
     assert rank_jobs.command(folder) == 0

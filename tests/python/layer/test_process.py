@@ -54,11 +54,18 @@ def assert_passed(result):
 
 @needs_hwloc
 @pytest.mark.parametrize("nodes", [2, 4, 8])
-def test_a_pool_for_each_node_and_a_thread_for_each_core(nodes):
+def test_a_pool_for_each_node_and_a_thread_for_each_core_that_the_quota_allows(nodes):
+    quota = _core.describe_machine()["cpu_quota"]
+    threads = min(3 * nodes, max(int(quota), 1)) if quota else 3 * nodes
+    spread = sorted(len(range(node, threads, nodes)) for node in range(nodes))
     script = f"""
-        pools = _core.describe_machine()["pools"]
-        assert [pool["nodes"] for pool in pools] == [[node] for node in range({nodes})], pools
-        assert _core.describe_machine()["cpu_quota"] or all(pool["threads"] == 3 for pool in pools), pools
+        machine = _core.describe_machine()
+        assert [len(cores) for cores in machine["nodes"].values()] == [3] * {nodes}, machine
+        assert [pool["nodes"] for pool in machine["pools"]] == [[node] for node in range({nodes})], machine
+        assert sorted(pool["threads"] for pool in machine["pools"]) == {spread}, machine
+        # A count that is asked for is not limited by the quota.
+        pools = _core.describe_machine({3 * nodes})["pools"]
+        assert [pool["threads"] for pool in pools] == [3] * {nodes}, pools
         check()
     """
     assert_passed(run(script, HWLOC_SYNTHETIC=f"numa:{nodes} core:3 pu:2"))
