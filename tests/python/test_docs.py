@@ -1,4 +1,4 @@
-"""Runs the samples of README.md and docs/: a page's Python blocks in order, in one namespace, in an empty folder."""
+"""Checks the manual. A page's Python blocks run in order, in one namespace, in an empty folder, on tiny models."""
 
 import re
 import shlex
@@ -8,6 +8,7 @@ import types
 from pathlib import Path
 
 import pytest
+from tiny_gguf import write_gguf
 from tiny_models import write_tiny_checkpoint
 
 from kt_kernel.cli._options import build_parser
@@ -15,6 +16,7 @@ from kt_kernel.cli._options import build_parser
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MODEL = "Qwen/Qwen3-30B-A3B"
+GGUF_FILE = "Qwen3-30B-A3B-Q4_K_M.gguf"
 
 
 def blocks(page, language):
@@ -39,12 +41,15 @@ def pages_with(language):
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return write_tiny_checkpoint(tmp_path_factory.mktemp("checkpoint"))
+    sizes = {"hidden_size": 64, "head_dim": 16, "num_attention_heads": 4}  # `dense_weights` needs layers this wide.
+    return write_tiny_checkpoint(tmp_path_factory.mktemp("checkpoint"), **sizes)
 
 
 @pytest.mark.parametrize("page", pages_with("python|py"))
 def test_the_python_samples_run(page, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if GGUF_FILE in "".join(blocks(page, "python|py")):
+        write_gguf(tmp_path / GGUF_FILE)
     assert run_samples(page, checkpoint, monkeypatch), "the samples have defined nothing"
 
 
@@ -52,6 +57,7 @@ def test_the_commands_shown_have_only_options_that_exist(tmp_path, monkeypatch):
     lines = [
         line for page in PAGES for block in blocks(page, "sh|bash") for line in block.replace("\\\n", "").splitlines()
     ]
+    lines = [re.sub(r"^torchrun .* -m kt_kernel\.cli ", "kt-moe ", line) for line in lines if "--help" not in line]
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith("kt-moe ")]
     assert commands
     monkeypatch.chdir(tmp_path)

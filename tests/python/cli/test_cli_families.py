@@ -13,7 +13,7 @@ from tiny_models import complete_config, write_complete_checkpoint
 from kt_kernel.checkpoint._shards import Shards
 from kt_kernel.models._survey import meta_model
 
-MANUAL = (Path(__file__).parents[3] / "docs" / "huggingface.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
 FAMILIES = re.findall(r"`(\w+)`", re.search(r"^\| the whole way \|.*$", MANUAL, re.MULTILINE)[0])
 SERVERS = {"gguf": "llama.cpp", "vllm": "vLLM", "sglang": "SGLang"}
 

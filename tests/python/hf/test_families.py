@@ -166,7 +166,7 @@ def test_the_families_that_go_the_whole_way_have_every_layout_and_activation():
 
 
 def test_the_manual_lists_the_families_of_these_tests():
-    manual = (Path(__file__).parents[3] / "docs" / "huggingface.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
 
     def listed(row):
         return set(re.findall(r"`(\w+)`", re.search(rf"^\| {row} \|.*$", manual, re.MULTILINE)[0]))
