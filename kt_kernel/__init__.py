@@ -12,10 +12,10 @@ from kt_kernel.ops._profile import profile
 if TYPE_CHECKING:
     from kt_kernel.export._adapter import export_adapter
     from kt_kernel.export._merge import merge_checkpoint
+    from kt_kernel.integrations._connecting import offload_experts
     from kt_kernel.integrations._peft_model import get_peft_model, load_adapter
-    from kt_kernel.integrations._placement import choose_gpu_experts
     from kt_kernel.integrations._pretrained import from_pretrained
-    from kt_kernel.models._offload import offload_experts
+    from kt_kernel.models._residents import choose_gpu_experts
     from kt_kernel.models._training import choose_experts, train_experts
     from kt_kernel.models.gguf._tokenizer import load_gguf_tokenizer
 
@@ -41,14 +41,14 @@ __all__ = [
 # Imported on first use: they need transformers and PEFT, and the layer does not.
 _HUGGING_FACE = {
     "choose_experts": "models._training",
-    "choose_gpu_experts": "integrations._placement",
+    "choose_gpu_experts": "models._residents",
     "export_adapter": "export._adapter",
     "from_pretrained": "integrations._pretrained",
     "get_peft_model": "integrations._peft_model",
     "load_adapter": "integrations._peft_model",
     "load_gguf_tokenizer": "models.gguf._tokenizer",
     "merge_checkpoint": "export._merge",
-    "offload_experts": "models._offload",
+    "offload_experts": "integrations._connecting",
     "train_experts": "models._training",
 }
 

@@ -1,3 +1,1 @@
 """LoRA adapters on packed experts: PEFT's layer, what a config targets, and the saved files."""
-
-import kt_kernel.models  # noqa: F401

@@ -24,6 +24,7 @@ from kt_kernel import _core
 from kt_kernel.adapters._linear_layers import is_inside_router, unlearnable
 from kt_kernel.adapters._lora_layer import Extras, attach, extras_of
 from kt_kernel.models._experts import PackedLinearExperts, offloaded_modules
+from kt_kernel.models.dense._modules import stock_class
 from kt_kernel.ops._packed import Projection
 
 Value = TypeVar("Value")
@@ -71,10 +72,6 @@ def stock_modules(model: nn.Module) -> dict[str, nn.Module]:
     return modules
 
 
-def has_adapters(model: nn.Module) -> bool:
-    return any(isinstance(module, BaseTunerLayer) for module in model.modules())
-
-
 def _linear_names(model: Any, config: LoraConfig, modules: dict[str, nn.Module]) -> list[str]:
     """What PEFT means by "all-linear", less the routers that it cannot adapt as modules."""
     head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
@@ -97,7 +94,9 @@ def _is_router(name: str, modules: dict[str, nn.Module]) -> bool:
     """A router that does more than `nn.Linear` can be adapted only through its weight."""
     module, experts = modules[name], modules.get(f"{name.rpartition('.')[0]}.experts")
     is_matrix = getattr(getattr(module, "weight", None), "ndim", 0) == 2
-    return isinstance(experts, PackedLinearExperts) and is_matrix and type(module).forward is not nn.Linear.forward
+    return (
+        isinstance(experts, PackedLinearExperts) and is_matrix and stock_class(module).forward is not nn.Linear.forward
+    )
 
 
 def _aliases(module: str, expert: int, projection: Projection) -> list[str]:

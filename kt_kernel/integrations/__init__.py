@@ -1,3 +1,1 @@
-"""Everything that joins us to transformers, PEFT, TRL and DDP."""
-
-import kt_kernel.models  # noqa: F401
+"""Everything that joins us to transformers, PEFT, TRL and DDP. `_patches` lists the functions that we replace."""

@@ -1,10 +1,8 @@
-"""The norm by which gradients are clipped. Importing this installs it around PyTorch's `get_total_norm`.
+"""The norm by which gradients are clipped.
 
 It differs from PyTorch's for large tensors on the host, and where the ranks have trained experts of their own.
 """
 
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,24 +10,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from kt_kernel.base._patching import within
 from kt_kernel.base._ranks import host_group
+from kt_kernel.integrations._patches import Stock
+from kt_kernel.models._training import own_parameters
 from kt_kernel.ops._memory import in_memory_order
 
 _LARGE = 1 << 18
 _ROW = 1 << 12
 _WIDENED_AT_ONCE = 1 << 22
-
-_own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-
-
-def is_own(parameter: Tensor) -> bool:
-    """Whether other ranks have other values in its place."""
-    return id(parameter) in _own
-
-
-def mark_as_own(parameter: Tensor) -> None:
-    _own[id(parameter)] = parameter
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -53,13 +41,12 @@ def _norm(tensor: Tensor, order: float) -> Tensor:
     return vector_norm(norms, order, dtype=torch.float64).to(dtype)
 
 
-@within(torch.nn.utils.get_total_norm)
-def _total_norm(stock: Callable[..., Tensor], tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> Tensor:
+def total_norm(stock: Stock, tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> Tensor:
     """`clip_grad_norm_` comes here too. With a norm each, ranks would scale the shared gradients apart."""
     tensors, order = [tensors] if isinstance(tensors, Tensor) else list(tensors), float(norm_type)
-    if torch.compiler.is_compiling() and not _own:
+    if torch.compiler.is_compiling() and not own_parameters:
         return stock(tensors, order, *args, **kwargs)
-    own = {id(parameter.grad) for parameter in _own.values()}
+    own = {id(parameter.grad) for parameter in own_parameters.values()}
     mine, shared = ([one for one in tensors if (id(one) in own) == side] for side in (True, False))
     if not mine and not (order > 0 and any(_is_plain(one) and one.numel() >= _LARGE for one in tensors)):
         return stock(tensors, order, *args, **kwargs)

@@ -8,15 +8,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from kt_kernel.base._private import after_this_backward
+from kt_kernel.base._private import HostModule, after_this_backward, hide_from_ddp
 from kt_kernel.base._ranks import host_group
+from kt_kernel.integrations._patches import Stock
+from kt_kernel.models._experts import offloaded_modules
+from kt_kernel.models._training import own_parameters
 from kt_kernel.ops._memory import in_memory_order
+from kt_kernel.weights._packed_tensor import PackedStack
+from kt_kernel.weights._read_only import ReadOnly
+from kt_kernel.weights._unfreezing import waiting_stacks
 
 _IN_FLIGHT = 4  # reductions at once: enough to hide their latency
 
 
-def _average(parameters: list[nn.Parameter], group: Any) -> None:
+def _average(parameters: list[nn.Parameter], group: dist.ProcessGroup) -> None:
     """In place and in a fixed order. A mean of means is the same mean, so accumulated gradients may pass twice."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     used = torch.tensor([parameter.grad is not None for parameter in trained], dtype=torch.int32, device="cpu")
@@ -114,3 +121,47 @@ class GradientSync:
             )
         for root in roots:
             root.register_hook(on_backward)
+
+
+def _host_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The experts' adapters, and their own weights where those are ordinary parameters."""
+    parts = (part for part in model.modules() if isinstance(part, HostModule))
+    found = {id(parameter): parameter for part in parts for parameter in part.parameters(recurse=False)}
+    return [parameter for parameter in found.values() if not isinstance(parameter, PackedStack)]
+
+
+def _shared_host_parameters(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in _host_parameters(model) if id(parameter) not in own_parameters]
+
+
+def _is_spread(model: nn.Module) -> bool:
+    return any(len(experts.own) < experts.num_experts for experts in offloaded_modules(model).values())
+
+
+def sync_if_spread(model: nn.Module) -> None:
+    """Expert parallel averages the adapters' gradients even without DDP. Others get no hook, which `compile` minds."""
+    if _is_spread(model) and "_kt_moe_sync" not in vars(model):
+        vars(model)["_kt_moe_sync"] = GradientSync(model, _shared_host_parameters)
+
+
+def wrap_in_ddp(stock: Stock, ddp: DistributedDataParallel, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    if not offloaded_modules(module):
+        return stock(ddp, module, *args, **kwargs)
+    on_host = set(map(id, _host_parameters(module)))
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    hidden = {name for name, value in parameters.items() if id(value) in on_host or isinstance(value, ReadOnly)}
+    hide_from_ddp(module, list(hidden))
+    others = [value for name, value in parameters.items() if name not in hidden]
+    # DDP refuses a model that leaves it nothing to train. While it looks, its smallest parameter passes for that.
+    needs_decoy = (on_host or waiting_stacks(parameters.values())) and not any(one.requires_grad for one in others)
+    decoy = min(others, key=torch.numel) if needs_decoy else None
+    if decoy is not None:
+        decoy.requires_grad_(True)
+    try:
+        stock(ddp, module, *args, **kwargs)
+    finally:
+        if decoy is not None:
+            decoy.requires_grad_(False)
+    if _is_spread(module) and ddp.process_group.size() != dist.get_world_size():
+        raise RuntimeError("expert_parallel spreads the experts over all ranks, so DDP must span them all too")
+    GradientSync(ddp, _shared_host_parameters)

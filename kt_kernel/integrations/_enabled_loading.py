@@ -14,6 +14,7 @@ from kt_kernel.adapters._files import holds_lora
 from kt_kernel.checkpoint._hub import HUB_OPTIONS, fetch, locate
 from kt_kernel.checkpoint._shards import INDEX_FILE, SINGLE_FILE
 from kt_kernel.checkpoint.gguf._file import is_gguf
+from kt_kernel.integrations._connecting import connect
 from kt_kernel.integrations._notice import announce
 from kt_kernel.integrations._pretrained import add_own_adapter, base_and_adapter
 from kt_kernel.models._configs import blaming_config, mentions_experts, read_config
@@ -108,12 +109,13 @@ def from_pretrained(
     options = Options(**settings, announces=True)
     if streams:
         result = load(name, config, build, options, hub, rest, complete=False)
-        if adapter:
-            add_own_adapter(result[0] if isinstance(result, tuple) else result, *adapter, adapter_name)
     else:  # only transformers can read these, so for a while the experts are in memory as it holds them
         if config.dtype == torch.float16:
             kwargs["dtype"] = dense_dtype(kwargs.pop("torch_dtype", kwargs.get("dtype")), config)
         result = as_stock()
         offload(result[0] if isinstance(result, tuple) else result, options)
-    announce(result[0] if isinstance(result, tuple) else result, "their own weights require a gradient, as in stock")
+    model = connect(result[0] if isinstance(result, tuple) else result)
+    if adapter:
+        add_own_adapter(model, *adapter, adapter_name)
+    announce(model, "their own weights require a gradient, as in stock")
     return result

@@ -1,4 +1,4 @@
-"""Makes stock PEFT work on packed experts. Importing this installs it; a model without them is left to PEFT."""
+"""Makes stock PEFT work on packed experts. A model without them is left to PEFT."""
 
 import copy
 import inspect
@@ -6,34 +6,34 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib import import_module
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import peft
+from packaging.version import Version
 from peft import LoraConfig, LoraModel, PeftConfig, PeftModel
 from peft.tuners.tuners_utils import cast_adapter_dtype
 from peft.utils.constants import DUMMY_TARGET_MODULES
 from torch import nn
-from transformers.integrations import PeftAdapterMixin
 
 from kt_kernel.adapters._files import ADAPTER_FILES, SavedAdapter, finish_save, holds_lora, require_undamaged
 from kt_kernel.adapters._lora_layer import ParamWrapper
 from kt_kernel.adapters._own_adapter import drop_own_adapter
 from kt_kernel.adapters._targets import Targets, as_config, names_some_stacks, resolve, without_experts
 from kt_kernel.base._files import staged_folder
-from kt_kernel.base._patching import around
 from kt_kernel.checkpoint._hub import HUB_OPTIONS
 from kt_kernel.checkpoint._shards import INDEX_FILE
 from kt_kernel.integrations._notice import announce_adapter
-from kt_kernel.integrations._placement import sync_if_spread
+from kt_kernel.integrations._patches import Stock
 from kt_kernel.models._experts import has_trained_experts, offloaded_modules
 from kt_kernel.models._restoring import restore
 from kt_kernel.models._saving import name_as_base, save_checkpoint
+from kt_kernel.models.dense._linear import LoraLinear, threads_of
+from kt_kernel.models.dense._modules import convert
 from kt_kernel.models.gguf._model import read_gguf_config
 
-Stock = Callable[..., Any]
 _TARGETING = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
 _MOOT = {"torch_device", "device_map", "max_memory", "offload_folder", "offload_dir", "ephemeral_gpu_offload"}
 _MOOT |= {"low_cpu_mem_usage", "strict_adapter_check"}
@@ -45,17 +45,26 @@ def _takes_lora(model: Any, config: PeftConfig | PeftModel) -> bool:
     return config.peft_type == peft.PeftType.LORA and bool(offloaded_modules(model))
 
 
-try:
-    _conversion: Any = import_module("peft.utils.transformers_weight_conversion")
-except ImportError:  # it came with PEFT 0.19
-    _conversion = None
-else:
+def _convert_as_peft(model: Any, config: LoraConfig) -> LoraConfig:
+    """A copy in which PEFT, from 0.19 on, has turned some families' old names of modules into those of parameters."""
+    config = copy.deepcopy(config)
+    if Version(peft.__version__).release >= (0, 19) and hasattr(getattr(model, "config", None), "model_type"):
+        from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
-    @around(_conversion, "convert_peft_config_for_transformers")
-    def _convert_config(stock: Stock, peft_config: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        """Our configs fit the model already, and this would drop targets from a second adapter."""
-        if not _takes_lora(model, peft_config):
-            stock(peft_config, model, *args, **kwargs)
+        convert_peft_config_for_transformers(config, model, None)
+    return config
+
+
+@contextmanager
+def _family_hidden(model: Any) -> Iterator[None]:
+    """Meanwhile PEFT converts no config. Ours fit the model already, and a second adapter would lose targets."""
+    with ExitStack() as restoring:
+        # The conversion leaves a set there in the families that it applies to. Others keep PEFT's checks by family.
+        if _convert_as_peft(model, LoraConfig(target_modules=["q_proj"])).target_parameters is not None:
+            restoring.callback(setattr, model, "config", model.config)
+            model.config = copy.copy(model.config)
+            model.config.model_type = ""
+        yield
 
 
 @contextmanager
@@ -99,23 +108,31 @@ def _resolve(model: nn.Module, config: LoraConfig) -> Targets:
     """Whoever names some of the experts' stacks beside "all-linear" knows them, and gets what PEFT makes of that."""
     if config.target_modules != "all-linear" or not names_some_stacks(model, config):
         return resolve(model, config)
-    config = copy.deepcopy(config)
-    if _conversion:
-        _conversion.convert_peft_config_for_transformers.__wrapped__(config, model, None)
+    config = _convert_as_peft(model, config)
     if config.lora_dropout:  # PEFT has now added the routers' weights, on which it refuses dropout
         config.target_parameters = [name for name in config.target_parameters or () if not name.endswith(".weight")]
     return resolve(model, config, modules_reach_experts=False)
 
 
-@around(LoraModel, "inject_adapter")
-def _inject_adapter(stock: Stock, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-    if not _takes_lora(model, config := tuner.peft_config[adapter_name]):
-        return stock(tuner, model, adapter_name, *args, **kwargs)
+def inject_adapter(
+    stock: Stock, tuner: LoraModel, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
+) -> None:
+    inject = partial(stock, tuner, model, adapter_name, *args, **kwargs)
+    if _takes_lora(model, tuner.peft_config[adapter_name]):
+        _inject_on_experts(inject, tuner, model, adapter_name)
+    else:
+        inject()
+    if threads := threads_of(model):
+        convert(model, [LoraLinear], threads)
+
+
+def _inject_on_experts(inject_on_others: Callable[[], None], tuner: Any, model: nn.Module, adapter_name: str) -> None:
+    config = tuner.peft_config[adapter_name]
     targets = _resolve(model, config)
     _require_same_stacks(model, targets)
     config = tuner.peft_config[adapter_name] = as_config(model, config, targets)
-    with _experts_hidden(model, list(tuner.peft_config.values())):
-        stock(tuner, model, adapter_name, *args, **kwargs)
+    with _experts_hidden(model, list(tuner.peft_config.values())), _family_hidden(model):
+        inject_on_others()
     for module, experts in offloaded_modules(model).items():
         for parameter in experts.layout.parameters:
             if (size := targets.parameters.get(name := f"{module}.{parameter}")) is None:
@@ -127,12 +144,6 @@ def _inject_adapter(stock: Stock, tuner: Any, model: Any, adapter_name: str, *ar
             wrapper.set_requires_grad(adapter_name, adapter_name in tuner.active_adapters and not config.inference_mode)
             tuner.targeted_parameter_names.append(name)
     announce_adapter(model, adapter_name)
-
-
-@around(PeftModel, "__init__")
-def _wrap(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> None:
-    stock(model, *args, **kwargs)
-    sync_if_spread(model)
 
 
 def open_adapter(model: Any, saved: SavedAdapter, adapter_name: str = "default", **options: Any) -> PeftModel:
@@ -168,15 +179,13 @@ def open_saved(
     return open_adapter(model, saved, adapter_name, autocast_adapter_dtype=autocast_adapter_dtype)
 
 
-@around(PeftModel, "from_pretrained")
-def _from_pretrained(stock: Stock, cls: type, model: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
+def from_pretrained(stock: Stock, cls: type, model: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
     if offloaded_modules(model) and holds_lora(model_id, {name: kwargs.get(name) for name in HUB_OPTIONS}):
         return open_saved(model, model_id, *args, **kwargs)
     return stock(cls, model, model_id, *args, **kwargs)
 
 
-@around(PeftModel, "load_adapter")
-def _load_adapter(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
+def load_adapter(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
     def ours(
         model_id: str | os.PathLike[str],
         adapter_name: str,
@@ -205,15 +214,14 @@ def _load_adapter(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
             model.eval()
         return result
 
-    return ours(*args, **kwargs) if _takes_lora(model, model) else stock(model, *args, **kwargs)
+    return ours(*args, **kwargs) if _takes_lora(model, model) else stock(*args, **kwargs)
 
 
-@around(PeftAdapterMixin, "load_adapter")
-def _load_through_transformers(stock: Stock, model: Any, peft_model_id: Any = None, *args: Any, **kwargs: Any) -> Any:
+def load_through_transformers(stock: Stock, model: Any, peft_model_id: Any = None, *args: Any, **kwargs: Any) -> Any:
     if peft_model_id is not None and offloaded_modules(model):
         options = kwargs | (kwargs.get("adapter_kwargs") or {})
         require_undamaged(os.fspath(peft_model_id), {name: options.get(name) for name in HUB_OPTIONS})
-    return stock(model, peft_model_id, *args, **kwargs)
+    return stock(peft_model_id, *args, **kwargs)
 
 
 @contextmanager
@@ -228,17 +236,16 @@ def _gguf_vocabulary_checked(model: Any, options: dict[str, Any]) -> Iterator[No
         yield
 
 
-@around(PeftModel, "save_pretrained")
-def _save_pretrained(stock: Stock, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+def save_pretrained(stock: Stock, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
     if has_trained_experts(model):  # the adapter is of no use without the base that it was trained with
         save_checkpoint(model.get_base_model(), save_directory, kwargs.get("is_main_process", True))
     if not _takes_lora(model, model) or not kwargs.get("is_main_process", True):
-        return stock(model, save_directory, *args, **kwargs)
+        return stock(save_directory, *args, **kwargs)
     with staged_folder(save_directory, ADAPTER_FILES) as stage:
         if (card := Path(save_directory, "README.md")).is_file():
             shutil.copy(card, stage)  # PEFT updates it
         with _gguf_vocabulary_checked(model, kwargs):
-            stock(model, str(stage), *args, **kwargs)
+            stock(str(stage), *args, **kwargs)
         for name, config in model.peft_config.items():
             finish_save(stage if name == "default" else stage / name, config)
         if has_trained_experts(model):

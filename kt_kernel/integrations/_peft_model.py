@@ -10,9 +10,9 @@ from torch import nn
 
 from kt_kernel.adapters._lora_layer import Extras, attach
 from kt_kernel.adapters._own_adapter import has_own_adapter
-from kt_kernel.adapters._targets import has_adapters
 from kt_kernel.integrations._peft import open_saved
 from kt_kernel.models._experts import offloaded_modules
+from kt_kernel.models._saving import has_adapters
 
 
 def _require_plain_offloaded(model: nn.Module, instead: str) -> None:

@@ -13,6 +13,7 @@ from kt_kernel.adapters._own_adapter import keep_as_own
 from kt_kernel.checkpoint._hub import HUB_OPTIONS, fetch, locate, pinned
 from kt_kernel.checkpoint.gguf._file import is_gguf
 from kt_kernel.config import takes_options
+from kt_kernel.integrations._connecting import connect
 from kt_kernel.integrations._peft import open_adapter
 from kt_kernel.models._configs import as_native, read_config
 from kt_kernel.models._loading import load
@@ -66,6 +67,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], options: Options, **
         config, hf_kwargs = read_config(AutoConfig, config or name, hub | {"trust_remote_code": trust}, hf_kwargs)
     build = partial(meta_model, trust_remote_code=trust)
     result = load(name, config, build, options, hub, hf_kwargs, complete=True, cuts_layers=cuts_layers)
+    model = connect(result[0] if isinstance(result, tuple) else result)
     if adapter:
-        add_own_adapter(result[0] if isinstance(result, tuple) else result, *adapter, adapter_name)
+        add_own_adapter(model, *adapter, adapter_name)
     return result

@@ -1,28 +1,35 @@
-"""Makes stock Trainer train, save and resume the experts. Importing this installs it; other models are left alone."""
+"""Makes stock Trainer train, save and resume the experts."""
 
-from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import transformers.trainer
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from kt_kernel.base._files import staged_file
-from kt_kernel.base._patching import around
-from kt_kernel.integrations._trainer_optimizer import as_the_run_began
+from kt_kernel.integrations._optimizers import choose_optimizer, resume_as_begun
+from kt_kernel.integrations._patches import Stock, override
 from kt_kernel.models._experts import has_spread_trained_experts, offloaded_modules
 from kt_kernel.models._restoring import restore
 from kt_kernel.models._training import train_spread_experts
 from kt_kernel.weights._unfreezing import unfreeze_if_trainable
 
-Stock = Callable[..., Any]
+
+def make_trainer(stock: Stock, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    stock(trainer, *args, **kwargs)
+    _connect(trainer)
 
 
-@around(transformers.trainer, "load_sharded_checkpoint")
-def _load_checkpoint(stock: Stock, model: Any, folder: str, *args: Any, **kwargs: Any) -> Any:
+def _connect(trainer: Any) -> bool:
+    """False for the trainer of another model, which is left as it is."""
+    if is_ours := bool(offloaded_modules(trainer.model)):
+        override(trainer, save_model=_save_model, get_optimizer_cls_and_kwargs=choose_optimizer)
+    return is_ours
+
+
+def load_checkpoint(stock: Stock, model: Any, folder: str, *args: Any, **kwargs: Any) -> Any:
     if not (isinstance(model, PreTrainedModel) and offloaded_modules(model)):
         return stock(model, folder, *args, **kwargs)
     unfreeze_if_trainable(model.parameters())
@@ -35,7 +42,6 @@ def _own_state(folder: str, rank: int) -> Path:
     return Path(folder, f"optimizer_{rank}.pt")
 
 
-@around(Trainer, "save_model")
 def _save_model(stock: Stock, trainer: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
     """The first rank waits for the others' experts, so their files are there before it calls a checkpoint complete."""
     folder, rank = output_dir or trainer.args.output_dir, trainer.args.process_index
@@ -45,7 +51,7 @@ def _save_model(stock: Stock, trainer: Any, output_dir: str | None = None, *args
                 torch.save(trainer.optimizer.state_dict(), draft)
         if not trainer.args.should_save:
             trainer.model.save_pretrained(folder, is_main_process=False)
-    stock(trainer, output_dir, *args, **kwargs)
+    stock(output_dir, *args, **kwargs)
 
 
 class _LoadOwnState(TrainerCallback):
@@ -57,18 +63,17 @@ class _LoadOwnState(TrainerCallback):
         parts["optimizer"].load_state_dict(torch.load(self._file, map_location="cpu", weights_only=True))
 
 
-@around(Trainer, "train")
-def _train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if not offloaded_modules(trainer.model):
+def train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if not _connect(trainer):  # `model_init` may have loaded the first model after the constructor was called
         return stock(trainer, resume_from_checkpoint, *args, **kwargs)
     rank, folder = trainer.args.process_index, resume_from_checkpoint
     folder = get_last_checkpoint(trainer.args.output_dir) if folder is True else folder
-    with as_the_run_began(trainer.model, folder):
-        if trainer.optimizer is None:
-            train_spread_experts(trainer.model)
-        if folder and rank and has_spread_trained_experts(trainer.model) and Path(folder, "optimizer.pt").exists():
-            trainer.add_callback(_LoadOwnState(_own_state(folder, rank)))
-        try:
-            return stock(trainer, resume_from_checkpoint, *args, **kwargs)
-        finally:
-            trainer.pop_callback(_LoadOwnState)
+    resume_as_begun(trainer, folder)
+    if trainer.optimizer is None:
+        train_spread_experts(trainer.model)
+    if folder and rank and has_spread_trained_experts(trainer.model) and Path(folder, "optimizer.pt").exists():
+        trainer.add_callback(_LoadOwnState(_own_state(folder, rank)))
+    try:
+        return stock(trainer, resume_from_checkpoint, *args, **kwargs)
+    finally:
+        trainer.pop_callback(_LoadOwnState)

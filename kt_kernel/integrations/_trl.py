@@ -7,15 +7,13 @@ the model is called, and our op then takes the function's place for that one cal
 import functools
 import inspect
 import sys
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from peft import PeftModel
 from torch import Tensor, nn
 
-from kt_kernel.base._patching import around
+from kt_kernel.integrations._patches import Patch, Stock
 from kt_kernel.models.dense._linear import plain_layer, threads_of
 from kt_kernel.ops.dense._head import score_labels
 
@@ -40,37 +38,30 @@ _OUTPUTS = {"log_probs", "entropy", "mean_logits", "is_top1"}
 _head_and_labels: ContextVar[tuple[Any, Tensor] | None] = ContextVar("head_and_labels", default=None)
 
 
-def watch(model: nn.Module) -> None:
+def watch_labels(model: nn.Module) -> None:
     """Does nothing unless `model` has a head that we run."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     if head is not None and threads_of(head) is not None:
         model.register_forward_pre_hook(_note_labels, with_kwargs=True)
 
 
-@around(PeftModel, "__init__")
-def _wrap(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> None:
-    """PEFT calls the `forward` of the model inside, and so none of its hooks."""
-    stock(model, *args, **kwargs)
-    watch(model)
-
-
 def _note_labels(model: Any, _: Any, kwargs: dict[str, Any]) -> None:
-    if kwargs.get("fused_lm_head") and not torch.compiler.is_compiling() and _has_seam():
+    if kwargs.get("fused_lm_head") and not torch.compiler.is_compiling() and _patch_trl():
         shifted = kwargs.get("shift_labels")
         _head_and_labels.set((model.get_output_embeddings(), kwargs["labels"][:, 1:] if shifted is None else shifted))
 
 
 @functools.cache
-def _has_seam() -> bool:
-    """Installs it, if the TRL that is calling has the function as we know it."""
+def _patch_trl() -> bool:
+    """False unless the TRL that is calling has the function as we know it."""
     function = getattr(sys.modules.get("trl.kernels"), "ChunkedLogProbFunction", None)
     if function is None or tuple(inspect.signature(function.forward).parameters)[1:] != _Call._fields:
         return False
-    around(function, "apply")(_score)
+    Patch.TRL_HEAD.install(_score)
     return True
 
 
-def _score(stock: Callable[..., Any], function: type, *arguments: Any) -> tuple[Tensor | None, ...]:
+def _score(stock: Stock, function: type, *arguments: Any) -> tuple[Tensor | None, ...]:
     if torch.compiler.is_compiling() or (noted := _head_and_labels.get()) is None:
         return stock(function, *arguments)
     _head_and_labels.set(None)
@@ -95,7 +86,7 @@ class _Entropy(torch.autograd.Function):
     """Trainers mostly just log it. One that adds it to its loss gets the gradient from TRL's function."""
 
     @staticmethod
-    def forward(ctx: Any, entropy: Tensor, stock: Callable[..., Any], others: Any, *tensors: Tensor | None) -> Tensor:
+    def forward(ctx: Any, entropy: Tensor, stock: Stock, others: Any, *tensors: Tensor | None) -> Tensor:
         ctx.save_for_backward(*tensors)
         ctx.stock, ctx.others = stock, others
         ctx.autocast = torch.autocast("cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))

@@ -1,26 +1,25 @@
-"""`enable`. Nothing heavy is imported before a model loads: `take_over` may run in the midst of importing PEFT."""
+"""`enable`. Nothing heavy is imported before a model loads: `patch_loading` may run in the midst of importing PEFT."""
 
 import json
 import os
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from kt_kernel.base._patching import around
 from kt_kernel.config import LoadOptions, load_options, takes_options
+from kt_kernel.integrations._patches import Patch
 
 OPTIONS_VARIABLE = "KT_MOE_OPTIONS"  # a JSON object with the arguments of `enable`
 
 _options: dict[str, Any] | None = None
 
 
-def take_over(model_class: type, options: dict[str, Any]) -> None:
+def patch_loading(options: dict[str, Any]) -> None:
     global _options
     is_first, _options = _options is None, options
     if is_first:
-        around(model_class, "from_pretrained")(_from_pretrained)
-        around(import_module("transformers.configuration_utils").PreTrainedConfig, "get_config_dict")(_get_config_dict)
+        Patch.LOAD_MODEL.install(_from_pretrained)
+        Patch.READ_CONFIG.install(_get_config_dict)
 
 
 def _get_config_dict(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -46,9 +45,7 @@ def enable(options: LoadOptions) -> None:
 
     A later call replaces the options.
     """
-    from transformers import PreTrainedModel
-
-    take_over(PreTrainedModel, vars(options))
+    patch_loading(vars(options))
 
 
 def options_from_environment() -> dict[str, Any]:

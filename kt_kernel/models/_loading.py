@@ -21,7 +21,7 @@ from kt_kernel.models._checkpoints import open_checkpoint
 from kt_kernel.models._configs import blaming_config, read_generation_config
 from kt_kernel.models._experts import PackedLinearExperts
 from kt_kernel.models._names import ModelNames
-from kt_kernel.models._offload import install, take_over_dense_layers
+from kt_kernel.models._offload import install, prepare_dense_layers
 from kt_kernel.models._options import Options
 from kt_kernel.models._origins import origin_of_plan
 from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
@@ -230,5 +230,5 @@ def load(
             else:
                 experts.tie_to(model.get_submodule(owner))
     vars(model)["_kt_moe_checkpoint"] = shards
-    take_over_dense_layers(model, options)
+    prepare_dense_layers(model, options)
     return (model, report) if wants_report else model

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from kt_kernel.config import takes_options
 from kt_kernel.models import dense
 from kt_kernel.models._experts import PackedLinearExperts
 from kt_kernel.models._keeping import keep_through_checkpoints
@@ -37,15 +36,15 @@ def install(model: nn.Module, name: str, experts: PackedLinearExperts) -> None:
         save_experts_too(model.get_submodule(".".join(path[:depth])))
 
 
-def take_over_dense_layers(model: nn.Module, options: Options) -> None:
+def prepare_dense_layers(model: nn.Module, options: Options) -> None:
     """All that is done to the rest of a model, once its experts are in place."""
     name_backbone(model)
     keep_examples_apart(model)
     threads = Threads(options.threads or 0, options.pools or 0, options.products)
-    taken = dense.take_over(model, threads) if options.dense_kernels else {}
+    parts = dense.use_kernels(model, threads) if options.dense_kernels else {}
     if options.dense_weights != "auto":
-        quantise(model, taken, options.dense_weights, threads)
-    if taken:
+        quantise(model, parts, options.dense_weights, threads)
+    if parts:
         keep_freed_memory()
     if any(isinstance(m, nn.Linear) and m.weight.is_cpu and m.weight.dtype == torch.float16 for m in model.modules()):
         warnings.warn("in float16 the dense layers are very slow on most CPUs: use dtype=torch.bfloat16", stacklevel=5)
@@ -65,15 +64,6 @@ def _offload(model: Any, name: str, tied_to: str | None, layout: Layout, options
     install(model, name, experts)
 
 
-@takes_options(Options, "training")
-def offload_experts(model: Model, options: Options) -> Model:
-    """Moves the routed experts of a transformers model into packed host memory, in place, and returns the model.
-
-    Each layer's original weights are dropped as soon as it is packed.
-    """
-    return offload(model, options)
-
-
 def offload(model: Model, options: Options) -> Model:
     layers = takeable(model)
     for finding, _ in layers:
@@ -85,5 +75,5 @@ def offload(model: Model, options: Options) -> Model:
     options.reserve_cache((origin_of_module(model.get_submodule(name), layout), layout) for name, layout in owners)
     for finding, layout in layers:
         _offload(model, finding.name, finding.tied_to, layout, options)
-    take_over_dense_layers(model, options)
+    prepare_dense_layers(model, options)
     return model

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from kt_kernel.models.dense._delta_rule import is_delta_layer, is_taken_over
+from kt_kernel.models.dense._delta_rule import DeltaRule, is_delta_layer
+from kt_kernel.models.dense._modules import stock_class
 
 _MARKS = ("position_ids", "seq_idx", "cu_seq_lens_q")
 _CACHES = ("cache", "past_key_values", "cache_params")
@@ -60,9 +61,11 @@ def _follows_marks(backbone: nn.Module, tokens: Tensor, has_seq_idx: bool) -> bo
     """No recurrent layer of transformers does on a CPU. On a GPU its kernels do, or it refuses the marks itself."""
     if not (mixers := _mixers_of(backbone)):
         return _unusual_kinds(backbone) <= {_INDEXED}
-    if not all(inspect.getfullargspec(inspect.unwrap(type(mixer).forward)).varkw for mixer in mixers):
+    if not all(inspect.getfullargspec(inspect.unwrap(stock_class(mixer).forward)).varkw for mixer in mixers):
         return False
-    return all(map(is_taken_over, mixers)) if tokens.is_cpu else has_seq_idx or all(map(is_delta_layer, mixers))
+    if tokens.is_cpu:
+        return all(isinstance(mixer, DeltaRule) for mixer in mixers)
+    return has_seq_idx or all(map(is_delta_layer, mixers))
 
 
 def _parameters_of(backbone: nn.Module) -> list[str]:

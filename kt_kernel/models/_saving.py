@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from kt_kernel.adapters._targets import has_adapters
 from kt_kernel.base._files import staged_folder
 from kt_kernel.base._ranks import host_group, is_initialised, rank_and_world_size
 from kt_kernel.checkpoint._shards import INDEX_FILE, Shards
@@ -33,6 +33,10 @@ def save_experts_too(module: nn.Module) -> None:
     """Left alone, transformers would unpack every layer before it writes the first."""
     if isinstance(module, PreTrainedModel):
         vars(module)["save_pretrained"] = partial(_save_pretrained, module)
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return any(isinstance(module, BaseTunerLayer) for module in model.modules())
 
 
 def skeleton_of(model: Any) -> Any:

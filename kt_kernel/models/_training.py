@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from numbers import Integral
 from typing import Any, Literal, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,6 @@ from torch import Tensor, nn
 
 from kt_kernel.base._ranks import host_group, is_initialised
 from kt_kernel.checkpoint._checkpoint import Plan, stream
-from kt_kernel.integrations._clipping import mark_as_own
 from kt_kernel.models._experts import CHOSEN, PackedLinearExperts, offloaded_modules
 from kt_kernel.ops._memory import require_memory
 from kt_kernel.weights._stacks import Stacks
@@ -21,6 +21,9 @@ from kt_kernel.weights._unfreezing import waiting_stacks
 Model = TypeVar("Model", bound=nn.Module)
 Layer = int | str
 Choice = Mapping[Layer, Iterable[int] | None] | Iterable[Layer] | None
+
+# By id, the parameters in whose place other ranks have other experts.
+own_parameters: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 def base_modules(model: nn.Module) -> dict[str, PackedLinearExperts]:
@@ -117,7 +120,7 @@ def train_experts(model: Model, experts: Choice = None, *, dtype: torch.dtype = 
                 continue
             tensors[name] = nn.Parameter(tensors[name]) if is_new else tensors[name].requires_grad_()
             if len(module.own) < module.num_experts:
-                mark_as_own(tensors[name])
+                own_parameters[id(tensors[name])] = tensors[name]
         for sharer in modules.values():
             if is_new and not is_whole and sharer.stacks is stacks:
                 sharer.add_chosen_parameters()

@@ -1,15 +1,12 @@
 """Updates during backward: who updates which parameter, and the refusal of all that needs whole gradients."""
 
-import functools
 import math
 import weakref
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from kt_kernel.base._patching import around
 from kt_kernel.base._private import tensor_without_data
 
 NO_ACCUMULATION = (
@@ -33,6 +30,15 @@ class Updater(Protocol):
 _updaters: weakref.WeakValueDictionary[int, Updater] = weakref.WeakValueDictionary()
 
 
+class _UnknownNorm(Tensor):
+    """A NaN. Clipping divides its limit by the norm, and Trainer gives an infinite limit when it only logs the norm."""
+
+    def __rtruediv__(self, limit: float) -> Tensor:  # type: ignore[override]
+        if not math.isinf(limit):
+            raise RuntimeError(_NO_CLIPPING)
+        return torch.ones((), device=self.device)
+
+
 class Spent(Tensor):
     """A parameter's `grad` from its update until `step`. With None there, clipping would quietly do nothing."""
 
@@ -42,8 +48,10 @@ class Spent(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op.overloadpacket is torch.ops.aten.linalg_vector_norm:  # Trainer logs the norm, also when it does not clip
-            return torch.full((), math.nan, device=args[0].device)
+        if op.overloadpacket is torch.ops.aten.linalg_vector_norm:
+            return torch.full((), math.nan, device=args[0].device).as_subclass(_UnknownNorm)
+        if op.overloadpacket is torch.ops.aten.mul_ and args[1] == 1:
+            return args[0]
         raise RuntimeError(NO_ACCUMULATION if op.overloadpacket is torch.ops.aten.add_ else _NO_CLIPPING)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -60,22 +68,10 @@ def _on_gradient(parameter: Tensor) -> None:
         parameter.grad = Spent(parameter)
 
 
-@functools.cache
-def _guard_clipping() -> None:
-    @around(torch.nn.utils, "clip_grad_norm_")
-    def clip(stock: Callable[..., Tensor], parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Tensor:
-        """Without a limit it only measures, but stock would still multiply the gradients by one."""
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if math.isinf(max_norm) and any(isinstance(parameter.grad, Spent) for parameter in parameters):
-            return torch.tensor(math.nan)
-        return stock(parameters, max_norm, *args, **kwargs)
-
-
 def set_updater(parameter: Tensor, updater: Updater | None) -> None:
     """The newest optimizer of a parameter decides. Its hook stays, and does nothing once the updater has gone."""
     if updater is None:
         _updaters.pop(id(parameter), None)
     elif parameter.requires_grad:
-        _guard_clipping()
         _updaters[id(parameter)] = updater
         parameter.register_post_accumulate_grad_hook(_on_gradient)

@@ -29,8 +29,8 @@ def _describe(layout: Layout) -> str:
 
 
 def _dense_homes(model: Any) -> dict[str, str]:
-    """Takes the model over. The head's part is its model's, and the delta rule does its convolution and norm too."""
-    parts = dense.take_over(model, Threads(1))
+    """Converts the model. The head's part is its model's, and the delta rule does its convolution and norm too."""
+    parts = dense.use_kernels(model, Threads(1))
     names = {module: name for name, module in model.named_modules()}
     for name, part in list(parts.items()):
         if part == "head and loss":

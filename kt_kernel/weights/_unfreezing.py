@@ -1,16 +1,12 @@
 """Packed experts require a gradient as stock's do, but are unpacked only once something is going to train them.
 
-An optimizer that is given them is such a thing. Importing this makes every optimizer say so.
+An optimizer that is given them is such a thing. So is a forward pass in training mode.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from kt_kernel.base._patching import around
 from kt_kernel.ops._memory import require_memory
 from kt_kernel.weights._packed_tensor import PackedStack
 
@@ -44,13 +40,3 @@ def unfreeze_if_trainable(parameters: Iterable[Any]) -> None:
     if waiting := waiting_stacks(parameters):
         with suppress(ValueError, TypeError):
             unfreeze(waiting)
-
-
-@around(torch.optim.Optimizer, "add_param_group")
-def _add_param_group(stock: Callable[..., None], optimizer: Any, param_group: dict[str, Any]) -> None:
-    if isinstance(param_group, dict) and not isinstance(given := param_group.get("params", set()), set):
-        param_group["params"] = [given] if isinstance(given, Tensor) else list(given)  # as PyTorch leaves it
-        if waiting := waiting_stacks(one[-1] if isinstance(one, tuple) else one for one in param_group["params"]):
-            # PyTorch's Adam takes its two moments at the first step, where the system would end the process.
-            unfreeze(waiting, 3 if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) else 1)
-    stock(optimizer, param_group)

@@ -12,9 +12,9 @@ from typing import Any
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        from kt_kernel.launch._enable import options_from_environment, take_over
+        from kt_kernel.launch._enable import options_from_environment, patch_loading
 
-        take_over(module.PreTrainedModel, options_from_environment())
+        patch_loading(options_from_environment())
 
 
 class _Finder:

@@ -1,92 +1,62 @@
-"""Attention, through transformers' interfaces for its function and its mask.
+"""Attention layers, which run their stock `forward` with our attention and rotary functions.
 
-Models ask for their implementation's name in many places, so it stays "sdpa" or "eager". Our functions go around those
-two, and pass on every call that is not from a module that we took over.
+Some layers branch on the name of their attention implementation, so it stays "sdpa" or "eager". Each layer gets an
+attention interface of its own instead, in which those names mean our kernel.
 """
 
 import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
 
 from kt_kernel import _core
-from kt_kernel.base._patching import around
-from kt_kernel.models.dense import _rotary
-from kt_kernel.models.dense._forwards import set_forward, settings_of
-from kt_kernel.models.dense._masks import Mask, causal_spans, visible_through
+from kt_kernel.models.dense._forwards import Function, Names, call_with_globals, with_globals
+from kt_kernel.models.dense._masks import LEAST_QUERIES, Mask, causal_spans, visible_through
+from kt_kernel.models.dense._modules import KernelModule
+from kt_kernel.models.dense._rotary import ROTARY_FUNCTIONS, apply_rotary
 from kt_kernel.ops.dense._attention import Visible, attention
 from kt_kernel.ops.dense._operands import product_dtype
-from kt_kernel.ops.dense._threads import Threads
 
-Stock = Callable[..., Any]
-
-# A panel holds 64 queries. With fewer than this, as in decoding, PyTorch is faster.
-_LEAST_QUERIES = 8
 _KNOWN = frozenset({"module", "query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "kwargs"})
 
-# By identity: a config has no hash, and whatever is set on one is saved with it.
-_configs: WeakValueDictionary[int, PreTrainedConfig] = WeakValueDictionary()
+
+class Attention(KernelModule):
+    part = "attention"
+
+    def __init_subclass__(cls) -> None:
+        cls.compiled_forward = with_globals(cls.stock_class.forward, _our_interface)
+
+    @staticmethod
+    def recognises(module: nn.Module) -> bool:
+        is_on_interface = hasattr(sys.modules[type(module).__module__], "ALL_ATTENTION_FUNCTIONS")
+        has_config = isinstance(getattr(module, "config", None), PreTrainedConfig)
+        return type(module).__name__.endswith(("Attention", "MLA")) and is_on_interface and has_config
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.compiled_forward(*args, **kwargs)
+        return call_with_globals(self.stock_class.forward, self._our_functions, self, *args, **kwargs)
+
+    def _our_functions(self, names: Names) -> Names:
+        ours = {key: partial(apply_rotary, names[key], self.kernel_threads) for key in ROTARY_FUNCTIONS if key in names}
+        if eager := names.get("eager_attention_forward"):
+            ours["eager_attention_forward"] = partial(_attend_eagerly, eager)
+        return ours | _our_interface(names)
 
 
-def take_over(module: Any, threads: Threads) -> bool:
-    source = sys.modules[type(module).__module__]
-    if not (type(module).__name__.endswith(("Attention", "MLA")) and hasattr(source, "ALL_ATTENTION_FUNCTIONS")):
-        return False
-    if not isinstance(getattr(module, "config", None), PreTrainedConfig) or not set_forward(module, _forward, threads):
-        return False
-    _serve(module)
-    return True
+def _our_interface(names: Names) -> Names:
+    stock, ours = names.get("ALL_ATTENTION_FUNCTIONS", AttentionInterface()), AttentionInterface()
+    ours.update(stock, sdpa=partial(_attend, stock["sdpa"], False))
+    return {"ALL_ATTENTION_FUNCTIONS": ours}
 
 
-def _serve(module: Any) -> None:
-    _install(source := sys.modules[type(module).__module__])
-    _rotary.update_references(module, source)
-    _configs[id(module.config)] = module.config
-
-
-@functools.cache
-def _register() -> None:
-    AttentionInterface.register("sdpa", partial(_attend, AttentionInterface()["sdpa"], False))
-    for name in ("sdpa", "eager"):
-        AttentionMaskInterface.register(name, partial(_mask, AttentionMaskInterface()[name], name))
-
-
-@functools.cache
-def _install(source: Any) -> None:
-    _register()
-    _rotary.install(source)
-    if hasattr(source, "eager_attention_forward"):
-        around(source, "eager_attention_forward")(_attend_eagerly)
-
-
-def _forward(module: Any, threads: Threads, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        return type(module).forward(module, *args, **kwargs)
-    if _configs.get(id(module.config)) is None:  # a copy of the model, perhaps in another process
-        _serve(module)
-    with _rotary.running_on(threads):
-        return type(module).forward(module, *args, **kwargs)
-
-
-def _mask(stock: Stock, name: str, *args: Any, **arguments: Any) -> Any:
-    if torch.compiler.is_compiling() or args or id(arguments.get("config")) not in _configs:
-        return stock(*args, **arguments)
-    if torch.device(arguments.get("device", "cpu")).type != "cpu" or arguments.get("q_length", 0) < _LEAST_QUERIES:
-        return stock(**arguments)
-    if product_dtype(torch.empty(0, dtype=arguments.get("dtype"), device="cpu")) != torch.bfloat16:
-        return stock(**arguments)
-    return Mask.of(stock, arguments, torch.bool if name == "sdpa" else arguments["dtype"])
-
-
-def _attend_eagerly(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> Any:
+def _attend_eagerly(stock: Function, module: Any, *args: Any, **kwargs: Any) -> Any:
     """Whoever chooses "eager" wants the weights. Sinks leave no choice, as "sdpa" has none."""
     if kwargs.get("s_aux") is None or len(args) != 4:
         return stock(module, *args, **kwargs)
@@ -94,7 +64,7 @@ def _attend_eagerly(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> Any
 
 
 def _attend(
-    stock: Stock,
+    stock: Function,
     is_eager: bool,
     module: Any,
     query: Tensor,
@@ -104,13 +74,12 @@ def _attend(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    settings = settings_of(module, _forward)
-    if settings and not args and _covers(stock, is_eager, module, query, key, value, kwargs):
+    if not args and _covers(stock, is_eager, module, query, key, value, kwargs):
         is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
         if visible := _visible(attention_mask, is_causal and not is_eager, len(query), query.shape[2], key.shape[2]):
             scale = query.shape[-1] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
             sinks = kwargs["s_aux"] if is_eager else None
-            return attention(query, key, value, visible, sinks, float(scale), *settings), None
+            return attention(query, key, value, visible, sinks, float(scale), module.kernel_threads), None
     mask = attention_mask.as_stock() if isinstance(attention_mask, Mask) else attention_mask
     return stock(module, query, key, value, mask, *args, **kwargs)
 
@@ -121,8 +90,10 @@ def _visible(mask: Tensor | None, is_causal: bool, batch: int, queries: int, key
     return None if torch.compiler.is_compiling() else visible_through(mask, batch, queries, keys)
 
 
-def _covers(stock: Stock, is_eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, options: Any) -> bool:
-    if product_dtype(query, key, value) != torch.bfloat16 or query.shape[2] < _LEAST_QUERIES or query.numel() == 0:
+def _covers(
+    stock: Function, is_eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, options: Any
+) -> bool:
+    if product_dtype(query, key, value) != torch.bfloat16 or query.shape[2] < LEAST_QUERIES or query.numel() == 0:
         return False
     if max(key.shape[-1], value.shape[-1]) > _core.MAX_HEAD_WIDTH or key.shape[:3] != value.shape[:3]:
         return False
@@ -138,14 +109,14 @@ def _covers(stock: Stock, is_eager: bool, module: Any, query: Tensor, key: Tenso
 
 
 @functools.cache
-def _other_parameters(stock: Stock) -> frozenset[str]:
+def _other_parameters(stock: Function) -> frozenset[str]:
     return frozenset(inspect.signature(stock).parameters) - _KNOWN - {"s_aux"}
 
 
-_verdicts: dict[Stock, bool] = {}
+_verdicts: dict[Function, bool] = {}
 
 
-def _has_plain_sinks(stock: Stock, module: Any) -> bool:
+def _has_plain_sinks(stock: Function, module: Any) -> bool:
     """Every family has its own eager function, so it is recognised by what it computes, on small and large scores."""
     if stock not in _verdicts:
         trial, sinks = copy.copy(module), torch.tensor([1.5, -0.5], device="cpu")

@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kt_kernel.models.dense._forwards import set_forward, settings_of
 from kt_kernel.models.dense._hooks import has_hooks
+from kt_kernel.models.dense._modules import KernelModule, stock_class
 from kt_kernel.ops._tensors import CORE_DTYPES
 from kt_kernel.ops.dense._delta_rule import GATES, WIDTH_MULTIPLE, delta_rule
-from kt_kernel.ops.dense._threads import Threads
 
 # The layers share no interface, and others with nearly these attributes compute something else.
 FAMILIES = ("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp", "lara_mini")
@@ -21,15 +20,7 @@ _SOURCES = {f"transformers.models.{family}.modeling_{family}" for family in FAMI
 
 
 def is_delta_layer(module: nn.Module) -> bool:
-    return type(module).__module__ in _SOURCES and type(module).__name__.endswith("GatedDeltaNet")
-
-
-def take_over(module: nn.Module, threads: Threads) -> bool:
-    return is_delta_layer(module) and _has_our_form(module) and set_forward(module, _forward, threads)
-
-
-def is_taken_over(module: nn.Module) -> bool:
-    return settings_of(module, _forward) is not None
+    return stock_class(module).__module__ in _SOURCES and type(module).__name__.endswith("GatedDeltaNet")
 
 
 def _has_our_form(layer: Any) -> bool:
@@ -38,7 +29,7 @@ def _has_our_form(layer: Any) -> bool:
         type(layer.conv1d) is nn.Conv1d
         and layer.conv1d.bias is None
         and layer.activation in ("silu", "swish")
-        and type(layer.norm).__module__ == type(layer).__module__
+        and stock_class(layer.norm).__module__ == stock_class(layer).__module__
         and _gate_of(layer) in GATES
         and layer.head_k_dim % WIDTH_MULTIPLE == layer.head_v_dim % WIDTH_MULTIPLE == 0
     )
@@ -100,37 +91,44 @@ def _on_each_example(run: Callable[..., Tensor], lengths: list[int], *tensors: T
     return outputs[0].unflatten(0, next(one.shape[:2] for one in tensors if one is not None))
 
 
-def _forward(layer: Any, threads: Threads, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    named = dict(zip(("cache", "attention_mask"), args, strict=False)) | kwargs
-    cache = named.get("cache", named.get("cache_params"))
-    lengths, is_covered = _example_lengths(hidden_states, named), _covers(layer, hidden_states, cache)
-    if not (is_covered if lengths is None else hidden_states.is_cpu and cache is None):
-        return type(layer).forward(layer, hidden_states, *args, **kwargs)
+class DeltaRule(KernelModule):
+    part = "delta rule"
 
-    source = sys.modules[type(layer).__module__]
-    hidden_states = source.apply_mask_to_padding_states(hidden_states, named.get("attention_mask"))
-    if lengths is not None and not is_covered:
-        return _on_each_example(partial(type(layer).forward, layer), lengths, hidden_states)
-    mixed, gate, b, a = _project(layer, hidden_states)
-    tokens = mixed, gate, -layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias), b.float().sigmoid()
-    rule = partial(
-        delta_rule,
-        taps=layer.conv1d.weight.squeeze(1).T.to(torch.float32, memory_format=torch.contiguous_format),
-        norm_weight=layer.norm.weight,
-        threads=threads,
-        key_heads=layer.num_k_heads,
-        activation=_gate_of(layer),
-        epsilon=layer.norm.variance_epsilon,
-    )
-    if lengths is not None:
-        return layer.out_proj(_on_each_example(lambda *example: rule(*example)[0], lengths, *tokens))
-    history = state = None
-    if cache is not None:
-        state = cache.get_recurrent_state(layer.layer_idx)
-        if state is not None and torch.is_grad_enabled():
-            state = state.clone()  # backward reads it after the cache has overwritten it
-        history = _exchange_history(layer, cache, mixed, gate)
-    output, state = rule(*tokens, history=history, state=state, returns_state=cache is not None)
-    if cache is not None:
-        cache.update_recurrent_state(state, layer.layer_idx)
-    return layer.out_proj(output)
+    @staticmethod
+    def recognises(module: nn.Module) -> bool:
+        return is_delta_layer(module) and _has_our_form(module)
+
+    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        named = dict(zip(("cache", "attention_mask"), args, strict=False)) | kwargs
+        cache = named.get("cache", named.get("cache_params"))
+        lengths, is_covered = _example_lengths(hidden_states, named), _covers(self, hidden_states, cache)
+        if not (is_covered if lengths is None else hidden_states.is_cpu and cache is None):
+            return self.stock_class.forward(self, hidden_states, *args, **kwargs)
+
+        source = sys.modules[self.stock_class.__module__]
+        hidden_states = source.apply_mask_to_padding_states(hidden_states, named.get("attention_mask"))
+        if lengths is not None and not is_covered:
+            return _on_each_example(partial(self.stock_class.forward, self), lengths, hidden_states)
+        mixed, gate, b, a = _project(self, hidden_states)
+        tokens = mixed, gate, -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias), b.float().sigmoid()
+        rule = partial(
+            delta_rule,
+            taps=self.conv1d.weight.squeeze(1).T.to(torch.float32, memory_format=torch.contiguous_format),
+            norm_weight=self.norm.weight,
+            threads=self.kernel_threads,
+            key_heads=self.num_k_heads,
+            activation=_gate_of(self),
+            epsilon=self.norm.variance_epsilon,
+        )
+        if lengths is not None:
+            return self.out_proj(_on_each_example(lambda *example: rule(*example)[0], lengths, *tokens))
+        history = state = None
+        if cache is not None:
+            state = cache.get_recurrent_state(self.layer_idx)
+            if state is not None and torch.is_grad_enabled():
+                state = state.clone()  # backward reads it after the cache has overwritten it
+            history = _exchange_history(self, cache, mixed, gate)
+        output, state = rule(*tokens, history=history, state=state, returns_state=cache is not None)
+        if cache is not None:
+            cache.update_recurrent_state(state, self.layer_idx)
+        return self.out_proj(output)

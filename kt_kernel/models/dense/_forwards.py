@@ -1,46 +1,56 @@
-"""Gives a module a `forward` of its own, which survives copying and pickling."""
+"""Changes what one model's `forward` does, and leaves its class and its family's Python module as they are."""
 
-import copyreg
+import functools
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
-
-def set_forward(module: nn.Module, forward: Callable[..., Any], *settings: Any) -> bool:
-    """Calls become `forward(module, *settings, ...)`. False if another library has given the module a `forward`."""
-    if "forward" in vars(module) and settings_of(module, forward) is None:
-        return False
-    vars(module).update(forward=_method_of(module), _kt_moe_forward=(forward, settings))
-    return True
+Function = Callable[..., Any]
+Names = dict[str, Any]
 
 
-def settings_of(module: nn.Module, forward: Callable[..., Any]) -> tuple[Any, ...] | None:
-    """None unless the module was given this `forward`."""
-    given, settings = getattr(module, "_kt_moe_forward", (None, None))
-    return settings if given is forward else None
+def with_globals(function: Function, replacements: Callable[[Names], Names]) -> Function:
+    """A copy of `function`, with its decorators, that finds `replacements(its globals)` under those global names.
+
+    transformers' layers call their rotary, attention and mask functions by such names.
+    """
+    if not isinstance(function, FunctionType):
+        return function
+    names, cells = function.__globals__, function.__closure__
+    if (inner := getattr(function, "__wrapped__", None)) is None:
+        names = names | replacements(names)
+        names.pop("__name__", None)  # `torch.compile` would look for the globals in the module of that name
+    elif cells:
+        cells = tuple(CellType(with_globals(inner, replacements)) if one == CellType(inner) else one for one in cells)
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copy, function, updated=())
 
 
-def _call(module: Any, *args: Any, **kwargs: Any) -> Any:
-    forward, settings = module._kt_moe_forward
-    return forward(module, *settings, *args, **kwargs)
+@torch.compiler.disable  # it would compile each copy anew
+def call_with_globals(function: Function, replacements: Callable[[Names], Names], /, *args: Any, **kwargs: Any) -> Any:
+    """The copy is made for each call, so it follows whatever another library changes in the family's module."""
+    return with_globals(function, replacements)(*args, **kwargs)
 
 
-def _method_of(module: nn.Module) -> MethodType:
-    """Any other callable would make `torch.compile` start anew for each layer."""
-    return MethodType(_call, module)
+class ModelForward(functools.partial[Any]):
+    """`forward` as a method of one transformers model, whose class cannot change: saves and registries go by it.
+
+    Pickle would look for a real method in the class. Trainers and `generate` read the signature, which stays stock's.
+    """
+
+    def __new__(cls, forward: Function, model: nn.Module) -> "ModelForward":
+        self = super().__new__(cls, function := _with_signature(forward, type(model).forward), model)
+        vars(self).update(forward=forward, __func__=function, __self__=model, __name__="forward")
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelForward, (vars(self)["forward"], *self.args)
 
 
-# For each function that is bound to modules, what binds it again after pickling.
-binders: dict[Callable[..., Any], Callable[[Any], MethodType]] = {_call: _method_of}
-
-
-def _reduce(method: MethodType) -> Any:
-    """Pickle looks for a method in the class."""
-    bind = binders.get(method.__func__) if isinstance(method.__func__, FunctionType) else None
-    return (bind, (method.__self__,)) if bind else method.__reduce__()
-
-
-copyreg.pickle(MethodType, _reduce)
-_call.__name__ = "forward"  # `multiprocessing` pickles methods its own way, and then finds the class's
+@functools.cache
+def _with_signature(forward: Function, stock: Function) -> Function:
+    return functools.wraps(stock)(lambda *args, **kwargs: forward(*args, **kwargs))

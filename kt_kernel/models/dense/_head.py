@@ -1,25 +1,21 @@
 """A causal language model's loss, straight from the hidden states."""
 
-import functools
 import inspect
-from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-from kt_kernel.models.dense._forwards import binders
+from kt_kernel.models.dense._forwards import ModelForward
 from kt_kernel.models.dense._logits import deferring, joined_to_logits, scores_of
 from kt_kernel.ops.dense._head import IGNORED
-from kt_kernel.ops.dense._threads import Threads
 
 
-def take_over(model: Any, threads: Threads) -> bool:
-    if not isinstance(model, PreTrainedModel) or "forward" in vars(model) or not model.can_generate():
+def fuse_head_and_loss(model: Any) -> bool:
+    """False unless `model` is a causal language model with transformers' own loss."""
+    if not model.can_generate():
         return False
     # Asked of a model with no `loss_type`, `loss_function` would warn.
     has_default = getattr(model, "loss_type", None) not in LOSS_MAPPING or model.loss_function is ForCausalLMLoss
@@ -28,30 +24,19 @@ def take_over(model: Any, threads: Threads) -> bool:
     if "labels" not in inspect.signature(model.forward).parameters:
         return False
     model.loss_function = causal_loss
-    model.forward = _method_of(model)
+    model.forward = ModelForward(_forward, model)
     return True
 
 
-def _method_of(model: Any) -> MethodType:
-    kind: Any = type(model)
-    return MethodType(_forward_of(kind), model)
-
-
-@functools.cache
-def _forward_of(kind: Any) -> Callable[..., Any]:
-    """Trainers and `generate` read its signature. A hook would not do: PEFT calls `forward` itself."""
-    place = list(inspect.signature(kind.forward).parameters).index("labels") - 1
-
-    @functools.wraps(kind.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        labels = args[place] if len(args) > place else kwargs.get("labels")
-        if labels is None or torch.compiler.is_compiling() or self.loss_function is not causal_loss:
-            return kind.forward(self, *args, **kwargs)
-        with deferring(self.get_output_embeddings()):
-            return kind.forward(self, *args, **kwargs)
-
-    binders[forward] = _method_of
-    return forward
+def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A hook would not do: PEFT calls `forward` itself."""
+    stock = type(model).forward
+    if not torch.compiler.is_compiling() and model.loss_function is causal_loss:
+        named = inspect.signature(stock).bind_partial(model, *args).arguments | kwargs if args else kwargs
+        if named.get("labels") is not None:
+            with deferring(model.get_output_embeddings()):
+                return stock(model, *args, **kwargs)
+    return stock(model, *args, **kwargs)
 
 
 def causal_loss(

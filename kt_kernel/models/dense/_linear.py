@@ -1,44 +1,20 @@
 """`nn.Linear`, and PEFT's LoRA layer around one."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from kt_kernel.base._patching import around
-from kt_kernel.models.dense._forwards import set_forward, settings_of
 from kt_kernel.models.dense._hooks import has_hooks
 from kt_kernel.models.dense._logits import defer_logits, is_deferring
+from kt_kernel.models.dense._modules import KernelModule
 from kt_kernel.ops._step import draw_seed
 from kt_kernel.ops._tensors import CORE_DTYPES
 from kt_kernel.ops.dense._linear import Layer, linear
 from kt_kernel.ops.dense._operands import product_dtype
 from kt_kernel.ops.dense._threads import Threads
 from kt_kernel.weights._coded import CodedWeight
-
-
-def take_over(module: nn.Module, threads: Threads) -> bool:
-    return type(module).forward is nn.Linear.forward and set_forward(module, _forward, threads)
-
-
-def threads_of(module: nn.Module) -> Threads | None:
-    """None unless `module` is a layer that we run, or wraps one."""
-    return next((settings[0] for part in module.modules() if (settings := settings_of(part, _forward))), None)
-
-
-def take_over_adapters(model: nn.Module) -> None:
-    """PEFT's layers around those that we run."""
-    for module in model.modules():
-        if type(module) is lora.Linear and (settings := settings_of(module.base_layer, _forward)):
-            set_forward(module, _adapted_forward, *settings)
-
-
-@around(lora.LoraModel, "inject_adapter")
-def _inject_adapter(stock: Callable[..., Any], tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-    stock(tuner, model, *args, **kwargs)
-    take_over_adapters(model)
 
 
 def plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None, threads: Threads) -> Layer | None:
@@ -57,19 +33,33 @@ def plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None, threads: Threads
     return layer
 
 
-def _run(module: nn.Module, x: Tensor, layer: Layer | None) -> Tensor:
+def _run(module: nn.Module, x: Tensor, layer: Layer | None) -> Tensor | None:
+    """None if the stock class must compute it."""
     if layer is not None and is_deferring(module):
         return defer_logits(x, layer)
-    if layer is not None and layer.dtype == torch.bfloat16:
-        return linear(x, layer)
-    return type(module).forward(module, x)
+    return linear(x, layer) if layer is not None and layer.dtype == torch.bfloat16 else None
 
 
-def _forward(module: Any, threads: Threads, input: Tensor) -> Tensor:
-    return _run(module, input, plain_layer(input, module.weight, module.bias, threads))
+class Linear(KernelModule):
+    part = "linear"
+    weight: Tensor
+    bias: Tensor | None
+
+    @staticmethod
+    def recognises(module: nn.Module) -> bool:
+        return type(module).forward is nn.Linear.forward
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = _run(self, input, plain_layer(input, self.weight, self.bias, self.kernel_threads))
+        return super().forward(input) if output is None else output
 
 
-def _adapted_layer(module: Any, threads: Threads, x: Tensor) -> Layer | None:
+def threads_of(module: nn.Module) -> Threads | None:
+    """None unless `module` is a linear layer that we run, or holds one."""
+    return next((part.kernel_threads for part in module.modules() if isinstance(part, Linear)), None)
+
+
+def _adapted_layer(module: Any, x: Tensor) -> Layer | None:
     """None unless the layer adds exactly one plain LoRA, and nothing watches its parts."""
     names = [name for name in module.active_adapters if name in module.lora_A]
     if module.disable_adapters or module.merged or len(names) != 1 or names[0] in module.lora_variant:
@@ -78,7 +68,7 @@ def _adapted_layer(module: Any, threads: Threads, x: Tensor) -> Layer | None:
     if type(drop) not in (nn.Dropout, nn.Identity) or b.bias is not None or any(map(has_hooks, (base, a, b, drop))):
         return None
     dropout = drop.p if isinstance(drop, nn.Dropout) and drop.training else 0.0
-    layer = plain_layer(x, base.weight, base.bias, threads)
+    layer = plain_layer(x, base.weight, base.bias, module.kernel_threads)
     if layer is None or layer.dtype != torch.bfloat16 or dropout >= 1:
         return None
     if not all(factor.is_cpu and factor.dtype in CORE_DTYPES for factor in (a.weight, b.weight)):
@@ -87,7 +77,34 @@ def _adapted_layer(module: Any, threads: Threads, x: Tensor) -> Layer | None:
     return layer._replace(a=a.weight, b=b.weight, seed=draw_seed(dropout), scale=scale, dropout=dropout)
 
 
-def _adapted_forward(module: Any, threads: Threads, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs or torch.compiler.is_compiling():
-        return type(module).forward(module, x, *args, **kwargs)
-    return _run(module, x, _adapted_layer(module, threads, x))
+class LoraLinear(KernelModule):
+    """Quantising the sum would lose most of an adapter, so a merged layer has a plain weight until it is unmerged."""
+
+    part = "adapter"
+    base_layer: Linear
+
+    @staticmethod
+    def recognises(module: nn.Module) -> bool:
+        return type(module) is lora.Linear and isinstance(module.base_layer, Linear)
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        is_plain = not (args or kwargs or torch.compiler.is_compiling())
+        output = _run(self, x, _adapted_layer(self, x)) if is_plain else None
+        return super().forward(x, *args, **kwargs) if output is None else output
+
+    def merge(self: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(coded := self.base_layer.weight, CodedWeight):
+            vars(self)["_kt_moe_coded"] = coded
+            self.base_layer.weight = nn.Parameter(coded.unpack(), requires_grad=False)
+        try:
+            self.stock_class.merge(self, *args, **kwargs)
+        finally:
+            self._put_back_codes()
+
+    def unmerge(self: Any) -> None:
+        self.stock_class.unmerge(self)
+        self._put_back_codes()
+
+    def _put_back_codes(self) -> None:
+        if not self.merged and (coded := vars(self).pop("_kt_moe_coded", None)) is not None:
+            self.base_layer.weight = nn.Parameter(coded.to(self.base_layer.weight.dtype), requires_grad=False)

@@ -1,5 +1,7 @@
 """transformers' attention masks as spans of keys, without the square of the length."""
 
+import inspect
+import re
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -7,12 +9,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from kt_kernel.models.dense._forwards import Function, ModelForward, Names, call_with_globals
 from kt_kernel.ops.dense._attention import Visible
 from kt_kernel.ops.dense._deferred import Deferred, Values
+from kt_kernel.ops.dense._operands import product_dtype
 
+# A panel holds 64 queries. With fewer than this, as in decoding, PyTorch is faster.
+LEAST_QUERIES = 8
 _ROWS_AT_ONCE = 256
+_MASK_MAKER = re.compile(r"create_\w*mask\w*|LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING")
 _NO_SKIP: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
@@ -21,13 +29,6 @@ class Mask(Deferred):
 
     stock: Callable[..., Any]
     arguments: dict[str, Any]
-
-    @classmethod
-    def of(cls, stock: Callable[..., Any], arguments: dict[str, Any], dtype: torch.dtype) -> "Mask":
-        shape = arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"]
-        self = cls(shape, dtype, Values(partial(stock, **arguments | _NO_SKIP)))
-        self.stock, self.arguments = stock, arguments
-        return self
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -57,6 +58,44 @@ class Mask(Deferred):
         present = F.pad(padding, (-first_key, first_key + keys - padding.shape[1])).bool()
         hull, has_holes = _hulls(present)
         return Visible(spans.clamp(hull[:, None, :1], hull[:, None, 1:]), present if has_holes else None)
+
+
+def defer_masks(model: PreTrainedModel) -> None:
+    """If `model` makes attention masks, they become `Mask`s wherever our attention is going to read them."""
+    if any(map(_MASK_MAKER.fullmatch, inspect.unwrap(type(model).forward).__code__.co_names)):
+        vars(model)["forward"] = ModelForward(_forward, model)
+
+
+def _forward(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    stock = type(model).forward
+    return (stock if torch.compiler.is_compiling() else _deferring(stock))(model, *args, **kwargs)
+
+
+def _deferring(maker: Any) -> Any:
+    if isinstance(maker, dict):
+        return {kind: _deferring(each) for kind, each in maker.items()}
+    return partial(call_with_globals, maker, _deferring_names)
+
+
+def _deferring_names(names: Names) -> Names:
+    """The makers of masks call each other, directly or through a table, and in the end ask the mask interface."""
+    ours = {name: _deferring(value) for name, value in names.items() if _MASK_MAKER.fullmatch(name)}
+    if stock := names.get("ALL_MASK_ATTENTION_FUNCTIONS"):
+        ours["ALL_MASK_ATTENTION_FUNCTIONS"] = interface = AttentionMaskInterface()
+        interface.update(stock, **{name: partial(_mask, stock[name], name) for name in ("sdpa", "eager")})
+    return ours
+
+
+def _mask(stock: Function, name: str, *args: Any, **arguments: Any) -> Tensor | None:
+    is_on_host = torch.device(arguments.get("device", "cpu")).type == "cpu"
+    is_bf16 = product_dtype(torch.empty(0, dtype=arguments.get("dtype"), device="cpu")) == torch.bfloat16
+    if args or not (is_on_host and is_bf16) or arguments.get("q_length", 0) < LEAST_QUERIES:
+        return stock(*args, **arguments)
+    shape = arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"]
+    dtype = torch.bool if name == "sdpa" else arguments["dtype"]
+    mask = Mask(shape, dtype, Values(partial(stock, **arguments | _NO_SKIP)))
+    mask.stock, mask.arguments = stock, arguments
+    return mask
 
 
 def causal_spans(batch: int, queries: int, keys: int, offset: int = 0) -> Tensor:

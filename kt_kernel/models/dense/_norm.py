@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kt_kernel.models.dense._forwards import set_forward
+from kt_kernel.models.dense._modules import KernelModule
 from kt_kernel.ops._tensors import CORE_DTYPES
 from kt_kernel.ops.dense._threads import Threads
 from kt_kernel.ops.dense._tokens import rms_norm
@@ -17,13 +17,6 @@ class _Form(NamedTuple):
     epsilon: str  # the attribute
     offset: float  # added to the weight
     keeps_dtype: bool  # even when the weight's is wider
-
-
-def take_over(module: nn.Module, threads: Threads) -> bool:
-    if not type(module).__name__.endswith("RMSNorm") or "forward" in vars(module) or next(module.children(), None):
-        return False
-    form = _form_of(module)
-    return form is not None and set_forward(module, _forward, threads, form)
 
 
 def _form_of(module: Any) -> _Form | None:
@@ -44,13 +37,27 @@ def _form_of(module: Any) -> _Form | None:
     return None
 
 
-def _forward(module: Any, threads: Threads, form: _Form, *args: Any, **kwargs: Any) -> Tensor:
-    weight, (x,) = module.weight, (*args, *kwargs.values())
-    if (
-        all(tensor.is_cpu and tensor.dtype in CORE_DTYPES for tensor in (x, weight))
-        and (form.keeps_dtype or x.dtype == weight.dtype)
-        and x.shape[-1:] == weight.shape
-        and x.numel() > 0
-    ):
-        return rms_norm(x, weight, form.offset, getattr(module, form.epsilon), threads)
-    return type(module).forward(module, *args, **kwargs)
+class RMSNorm(KernelModule):
+    part = "norm"
+    weight: Tensor
+    kernel_form: _Form
+
+    @staticmethod
+    def recognises(module: nn.Module) -> bool:
+        return type(module).__name__.endswith("RMSNorm") and not list(module.children()) and bool(_form_of(module))
+
+    @classmethod
+    def of(cls, module: nn.Module, threads: Threads) -> KernelModule:
+        vars(module)["kernel_form"] = _form_of(module)
+        return super().of(module, threads)
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        weight, form, (x,) = self.weight, self.kernel_form, (*args, *kwargs.values())
+        if (
+            all(tensor.is_cpu and tensor.dtype in CORE_DTYPES for tensor in (x, weight))
+            and (form.keeps_dtype or x.dtype == weight.dtype)
+            and x.shape[-1:] == weight.shape
+            and x.numel() > 0
+        ):
+            return rms_norm(x, weight, form.offset, getattr(self, form.epsilon), self.kernel_threads)
+        return super().forward(*args, **kwargs)

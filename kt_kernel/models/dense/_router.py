@@ -1,6 +1,5 @@
 """Routers call `F.linear` on a weight of their own, which in BF16 is very slow on most CPUs."""
 
-import re
 from typing import Any
 
 import torch
@@ -8,17 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kt_kernel.models.dense._forwards import set_forward
 from kt_kernel.models.dense._linear import plain_layer
+from kt_kernel.models.dense._modules import KernelModule
 from kt_kernel.ops.dense._linear import linear
 from kt_kernel.ops.dense._threads import Threads
-
-_ROUTER = re.compile(r"(Router|Gate|Gating)$")
-
-
-def take_over(module: nn.Module, threads: Threads) -> bool:
-    has_matrix = any(parameter.dim() == 2 for parameter in module.parameters(recurse=False))
-    return has_matrix and bool(_ROUTER.search(type(module).__name__)) and set_forward(module, _forward, threads)
 
 
 class _OurLinear(TorchFunctionMode):
@@ -34,8 +26,16 @@ class _OurLinear(TorchFunctionMode):
         return linear(input, layer) if layer and layer.dtype == torch.bfloat16 else F.linear(input, weight, bias)
 
 
-def _forward(module: nn.Module, threads: Threads, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        return type(module).forward(module, *args, **kwargs)
-    with _OurLinear(threads):
-        return type(module).forward(module, *args, **kwargs)
+class Router(KernelModule):
+    part = "router"
+
+    @staticmethod
+    def recognises(module: nn.Module) -> bool:
+        has_matrix = any(parameter.dim() == 2 for parameter in module.parameters(recurse=False))
+        return has_matrix and type(module).__name__.endswith(("Router", "Gate", "Gating"))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return super().forward(*args, **kwargs)
+        with _OurLinear(self.kernel_threads):
+            return super().forward(*args, **kwargs)

@@ -14,9 +14,8 @@ import kt_kernel
 from kt_kernel.base._arguments import flag, option
 from kt_kernel.cli._options import build_parser
 from kt_kernel.config import LoadOptions, load_options
-from kt_kernel.integrations import _pretrained
+from kt_kernel.integrations import _connecting, _pretrained
 from kt_kernel.launch import _enable
-from kt_kernel.models import _offload
 from kt_kernel.train import _settings
 from kt_kernel.train._folder import read_run
 from kt_kernel.train._model import load_model
@@ -52,8 +51,8 @@ def arriving(monkeypatch):
         return caught.value.args[0]
 
     monkeypatch.setattr(_pretrained, "load", stop)
-    monkeypatch.setattr(_offload, "offload", stop)
-    monkeypatch.setattr(_enable, "take_over", lambda _, given: stop(LoadOptions(**given)))
+    monkeypatch.setattr(_connecting, "offload", stop)
+    monkeypatch.setattr(_enable, "patch_loading", lambda given: stop(LoadOptions(**given)))
     return call
 
 

@@ -6,6 +6,7 @@ from hf_support import randomise_adapters
 from tiny_models import EXPERTS, tiny_config, tiny_model
 
 import kt_kernel
+from kt_kernel.models.dense._modules import stock_class
 from kt_kernel.ops.dense._linear import Layer
 
 BF16 = torch.bfloat16
@@ -81,7 +82,7 @@ def model_of(family, dtype=BF16, kernels=True, **options):
 
 def adapted(model, **settings):
     """LoRA on the linear layers of attention."""
-    linear = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
+    linear = [name for name, module in model.named_modules() if stock_class(module) is torch.nn.Linear]
     linear = [name for name in linear if "attn." in name or name.endswith("mixer.q_proj")]
     config = peft.LoraConfig(**{"r": 3, "lora_alpha": 3, "target_modules": linear} | settings)
     return randomise_adapters(peft.get_peft_model(model, config), only=".weight")

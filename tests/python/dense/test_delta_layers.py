@@ -10,7 +10,8 @@ import transformers
 from tiny_models import randomise, tiny_config, tiny_model
 
 import kt_kernel
-from kt_kernel.models.dense._delta_rule import FAMILIES, take_over
+from kt_kernel.models.dense._delta_rule import FAMILIES, DeltaRule
+from kt_kernel.models.dense._modules import convert
 from kt_kernel.ops.dense._threads import Threads
 
 SIZES = {"linear_num_value_heads": 4, "linear_key_head_dim": 32}
@@ -34,9 +35,9 @@ def layer_of(family, **settings):
 
 
 def taken(module):
-    module = copy.deepcopy(module)
-    assert any([take_over(part, Threads(1)) for part in module.modules()])
-    return module
+    convert(holder := torch.nn.Sequential(copy.deepcopy(module)), [DeltaRule], Threads(1))
+    assert any(isinstance(part, DeltaRule) for part in holder.modules())
+    return holder[0]
 
 
 def kernel_calls(function):
@@ -85,7 +86,8 @@ def test_bf16_layers_and_autocast_stay_near_fp32(family):
 @pytest.mark.parametrize("settings", [{"linear_key_head_dim": 24}, {"hidden_act": "gelu"}])
 def test_a_layer_that_the_kernel_lacks_is_left_alone(settings):
     layer = layer_of("qwen3_5_moe", **settings)
-    assert not take_over(layer, Threads(1)) and "forward" not in vars(layer)
+    convert(holder := torch.nn.Sequential(layer), [DeltaRule], Threads(1))
+    assert holder[0] is layer
 
 
 def test_another_dtype_and_a_norm_that_is_hooked_or_wrapped_run_stock():

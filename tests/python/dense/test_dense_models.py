@@ -4,6 +4,7 @@ Every token goes to every expert, so that rounding cannot tip a router.
 """
 
 import copy
+import inspect
 import io
 
 import peft
@@ -132,7 +133,44 @@ def test_a_copy_runs_its_own_weights_on_the_kernels(duplicate):
             if parameter.dim() < 3:
                 parameter.zero_()
     assert torch.equal(twin(TOKENS).logits, wanted)
-    assert {"linear.forward", "attention.forward"} <= stages_of(adapted(twin), BATCHES["plain"])
+    assert stages_of(adapted(twin), BATCHES["plain"]) >= ALL_STAGES
+
+
+def test_modules_keep_their_names_kinds_hooks_and_tied_weights():
+    model = model_of("qwen3_moe", kernels=None, tie_word_embeddings=True)
+    kinds = {name: type(module) for name, module in model.named_modules() if ".experts" not in name}
+    keys, signature, seen = list(model.state_dict()), inspect.signature(model.forward), []
+    hook = model.model.norm.register_forward_hook(lambda *_: seen.append(True))
+    assert kt_kernel.offload_experts(model, threads=1) is model
+    for name, kind in kinds.items():
+        assert isinstance(module := model.get_submodule(name), kind) and type(module).__name__ == kind.__name__
+    assert (list(model.state_dict()), inspect.signature(model.forward)) == (keys, signature)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    model(TOKENS)
+    hook.remove()
+    model(TOKENS)
+    assert seen == [True]
+
+
+def test_a_later_change_to_a_familys_rotary_function_is_obeyed(monkeypatch):
+    ours, stock = model_of("qwen3_moe"), model_of("qwen3_moe", torch.float32, None)
+    before = ours(TOKENS).logits
+    monkeypatch.setattr(inspect.getmodule(stock), "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, -k))
+    wanted = stock(TOKENS).logits
+    assert relative_error(ours(TOKENS).logits, wanted) < 0.04 < relative_error(before, wanted)
+
+
+@pytest.mark.parametrize("has_break", [False, True])
+def test_a_compiled_model_runs_attention_on_the_kernel(has_break):
+    torch.compiler.reset()
+    model = model_of("qwen3_moe", num_hidden_layers=1).requires_grad_(False)
+    if has_break:
+        model.model.layers[0].self_attn.q_norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    compiled = torch.compile(model, backend="eager", fullgraph=not has_break)
+    with kt_kernel.profile() as profile:
+        found = compiled(TOKENS, use_cache=False).logits
+    assert {"linear.forward", "attention.forward", "norm"} <= set(profile.stages)
+    assert relative_error(found, model(TOKENS).logits) < 0.02
 
 
 def test_attention_weights_and_attention_dropout_come_from_stock():

@@ -58,19 +58,31 @@ def adapters(model):
     return {name: parameter.detach().clone() for name, parameter in model.named_parameters() if ".default." in name}
 
 
+def routed_by_place(model):
+    """Each token goes to two experts, and the last expert gets none. Rounding cannot tip the choice at a near tie."""
+
+    def choose(_router, _inputs, outputs):
+        logits = outputs[0]
+        chosen = (torch.arange(len(logits))[:, None].square() + torch.tensor([0, 2])) % (EXPERTS - 1)
+        return logits, logits.gather(1, chosen).softmax(-1), chosen
+
+    for layer in model.get_base_model().model.layers:
+        layer.mlp.gate.register_forward_hook(choose)
+    return model
+
+
 @pytest.mark.parametrize("kind", ["plain", "sft", "dpo"])
 def test_the_curve_follows_stock_peft_with_accumulation_clipping_and_either_checkpointing(kind, tmp_path):
     options = {"router_aux_loss_coef": 0.0}  # reentrant checkpointing drops that loss's gradient, in stock too
-    options["num_experts_per_tok"] = EXPERTS  # no near tie for rounding to tip
     # With a small epsilon, Adam would turn the rounding of a tiny gradient into a whole step.
     smooth = {"adam_epsilon": 0.01, "learning_rate": 0.2}
-    stock = randomise_adapters(peft.get_peft_model(tiny_model(**options), lora_config()))
+    stock = routed_by_place(randomise_adapters(peft.get_peft_model(tiny_model(**options), lora_config())))
     start = adapters(stock)
     expected_losses, expected_norms = train(kind, stock, tmp_path, **smooth)
     assert min(expected_norms) > 0.1  # so the clipping acts
     results = []
     for reentrant in (None, True, False):
-        model = adapted(model_options=options)
+        model = routed_by_place(adapted(model_options=options))
         losses, norms = train(kind, model, tmp_path, reentrant, **smooth)
         assert losses == pytest.approx(expected_losses, rel=0.01)
         assert norms == pytest.approx(expected_norms, rel=0.02)
@@ -141,7 +153,8 @@ def test_the_load_balancing_loss_is_stocks():
 
 
 def test_sft_trainer_takes_stocks_steps_on_llama_4s_text_model(tmp_path):
-    stock, ours = (make("llama4_text", num_experts_per_tok=EXPERTS) for make in (tiny_model, offloaded))
+    stock, ours = (make("llama4_text", num_hidden_layers=1) for make in (tiny_model, offloaded))
+    assert stock.config.num_experts_per_tok < EXPERTS  # one layer's router has the same input in both
     stock.base_model_prefix = "model"  # without which TRL fails on it
     expected, found = (train("sft", model, tmp_path, max_steps=2, adam_epsilon=0.01) for model in (stock, ours))
     assert found[0] == pytest.approx(expected[0], rel=0.005)
