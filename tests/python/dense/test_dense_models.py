@@ -6,14 +6,17 @@ Every token goes to every expert, so that rounding cannot tip a router.
 import copy
 import inspect
 import io
+from collections import Counter
+from functools import partial
 
 import peft
 import pytest
 import torch
 import transformers
 from dense_support import BATCHES, BF16, TOKENS, adapted, model_of, outcome, stages_of
-from hf_support import relative_error
+from hf_support import relative_error, token_errors
 from test_families import END_TO_END, FAMILIES, model_type, quick_only
+from torch.overrides import TorchFunctionMode
 
 import kt_kernel
 
@@ -40,21 +43,54 @@ def test_a_family_is_as_accurate_as_in_pytorch(family):
     assert_as_accurate_as_pytorch(*errors_of(model_type(family), BATCHES["padded"]))
 
 
+class SameChoices(TorchFunctionMode):
+    """Routers and indexers choose what they chose in the first run, so that rounding cannot tip a near tie."""
+
+    def __init__(self):
+        super().__init__()
+        self.choices, self.calls = {}, Counter()
+
+    def __enter__(self):
+        self.calls.clear()
+        return super().__enter__()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if not isinstance(result, torch.return_types.topk | torch.return_types.max):
+            return result
+        self.calls[kind := (function, args[0].shape)] += 1
+        chosen = self.choices.setdefault((kind, self.calls[kind]), result.indices)
+        return type(result)((args[0].gather(-1, chosen), chosen)) if chosen.dim() == args[0].dim() else result
+
+
+# What a tiny model needs in order to run as a whole.
+WHOLE = {
+    "glm4v_moe": {"hidden_size": 256},
+    "hy_v4_vl": {"index_head_dim": 64},
+    "mimo_v2_flash": {"num_attention_heads": 4, "num_key_value_heads": 2},
+    "phimoe": {"router_jitter_noise": 100.0},  # its router drops the scores below a threshold that depends on this
+    "qwen3_omni_moe": {"vision_start_token_id": 0},
+    "step3p7": {"sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]},
+    "zaya": {"num_experts_per_tok": 1},
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - set(END_TO_END)))
-def test_any_other_family_that_runs_in_pytorch_gives_the_same_logits(family):
+def test_any_other_family_is_as_accurate_as_in_pytorch_on_every_token(family):
     @torch.no_grad()
-    def logits(kernels):
-        model = model_of(model_type(family), BF16, kernels)
+    def outputs(dtype, kernels):
+        model = model_of(model_type(family), dtype, kernels, **WHOLE.get(family, {}))
         torch.manual_seed(0)  # A diffusion model draws its canvas.
-        return model(**BATCHES["padded"], use_cache=False).logits
+        with same_choices:
+            values = model(input_ids=TOKENS, attention_mask=mask, use_cache=False)[0].float()
+        return values[mask.bool()] if values.shape[:2] == mask.shape else values
 
-    try:
-        wanted = logits(False)
-    except Exception as error:
-        pytest.skip(f"the tiny model does not run in PyTorch: {error}")
-    found = logits(True)
-    assert ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median() < 0.05
+    same_choices, mask = SameChoices(), BATCHES["padded"]["attention_mask"]
+    wanted = outputs(torch.float32, False)
+    ours, pytorch = (token_errors(outputs(BF16, kernels), wanted) for kernels in (True, False))
+    assert ours.mean() < 1.5 * pytorch.mean()
+    assert ours.max() < 2 * pytorch.max()
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -161,16 +197,19 @@ def test_a_later_change_to_a_familys_rotary_function_is_obeyed(monkeypatch):
 
 
 @pytest.mark.parametrize("has_break", [False, True])
-def test_a_compiled_model_runs_attention_on_the_kernel(has_break):
+def test_a_model_compiles_and_attention_without_a_mask_stays_on_the_kernel(has_break):
     torch.compiler.reset()
     model = model_of("qwen3_moe", num_hidden_layers=1).requires_grad_(False)
+    layer, x = model.model.layers[0].self_attn, model.model.embed_tokens(TOKENS)
     if has_break:
-        model.model.layers[0].self_attn.q_norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
-    compiled = torch.compile(model, backend="eager", fullgraph=not has_break)
+        layer.q_norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    compiled = partial(torch.compile, backend="eager", fullgraph=not has_break)
+    assert relative_error(compiled(model)(TOKENS, use_cache=False).logits, model(TOKENS).logits) < 0.02
+    inputs = x, model.model.rotary_emb(x, torch.arange(x.shape[1])[None]), None
     with kt_kernel.profile() as profile:
-        found = compiled(TOKENS, use_cache=False).logits
+        found = compiled(layer)(*inputs)[0]
     assert {"linear.forward", "attention.forward", "norm"} <= set(profile.stages)
-    assert relative_error(found, model(TOKENS).logits) < 0.02
+    assert relative_error(found, layer(*inputs)[0]) < 0.02
 
 
 def test_attention_weights_and_attention_dropout_come_from_stock():
