@@ -28,6 +28,11 @@ class Tally:
             say("", f"{count:,} {fate}; the first is {self._firsts[fate]}")
 
 
+def as_argument(path: os.PathLike[str]) -> str:
+    """For a command that we print, where the path must not be taken for an option."""
+    return f"./{path}" if os.fspath(path).startswith("-") else os.fspath(path)
+
+
 def size(count: float) -> str:
     unit, scale = next(((u, s) for u, s in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= s), ("kB", 1e3))
     return f"{count / scale:.1f} {unit}"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate import init_empty_weights
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from kt_kernel.benchmark._shapes import Shape
 
@@ -41,7 +41,7 @@ def _published(shape: Shape) -> _Published:
     return _PUBLISHED.get(shape.name, _PUBLISHED["qwen3-30b"]._replace(heads=8 * groups, key_value_heads=groups))
 
 
-def config_of(shape: Shape) -> Any:
+def config_of(shape: Shape) -> PreTrainedConfig:
     model = _published(shape)
     config_class: Any = CONFIG_MAPPING[model.model_type]
     # Each family knows only some of these names.
@@ -63,7 +63,7 @@ def config_of(shape: Shape) -> Any:
     return config_class(**{name: value for name, value in sizes.items() if name in known} | model.others)
 
 
-def stand_in(shape: Shape, dtype: torch.dtype) -> Any:
+def stand_in(shape: Shape, dtype: torch.dtype) -> PreTrainedModel:
     """A stock model. Each stack repeats one expert, so only the packed copy will fill memory."""
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(config_of(shape), dtype=dtype)

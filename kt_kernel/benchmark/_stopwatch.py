@@ -63,7 +63,7 @@ class Stopwatch:
                 node.register_prehook(partial(self._switch, self._running))
                 nodes += (earlier for earlier, _ in node.next_functions)
 
-    def _switch(self, part: str, *_: Any) -> None:
+    def _switch(self, part: str, *_: object) -> None:
         now = time.perf_counter()
         self.seconds[self._running] += now - self._since
         self._running, self._since = part, now

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 import kt_kernel
 from kt_kernel import _core
@@ -56,7 +57,7 @@ def default_tolerance(stock_errors: list[float]) -> float:
 
 
 @torch.no_grad()
-def _logits(model: Any, prompt: torch.Tensor, token: torch.Tensor | None = None) -> list[torch.Tensor]:
+def _logits(model: PreTrainedModel, prompt: torch.Tensor, token: torch.Tensor | None = None) -> list[torch.Tensor]:
     """Of the prompt, then of `token` (by default the predicted one) through the cache."""
     prefill = model.eval()(input_ids=prompt, use_cache=True)
     token = prefill.logits[0, -1].argmax() if token is None else token
@@ -64,7 +65,7 @@ def _logits(model: Any, prompt: torch.Tensor, token: torch.Tensor | None = None)
     return [output.logits[0].float() for output in (prefill, decode)]
 
 
-def keep_layers(config: Any, count: int) -> None:
+def keep_layers(config: PreTrainedConfig, count: int) -> None:
     text = config.get_text_config(decoder=True)
     total = text.num_hidden_layers
     if count > total:
@@ -75,7 +76,7 @@ def keep_layers(config: Any, count: int) -> None:
     text.num_hidden_layers = count
 
 
-def _load_stock(model_class: Any, name: str, config: Any, dtype: torch.dtype) -> Any:
+def _load_stock(model_class: Any, name: str, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
     """With plain weights: a quantised checkpoint is decoded by transformers, independently of our decoders."""
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config(decoder=True)):
@@ -91,7 +92,7 @@ def _load_stock(model_class: Any, name: str, config: Any, dtype: torch.dtype) ->
 
 
 def _run_engines(
-    name: str, config: Any, prompt: torch.Tensor, keywords: dict[str, Any]
+    name: str, config: PreTrainedConfig, prompt: torch.Tensor, keywords: dict[str, Any]
 ) -> dict[str, list[torch.Tensor]]:
     """One model is in memory at a time. Ours keep FP32 dense layers, so any difference comes from the experts."""
     skeleton = meta_model(copy.deepcopy(config), trust_remote_code=False)
@@ -117,7 +118,7 @@ def _run_engines(
 
 
 def differences(
-    name: str, config: Any, prompt: torch.Tensor, keywords: dict[str, Any]
+    name: str, config: PreTrainedConfig, prompt: torch.Tensor, keywords: dict[str, Any]
 ) -> dict[str, dict[str, Difference]]:
     """By engine and step. `keywords` are the load options of our models."""
     fit_torch_to_quota()  # The stock models run first.

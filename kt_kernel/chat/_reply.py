@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
-from transformers import StoppingCriteria
+from transformers import PreTrainedTokenizerBase, StoppingCriteria
 from transformers.generation import BaseStreamer
 
 from kt_kernel.data._chat import ASK, MARK, Template, reasoned
@@ -77,14 +77,16 @@ class Marks:
 class Reader(StoppingCriteria):
     """Of the tokens after a prompt. It stops `generate` at an ending that is no single token."""
 
-    def __init__(self, tokenizer: Any, marks: Marks | None, stops: Collection[int], prompt_length: int) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, marks: Marks | None, stops: Collection[int], prompt_length: int
+    ) -> None:
         self._tokenizer, self._marks, self._stops, self._start = tokenizer, marks, stops, prompt_length
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
 
     def parts(self, sequence: list[int], is_whole: bool) -> Parts:
         tokens = [token for token in sequence[self._start :] if token not in self._stops]
-        text = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        text = str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
         text = text if is_whole else text.rstrip("\ufffd")  # A character may take several tokens.
         parts = self._marks.split(text, is_whole) if self._marks else Parts(answer=text)
         is_ended = parts.is_ended or any(token in self._stops for token in sequence[self._start :][-1:])
@@ -92,7 +94,7 @@ class Reader(StoppingCriteria):
         reasoning, answer = (self._special.sub("", part) for part in (parts.reasoning, answer))
         return Parts(reasoning.rstrip(), answer, parts.is_open and not is_whole, is_ended)
 
-    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+    def __call__(self, input_ids: Any, scores: Any, **_: object) -> Any:
         return torch.tensor([self.parts(input_ids[0].tolist(), is_whole=False).is_ended], device=input_ids.device)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def _without_padding(value: Any, feature: Any) -> Any:
     return value
 
 
-def _rows(source: str, schema: pa.Schema, names: list[str], batches: Iterable[Any]) -> Rows:
+def _rows(source: str, schema: pa.Schema, names: list[str], batches: Iterable[pa.RecordBatch | pa.Table]) -> Rows:
     described = datasets.Features.from_arrow_schema(schema)
     # Of a picture or a sound it only matters whether there is one, so it is not decoded.
     features = datasets.Features({name: described[name] for name in names if plain_name(name) not in MEDIA})
@@ -55,7 +56,7 @@ def _rows(source: str, schema: pa.Schema, names: list[str], batches: Iterable[An
         raise DataError(place, f"this row or one soon after it is {cause} ({error})") from error
 
 
-def _parquet_rows(path: Path, file: Any, is_known: Callable[[str], bool]) -> Rows:
+def _parquet_rows(path: Path, file: BufferedReader, is_known: Callable[[str], bool]) -> Rows:
     """A page at a time. The reader of `datasets` holds three times a row group, which is often the whole file."""
     table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
     names, first = _columns(str(path), table.schema_arrow, is_known), 1
@@ -67,7 +68,7 @@ def _parquet_rows(path: Path, file: Any, is_known: Callable[[str], bool]) -> Row
     return _rows(str(path), table.schema_arrow, names, table.iter_batches(_BATCH, columns=names, use_threads=False))
 
 
-def _arrow_rows(path: Path, file: Any, is_known: Callable[[str], bool]) -> Rows:
+def _arrow_rows(path: Path, file: BufferedReader, is_known: Callable[[str], bool]) -> Rows:
     if file.peek(6).startswith(b"ARROW1"):
         reader = pa.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -102,7 +103,7 @@ def dataset_rows(name: str, subset: str | None, split: str, is_known: Callable[[
     return _rows(source, schema, _columns(source, schema, is_known), table.with_format("arrow").iter(256))
 
 
-def _saved_split(folder: str, subset: str | None, split: str) -> Any:
+def _saved_split(folder: str, subset: str | None, split: str) -> datasets.Dataset:
     """Of a folder from `save_to_disk`."""
     saved = datasets.load_from_disk(folder)
     splits = saved if isinstance(saved, dict) else {"train": saved}

@@ -7,13 +7,16 @@ rendering the chat again with a mark in it, and measuring from the end of the te
 import json
 import string
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kt_kernel.data._tokens import shared_length
 from kt_kernel.data._turns import Fields, Turns, first_of, turn
+
+if TYPE_CHECKING:  # Bad records are refused before transformers is imported.
+    from transformers import PreTrainedTokenizerBase
 
 MARK, _HIDDEN_END = (f"kt{uuid.uuid4().hex}" for _ in range(2))
 _END_OF_REASONING = "</think>"
@@ -30,7 +33,7 @@ _FIXED_DATE = (
 )
 
 
-def prints_date(tokenizer: Any) -> bool:
+def prints_date(tokenizer: "PreTrainedTokenizerBase") -> bool:
     return "strftime_now" in str(tokenizer.chat_template)
 
 
@@ -39,7 +42,7 @@ def reasoned(reasoning: str, answer: str) -> Fields:
     return turn("assistant", answer) | dict.fromkeys(_REASONING_FIELDS, reasoning)
 
 
-def _with_calls(turn: Fields, key: str, change: Any) -> Fields:
+def _with_calls(turn: Fields, key: str, change: Callable[..., object]) -> Fields:
     calls = [
         call | {"function": call["function"] | {key: change(call["function"][key])}} for call in turn["tool_calls"]
     ]
@@ -47,7 +50,7 @@ def _with_calls(turn: Fields, key: str, change: Any) -> Fields:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, day: date) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", day: date) -> None:
         self._tokenizer = tokenizer
         codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]
         self._date = [(code, day.strftime(code)) for code in codes]
@@ -58,13 +61,13 @@ class Template:
     def render(self, turns: Turns, tools: list[Any] | None = None, is_prompt: bool = False) -> str:
         if not self._tokenizer.chat_template:
             raise ValueError("a chat record, but the tokenizer has no chat template; give one with --chat-template")
-        source, extras = self._tokenizer.get_chat_template(tools=tools), {}
+        source, extras = self._tokenizer.get_chat_template(tools=tools), dict[str, Any]()
         if "strftime_now" in source:
             source, extras = _FIXED_DATE + source, {"kt_date": self._date}
         if self._blanks:
             turns = [one if first_of(one, _REASONING_FIELDS) else one | self._blanks for one in turns]
         try:
-            text = self._tokenizer.apply_chat_template(
+            text: Any = self._tokenizer.apply_chat_template(
                 turns, tools=tools, chat_template=source, add_generation_prompt=is_prompt, tokenize=False, **extras
             )
             text.encode()

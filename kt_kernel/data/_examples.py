@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import date
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kt_kernel.base._printing import Tally
 from kt_kernel.data._chat import Chat, Template
@@ -14,6 +14,9 @@ from kt_kernel.data._settings import DataSettings
 from kt_kernel.data._stops import Stops
 from kt_kernel.data._tokens import Encoder, shared_length
 from kt_kernel.data._turns import Turns, has_answer
+
+if TYPE_CHECKING:  # Bad records are refused before transformers is imported.
+    from transformers import PreTrainedTokenizerBase
 
 # "input_ids" and "labels". Where they join several sequences, as a pair's or a packed row's do, also "seq_lengths".
 Example = dict[str, list[int]]
@@ -37,11 +40,11 @@ def _after_prompt(ids: list[int], prompt_ids: list[int]) -> _Marked:
     return ids, [i >= start for i in range(len(ids))]
 
 
-def _plain(turns: Any) -> str:
+def _plain(turns: Turns) -> str:
     return "".join(f"{turn['role']}:\n{turn['content']}\n\n" for turn in turns)
 
 
-def plain_prompt(turns: Any) -> str:
+def plain_prompt(turns: Turns) -> str:
     """For a tokenizer without a chat template."""
     return _plain(turns) + "assistant:\n"
 
@@ -49,7 +52,7 @@ def plain_prompt(turns: Any) -> str:
 class ExampleMaker:
     """Long text continues in further examples. Other records are cut or left out, and `tally` counts them."""
 
-    def __init__(self, tokenizer: Any, settings: DataSettings, day: date) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: DataSettings, day: date) -> None:
         self._encoder, self._template = Encoder(tokenizer), Template(tokenizer, day)
         self._settings, self._length, self._has_template = settings, settings.max_length, bool(tokenizer.chat_template)
         self._tokenizer, self._has_made_chats, self.tally = tokenizer, False, Tally()
@@ -152,7 +155,7 @@ class ExampleMaker:
         if self._settings.rules < 3:
             return max(closed + (not self._template.closes_turns), said + 1)
         if within := [i + 1 for i in range(said, closed) if ids[i] in self._stops.ids]:
-            return within[-1] if self._tokenizer.decode(ids[within[-1] : closed]).strip() else closed
+            return within[-1] if str(self._tokenizer.decode(ids[within[-1] : closed])).strip() else closed
         # Where the template closes no turn, the stop token opens the next one.
         following = range(closed, token_at(chat.end(index + 1)[0]))
         return next((i + 1 for i in following if ids[i] in self._stops.ids), max(closed, said + 1))

@@ -60,6 +60,10 @@ class Examples:
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)[self.chosen] // 4 - 1
 
+    def sample(self, count: int) -> "Examples":
+        """Up to `count` of them, spread evenly."""
+        return replace(self, chosen=self.chosen[:: max(1, len(self) // count)][:count])
+
     def hold_out(self, fraction: float, seed: int) -> tuple["Examples", "Examples"]:
         """(training, held out). Copies of a held-out example are not trained on."""
         if not fraction:

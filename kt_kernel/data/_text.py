@@ -22,7 +22,7 @@ def _decoded(path: Path, encoding: str | None) -> Iterator[str]:
     line, length, size = 1, 0, path.stat().st_size  # A pipe's size is 0.
     with path.open("rb") as file:
         try:
-            data = io.BufferedReader(xopen(file, "rb", threads=0))
+            data = io.BufferedReader(xopen(file, "rb", threads=0))  # type: ignore[type-var]
             stream = io.TextIOWrapper(data, encoding or json.detect_encoding(data.peek(4)), "surrogateescape")
             while text := stream.read(_CHUNK):
                 if bad := _NOT_TEXT.search(text):

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # Bad records are refused before transformers is imported.
+    from transformers import PreTrainedTokenizerBase
 
 _PIECE, _CONTEXT, _TRIES = 2**14, 256, 64
 
@@ -15,7 +18,7 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 class Encoder:
     """`lead` is what the tokenizer puts before a plain text."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
         bare, whole = self._encode("a"), tokenizer("a")["input_ids"]
         start = whole.index(bare[0])

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from kt_kernel.base._checksums import checksums
 from kt_kernel.base._files import UNFINISHED, staged_folder
@@ -88,14 +88,16 @@ class Saver(TrainerCallback):
             shutil.rmtree(self._drafts, ignore_errors=True)
             raise failure from error
 
-    def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         """Every step is logged, and that is the last event before a save."""
         if control.should_save:
             self._check()
             self._target = self._run.checkpoints / f"checkpoint-{state.global_step}"
             args.output_dir = str(self._drafts)
 
-    def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any = None, **_: object
+    ) -> None:
         args.output_dir = str(self._run.folder)
         on_any_rank(False)  # Each rank writes its random state.
         from_first_rank(lambda: self._publish(f"checkpoint-{state.global_step}", model))

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date, timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
@@ -15,6 +15,9 @@ from kt_kernel.data._sources import Records, Split
 from kt_kernel.data._store import Examples, digest_of
 from kt_kernel.train._folder import Run, scratch_file
 from kt_kernel.train._ranks import is_first_rank
+
+if TYPE_CHECKING:  # Bad records are refused before transformers is imported.
+    from transformers import PreTrainedTokenizerBase
 
 DEMO_TEXT = "demo-text.jsonl"
 
@@ -28,7 +31,7 @@ def read_data(run: Run, until: ExitStack) -> list[Records]:
     return [Records(sources, settings, scratch_file(run, until)) for sources in parts if sources]
 
 
-def _possible_days(run: Run, tokenizer: Any) -> list[date]:
+def _possible_days(run: Run, tokenizer: "PreTrainedTokenizerBase") -> list[date]:
     """Version 1 did not keep the date. It wrote run.json soon after it had read the data, perhaps in another zone."""
     if run.settings.date:
         return [date.fromisoformat(run.settings.date)]
@@ -50,7 +53,7 @@ def _tokenise(run: Run, parts: list[Records], maker: ExampleMaker, until: ExitSt
 
 
 def make_examples(
-    run: Run, parts: list[Records], tokenizer: Any, until: ExitStack
+    run: Run, parts: list[Records], tokenizer: "PreTrainedTokenizerBase", until: ExitStack
 ) -> tuple[Examples, Examples, list[int]]:
     """(training, held out, the tokens that end their chats' turns). Sets the run's digest and date."""
     days = _possible_days(run, tokenizer)

@@ -6,10 +6,9 @@ import time
 from dataclasses import replace
 from datetime import timedelta
 from itertools import groupby
-from typing import Any
 
 import numpy as np
-from transformers import TrainerCallback
+from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from kt_kernel.base._printing import say, size
 from kt_kernel.data._examples import IGNORED, Example, apart
@@ -23,16 +22,16 @@ _TIMED = 3
 _DISK_BYTES_PER_TRAINED = 3 * 12 + 4
 
 
-def _marked(example: Example, tokenizer: Any) -> str:
+def _marked(example: Example, tokenizer: PreTrainedTokenizerBase) -> str:
     learned = [False, *(label != IGNORED for label in example["labels"][1:])]  # Nothing predicts the first token.
     text = ""
     for learns, tokens in groupby(zip(example["input_ids"], learned, strict=True), key=lambda token: token[1]):
-        words = tokenizer.decode([id for id, _ in tokens], clean_up_tokenization_spaces=False)
+        words = str(tokenizer.decode([id for id, _ in tokens], clean_up_tokenization_spaces=False))
         text += f"[[{words}]]" if learns else words
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)  # No terminal codes.
 
 
-def show_examples(examples: Examples, tokenizer: Any) -> None:
+def show_examples(examples: Examples, tokenizer: PreTrainedTokenizerBase) -> None:
     learned = sum(label != IGNORED for row in examples for side in apart(row) for label in side["labels"][1:])
     lengths = examples.lengths
     spread = f"{lengths.min():,} to {lengths.max():,} in an example, {np.median(lengths):,.0f} at the median"
@@ -50,13 +49,13 @@ class _Clock(TrainerCallback):
     def __init__(self) -> None:
         self.steps: list[tuple[float, float]] = []
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, *_: object, **__: object) -> None:
         self._began = time.perf_counter()
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         self._passed = time.perf_counter()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self.steps.append((self._passed - self._began, time.perf_counter() - self._passed))
 
 

@@ -14,6 +14,7 @@ from typing import IO, Any
 from kt_kernel.base._files import UNFINISHED
 from kt_kernel.base._json import write_json
 from kt_kernel.base._locks import locked
+from kt_kernel.base._printing import as_argument
 from kt_kernel.train._settings import Settings, new_settings, resumed_settings, stored_settings
 
 _VERSION = 3
@@ -48,7 +49,7 @@ class Run:
 
     @property
     def resume_command(self) -> str:
-        return shlex.join(["kt-moe", "train", "--resume", str(self.folder)])
+        return shlex.join(["kt-moe", "train", "--resume", as_argument(self.folder)])
 
     def save(self) -> None:
         state = {name: value for name, value in asdict(self).items() if name != "folder"}

@@ -4,6 +4,8 @@ import re
 from typing import Any
 
 import peft
+from torch import nn
+from transformers import PreTrainedModel
 
 from kt_kernel.adapters._linear_layers import FUSED_ON_A_GPU, unlearnable
 from kt_kernel.adapters._lora_layer import Extras
@@ -34,7 +36,7 @@ def _require_matches(option: str, given: list[str], names: list[str]) -> None:
             raise ValueError(f"{option} {entry}: the model has no such module; kt-moe inspect lists those that it has")
 
 
-def _named(model: Any, settings: Settings, names: list[str], excluded: str | None) -> Targets:
+def _named(model: PreTrainedModel, settings: Settings, names: list[str], excluded: str | None) -> Targets:
     """A usual name, such as q_proj, also matches in a vision tower or an indexer. Those matches are passed over."""
     targets = resolve(model, _lora_config(settings, target_modules=names, exclude_modules=excluded))
     reasons = unlearnable(model, stock_modules(model))
@@ -49,7 +51,7 @@ def _named(model: Any, settings: Settings, names: list[str], excluded: str | Non
     return targets
 
 
-def choose_targets(model: Any, settings: Settings) -> Targets:
+def choose_targets(model: PreTrainedModel, settings: Settings) -> Targets:
     _require_matches("--exclude-modules", settings.exclude_modules, target_names(model))
     left_out = [*settings.exclude_modules, *(offloaded_modules(model) if settings.trains_weights else ())]
     excluded = rf"(.*\.)?({'|'.join(map(re.escape, left_out))})(\..*)?" if left_out else None
@@ -71,7 +73,7 @@ def choose_targets(model: Any, settings: Settings) -> Targets:
     return targets
 
 
-def count_values(model: Any, targets: Targets) -> int:
+def count_values(model: PreTrainedModel, targets: Targets) -> int:
     """In the adapters of these targets."""
     modules, experts, count = stock_modules(model), offloaded_modules(model), 0
     for name, size in ({f"{name}.weight": size for name, size in targets.modules.items()} | targets.parameters).items():
@@ -84,21 +86,22 @@ def count_values(model: Any, targets: Targets) -> int:
     return count
 
 
-def add_adapters(model: Any, settings: Settings) -> Any:
+def add_adapters(model: PreTrainedModel, settings: Settings) -> nn.Module:
     targets = choose_targets(model, settings)
     if not targets.modules and not targets.parameters:
         excluded = f", less --exclude-modules {','.join(settings.exclude_modules)}," * bool(settings.exclude_modules)
         raise ValueError(
             f"--target-modules {','.join(settings.target_modules)}{excluded} targets nothing in this model"
         )
-    model = peft.get_peft_model(model, as_config(model, _lora_config(settings), targets, Extras(settings.skip_lora)))
-    if not (trained := count_trained(model)):
+    config = as_config(model, _lora_config(settings), targets, Extras(settings.skip_lora))
+    adapted = peft.get_peft_model(model, config)
+    if not (trained := count_trained(adapted)):
         raise ValueError("nothing is left to train: --skip-lora freezes every adapter that --target-modules selects")
     say("adapters", f"rank {settings.rank}, {trained:,} trainable parameters")
     if not settings.trains_weights:  # Otherwise the adapters are merged into the model that is saved.
-        say_servers(model)
-    return model
+        say_servers(adapted)
+    return adapted
 
 
-def count_trained(model: Any) -> int:
+def count_trained(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+
+from peft import PeftModel
 
 from kt_kernel.adapters._targets import resolve
 from kt_kernel.base._files import require_empty
-from kt_kernel.base._printing import say
+from kt_kernel.base._printing import as_argument, say
 from kt_kernel.export._merge import tied_experts
 from kt_kernel.export._replacing import require_replaceable_file, require_replaceable_folder
 from kt_kernel.export._servers import SERVERS, ruled_out
@@ -20,12 +21,12 @@ def say_command(label: str, *words: object) -> None:
     say(label, shlex.join(map(str, words)))
 
 
-def _ruled_out(model: Any) -> dict[str, str]:
+def _ruled_out(model: PeftModel) -> dict[str, str]:
     base = model.get_base_model()
     return ruled_out(base, resolve(base, model.active_peft_config, modules_reach_experts=False))
 
 
-def say_servers(model: Any) -> None:
+def say_servers(model: PeftModel) -> None:
     """Which of them the model's adapter can be exported to."""
     reasons = _ruled_out(model)
     served = ", ".join(server for layout, server in SERVERS.items() if layout not in reasons)
@@ -45,9 +46,9 @@ def _free_output(default: str, require_free: Callable[[Path], None]) -> tuple[st
     return () if path == Path(default) else (f"--output={path}",)
 
 
-def say_next_commands(adapter: Path, model: Any, trusts_remote_code: bool) -> None:
+def say_next_commands(adapter: Path, model: PeftModel, trusts_remote_code: bool) -> None:
     """Only those that will work."""
-    name = f"./{adapter}" if str(adapter).startswith("-") else str(adapter)
+    name = as_argument(adapter)
     say_command("try it", "kt-moe", "chat", name, *["--trust-remote-code"] * trusts_remote_code)
     reasons = _ruled_out(model)
     if layout := next((layout for layout in SERVERS if layout not in reasons), None):

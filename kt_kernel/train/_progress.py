@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tqdm.auto import tqdm
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from kt_kernel.base._printing import say
 from kt_kernel.train._ranks import is_first_rank, on_any_rank
@@ -54,7 +54,9 @@ class Progress(TrainerCallback):
             if self._bar is not None:
                 self._bar.close()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self._bar = tqdm(
             desc="training",
             total=state.max_steps,
@@ -64,19 +66,19 @@ class Progress(TrainerCallback):
             disable=None if is_first_rank() else True,  # With None it needs a terminal.
         )
         self._seen = state.num_input_tokens_seen
-        state.save_steps = args.save_steps  # A resumed state would keep the old one.
+        state.save_steps = int(args.save_steps)  # A resumed state would keep the old one.
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._began = time.perf_counter()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self.seconds += time.perf_counter() - self._began
         self.tokens = state.num_input_tokens_seen - self._seen
         self._bar.update()
         if on_any_rank(self.stopping):
             control.should_save = control.should_training_stop = True
 
-    def on_log(self, args: Any, state: Any, control: Any, **extras: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **extras: Any) -> None:
         logs = extras["logs"]
         if "loss" not in logs:
             return

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from kt_kernel.models._options import Options
 from kt_kernel.models._survey import takeable
@@ -34,7 +34,7 @@ class Need:
 
 
 class Sizing:
-    def __init__(self, skeleton: Any, dense_dtype: torch.dtype) -> None:
+    def __init__(self, skeleton: PreTrainedModel, dense_dtype: torch.dtype) -> None:
         self.layouts: dict[str, Layout] = {
             finding.name: layout for finding, layout in takeable(skeleton) if finding.tied_to is None
         }

@@ -4,6 +4,7 @@ import shutil
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 import kt_kernel
 from kt_kernel.base._machine import require_memory
@@ -55,13 +56,12 @@ def require_fit(name: str, run: Run, dense_dtype: torch.dtype) -> Need:
     return need
 
 
-def train_chosen_experts(model: Any, run: Run, examples: Examples) -> None:
+def train_chosen_experts(model: PreTrainedModel, run: Run, examples: Examples) -> None:
     """The run keeps the data's choice, which another machine's rounding could tip."""
     settings, counts = run.settings, {name: experts.num_experts for name, experts in base_modules(model).items()}
     chosen = _named_experts(settings, counts)
     if settings.expert_share and run.experts is None:
-        sample = (examples[i] for i in range(0, len(examples), max(1, len(examples) // _SAMPLE))[:_SAMPLE])
-        batches = (torch.tensor([example["input_ids"]], device=model.device) for example in sample)
+        batches = (torch.tensor([one["input_ids"]], device=model.device) for one in examples.sample(_SAMPLE))
         busiest = kt_kernel.choose_experts(model, batches, settings.expert_share)
         run.experts = {name: ids for name, ids in busiest.items() if name in chosen}
     kt_kernel.train_experts(model, chosen := run.experts or chosen)

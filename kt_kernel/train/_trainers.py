@@ -8,13 +8,13 @@ import torch
 from datasets import Dataset, disable_progress_bars
 from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import PrinterCallback
+from transformers import PreTrainedTokenizerBase, PrinterCallback
 from transformers.integrations import get_available_reporting_integrations
 from trl import SFTConfig, SFTTrainer
 
 import kt_kernel
 from kt_kernel.data._examples import IGNORED, Example, apart, joined
-from kt_kernel.data._store import Examples
+from kt_kernel.data._store import Examples, PackedRows
 from kt_kernel.ops._memory import in_memory_order
 from kt_kernel.train._folder import Run
 from kt_kernel.train._model import dense_dtype
@@ -90,7 +90,7 @@ class Trainer(SFTTrainer):
     model: Any
     train_dataset: Any
 
-    def __init__(self, run: Run, model: Any, tokenizer: Any, rows: Any) -> None:
+    def __init__(self, run: Run, model: Any, tokenizer: PreTrainedTokenizerBase, rows: Examples | PackedRows) -> None:
         disable_progress_bars()
         # TRL insists on a `Dataset`, of which it reads one row here.
         super().__init__(
@@ -119,7 +119,7 @@ class Trainer(SFTTrainer):
         items = self._collate(rows).items()
         return {name: item.to(self.args.device) if torch.is_tensor(item) else item for name, item in items}
 
-    def batches(self, examples: Any) -> Iterator[Batch]:
+    def batches(self, examples: Examples) -> Iterator[Batch]:
         size = self.settings.batch_size
         for start in tqdm(range(0, len(examples), size), desc="evaluating", leave=False, delay=2, disable=None):
             yield self.batch([examples[i] for i in range(start, min(start + size, len(examples)))])
@@ -161,10 +161,8 @@ class Trainer(SFTTrainer):
     @torch.no_grad()
     def choose_gpu_experts(self, examples: Examples) -> None:
         """By the routing of a few batches spread over the data. Without adapters, so a resumed run chooses alike."""
-        count = 4 * self.settings.batch_size
-        sample = [examples[i] for i in range(0, len(examples), max(1, len(examples) // count))[:count]]
         with self._without_adapters():
-            for batch in self.batches(sample):
+            for batch in self.batches(examples.sample(4 * self.settings.batch_size)):
                 log_probs(self.model, batch)
         kt_kernel.choose_gpu_experts(self.model)
 
