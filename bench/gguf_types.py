@@ -52,7 +52,7 @@ def _compare(
     seconds: dict[str, list[tuple[float, float]]] = {kind: [] for kind in layers}
     for _ in range(1 + repeats):
         for kind, packed in layers.items():
-            used.take_over(packed)
+            used.share_weights_of(packed)
             seconds[kind].append(step())
     base = torch.tensor(seconds.pop("BF16")[1:])
     columns = ["BF16 {:.0f} ms (experts {:.0f})".format(*1e3 * base.median(0).values)]

@@ -9,6 +9,7 @@ void bind_delta(pybind11::module_& module);
 void bind_dense(pybind11::module_& module);
 void bind_layer(pybind11::module_& module);
 void bind_machine(pybind11::module_& module);
+void bind_weights(pybind11::module_& module);
 
 // Raises this thread's pending warnings from the core as RuntimeWarnings.
 void flush_warnings();

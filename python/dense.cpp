@@ -1,11 +1,12 @@
 // The layers around the experts. Each call uses the tier that is active then.
+#include "base/error.h"
 #include "bindings.h"
 #include "dense/attention.h"
-#include "dense/coded_weights.h"
 #include "dense/linear.h"
 #include "dense/tokens.h"
 #include "dlpack.h"
 #include "kernels/tiers.h"
+#include "weights/store.h"
 
 namespace kt::python {
 namespace {
@@ -27,46 +28,38 @@ std::shared_ptr<Runtime> get_runtime(int threads, int pools) {
   return runtime;
 }
 
-// A format, and the rows and columns of a matrix in it.
-using Coding = std::tuple<Format, Index, Index>;
+// The plain weights, bias, A and B; then the store that takes the place of plain weights, the scale, the dropout, its
+// seed, and whether to multiply in 8 bits.
+using LinearArguments = std::tuple<Capsules<4>, const WeightStore*, float, float, std::uint64_t, bool>;
 
-Matrix coded_weights_of(const View& memory, const Coding& coding) {
-  const auto& [format, out, in] = coding;
-  return coded_weights(format, out, in, memory);
+// Runs `call(tier, linear)` without the GIL.
+template <class Call>
+void with_linear(const LinearArguments& arguments, const Call& call) {
+  const auto views = views_of(std::get<0>(arguments));
+  without_gil([&] {
+    const auto& [tensors, store, scale, dropout, seed, int8] = arguments;
+    require(store == nullptr || store->layout().spec().dense, "these packed weights are not a linear layer's");
+    const auto lock = store != nullptr ? store->lock_complete() : std::shared_lock<std::shared_mutex>();
+    const Matrix weights = store != nullptr ? store->matrix(0, 0, 0) : plain_weights(views[0]);
+    call(active_tier(int8), Linear{weights, views[1], views[2], views[3], scale, dropout, seed});
+  });
 }
-
-template <auto Convert>
-void convert_weights(Runtime& runtime, const py::object& memory, const Coding& coding, const py::object& plain) {
-  const Matrix matrix = coded_weights_of(view_of(memory), coding);
-  const View view = view_of(plain);
-  without_gil([&] { Convert(runtime, active_tier(), matrix, view); });
-}
-
-// The weights, bias, A and B; then the weights' coding, the scale, the dropout, its seed, and whether to multiply in 8
-// bits.
-using LinearArguments = std::tuple<Capsules<4>, std::optional<Coding>, float, float, std::uint64_t, bool>;
-
-Linear linear_of(const LinearArguments& arguments) {
-  const auto& [tensors, coding, scale, dropout, seed, int8] = arguments;
-  const auto [weights, bias, a, b] = views_of(tensors);
-  return {coding ? coded_weights_of(weights, *coding) : plain_weights(weights), bias, a, b, scale, dropout, seed};
-}
-
-const Kernels& tier_of(const LinearArguments& arguments) { return active_tier(std::get<bool>(arguments)); }
 
 void call_linear(Runtime& runtime, const LinearArguments& arguments, const Capsules<3>& x_projected_y) {
-  const Linear linear = linear_of(arguments);
   const auto views = views_of(x_projected_y);
-  without_gil([&] { linear_forward(runtime, tier_of(arguments), linear, views[0], views[1], views[2]); });
+  with_linear(arguments, [&](const Kernels& tier, const Linear& linear) {
+    linear_forward(runtime, tier, linear, views[0], views[1], views[2]);
+  });
 }
 
 void call_linear_backward(Runtime& runtime, const LinearArguments& arguments, const Capsules<3>& x_projected_grad_y,
                           const Capsules<4>& grads, bool adds_to_weights) {
-  const Linear linear = linear_of(arguments);
   const auto views = views_of(x_projected_grad_y);
   const auto [x, a, b, weights] = views_of(grads);
   const LinearGradients gradients{x, a, b, weights, adds_to_weights};
-  without_gil([&] { linear_backward(runtime, tier_of(arguments), linear, views[0], views[1], views[2], gradients); });
+  with_linear(arguments, [&](const Kernels& tier, const Linear& linear) {
+    linear_backward(runtime, tier, linear, views[0], views[1], views[2], gradients);
+  });
 }
 
 Attention attention_of(const Capsules<6>& inputs, float scale) {
@@ -114,10 +107,6 @@ void call_score_tokens(Runtime& runtime, const Capsules<3>& logits_labels_weight
 void bind_dense(py::module_& module) {
   module.attr("MAX_HEAD_WIDTH") = kMaxHeadWidth;
   py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime").def(py::init(&get_runtime));
-  module.def("coded_bytes",
-             [](const Format& format, Index out, Index in) { return Matrix::packed(format, out, in).bytes(); });
-  module.def("encode_weights", convert_weights<encode_weights>);
-  module.def("decode_weights", convert_weights<decode_weights>);
   module.def("linear", call_linear);
   module.def("linear_backward", call_linear_backward);
   module.def("attention", call_attention);

@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "bindings.h"
 #include "dlpack.h"
-#include "formats.h"
 #include "names.h"
 #include "optimizer.h"
 
@@ -84,35 +83,9 @@ std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediat
   return layer;
 }
 
-// Binds a member of ExpertWeights that takes one tensor of one expert.
-template <auto Member>
-void with_part(Layer& layer, Index expert, std::string_view projection, const py::object& tensor) {
-  const View view = view_of(tensor);
-  without_gil([&] { (layer.weights().*Member)(expert, parse_projection(projection), view); });
-}
-
 void borrow(Layer& layer, std::string_view projection, const py::object& stack) {
   const View view = view_of(stack);
-  without_gil([&] { layer.weights().borrow(parse_projection(projection), view); });
-}
-
-std::vector<float> unpack_bias(const Layer& layer, Index expert, std::string_view projection) {
-  std::vector<float> bias;
-  without_gil([&] { bias = layer.weights().unpack_bias(expert, parse_projection(projection)); });
-  return bias;
-}
-
-py::list segments(const Layer& layer) {
-  py::list views;
-  for (const auto segment : layer.weights().segments()) {
-    const void* data = segment.empty() ? "" : static_cast<const void*>(segment.data());
-    views.append(py::memoryview::from_memory(data, std::ssize(segment)));
-  }
-  return views;
-}
-
-void map_file(Layer& layer, int file, const std::vector<Index>& offsets) {
-  without_gil([&] { layer.weights().map(file, offsets); });
+  without_gil([&] { layer.weights().borrow(parse<Projection>("projection", projection, kProjectionNames), view); });
 }
 
 void forward(const Layer& layer, const HeldInputs& held, const py::object& output, const py::object& preactivations,
@@ -140,29 +113,18 @@ void bind_layer(py::module_& module) {
   module.attr("RANK_MULTIPLE") = kWidthMultiple;
   module.attr("MAX_RANK") = kMaxRank;
   module.attr("MAX_SLOTS") = kMaxSlots;
-  module.attr("PACKED_LAYOUT_VERSION") = kPackedLayoutVersion;
   module.def("empty", empty_tensor);
   bind_optimizer(module);
   py::class_<HeldInputs>(module, "Inputs").def(py::init(&hold_inputs)).def("set_trained", set_trained);
   py::class_<HeldStackGradients>(module, "StackGradients").def(py::init(&hold_stack_gradients));
-  py::class_<Layer> layer_class(module, "Layer");
-  bind_formats(module, layer_class);
-  layer_class
+  py::class_<Layer>(module, "Layer")
       .def(py::init(&make_layer), py::kw_only(), arg("experts"), arg("hidden"), arg("intermediate"), arg("activation"),
            arg("limit"), arg("up_limit"), arg("alpha"), arg("has_bias"), arg("threads"), arg("pools"),
            arg("numa_nodes"), arg("formats") = std::array<Format, 3>{}, arg("plain") = false,
            arg("int8_products") = false)
       .def_property_readonly("preactivation_width", &Layer::preactivation_width)
-      .def_property_readonly("bytes", [](const Layer& layer) { return layer.weights().bytes(); })
-      .def("store", with_part<&ExpertWeights::store>)
+      .def_property_readonly("weights", [](Layer& layer) -> WeightStore& { return layer.weights(); })
       .def("borrow", borrow)
-      .def("store_bias", with_part<&ExpertWeights::store_bias>)
-      .def("unpack", with_part<&ExpertWeights::unpack>)
-      .def("bias", unpack_bias)
-      .def("segments", segments)
-      .def("runs", [](const Layer& layer, int pool) { return layer.weights().runs(pool); })
-      .def("map", map_file)
-      .def("require_complete", [](const Layer& layer) { layer.weights().require_complete(); })
       .def("forward", forward)
       .def("backward", backward);
 }

@@ -22,6 +22,7 @@ void flush_warnings() {
 
 PYBIND11_MODULE(_core, module) {
   kt::set_warning_handler([](const std::string& message) { kt::python::pending_warnings.push_back(message); });
+  kt::python::bind_weights(module);
   kt::python::bind_dense(module);
   kt::python::bind_delta(module);
   kt::python::bind_layer(module);

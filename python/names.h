@@ -6,7 +6,6 @@
 #include <string_view>
 
 #include "base/error.h"
-#include "moe/shape.h"
 
 namespace kt::python {
 
@@ -16,10 +15,6 @@ Enum parse(const char* what, std::string_view name, const std::array<const char*
   const auto* found = std::ranges::find(names, name);
   require(found != names.end(), "unknown ", what, " \"", name, "\"");
   return static_cast<Enum>(found - names.begin());
-}
-
-inline Projection parse_projection(std::string_view name) {
-  return parse<Projection>("projection", name, kProjectionNames);
 }
 
 }  // namespace kt::python

@@ -45,20 +45,6 @@ void check_adapter(const ExpertShape& shape, const Inputs& inputs, Projection pr
   require(!shared || inputs.scales[kUp] == inputs.scales[kGate], "adapters that share an A must share their scale");
 }
 
-void check_stack(const std::string& name, const ExpertShape& shape, Index count, Projection projection,
-                 const Stack& stack) {
-  if (stack.weights) {
-    require_shape(name + " weights", stack.weights, {count, shape.out(projection), shape.in(projection)});
-    require_float(name + " weights", stack.weights);
-    require(stack.weights.has_unit_stride(2), name, " weights must have rows of adjacent values");
-  }
-  if (stack.bias) {
-    require(shape.has_bias, "this layer was built without biases");
-    require_shape(name + " bias", stack.bias, {count, shape.out(projection)});
-    require_float(name + " bias", stack.bias);
-  }
-}
-
 void check_trained(const ExpertShape& shape, const TrainedExperts& trained) {
   if (!trained.ids) return;
   require_dense("the trained experts' ids", trained.ids, DType::kI64, {trained.count()});
@@ -86,9 +72,15 @@ void check_stack_gradients(const ExpertShape& shape, const TrainedExperts& train
           " weights has an update of other weights");
 }
 
-// With the lease held.
-void require_weights(const ExpertWeights& weights, const Inputs& inputs) {
-  if (inputs.trained.count() < weights.shape().experts) weights.require_complete();
+// A call that brings every expert's weights reads none of the layer's own.
+std::shared_lock<std::shared_mutex> lock_weights(const ExpertWeights& weights, const Inputs& inputs) {
+  if (inputs.trained.count() == weights.shape().experts) return {};
+  auto lock = weights.lock_complete();
+  for (const Projection projection : weights.shape().projections()) {
+    if (weights.shape().plain && !weights.borrowed(projection))
+      throw std::runtime_error(concat("the ", kProjectionNames[projection], " weights were never borrowed"));
+  }
+  return lock;
 }
 
 void check_inputs(const ExpertShape& shape, const Inputs& inputs) {
@@ -156,8 +148,8 @@ void Layer::forward(const Inputs& inputs, const View& output, const Saved& saved
   check_inputs(weights_.shape(), inputs);
   check_result("the output", output, inputs);
   if (saved.preactivations || saved.lora_products) check_saved(*this, inputs, saved);
+  const auto lock = lock_weights(weights_, inputs);
   Runtime::Lease lease(weights_.runtime());
-  require_weights(weights_, inputs);
   run_forward(*this, lease, inputs, output, saved);
 }
 
@@ -174,8 +166,8 @@ void Layer::backward(const Inputs& inputs, const Saved& saved, const View& grad_
     check_gradient(factor_name(projection, "b"), gradients.adapters[projection].b, inputs.adapters[projection].b);
     check_stack_gradients(weights_.shape(), inputs.trained, projection, gradients.trained[projection]);
   }
+  const auto lock = lock_weights(weights_, inputs);
   Runtime::Lease lease(weights_.runtime());
-  require_weights(weights_, inputs);
   run_backward(*this, lease, inputs, saved, grad_output, rule, gradients);
 }
 

@@ -42,21 +42,6 @@ struct Factors {
   View b;
 };
 
-// One projection of the trained experts, each in BF16 or FP32. Products round FP32 weights to BF16.
-struct Stack {
-  View weights;  // [trained experts, out, in], with a unit stride along its rows
-  View bias;     // [trained experts, out], if the layer has biases
-};
-
-// Experts whose weights are the caller's, in place of the layer's own. If they are all, a plain layer needs no others.
-struct TrainedExperts {
-  View ids;  // int64, dense and ascending
-  std::array<Stack, 3> stacks{};
-
-  Index count() const { return ids.shape[0]; }
-  Index id(Index place) const { return static_cast<const std::int64_t*>(ids.data)[place]; }
-};
-
 // Read afresh at every call. Each adapter is optional; an up B without an A shares the gate's A, scale and dropout
 // mask.
 struct Inputs {

@@ -5,7 +5,7 @@
 
 #include "gemm/gemm.h"
 #include "moe/adapters.h"
-#include "moe/call_weights.h"
+#include "moe/layer.h"
 #include "moe/schedule.h"
 #include "moe/scratch.h"
 

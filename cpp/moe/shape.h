@@ -15,8 +15,6 @@ enum Projection : std::uint8_t { kGate, kUp, kDown };  // NOLINT(cppcoreguidelin
 inline constexpr std::array kProjections{kGate, kUp, kDown};
 inline constexpr std::array kProjectionNames{"gate", "up", "down"};
 
-inline constexpr Index kMaxExperts = Index{1} << 16;
-
 struct ExpertShape {
   Index experts = 0;
   Index hidden = 0;

@@ -138,11 +138,6 @@ void load_weights(const Kernels& kernels, const Matrix& matrix, Index out_block,
   for (Index first = depth.begin; first < depth.end; first += kPanel) {
     const Rows to = target.from(out_block * kPanel, first);
     const Index ins = lesser(kPanel, matrix.in() - first);
-    if (matrix.is_plain()) {
-      const Submatrix part = matrix.submatrix(Direction::kForward, {out_block, out_block + 1}, {first, first + ins});
-      kernels.copy(part.rows, to, outs, ins, ins, 1);
-      continue;
-    }
     const CodedBlocks weights = matrix.blocks(Direction::kForward, out_block, {first, first + kPanel});
     alignas(kCacheLine) Bf16 decoded[kBlockElements];
     Prefetcher nothing;

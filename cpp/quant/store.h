@@ -14,7 +14,7 @@ bool store_weights(const Kernels& kernels, const Matrix& matrix, Index out_block
 void store_codes(const Kernels& kernels, const Matrix& matrix, Index out_block, const CodedMatrix& source,
                  std::byte* scratch);
 
-// Into a BF16 [out, in]. `matrix` may be plain too.
+// Into a BF16 [out, in].
 void load_weights(const Kernels& kernels, const Matrix& matrix, Index out_block, Rows target);
 
 }  // namespace kt

@@ -48,6 +48,12 @@ Runtime::State& Runtime::state() {
   return *state_;
 }
 
+Runtime& Runtime::loader() {
+  const auto lock = lock_globals();
+  if (!loader_) loader_ = std::make_unique<Runtime>(plan_);
+  return *loader_;
+}
+
 Pages Runtime::allocate(int pool, Index bytes) const {
   Pages pages(bytes);
   if (plan_.pin) bind_memory(pages, plan_.pools[pool].nodes);

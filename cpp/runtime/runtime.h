@@ -34,6 +34,9 @@ class Runtime {
 
   const PoolPlan& plan() const { return plan_; }
 
+  // A second set of threads with the same plan, for filling and unpacking weights while a step holds this one.
+  Runtime& loader();
+
   // Untouched memory on the nodes of `pool`.
   Pages allocate(int pool, Index bytes) const;
 
@@ -44,6 +47,7 @@ class Runtime {
 
   PoolPlan plan_;
   std::unique_ptr<State> state_;
+  std::unique_ptr<Runtime> loader_;
 };
 
 // The sole use of a runtime for one call. Other callers wait.

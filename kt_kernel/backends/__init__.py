@@ -1,1 +1,1 @@
-"""A layer whose inputs live on any device, and some of whose experts run there. Nothing here is public."""
+"""Where a layer's experts run: in this process's pools, on the device of its input, or on other ranks."""

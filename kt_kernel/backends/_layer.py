@@ -1,4 +1,4 @@
-"""One layer for inputs on any device: resident experts run there while the pools run the rest."""
+"""Shares a layer's step out: resident experts run on the input's device while the pools or other ranks run the rest."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

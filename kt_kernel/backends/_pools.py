@@ -1,4 +1,4 @@
-"""The host's half of a step."""
+"""The experts that run on the CPU, in this process's pools."""
 
 from collections.abc import Sequence
 

@@ -16,8 +16,7 @@ from kt_kernel.integrations._patches import Stock
 from kt_kernel.models._experts import offloaded_modules
 from kt_kernel.models._training import own_parameters
 from kt_kernel.ops._memory import in_memory_order
-from kt_kernel.weights._packed_tensor import PackedStack
-from kt_kernel.weights._read_only import ReadOnly
+from kt_kernel.weights._tensor import FrozenWeight
 from kt_kernel.weights._unfreezing import waiting_stacks
 
 _IN_FLIGHT = 4  # reductions at once: enough to hide their latency
@@ -127,7 +126,7 @@ def _host_parameters(model: nn.Module) -> list[nn.Parameter]:
     """The experts' adapters, and their own weights where those are ordinary parameters."""
     parts = (part for part in model.modules() if isinstance(part, HostModule))
     found = {id(parameter): parameter for part in parts for parameter in part.parameters(recurse=False)}
-    return [parameter for parameter in found.values() if not isinstance(parameter, PackedStack)]
+    return [parameter for parameter in found.values() if not isinstance(parameter, FrozenWeight)]
 
 
 def _shared_host_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -149,7 +148,7 @@ def wrap_in_ddp(stock: Stock, ddp: DistributedDataParallel, module: nn.Module, *
         return stock(ddp, module, *args, **kwargs)
     on_host = set(map(id, _host_parameters(module)))
     parameters = dict(module.named_parameters(remove_duplicate=False))
-    hidden = {name for name, value in parameters.items() if id(value) in on_host or isinstance(value, ReadOnly)}
+    hidden = {name for name, value in parameters.items() if id(value) in on_host or isinstance(value, FrozenWeight)}
     hide_from_ddp(module, list(hidden))
     others = [value for name, value in parameters.items() if name not in hidden]
     # DDP refuses a model that leaves it nothing to train. While it looks, its smallest parameter passes for that.

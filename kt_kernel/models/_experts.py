@@ -20,8 +20,8 @@ from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._step import Rule
 from kt_kernel.weights._packed_cache import map_or_pack
-from kt_kernel.weights._packed_tensor import PackedStack, packed_parameter
-from kt_kernel.weights._stacks import Stacks, store_stack
+from kt_kernel.weights._stacks import Stacks, StackSource, store_stack
+from kt_kernel.weights._tensor import FrozenWeight, frozen_parameter
 from kt_kernel.weights._unfreezing import unfreeze_if_trainable
 
 CHOSEN = "trained_"
@@ -42,7 +42,7 @@ class Tuning:
 
 
 class PackedLinearExperts(HostModule):
-    """It has the stock module's parameters, as `PackedStack`s until they are trained. If only some experts are, they
+    """It has the stock module's parameters, as `FrozenWeight`s until they are trained. If only some experts are, they
     have parameters of their own, named with CHOSEN before the stack's name, which a `state_dict` shows in the stacks.
 
     Training frameworks find their "all" targets by "Linear" in a class's name, so that word brings the experts in.
@@ -117,7 +117,8 @@ class PackedLinearExperts(HostModule):
         self.stacks = Stacks(self.layout, packed, self.own)
         self.stacks.obstacle = NO_TRAINED_RESIDENTS if self.layer.residents else None
         for name, requires_grad in self._requires_grad.items():
-            setattr(self, name, packed_parameter(self.stacks, name, vars(self).pop(name).dtype, device, requires_grad))
+            dtype = vars(self).pop(name).dtype
+            setattr(self, name, frozen_parameter(StackSource(self.stacks, name), dtype, device, requires_grad))
 
     def pack(self, stock: Any) -> None:
         """Takes the weights of the module that this one replaces."""
@@ -172,7 +173,7 @@ def _put_back_chosen(experts: Any, state_dict: dict[str, Tensor], prefix: str, *
 
 def on_host(stack: Tensor) -> Tensor:
     """The plain values of a stack, packed or not."""
-    return stack.unpack_to("cpu") if isinstance(stack, PackedStack) else stack.detach()
+    return stack.unpack("cpu") if isinstance(stack, FrozenWeight) else stack.detach()
 
 
 def offloaded_modules(model: nn.Module) -> dict[str, PackedLinearExperts]:

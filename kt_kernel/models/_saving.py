@@ -23,7 +23,7 @@ from kt_kernel.checkpoint._shards import INDEX_FILE, Shards
 from kt_kernel.models._experts import has_spread_trained_experts, offloaded_modules, on_host
 from kt_kernel.models._quiet import bars_on_terminals_only
 from kt_kernel.models._unloaded import keep_unloaded, remember_save
-from kt_kernel.weights._packed_tensor import PackedStack
+from kt_kernel.weights._stacks import stack_source_of
 
 _WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+(-\d+)?)?\.safetensors")
 _PEFT_LEVELS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
@@ -61,7 +61,7 @@ def _by_layer(stacks: dict[str, Tensor]) -> list[dict[str, Tensor]]:
 
 
 def _own_part(stack: Any, expert: int) -> Tensor:
-    return stack.stacks.read(stack.key, expert).to(stack.dtype)
+    return stack.source.read_part(expert, stack.dtype)
 
 
 def _gathered(stack: Any) -> Tensor:
@@ -76,7 +76,7 @@ def _gathered(stack: Any) -> Tensor:
 
 
 def _send(stack: Any) -> None:
-    for expert in stack.stacks.own:
+    for expert in stack.source.stacks.own:
         dist.send(_own_part(stack, expert), 0, group=host_group())
 
 
@@ -117,7 +117,7 @@ def save_checkpoint(
         return
     state_dict = stock_state(model) if state_dict is None else state_dict
     names = {f"{name}.{key}" for name, experts in offloaded_modules(model).items() for key in experts.layout.shapes}
-    stacks = {name: tensor for name, tensor in state_dict.items() if name in names or isinstance(tensor, PackedStack)}
+    stacks = {name: tensor for name, tensor in state_dict.items() if name in names or stack_source_of(tensor)}
     dense = {name: tensor for name, tensor in state_dict.items() if name not in stacks}
     layers = _by_layer({name: stack for name, stack in stacks.items() if name not in model.all_tied_weights_keys})
     if not writes:

@@ -11,8 +11,9 @@ from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
 from kt_kernel.ops._in_backward import NO_ACCUMULATION, Spent, updater_of
 from kt_kernel.ops._kept import keeping
-from kt_kernel.ops._packed import PackedExperts, layer_of
+from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._step import Call, Rule, Saved
+from kt_kernel.ops._store import core_of
 from kt_kernel.ops._tensors import empty_like, restored
 from kt_kernel.ops._trained import TrainedCall
 
@@ -57,7 +58,7 @@ def _plain_saved(call: Call, preactivation_width: int) -> Saved:
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     call, width = _call(arguments), arguments[-1]
     saved = _step.empty_saved(call, width) if width else None
-    return _step.forward(layer_of(arguments[0]), call, saved), *(saved or _plain_saved(call, 0))
+    return _step.forward(core_of(arguments[0]), call, saved), *(saved or _plain_saved(call, 0))
 
 
 @torch.library.register_fake("kt_moe::forward")
@@ -71,7 +72,7 @@ def _backward(*arguments: Any) -> list[Tensor]:
     rule, preactivations, lora_products, grad_output, wanted = arguments[_CALL_LENGTH:]
     grads = [empty_like(adapter) if want else None for adapter, want in zip(arguments[_ADAPTERS], wanted, strict=True)]
     saved = Saved(preactivations, lora_products)
-    input_grads = _step.backward(layer_of(arguments[0]), _call(arguments), saved, grad_output, rule, grads)
+    input_grads = _step.backward(core_of(arguments[0]), _call(arguments), saved, grad_output, rule, grads)
     return [*input_grads, *(grad for grad in grads if grad is not None)]
 
 

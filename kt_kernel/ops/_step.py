@@ -94,14 +94,14 @@ def _stacks(trained: TrainedCall, values: Sequence[Any]) -> tuple[list[Any], lis
     return weights, biases
 
 
-def _stack_gradients(trained: TrainedCall | None) -> Any:
+def _stack_gradients(trained: TrainedCall | None) -> _core.StackGradients | None:
     if trained is None or not len(trained.slots):
         return None
     updates = [None if isinstance(target, torch.Tensor) else target for target in trained.targets]
     return _core.StackGradients(*_stacks(trained, trained.targets), trained.by_projection(updates))
 
 
-def _inputs(call: Call) -> Any:
+def _inputs(call: Call) -> _core.Inputs:
     first, up, down = call.scales
     inputs = _core.Inputs(
         share(_rounded(call.x)),
@@ -117,7 +117,7 @@ def _inputs(call: Call) -> Any:
     return inputs
 
 
-def forward(layer: Any, call: Call, saved: Saved | None, output: torch.Tensor | None = None) -> torch.Tensor:
+def forward(layer: _core.Layer, call: Call, saved: Saved | None, output: torch.Tensor | None = None) -> torch.Tensor:
     """The output, by default in x's dtype. Fills `saved`, if given."""
     output = empty(call.x.shape, call.x.dtype) if output is None else output
     layer.forward(_inputs(call), share(output), *map(share, saved or (None, None)))
@@ -125,7 +125,7 @@ def forward(layer: Any, call: Call, saved: Saved | None, output: torch.Tensor | 
 
 
 def backward(
-    layer: Any,
+    layer: _core.Layer,
     call: Call,
     saved: Saved,
     grad_output: torch.Tensor,

@@ -1,4 +1,4 @@
-"""One layer's packed experts in a file, whose pages every process on a host shares.
+"""One layer's packed weights in a file, whose pages every process on a host shares.
 
     magic | format version (u32) | header length (u32) | header (JSON) | segment | segment | ...
 
@@ -21,19 +21,21 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 import xxhash
 
 from kt_kernel import _core
 from kt_kernel.base._files import UNFINISHED, staged_file
 from kt_kernel.base._locks import locked
-from kt_kernel.ops._packed import SEGMENT_ALIGNMENT, PackedExperts
+from kt_kernel.ops._store import SEGMENT_ALIGNMENT, PackedWeights
 
 SUFFIX = ".packed"
 _MAGIC, _VERSION = b"kt-moe packed\n\0\0", 1
 _PREFIX = struct.Struct("<16sII")
 _CHUNK = 16 << 20  # a thread's unit of work, and of the checksum
+
+Packed = TypeVar("Packed", bound=PackedWeights)
 
 _log = logging.getLogger("kt_kernel")
 
@@ -46,12 +48,12 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-class _Image:
+class _Image(Generic[Packed]):
     """A layer's segments, and their places in a file."""
 
-    def __init__(self, packed: PackedExperts) -> None:
-        self.packed, self.layer = packed, packed.core
-        self.segments = self.layer.segments()
+    def __init__(self, packed: Packed) -> None:
+        self.packed, self.store = packed, packed.core_store
+        self.segments = self.store.segments()
         self.offsets, self.size = [], SEGMENT_ALIGNMENT
         for segment in self.segments:
             self.offsets.append(-(-self.size // SEGMENT_ALIGNMENT) * SEGMENT_ALIGNMENT)
@@ -59,13 +61,10 @@ class _Image:
 
     @property
     def layout(self) -> dict[str, Any]:
-        packed = self.packed
         return {
             "version": _core.PACKED_LAYOUT_VERSION,
-            "format": repr(packed.weight_format),
-            "shape": [packed.num_experts, packed.hidden_size, packed.intermediate_size],
-            "projections": list(packed.projections),
-            "has_bias": packed.has_bias,
+            "format": repr(self.packed.weight_format),
+            **self.packed.describe(),
             "segments": [len(segment) for segment in self.segments],
         }
 
@@ -131,12 +130,12 @@ def _map(path: Path, image: _Image, key: dict[str, Any]) -> str | None:
             return "was made from other weights or for another layout"
         if os.fstat(file.fileno()).st_size != image.size:
             return "has the wrong size"
-        image.layer.map(file.fileno(), image.offsets)
+        image.store.map(file.fileno(), image.offsets)
     return None if image.checksum() == checksum else "is damaged"
 
 
 def _write(path: Path, image: _Image, key: dict[str, Any], model: str) -> None:
-    image.layer.require_complete()
+    image.store.require_complete()
     with staged_file(path) as draft, draft.open("wb", buffering=0) as file:
 
         def put(data: memoryview, offset: int) -> None:
@@ -187,7 +186,7 @@ def remove(path: Path) -> None:
         path.with_name(f"{path.name}.lock").unlink(missing_ok=True)  # A killed writer leaves its draft's.
 
 
-def reserve(folder: Path, model: str, layers: Iterable[tuple[Any, PackedExperts]]) -> None:
+def reserve(folder: Path, model: str, layers: Iterable[tuple[Any, PackedWeights]]) -> None:
     """Says what a model's layers will add to `folder`, or refuses a disk that cannot hold it. See `map_or_pack`."""
     images = ((name, _Image(packed)) for name, packed in layers)
     sizes = {_path(folder, name, image): image.size for name, image in images}
@@ -208,10 +207,10 @@ def map_or_pack(
     folder: Path,
     name: Any,
     source: Any,
-    allocate: Callable[[], PackedExperts],
-    fill: Callable[[PackedExperts], object],
+    allocate: Callable[[], Packed],
+    fill: Callable[[Packed], object],
     model: str,
-) -> PackedExperts:
+) -> Packed:
     """`fill(allocate())`, mapped from a file in `folder`. If no sound file is there, one process writes it.
 
     `name` says which weights these are and in what format; `source` changes whenever their values may have. Both are

@@ -7,13 +7,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+import xxhash
+from torch import Tensor, nn
 
 from kt_kernel.ops._adapters import Lora
 from kt_kernel.ops._layout import Layout
-from kt_kernel.ops._memory import require_memory
+from kt_kernel.ops._memory import in_memory_order, require_memory
 from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._trained import Trained, require_trainable_dtype
+from kt_kernel.weights._tensor import FrozenWeight, Op, Source
+
+aten = torch.ops.aten
 
 
 def store_stack(packed: PackedExperts, layout: Layout, own: range, name: str, of: Callable[[int], Tensor]) -> None:
@@ -70,7 +74,9 @@ class Stacks:
                 'them with weights="bf16", or take some from an unquantised checkpoint with kt_kernel.train_experts'
             )
 
-    def unfreeze(self, experts: Sequence[int], dtype: torch.dtype, fill: Callable[[Any], object] | None = None) -> None:
+    def unfreeze(
+        self, experts: Sequence[int], dtype: torch.dtype, fill: Callable[[Trained], object] | None = None
+    ) -> None:
         """Moves these of `own` into ordinary tensors, with the values that `fill` stores, or else with their own."""
         self.require_trainable(dtype, from_packed=bool(experts) and fill is None)
         require_memory(self._bytes(len(experts), dtype), f"training {len(experts)} experts of a layer")
@@ -82,7 +88,7 @@ class Stacks:
                 trained.of(name, expert - self.own.start).copy_(self.read(name, expert))
         self.trained = trained
         if not self.frozen:
-            self.packed.take_over(self.packed.without_weights())
+            self.packed.share_weights_of(self.packed.without_weights())
 
     def read(self, name: str, expert: int) -> Tensor:
         """A copy of `stack[expert]`. A frozen one is BF16 or, if it is a bias, FP32."""
@@ -141,5 +147,76 @@ class Stacks:
             store_stack(packed, self.layout, self.own, name, of)
         for name, of in sources.items():
             self._write_trained(name, of)
-        self.packed.take_over(packed)
+        self.packed.share_weights_of(packed)
         self.merged = {}
+
+
+class StackSource(Source):
+    """The parameter `key` of `stacks`."""
+
+    refusal = "packed experts: only copy_, add_ and sub_ of a whole stack can"
+    writes = (aten.copy_, aten.add_, aten.sub_)
+    can_train = is_large = True
+    stays_on_host = False
+
+    def __init__(self, stacks: Stacks, key: str) -> None:
+        self.stacks, self.key, self.shape = stacks, key, stacks.layout.shapes[key]
+
+    def read_into(self, target: Tensor) -> Tensor:
+        for expert in range(len(target)):
+            target[expert] = self.read_part(expert, target.dtype)
+        return target
+
+    def read_part(self, index: int, dtype: torch.dtype) -> Tensor:
+        return self.stacks.read(self.key, index).to(dtype)
+
+    def version(self) -> tuple[Any, ...]:
+        digest = None
+        if trained := self.stacks.trained:  # an optimizer writes these without our knowing
+            content = in_memory_order(trained.stacks[self.key]).flatten().view(torch.uint8)
+            digest = xxhash.xxh3_128_digest(content.numpy().data)
+        return (self.key, digest), self.stacks.packed.handle, self.stacks.merged
+
+    def snapshot(self) -> "StackSource":
+        return StackSource(self.stacks.snapshot(), self.key)
+
+    def write(self, op: Op, dtype: torch.dtype, other: Any, *args: Any, **kwargs: Any) -> None:
+        if (source := stack_source_of(other)) and source.shape == self.shape:
+            operand: Callable[[int], Tensor] = partial(source.read_part, dtype=other.dtype)
+        else:
+            operand = torch.as_tensor(other).expand(self.shape).__getitem__
+        self.stacks.write(self.key, lambda e: op(self.read_part(e, dtype), operand(e).cpu(), *args, **kwargs))
+
+    def assign(self, dtype: torch.dtype, values: Tensor) -> None:
+        self.write(aten.copy_, dtype, values)
+
+    def require_trainable(self, weight: Tensor) -> None:
+        stacks, key = self.stacks, self.key
+        if not isinstance(weight, nn.Parameter):
+            raise NotImplementedError(f"a copy of the packed experts' {key} cannot require a gradient; the model's can")
+        if len(stacks.own) < stacks.layout.num_experts:
+            raise ValueError("an expert_parallel rank has only part of a stack: use kt_kernel.train_experts(model)")
+        if stacks.trained is None:
+            stacks.require_trainable(weight.dtype)
+        elif stacks.frozen:
+            raise ValueError(
+                f"only chosen experts of this layer are trained, so the switch is trained_{key}, not {key}"
+            )
+
+    def unfreeze(self, weight: FrozenWeight) -> None:
+        """That very object becomes the ordinary parameter, since its module and an optimizer may hold it."""
+        self.require_trainable(weight)
+        stacks, key = self.stacks, self.key
+        if stacks.trained is None:
+            stacks.unfreeze(stacks.own, weight.dtype)
+        assert stacks.trained is not None
+        torch.utils.swap_tensors(weight, nn.Parameter(stacks.trained.stacks[key]))
+        stacks.trained.stacks[key] = weight
+
+    def __str__(self) -> str:
+        return str(self.stacks.packed.weight_format)
+
+
+def stack_source_of(weight: object) -> StackSource | None:
+    """None unless `weight` is a stack of packed experts."""
+    return weight.source if isinstance(weight, FrozenWeight) and isinstance(weight.source, StackSource) else None

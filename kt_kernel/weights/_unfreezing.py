@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from kt_kernel.ops._memory import require_memory
-from kt_kernel.weights._packed_tensor import PackedStack
+from kt_kernel.weights._stacks import stack_source_of
+from kt_kernel.weights._tensor import FrozenWeight
 
 _HOW_TO_FREEZE = (
     "The experts require a gradient, as in stock transformers. To train the rest of the model alone, call "
@@ -16,17 +17,20 @@ _HOW_TO_FREEZE = (
 )
 
 
-def waiting_stacks(parameters: Iterable[Any]) -> list[PackedStack]:
+def waiting_stacks(parameters: Iterable[Any]) -> list[FrozenWeight]:
     """Those that require a gradient and are still packed."""
-    return [one for one in parameters if isinstance(one, PackedStack) and one.requires_grad]
+    return [one for one in parameters if isinstance(one, FrozenWeight) and one.requires_grad]
 
 
-def unfreeze(waiting: list[PackedStack], copies: int = 1) -> None:
+def unfreeze(waiting: list[FrozenWeight], copies: int = 1) -> None:
     """All of them, or none and an error. Training will need memory for this many `copies` beside the weights."""
     try:
+        layers = {}
         for stack in waiting:
-            stack.require_trainable()
-        layers = {stack.stacks: stack.dtype for stack in waiting}
+            source = stack_source_of(stack)
+            assert source is not None  # no other frozen weight can require a gradient
+            source.require_trainable(stack)
+            layers[source.stacks] = stack.dtype
         growth = sum(stacks.growth(len(stacks.own), dtype) for stacks, dtype in layers.items())
         require_memory(growth + copies * sum(stack.nbytes for stack in waiting), "training the experts' own weights")
     except (ValueError, TypeError, MemoryError) as error:

@@ -305,9 +305,6 @@ TEST_P(WholeLayer, PlainWeightsAreReadWhereTheyLieAtEveryCall) {
     *stacks[kUp].as<Bf16>() = to_bf16(4);
     EXPECT_EQ(mismatches(run_layer(layer, problem), reference(problem)), "") << hidden;
     const Tensor unpacked(DType::kBf16, {intermediate, hidden});
-    layer.weights().unpack(0, kUp, unpacked.view());
-    EXPECT_TRUE(std::equal(problem.weights[kUp].begin(), problem.weights[kUp].begin() + intermediate * hidden,
-                           unpacked.values().begin()));
     EXPECT_EQ(layer.weights().bytes(), 0);
     EXPECT_THROW(layer.weights().store(0, kUp, unpacked.view()), std::invalid_argument);
   }

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from kt_kernel import KTMoEWrapper
 from kt_kernel.ops._adapters import Adapters, Lora
+from kt_kernel.ops._formats import WeightFormat
 from kt_kernel.ops._moe import moe
 from kt_kernel.ops._packed import Activation, PackedExperts, Placement
 
@@ -60,7 +61,7 @@ class Case:
             activation=self.activation,
             has_bias=self.has_bias,
             placement=Placement(**placement),
-            weight_format=weight_format,
+            weight_format=weight_format or WeightFormat(),
             products=products,
         )
         for expert in range(self.experts):

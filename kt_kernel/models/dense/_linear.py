@@ -14,23 +14,24 @@ from kt_kernel.ops._tensors import CORE_DTYPES
 from kt_kernel.ops.dense._linear import Layer, linear
 from kt_kernel.ops.dense._operands import product_dtype
 from kt_kernel.ops.dense._threads import Threads
-from kt_kernel.weights._coded import CodedWeight
+from kt_kernel.weights._linear import packed_linear_of
 
 
 def plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None, threads: Threads) -> Layer | None:
     """None if the op does not take these. A subclass, such as another library's quantised weight, has its own ways."""
     parameters = [weight] if bias is None else [weight, bias]
-    if not (torch.compiler.is_compiling() or all(type(t) in (Tensor, nn.Parameter, CodedWeight) for t in parameters)):
+    plain = parameters[1:] if (packed := packed_linear_of(weight)) else parameters
+    if not (torch.compiler.is_compiling() or all(type(t) in (Tensor, nn.Parameter) for t in plain)):
         return None
     if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or x.numel() == 0 or weight.numel() == 0:
         return None
     if (dtype := product_dtype(x, *parameters)) is None or dtype not in CORE_DTYPES:
         return None
     layer = Layer(weight, bias, None, None, None, 1.0, 0.0, dtype, threads.key)
-    if isinstance(weight, CodedWeight):
-        layer = layer._replace(int8_products=threads.products == "int8")
-        return layer._replace(weight=weight.codes, coding=weight.coding, coded_shape=list(weight.shape))
-    return layer
+    if packed is None:
+        return layer
+    layer = layer._replace(weight=packed.handle, packed_shape=list(weight.shape))
+    return layer._replace(int8_products=threads.products == "int8") if dtype == torch.bfloat16 else None
 
 
 def _run(module: nn.Module, x: Tensor, layer: Layer | None) -> Tensor | None:
@@ -93,7 +94,7 @@ class LoraLinear(KernelModule):
         return super().forward(x, *args, **kwargs) if output is None else output
 
     def merge(self: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(coded := self.base_layer.weight, CodedWeight):
+        if packed_linear_of(coded := self.base_layer.weight):
             vars(self)["_kt_moe_coded"] = coded
             self.base_layer.weight = nn.Parameter(coded.unpack(), requires_grad=False)
         try:

@@ -3,10 +3,13 @@
 from collections import Counter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from kt_kernel.ops._formats import FORMATS
+from kt_kernel.ops._store import PackedLinear, Placement
 from kt_kernel.ops.dense._threads import Threads
-from kt_kernel.weights._coded import CodedWeight
+from kt_kernel.weights._linear import LinearSource
+from kt_kernel.weights._tensor import frozen_parameter
 
 # Narrower layers would save little, and decide much.
 _LEAST_FEATURES = 64
@@ -28,12 +31,20 @@ def quantisable(model: Any, taken: dict[str, str]) -> list[str]:
     ]
 
 
-def quantise(model: Any, taken: dict[str, str], coding: str, threads: Threads) -> None:
+def quantised_parameter(weight: Tensor, format_name: str, threads: Threads) -> nn.Parameter:
+    (outputs, inputs), placement = weight.shape, Placement(threads.key[0], threads.key[1])
+    packed = PackedLinear(outputs, inputs, weight_format=FORMATS[format_name], placement=placement)
+    packed.store(0, "linear", weight.detach())
+    return frozen_parameter(LinearSource(packed), weight.dtype)
+
+
+def quantise(model: Any, taken: dict[str, str], format_name: str, threads: Threads) -> None:
     if not (names := quantisable(model, taken)):
-        raise ValueError(f"dense_weights is {coding!r}, but the model has no linear layer on the CPU that can take it")
+        cause = "the model has no linear layer on the CPU that can take it"
+        raise ValueError(f"dense_weights is {format_name!r}, but {cause}")
     for name in names:
         layer = model.get_submodule(name)
         try:
-            layer.weight = nn.Parameter(CodedWeight.of(layer.weight, coding, threads), requires_grad=False)
+            layer.weight = quantised_parameter(layer.weight, format_name, threads)
         except ValueError as error:
             raise ValueError(f"cannot quantise {name}: {error}") from None

@@ -8,21 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kt_kernel import _core
+from kt_kernel.ops._store import core_of
 from kt_kernel.ops._tensors import empty
 from kt_kernel.ops.dense._operands import refuse_second_derivative, share_rows
 from kt_kernel.ops.dense._threads import runtime_of
-from kt_kernel.weights._coded import core_format
 
 LAYER_SCHEMA = (
     "Tensor weight, Tensor? bias, Tensor? a, Tensor? b, Tensor? seed, float scale, float dropout, "
-    "ScalarType dtype, int[] threads, str coding, int[] coded_shape, bool int8_products"
+    "ScalarType dtype, int[] threads, int[] packed_shape, bool int8_products"
 )
 
 
 class Layer(NamedTuple):
     """y = x weight^T + bias + scale drop(x) a^T b^T, in `dtype`. The ops take these fields after `x`.
 
-    The kernels' products are BF16 ones. For an FP32 result PyTorch multiplies, and there must be no adapter.
+    The kernels' products are BF16 ones. For an FP32 result PyTorch multiplies, with a plain weight and no adapter.
     """
 
     weight: Tensor
@@ -34,13 +34,12 @@ class Layer(NamedTuple):
     dropout: float
     dtype: torch.dtype
     threads: list[int]
-    coding: str = ""  # if there is one, `weight` is the codes of a `CodedWeight` of this shape
-    coded_shape: Sequence[int] = ()
+    packed_shape: Sequence[int] = ()  # if there is one, `weight` is the handle of a `PackedLinear` of this shape
     int8_products: bool = False
 
     @property
     def shape(self) -> Sequence[int]:
-        return self.coded_shape if self.coding else self.weight.shape
+        return self.packed_shape or self.weight.shape
 
     @property
     def parameters(self) -> tuple[Tensor | None, ...]:
@@ -60,11 +59,11 @@ class Layer(NamedTuple):
         tensors = ctx.saved_tensors
         return cls(*tensors[:5], *ctx.settings), *tensors[5:]
 
-    def _for_core(self) -> tuple[Any, Any]:
+    def _for_core(self) -> tuple[_core.Runtime, Any]:
         seed = 0 if self.seed is None else int(self.seed)
-        coding = (core_format(self.coding), *self.coded_shape) if self.coding else None
-        settings = coding, self.scale, self.dropout, seed, self.int8_products
-        return runtime_of(self.threads), (share_rows(*self.parameters), *settings)
+        plain, packed = (None, core_of(self.weight)) if self.packed_shape else (self.weight, None)
+        settings = packed, self.scale, self.dropout, seed, self.int8_products
+        return runtime_of(self.threads), (share_rows(plain, *self.parameters[1:]), *settings)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The result, and the rank-wide products that `backward` needs."""

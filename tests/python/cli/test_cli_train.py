@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
 from kt_kernel.train import _preparation, _settings
-from kt_kernel.weights._coded import CodedWeight
+from kt_kernel.weights._linear import packed_linear_of
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -83,7 +83,7 @@ def test_the_dense_layers_run_where_the_options_say(train, monkeypatch, tmp_path
         before, after = losses(train("--steps", 3, "--dtype", "bfloat16", "--schedule", "constant", *options))
     assert after < before
     assert profile.stages.keys() & {"linear.forward", "attention.backward"} == stages
-    assert any(isinstance(weight, CodedWeight) for weight in loaded[0].parameters()) == ("int8" in options)
+    assert any(packed_linear_of(weight) for weight in loaded[0].parameters()) == ("int8" in options)
 
 
 def test_kept_experts_are_computed_once(train):

@@ -223,7 +223,7 @@ def memory(folder):
         for experts in modules:
             ids = torch.arange(experts.num_experts).view(-1, 1)
             experts(torch.ones(len(ids), model.config.hidden_size), ids, torch.ones(ids.shape))
-        packed = sum(len(segment) for experts in modules for segment in experts.packed.core.segments())
+        packed = sum(len(segment) for experts in modules for segment in experts.packed.core_store.segments())
         dense = sum(parameter.nbytes for parameter in model.parameters() if parameter.dim() < 3)
         results[name] = {"growth": _memory() - before - dense, "packed": packed}
         del model, modules, experts

@@ -17,7 +17,8 @@ import kt_kernel
 from kt_kernel import _core
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.ops._formats import FORMATS
-from kt_kernel.ops._packed import SEGMENT_ALIGNMENT, PackedExperts, Placement
+from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._store import SEGMENT_ALIGNMENT, PackedLinear, Placement
 from kt_kernel.weights import _packed_cache as _packed_file
 from kt_kernel.weights._packed_cache import map_or_pack
 
@@ -60,6 +61,13 @@ def test_each_format_and_pool_count_has_a_file_of_its_own_that_the_next_start_ma
     assert not any(packs(tmp_path, **layout) for layout in layouts)
 
 
+def test_a_linear_layer_is_mapped_as_experts_are(tmp_path):
+    weight = torch.randn(70, 130).bfloat16()
+    map_or_pack(tmp_path, "q", "first", lambda: PackedLinear(70, 130), lambda to: to.store(0, "linear", weight), "m")
+    mapped = map_or_pack(tmp_path, "q", "first", lambda: PackedLinear(70, 130), pytest.fail, "m")
+    assert torch.equal(mapped.unpack(0, "linear"), weight)
+
+
 def test_other_weights_replace_the_file(tmp_path):
     assert packs(tmp_path)
     assert packs(tmp_path, "second", Case(has_bias=True, seed=1))
@@ -91,7 +99,7 @@ def test_the_packed_bytes_change_only_with_their_version(request):
             values = (torch.arange(1000 * 136) * 7919 % 251 - 125) / 64
             packed.store(0, projection, values.view(packed.shape_of(projection)))
         # Without the zeros that fill a page, whose size varies.
-        digests += [bytes(part).rstrip(b"\0").hex() for part in packed.core.segments()]
+        digests += [bytes(part).rstrip(b"\0").hex() for part in packed.core_store.segments()]
     assert (_core.PACKED_LAYOUT_VERSION, _packed_file.digest(digests)) == (3, "f0a4a56a4ce21869d47b74138253aa59")
 
 

@@ -63,7 +63,7 @@ def test_requires_grad_gives_stocks_gradients_and_a_checkpoint_that_stock_loads(
     assert all(
         type(new) is torch.nn.Parameter and new is old for new, old in zip(model.parameters(), before, strict=True)
     )
-    assert sum(experts.packed.core.bytes for experts in offloaded_modules(model).values()) < 10_000
+    assert sum(experts.packed.nbytes for experts in offloaded_modules(model).values()) < 10_000
     assert ours.keys() == theirs.keys()
     first = next(iter(offloaded_modules(model)))  # rounding can tip a later router's near tie
     assert max(relative_error(ours[name], theirs[name]) for name in ours if name.startswith(first)) < 0.03

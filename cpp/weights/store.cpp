@@ -1,0 +1,193 @@
+#include "weights/store.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/error.h"
+#include "base/process.h"
+#include "quant/gguf_rows.h"
+#include "quant/store.h"
+
+namespace kt {
+
+WeightStore::WeightStore(LayerSpec spec, std::shared_ptr<Runtime> runtime, const Kernels& kernels)
+    : layout_(std::move(spec), std::ssize(runtime->plan().pools)),
+      runtime_(std::move(runtime)),
+      kernels_(&kernels),
+      slot_(new_slot()),
+      biases_(layout_.bias_offset(layout_.spec().experts, 0)) {
+  mark_all_stored(false);
+}
+
+Index WeightStore::bytes() const {
+  Index total = std::ssize(biases_) * size_of(DType::kF32);
+  for (const Pages& pages : slot_) total += pages.bytes();
+  return total;
+}
+
+Slot WeightStore::new_slot() const {
+  const bool dense = layout_.spec().dense;
+  Index total = 0;
+  for (int pool = 0; pool < layout_.slice_count(); ++pool) total += layout_.slice_bytes(pool);
+  require_memory(dense ? "a linear layer" : "a layer's experts", total);
+  Slot slot;
+  for (int pool = 0; pool < layout_.slice_count(); ++pool) {
+    const Index bytes = layout_.slice_bytes(pool);
+    slot.push_back(dense ? Pages(bytes) : runtime_->allocate(pool, bytes));
+  }
+  return slot;
+}
+
+Slot WeightStore::exchange(Slot slot) {
+  require(std::ssize(slot) == layout_.slice_count(), "this layer needs a slot of ", layout_.slice_count(), " slices");
+  for (int pool = 0; pool < layout_.slice_count(); ++pool)
+    require(slot[pool].bytes() >= layout_.slice_bytes(pool), "slice ", pool, " of the slot is too small");
+  const auto lock = lock_for_writing();
+  mark_all_stored(false);
+  return std::exchange(slot_, std::move(slot));
+}
+
+// Calls `body(slice, row of blocks, scratch)`. A task spans a huge page, so threads seldom wait on the same fault.
+template <class Body>
+void WeightStore::for_each_block_row(Runtime::Lease& lease, const char* stage, const Part& part,
+                                     const Body& body) const {
+  constexpr Index kBlocksPerTask = 256;
+  Queues queues(layout_.slice_count());
+  for (int pool = 0; pool < layout_.slice_count(); ++pool) {
+    const Matrix slice = matrix(pool, part.expert, part.projection);
+    const Range rows = slice.out_blocks();
+    const Index tasks = lesser(rows.size(), ceil_div(rows.size() * slice.in_blocks().size(), kBlocksPerTask));
+    for (Index task = 0; task < tasks; ++task) queues[pool].push_back({.pool = pool, .rows = rows.part(task, tasks)});
+  }
+  lease.run(stage, queues, [&](Worker& worker) {
+    while (const Task* task = worker.tasks.take()) {
+      const Matrix slice = matrix(task->pool, part.expert, part.projection);
+      for (Index row = task->rows.begin; row < task->rows.end; ++row) body(slice, row, worker.scratch);
+    }
+  });
+}
+
+void WeightStore::store(Index expert, int projection, const View& matrix) {
+  const Part target = part(expert, projection, false);
+  require_shape(target.name, matrix, {target.spec.out, target.spec.in});
+  require_float(target.name, matrix);
+  require(matrix.has_unit_stride(0) || matrix.has_unit_stride(1), target.name,
+          " must have a unit stride in one dimension");
+
+  const auto lock = lock_for_writing();
+  Runtime::Lease lease(runtime_->loader());
+  if (target.spec.format.code != Code::kBf16) {
+    pack_codes(lease, target, quantise(lease, *kernels_, target.name, target.spec.format, matrix).matrix);
+    return;
+  }
+  std::atomic<bool> finite = true;
+  for_each_block_row(lease, "pack", target, [&](const Matrix& slice, Index row, std::byte*) {
+    if (!store_weights(*kernels_, slice, row, matrix)) finite = false;
+  });
+  mark_stored(target, finite);
+  require(finite, target.name, " has a value that is not finite");
+}
+
+void WeightStore::store_codes(Index expert, int projection, const CodedMatrix& matrix) {
+  const Part target = part(expert, projection, false);
+  require(target.spec.format.code != Code::kBf16, "this layer holds BF16 weights, not codes");
+  const auto lock = lock_for_writing();
+  Runtime::Lease lease(runtime_->loader());
+  require_valid(lease, target.name, target.spec.format, matrix, target.spec.out, target.spec.in);
+  pack_codes(lease, target, matrix);
+}
+
+void WeightStore::store_gguf(Index expert, int projection, const View& rows, const View& codebook) {
+  const Part target = part(expert, projection, false);
+  const auto split = [&] {
+    Runtime::Lease lease(runtime_->loader());
+    return split_gguf_rows(lease, target.name, target.spec.format, rows, codebook, target.spec.out, target.spec.in);
+  };
+  const Quantised codes = split();
+  store_codes(expert, projection, codes.matrix);
+}
+
+void WeightStore::pack_codes(Runtime::Lease& lease, const Part& part, const CodedMatrix& matrix) {
+  for_each_block_row(lease, "pack", part, [&](const Matrix& slice, Index row, std::byte* scratch) {
+    kt::store_codes(*kernels_, slice, row, matrix, scratch);
+  });
+  mark_stored(part, true);
+}
+
+void WeightStore::unpack(Index expert, int projection, const View& matrix) const {
+  const Part source = part(expert, projection, false);
+  require_dense("the unpacked matrix", matrix, DType::kBf16, {source.spec.out, source.spec.in});
+  const std::shared_lock lock(*mutex_);
+  require_stored(source);
+  Runtime::Lease lease(runtime_->loader());
+  for_each_block_row(lease, "unpack", source, [&](const Matrix& slice, Index row, std::byte*) {
+    load_weights(*kernels_, slice, row, matrix.rows());
+  });
+}
+
+void WeightStore::store_bias(Index expert, int projection, const View& bias) {
+  const Part target = part(expert, projection, true);
+  require_shape(target.name, bias, {target.spec.out});
+  require_float(target.name, bias);
+  const auto lock = lock_for_writing();
+  float* const values = &biases_[layout_.bias_offset(expert, projection)];
+  kernels_->copy(bias.rows(), {values, DType::kF32, 1}, bias.shape[0], 1, 1, 1);
+  const bool finite = !any_reaches<std::uint32_t>(values, bias.shape[0], 0x7fffffff, 0x7f800000);
+  mark_stored(target, finite);
+  require(finite, target.name, " has a value that is not finite");
+}
+
+std::vector<float> WeightStore::unpack_bias(Index expert, int projection) const {
+  const Part source = part(expert, projection, true);
+  const std::shared_lock lock(*mutex_);
+  require_stored(source);
+  return {bias(expert, projection), bias(expert, projection) + source.spec.out};
+}
+
+WeightStore::Part WeightStore::part(Index expert, int projection, bool is_bias) const {
+  const LayerSpec& layer = layout_.spec();
+  const ProjectionSpec& spec = layer.projections.at(projection);
+  require(expert >= 0 && expert < layer.experts, "expert ", expert, " is not among this layer's ", layer.experts);
+  require(!spec.absent, "this layer's activation has no ", spec.name);
+  require(!is_bias || layer.has_bias, "this layer was built without biases");
+  if (!is_bias) require_packed();
+  return {expert, projection, spec,
+          concat("the ", spec.name, is_bias ? " bias" : " weight", layer.dense ? "" : concat(" of expert ", expert)),
+          (expert * std::ssize(layer.projections) + projection) * 2 + (is_bias ? 1 : 0)};
+}
+
+void WeightStore::require_packed() const {
+  require(!layout_.spec().plain, "this layer's weights are plain: they are borrowed, and not stored");
+}
+
+void WeightStore::require_stored(const Part& part) const {
+  if (!stored_[part.number]) throw std::runtime_error(part.name + " was never loaded");
+}
+
+void WeightStore::mark_stored(const Part& part, bool is_stored) {
+  if (stored_[part.number] != is_stored) missing_ += is_stored ? -1 : 1;
+  stored_[part.number] = is_stored;
+}
+
+void WeightStore::mark_all_stored(bool is_stored) {
+  const LayerSpec& layer = layout_.spec();
+  stored_.clear();
+  for (Index expert = 0; expert < layer.experts; ++expert) {
+    for (const ProjectionSpec& spec : layer.projections) {
+      for (const bool is_held : {!layer.plain, layer.has_bias}) stored_.push_back(is_stored || spec.absent || !is_held);
+    }
+  }
+  missing_ = std::count(stored_.begin(), stored_.end(), false);
+}
+
+std::shared_lock<std::shared_mutex> WeightStore::lock_complete() const {
+  std::shared_lock lock(*mutex_);
+  if (missing_ > 0) {
+    const Index first = std::find(stored_.begin(), stored_.end(), false) - stored_.begin();
+    const Index projections = std::ssize(layout_.spec().projections);
+    require_stored(part(first / 2 / projections, static_cast<int>(first / 2 % projections), first % 2 == 1));
+  }
+  return lock;
+}
+
+}  // namespace kt

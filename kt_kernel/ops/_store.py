@@ -1,0 +1,183 @@
+"""The store of a layer's frozen weights: how experts and linear layers alike are filled, read, copied and pickled."""
+
+import itertools
+import tempfile
+import warnings
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kt_kernel import _core
+from kt_kernel.ops._formats import SCALE_DTYPES, LayerFormat, WeightFormat
+from kt_kernel.ops._tensors import as_core_float, share
+
+SEGMENT_ALIGNMENT = 2 << 20  # in a file that a layer maps: a huge page
+
+_cores: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_core_ids = itertools.count()
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a layer runs. Zero and empty mean: every core and NUMA node that the process may use."""
+
+    threads: int = 0
+    pools: int = 0
+    numa_nodes: Sequence[int] = ()
+
+
+def _as_bytes(matrix: Tensor) -> Tensor:
+    if matrix.stride(-1) != 1:
+        matrix = matrix.clone(memory_format=torch.contiguous_format)
+    return matrix.view(torch.uint8)
+
+
+@dataclass(eq=False, kw_only=True)
+class PackedWeights:
+    """The fields describe a layer, and construction reserves its memory. Store every matrix before its first use.
+
+    Storing and unpacking release the GIL, and do not wait for the steps of other layers.
+    """
+
+    placement: Placement = field(default_factory=Placement)
+    weight_format: LayerFormat = field(default_factory=WeightFormat)
+
+    def _attach(self, core: _core.Layer | _core.WeightStore, core_store: _core.WeightStore) -> None:
+        """Ops take `core` as the tensor `handle`.
+
+        Compiled code then serves every layer, and a graph that saved the handle keeps the weights alive.
+        """
+        self.core_store = core_store
+        _cores[core_id := next(_core_ids)] = core
+        with torch.inference_mode(False):
+            self.handle = torch.tensor(core_id, device="cpu")
+        vars(self.handle)["core"] = core
+
+    def shape_of(self, projection: str) -> tuple[int, int]:
+        """(out, in), as in `torch.nn.Linear`."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """The sizes that the packed bytes depend on, as JSON values."""
+        raise NotImplementedError
+
+    @property
+    def nbytes(self) -> int:
+        return self.core_store.bytes
+
+    def store(self, expert: int, projection: str, weight: Tensor) -> None:
+        """Pack one `[out, in]` matrix of any float dtype and strides, quantised to the format. No reference is kept."""
+        weight = as_core_float(f"the {projection} weight", weight)
+        self.core_store.store(expert, projection, share(weight if 1 in weight.stride() else weight.contiguous()))
+
+    def store_codes(
+        self,
+        expert: int,
+        projection: str,
+        codes: Tensor,
+        scales: Tensor,
+        zero_points: Tensor | None = None,
+        *,
+        factors: Tensor | None = None,
+        column_groups: Tensor | None = None,
+    ) -> None:
+        """Pack a quantised matrix as it is.
+
+        `codes` are the bytes of each row, the low nibble first; an INT4 code is its value plus the zero point, or plus
+        8. `scales` and the uint8 `zero_points` have one element for each group. NVFP4's scales are multiplied by
+        `factors`, one for the matrix or for each row. A reordered format needs the group of each column.
+        """
+        if scales.dtype != (dtype := SCALE_DTYPES[self.weight_format.of(projection).scale_type]):
+            raise TypeError(f"the scales of the {projection} weight must be {dtype}, not {scales.dtype}")
+        factors = None if factors is None else factors.float().reshape(-1, 1).expand(len(codes), 1).clone()
+        parts = (None if part is None else _as_bytes(part) for part in (codes, scales, zero_points, factors))
+        groups = None if column_groups is None else column_groups.long().contiguous()
+        self.core_store.store_codes(expert, projection, [share(part) for part in (*parts, groups)])
+
+    def store_gguf(self, expert: int, projection: str, rows: Tensor, codebook: Tensor | None = None) -> None:
+        """Pack `[out, bytes]` of a GGUF tensor as they are. The format and any `codebook` must be those of its type."""
+        self.core_store.store_gguf(expert, projection, share(rows), share(codebook))
+
+    def store_bias(self, expert: int, projection: str, bias: Tensor) -> None:
+        self.core_store.store_bias(expert, projection, share(as_core_float(f"the {projection} bias", bias)))
+
+    def unpack(self, expert: int, projection: str) -> Tensor:
+        """The BF16 `[out, in]` matrix that the kernels multiply by."""
+        weight = torch.empty(self.shape_of(projection), dtype=torch.bfloat16, device="cpu")
+        self.core_store.unpack(expert, projection, share(weight))
+        return weight
+
+    def unpack_bias(self, expert: int, projection: str) -> Tensor:
+        return torch.tensor(self.core_store.unpack_bias(expert, projection), dtype=torch.float32, device="cpu")
+
+    def share_weights_of(self, other: "PackedWeights") -> None:
+        """Lets go of this layer's weights for those of `other`. Copies and earlier graphs keep the old ones."""
+        vars(self).update(vars(other))
+
+    def __copy__(self) -> "PackedWeights":
+        """Shares the memory, which nothing writes once it is complete."""
+        twin = object.__new__(type(self))
+        twin.share_weights_of(self)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeights":
+        return self.__copy__()
+
+    def _settings(self) -> dict[str, Any]:
+        """The constructor's arguments for a layer with the same packed bytes."""
+        return {one.name: getattr(self, one.name) for one in fields(self)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The packed bytes as they are, for another process of the same version."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            parts = [torch.frombuffer(part, dtype=torch.uint8) if part else None for part in self.core_store.segments()]
+        return _unpickle, (_core.PACKED_LAYOUT_VERSION, type(self), self._settings(), parts)
+
+
+def _unpickle(
+    version: int, kind: type[PackedWeights], settings: dict[str, Any], segments: list[Tensor | None]
+) -> PackedWeights:
+    packed = kind(**settings)
+    sizes = [0 if segment is None else len(segment) for segment in segments]
+    if version != _core.PACKED_LAYOUT_VERSION or sizes != [len(part) for part in packed.core_store.segments()]:
+        raise ValueError("these weights were pickled in another packed layout: use save_pretrained to keep a model")
+    with tempfile.TemporaryFile() as file:
+        offsets = []
+        for segment in segments:
+            offsets.append(file.seek(-(-file.tell() // SEGMENT_ALIGNMENT) * SEGMENT_ALIGNMENT))
+            if segment is not None:
+                file.write(segment.cpu().numpy().data)
+        file.truncate()
+        packed.core_store.map(file.fileno(), offsets)
+    return packed
+
+
+def core_of(handle: Tensor) -> Any:
+    """The `_core.Layer` of experts, or the `_core.WeightStore` of a linear layer."""
+    if (core := _cores.get(int(handle))) is None:
+        raise RuntimeError("the packed weights of this call have been freed")
+    return core
+
+
+@dataclass(eq=False)
+class PackedLinear(PackedWeights):
+    """A linear layer's weight, in any format of the experts. It is stored as the projection "linear" of expert 0."""
+
+    out_features: int
+    in_features: int
+
+    def __post_init__(self) -> None:
+        sizes, threads = self.shape_of("linear"), (self.placement.threads, self.placement.pools)
+        core_store = _core.WeightStore(self.weight_format.of("linear").for_core(), *sizes, *threads)
+        self._attach(core_store, core_store)
+
+    def shape_of(self, projection: str) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    def describe(self) -> dict[str, Any]:
+        return {"shape": [self.out_features, self.in_features]}
