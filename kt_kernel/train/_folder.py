@@ -60,7 +60,8 @@ class Run:
         for folder in (self.folder, self.checkpoints, self.result):
             for draft in filter(Path.is_dir, (*folder.glob(f"{UNFINISHED}*"), *folder.glob(".partial-*"))):
                 shutil.rmtree(draft)
-                draft.with_name(f"{draft.name}.lock").unlink(missing_ok=True)
+            for lock in folder.glob(f"{UNFINISHED}*.lock"):
+                lock.unlink()
 
 
 def read_run(given: dict[str, Any]) -> Run:

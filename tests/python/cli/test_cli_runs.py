@@ -247,6 +247,7 @@ def test_a_kill_during_a_save_or_a_rotation_leaves_whole_checkpoints_only(train,
     left = sorted(Path("run/checkpoints").glob("checkpoint-*"))
     assert [names(folder) for folder in left] == [names(left[0])] * 2
     Path("run/.partial-x").mkdir()
+    Path("run/checkpoints/.unfinished-checkpoint-1.lock").touch()
     assert kt_moe("train", "--resume", "run").status == 0
     assert names("run/checkpoints") == ["checkpoint-2", "checkpoint-3"]
     assert not list(Path("run").rglob(".*"))
