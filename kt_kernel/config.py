@@ -63,16 +63,17 @@ class LoadOptions:
 
 def _checked(name: str, annotation: object, declaration: Option, value: Any) -> object:
     """A value that was given in Python or in JSON. NumPy's numbers become Python's."""
-    kinds = tuple(get_origin(kind) or kind for kind in get_args(annotation) or [annotation])
+    kinds: tuple[Any, ...] = tuple(get_origin(kind) or kind for kind in get_args(annotation) or [annotation])
     if declaration.choices:
         is_valid, wanted = value in declaration.choices, f"one of {', '.join(declaration.choices)}"
-    elif kinds[0] in (int, float) and value is not None:
-        if isinstance(value, Integral if kinds[0] is int else Real) and not isinstance(value, bool) and not value < 0:
-            return kinds[0](value)
-        is_valid, wanted = False, f"a {'whole ' * (kinds[0] is int)}number that is not negative"
+    elif (is_whole := int in kinds) or float in kinds:
+        is_number = isinstance(value, Integral if is_whole else Real) and not isinstance(value, bool)
+        is_valid = value is None or (is_number and value >= 0)
+        wanted = f"a {'whole ' * is_whole}number that is not negative"
+        value = kinds[0](value) if is_valid and is_number else value
     else:
-        words = {bool: "True or False", str: "a string", os.PathLike: "a path", NoneType: "None"}
-        is_valid = kinds[0] is int or isinstance(value, kinds)
+        words: dict[type, str] = {bool: "True or False", str: "a string", os.PathLike: "a path", NoneType: "None"}
+        is_valid = isinstance(value, kinds)
         wanted = ", or ".join(words.get(kind, kind.__name__) for kind in kinds)
     if not is_valid:
         raise ValueError(f"{name} must be {wanted}, not {value!r}")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from types import NoneType
-from typing import Any
+from typing import Any, cast
 
 import peft
 import torch
@@ -21,13 +21,16 @@ from kt_kernel.adapters._lora_layer import Extras, extras_of, is_mirrored, peft_
 from kt_kernel.adapters._seal import seal, was_saved_again
 from kt_kernel.adapters._targets import Patterns, Size, Targets, as_config, resolve, scales_of, stock_modules
 from kt_kernel.base._checksums import checksum
-from kt_kernel.checkpoint._checkpoint import PER_EXPERT_NAMES
-from kt_kernel.checkpoint._hub import fetch, gguf_advice, pinned
+from kt_kernel.base._json import read_object
+from kt_kernel.checkpoint._experts import PER_EXPERT_NAMES
+from kt_kernel.checkpoint._hub import Hub, fetch, pinned, require_file
 from kt_kernel.checkpoint._hub_names import origin_in_cache
-from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint._open import open_checkpoint
+from kt_kernel.checkpoint._shards import tensors_of
 from kt_kernel.models._configs import read_generation_config
 from kt_kernel.models._experts import offloaded_modules
 from kt_kernel.models._names import ModelNames
+from kt_kernel.models._stop_tokens import token_ids
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import Projection
 
@@ -63,22 +66,22 @@ def finish_save(folder: Path, config: Any) -> None:
     (weights,) = (path for name in (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME) if (path := folder / name).is_file())
     extras |= seal(weights)
     (folder / _EXTRAS_FILE).write_text(json.dumps(extras, indent=2) + "\n")
-    saved = json.loads(file.read_text(encoding="utf-8"))
+    saved = read_object(file)
     saved["target_modules"] = sorted(saved["target_modules"])
     if config.target_parameters:
         saved["lora_dropout"] = 0.0
     file.write_text(json.dumps(saved, indent=2) + "\n")
 
 
-def holds_lora(folder: str | os.PathLike[str], hub: dict[str, Any]) -> bool:
+def holds_lora(folder: str | os.PathLike[str], hub: Hub) -> bool:
     """True unless its config says otherwise, so that a broken adapter gets our account of what is wrong."""
     file = fetch(os.fspath(folder), CONFIG_NAME, hub)
-    with suppress(ValueError, KeyError, TypeError):
-        return file is None or json.loads(file.read_bytes())["peft_type"] == "LORA"
+    with suppress(ValueError, KeyError):
+        return file is None or read_object(file)["peft_type"] == "LORA"
     return True
 
 
-def holds_base(folder: str, hub: dict[str, Any]) -> bool:
+def holds_base(folder: str, hub: Hub) -> bool:
     """Whether an adapter's files include its base, as our saves of trained experts do. Axolotl's have its config."""
     if fetch(folder, model_files.CONFIG_NAME, hub) is None:
         return False
@@ -86,14 +89,9 @@ def holds_base(folder: str, hub: dict[str, Any]) -> bool:
     return any(fetch(folder, file, hub, needed) for needed in (False, True) for file in _BASE_WEIGHTS)
 
 
-def named_base(folder: str, hub: dict[str, Any], advice: str) -> tuple[str, str | None]:
+def named_base(folder: str, hub: Hub, advice: str) -> tuple[str, str | None]:
     """The model that an adapter is for, and its revision. A GGUF file that has left the Hub's cache is named anew."""
-    if (file := fetch(folder, CONFIG_NAME, hub, needed=True)) is None:
-        raise FileNotFoundError(f"{folder} has no {CONFIG_NAME}{gguf_advice(folder, hub)}")
-    try:
-        saved = dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{file} is not an adapter's config: {error}") from None
+    saved = read_object(file := require_file(folder, CONFIG_NAME, hub))
     if not (named := saved.get("base_model_name_or_path")) or not isinstance(named, str):
         raise ValueError(f"{file} does not say which model the adapter is for: {advice}")
     if os.path.isabs(named) and not os.path.exists(named):
@@ -143,11 +141,11 @@ def _read_config(file: Path, extras_file: Path | None, weights: Path | None) -> 
     return config, None
 
 
-def _weights_file(folder: str, hub: dict[str, Any]) -> Path | None:
+def _weights_file(folder: str, hub: Hub) -> Path | None:
     return fetch(folder, SAFETENSORS_WEIGHTS_NAME, hub) or fetch(folder, WEIGHTS_NAME, hub)
 
 
-def require_undamaged(folder: str, hub: dict[str, Any]) -> None:
+def require_undamaged(folder: str, hub: Hub) -> None:
     """For a save of ours that another library is about to read."""
     hub = pinned(folder, CONFIG_NAME, hub)
     if (config := fetch(folder, CONFIG_NAME, hub)) and (extras := fetch(folder, _EXTRAS_FILE, hub)):
@@ -160,7 +158,7 @@ def _read_tensors(file: Path) -> dict[str, Tensor]:
             return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # Damage takes the unpickler in many ways.
             raise ValueError(f"{file} is damaged, or holds more than tensors: {error}") from error
-    return {name: tensor.read() for name, tensor in Shards([file]).tensors.items()}
+    return {name: tensor.read() for name, tensor in tensors_of(file).items()}
 
 
 def _renamed(key: str, key_mapping: dict[str, str]) -> str:
@@ -168,10 +166,6 @@ def _renamed(key: str, key_mapping: dict[str, str]) -> str:
     name = key.removeprefix(PREFIX)
     renamings = (re.sub(old, new, name) for old, new in key_mapping.items() if re.search(old, name))
     return PREFIX + next(renamings, name) if key_mapping else key
-
-
-def _as_list(tokens: int | list[int] | None) -> list[int]:
-    return [] if tokens is None else [tokens] if isinstance(tokens, int) else tokens
 
 
 class _Separate:
@@ -235,23 +229,20 @@ class SavedAdapter:
         model: Any,
         folder: str | os.PathLike[str],
         is_trainable: bool,
-        hub: dict[str, Any],
+        hub: Hub,
         own_config: LoraConfig | None = None,
         key_mapping: dict[str, str] | None = None,
     ) -> None:
         folder = os.fspath(folder)
         hub = pinned(folder, CONFIG_NAME, hub)
-        if (config_file := fetch(folder, CONFIG_NAME, hub, needed=True)) is None:
-            raise FileNotFoundError(f"{folder} has no {CONFIG_NAME}")
-        main = _weights_file(folder, hub)
+        config_file, main = require_file(folder, CONFIG_NAME, hub), _weights_file(folder, hub)
         config, extras = _read_config(config_file, fetch(folder, _EXTRAS_FILE, hub), main)
         config = own_config or config
         config.inference_mode, config.peft_version = not is_trainable, peft.__version__
         kt_kernel = None if extras else fetch(folder, _KT_KERNEL_FILE, hub)
-        if (file := main or kt_kernel) is None:
-            fetch(folder, SAFETENSORS_WEIGHTS_NAME, hub, needed=True)  # It may only be out of reach.
-            raise FileNotFoundError(f"{folder} has no {SAFETENSORS_WEIGHTS_NAME}")
-        self.file, self._generation = file, read_generation_config(folder, hub)
+        main = main if main or kt_kernel else require_file(folder, SAFETENSORS_WEIGHTS_NAME, hub)
+        self.file = cast(Path, main or kt_kernel)
+        self._generation = read_generation_config(open_checkpoint(folder, hub))
         self._modules, self._experts, self._names = stock_modules(model), offloaded_modules(model), ModelNames(model)
         self._separate: dict[str, _Separate] = {}
         self.tensors: dict[str, Tensor] = {}
@@ -261,7 +252,7 @@ class SavedAdapter:
             self._add_kt_kernel(kt_kernel)
         adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in self.tensors}
         targets = resolve(model, config, modules_reach_experts=bool(self._separate), kept=adapted)
-        self._turn(targets, json.loads(config_file.read_bytes()).get("peft_version") or "0.17")
+        self._turn(targets, read_object(config_file).get("peft_version") or "0.17")
         self._fuse(config, targets)
         self.config = as_config(model, config, targets, extras)
 
@@ -363,6 +354,5 @@ class SavedAdapter:
         result = set_peft_model_state_dict(model, self.tensors, adapter_name)
         if self._generation and (own := getattr(model.get_base_model(), "generation_config", None)):
             # Training may have taught the model to stop on a token that its base does not stop on.
-            ends = [*_as_list(own.eos_token_id), *_as_list(self._generation.eos_token_id)]
-            own.eos_token_id = list(dict.fromkeys(ends)) or None
+            own.eos_token_id = token_ids(own.eos_token_id, self._generation.eos_token_id) or None
         return result

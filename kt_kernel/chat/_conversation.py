@@ -13,7 +13,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 import kt_kernel
 from kt_kernel.chat._reply import Marks, Parts, Reader, Streamer
 from kt_kernel.checkpoint._hub import fetch
-from kt_kernel.checkpoint.gguf._file import is_gguf
+from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.data._chat import Template
 from kt_kernel.data._examples import plain_prompt
 from kt_kernel.data._stops import Stops
@@ -92,7 +92,7 @@ def load_model(
     name: str, adapter: str | None, dtype: torch.dtype, trust: bool, keywords: dict[str, Any]
 ) -> tuple[Any, Any]:
     """The model and its tokenizer. `name` may itself be an adapter, which is then put on its own base."""
-    is_adapter = adapter is None and not is_gguf(name) and fetch(name, "config.json", {}) is None
+    is_adapter = adapter is None and open_checkpoint(name).read_json("config.json") is None
     if given := name if is_adapter else adapter:
         adapter, revision = locate_adapter(given, base_name := None if is_adapter else name)
         base = Base.of(adapter, base_name, revision)
@@ -102,5 +102,7 @@ def load_model(
     tokenizer = load_tokenizer(base.name, base.revision, adapter if has_own else None, trust)
     if threads := keywords.get("threads"):
         torch.set_num_threads(threads)
-    model = kt_kernel.from_pretrained(base.name, **base.hub, dtype=dtype, trust_remote_code=False, **keywords)
+    model = kt_kernel.from_pretrained(
+        base.name, **base.checkpoint.hub, dtype=dtype, trust_remote_code=False, **keywords
+    )
     return kt_kernel.load_adapter(model, adapter) if adapter else model, tokenizer

@@ -1,261 +1,107 @@
-"""Finds the routed experts among a checkpoint's tensors and streams them into packed memory. Needs no transformers."""
+"""What can be asked of a checkpoint, whatever its files are. `open_checkpoint` gives one."""
 
 import os
-import re
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from kt_kernel.base._json import read_object
-from kt_kernel.checkpoint._quantised import Quantised, Scheme, companion_name
-from kt_kernel.checkpoint._schemes import scheme_of
-from kt_kernel.checkpoint._shards import Shards, StoredTensor
-from kt_kernel.ops._formats import LayerFormat, WeightFormat, layer_format
-from kt_kernel.ops._layout import Layout, rows_of
-from kt_kernel.ops._packed import PackedExperts, Projection
+from kt_kernel.checkpoint._experts import StoredExperts, find_blocks, stored_experts
+from kt_kernel.checkpoint._hub import Hub
+from kt_kernel.checkpoint._quantised import Scheme
+from kt_kernel.checkpoint._shards import StoredTensor
+from kt_kernel.checkpoint.gguf._file import GgufFile
+from kt_kernel.ops._layout import Layout
 
-# What families call one expert's matrices.
-PER_EXPERT_NAMES: dict[str, Projection] = {
-    "gate_proj": "gate", "up_proj": "up", "down_proj": "down",
-    "w1": "gate", "w3": "up", "w2": "down",
-    "fc1": "gate", "fc3": "up", "fc2": "down",
-}  # fmt: skip
-# What they call tensors that stack all of a layer's experts.
-_STACKED_NAMES = {
-    "experts.gate_up_proj": "gate_up", "experts.up_proj": "up", "experts.down_proj": "down",
-    "input_linear.weight": "gate_up", "output_linear.weight": "down",
-    "experts.fc1.weight": "gate_up", "experts.fc2.weight": "down",
-    "experts.w13_weight": "gate_up", "experts.w2_weight": "down",
-    "experts.gate_and_up_projs": "up", "experts.down_projs": "down",
-    "moe.gate_proj.weight": "gate", "moe.up_proj.weight": "up", "moe.down_proj.weight": "down",
-    "feed_forward.up_proj": "up", "feed_forward.down_proj": "down",
-}  # fmt: skip
-_ALWAYS_INTERLEAVED = "experts.w13_weight"
-
-# A matrix is `<block>.<key>`. Its companions (bias, scales, packed codes) add a suffix that begins with "_".
-_PER_EXPERT = re.compile(rf"(.*)\.(experts\.(\d+)\.({'|'.join(PER_EXPERT_NAMES)})\.weight)(_\w+)?")
-_STACKED = re.compile(rf"(.*)\.({'|'.join(map(re.escape, _STACKED_NAMES))})(_\w+)?")
+CONFIG_FILE = "config.json"
 
 
-@contextmanager
-def _naming(source: object) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"cannot load {source}: {error}") from None
+class Names(Protocol):
+    """What a checkpoint needs to know of the model that it fills. `ModelNames` has it from transformers."""
 
+    config: Any
 
-@dataclass
-class Stored:
-    """One matrix or stack of matrices. `tensors` is keyed by suffix: "" for the weights, "_bias", "_scale_inv"..."""
+    def __call__(self, checkpoint_name: str) -> list[str]: ...
 
-    name: str
-    tensors: dict[str, StoredTensor] = field(default_factory=dict)
-
-
-@dataclass
-class Block:
-    """One MoE block's experts, keyed by (expert, or None if stacked; "gate", "up", "gate_up" or "down")."""
-
-    origin: str
-    name: str
-    stored: dict[tuple[int | None, str], Stored] = field(default_factory=dict)
-
-    @property
-    def stacked(self) -> bool:
-        return next(iter(self.stored))[0] is None
-
-    @property
-    def num_experts(self) -> int:
-        if self.stacked:
-            return next(iter(next(iter(self.stored.values())).tensors.values())).shape[0]
-        return 1 + max(expert or 0 for expert, _ in self.stored)
-
-    @property
-    def tensor_names(self) -> list[str]:
-        return [tensor.name for stored in self.stored.values() for tensor in stored.tensors.values()]
-
-    def get(self, expert: int, projection: Projection) -> tuple[Stored, bool]:
-        """Where that matrix is, and whether gate and up are fused there."""
-        index = None if self.stacked else expert
-        if projection != "down" and (index, "gate_up") in self.stored:
-            return self.stored[index, "gate_up"], True
-        if (index, projection) in self.stored:
-            return self.stored[index, projection], False
-        peer = next((stored.name for (_, role), stored in self.stored.items() if role == projection), None)
-        name = re.sub(r"experts\.\d+\.", f"experts.{expert}.", peer or f"the {projection} projection of {self.name}")
-        raise ValueError(f"{self.origin} lacks {name}")
+    def shapes(self, published: bool) -> dict[str, tuple[int, ...]]: ...
 
 
 @dataclass(frozen=True)
-class Source:
-    """Where one `[out, in]` matrix lies: `stored[index]`, transposed or not, then `rows` of that."""
+class StoredModel:
+    """The tensors of a checkpoint under their published names, with its config.json as `settings`.
 
-    stored: Stored
-    index: int | None
-    transposed: bool
-    rows: slice
-    shape: tuple[int, ...]  # that the weights' tensor must have, if it is not quantised
-    quantised: Quantised | None = None
+    It holds no values and no open file, so a model keeps it for as long as it lives.
+    """
+
+    origin: str
+    hub: Hub
+    settings: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+    scheme: Scheme
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle must not hold the user's token for the Hub, so a copy finds only the files beside its tensors."""
+        return vars(self) | {"origin": os.path.abspath(next(iter(self.tensors.values())).file.parent), "hub": {}}
+
+    def experts(
+        self,
+        names: Names,
+        layouts: Mapping[str, Layout],
+        owners: Mapping[str, str],
+        own: Callable[[Layout], range] = lambda layout: range(layout.num_experts),
+    ) -> tuple[dict[str, StoredExperts], dict[str, StoredTensor]]:
+        """The `own` experts of each module that owns its weights, and all the other tensors.
+
+        `owners` gives, for each module in `layouts`, the one whose weights it has, which is usually itself.
+        """
+        layers: dict[str, StoredExperts] = {}
+        others = dict(self.tensors)
+        for block in find_blocks(self.tensors, self.origin):
+            homes = (name.rpartition(".")[0] for name in names(next(iter(block.stored.values())).name))
+            first = 0  # ERNIE-VL keeps the experts of two modules in one list.
+            for module in filter(layouts.__contains__, homes):
+                ids = [first + expert for expert in own(layouts[module])]
+                layers[owners[module]] = stored_experts(block, layouts[module], ids, self.scheme)
+                first += layouts[module].num_experts
+            if first and block.num_experts != first:
+                raise ValueError(f"{block.name} in {self.origin} has {block.num_experts} experts, not {first}")
+            for name in block.tensor_names if first else ():
+                del others[name]
+        for module in layouts:
+            if owners[module] not in layers:
+                raise ValueError(f"{self.origin} lacks the tensors of {module}")
+        return layers, others
+
+
+class Checkpoint(ABC):
+    """Every kind answers as a folder of transformers would. Nothing is read or downloaded before it is asked for."""
+
+    def __init__(self, name: str, hub: Hub) -> None:
+        self.name, self._hub = name, hub
 
     @property
-    def weight_format(self) -> WeightFormat:
-        return WeightFormat() if self.quantised is None else self.quantised.format_of(self.rows)
+    def hub(self) -> Hub:
+        """The options with which all its files come from one commit."""
+        return self._hub
 
     @property
-    def is_widened(self) -> bool:
-        """Whether it is stored as codes that no packed format takes."""
-        is_coded = self.quantised is not None and self.quantised.codes.dtype_code not in ("F32", "BF16", "F16")
-        return is_coded and not self.weight_format.quantised
+    def gguf(self) -> GgufFile | None:
+        """For what only a GGUF file has: a tokenizer among its settings, and llama.cpp's names and types."""
+        return None
 
-    def check(self, has_bias: bool) -> None:
-        tensors = self.stored.tensors
-        shape = (*self.shape[:-2], *self.shape[:-3:-1]) if self.transposed else self.shape
-        expected = {} if self.quantised else {"": self.shape}
-        if has_bias:
-            expected["_bias"] = shape[:-1]
-        for suffix in expected.keys() - tensors.keys():
-            raise ValueError(f"{next(iter(tensors.values())).file.parent} lacks {self.stored.name}{suffix}")
-        if self.quantised and self.quantised.shape != shape:
-            raise ValueError(f"{self.quantised.codes} holds {list(self.quantised.shape)} weights, not {list(shape)}")
-        for suffix, tensor in tensors.items():
-            # AutoGPTQ gives every layer a bias, of zeros.
-            if suffix == "_bias" and not has_bias and ("_qweight" not in tensors or tensor.read().any()):
-                raise ValueError(f"{tensor} is a bias, and this layer has none")
-            if suffix in expected and tensor.shape != expected[suffix]:
-                raise ValueError(f"{tensor} has the shape {list(tensor.shape)}, not {list(expected[suffix])}")
-            if suffix not in expected and not self.quantised:
-                raise ValueError(f"{tensor} belongs to quantised weights, but {self.stored.name} is not quantised")
+    def small_file(self, file: str, needed: bool = False) -> Path | None:
+        """One that lies beside the weights, as `fetch` finds it."""
+        return None
 
-    def store(self, experts: PackedExperts, slot: int, projection: Projection) -> None:
-        tensors = self.stored.tensors
-        with _naming(self.quantised or tensors[""]):
-            if self.quantised:
-                self.quantised.store(self.index, self.rows, experts, slot, projection)
-            else:
-                weight = tensors[""].read(self.index)
-                experts.store(slot, projection, (weight.T if self.transposed else weight)[self.rows])
-        if experts.has_bias:
-            with _naming(tensors["_bias"]):
-                experts.store_bias(slot, projection, tensors["_bias"].read(self.index)[self.rows])
+    @abstractmethod
+    def read_json(self, file: str, needed: bool = False) -> dict[str, Any] | None:
+        """The settings that such a file would hold, such as config.json, or None if there are none."""
 
+    @abstractmethod
+    def files(self) -> tuple[Path, set[str]]:
+        """The folder, and the names of the files that make it this model and no other."""
 
-Plan = list[tuple[int, Projection, Source]]
-
-
-def find_blocks(shards: Shards) -> list[Block]:
-    blocks: dict[str, Block] = {}
-    for name, tensor in shards.tensors.items():
-        key: tuple[int | None, str]
-        # A bias per expert is filed with its matrix, so that it cannot be dropped unseen.
-        if match := _PER_EXPERT.fullmatch(re.sub(r"\.bias$", ".weight_bias", companion_name(name))):
-            block, matrix, expert, leaf, suffix = match.groups()
-            key = int(expert), PER_EXPERT_NAMES[leaf]
-        elif match := _STACKED.fullmatch(name):
-            block, matrix, suffix = match.groups()
-            key = None, _STACKED_NAMES[matrix]
-        else:
-            continue
-        stored = blocks.setdefault(block, Block(shards.origin, block)).stored
-        stored.setdefault(key, Stored(f"{block}.{matrix}")).tensors[suffix or ""] = tensor
-    return list(blocks.values())
-
-
-def _is_transposed(block: Block, layout: Layout) -> bool:
-    """Stacked tensors come both ways within one family. A square matrix tells nothing, so ask each in turn."""
-    hidden, intermediate = layout.hidden_size, layout.intermediate_size
-    outputs_and_inputs = {"down": (hidden, intermediate), "gate_up": (2 * intermediate, hidden)}
-    for role, shape in outputs_and_inputs.items():
-        tensors = block.stored[None, role].tensors if (None, role) in block.stored else {}
-        if "" in tensors and shape[0] != shape[1] and tensors[""].shape[1:] in (shape, shape[::-1]):
-            return tensors[""].shape[1:] != shape
-    return block.stacked and layout.transposed
-
-
-def plan(block: Block, layout: Layout, source_of_slot: Iterable[int], scheme: Scheme) -> Plan:
-    """What to read for each slot. Everything that the headers can show to be wrong is an error here."""
-    transposed = _is_transposed(block, layout)
-    count = block.num_experts
-    stack = (count,) if block.stacked else ()
-    steps: Plan = []
-    for slot, expert in enumerate(source_of_slot):
-        for projections in layout.parameters.values():
-            for projection in projections:
-                stored, fused = block.get(expert, projection)
-                if block.stacked and not 0 <= expert < count:
-                    raise ValueError(f"{stored.name} in {block.origin} has {count} experts, and no expert {expert}")
-                shape, rows = ((1 + fused) * layout.intermediate_size, layout.hidden_size), slice(None)
-                if fused:
-                    interleaved = layout.interleaved or stored.name.endswith(_ALWAYS_INTERLEAVED)
-                    rows = rows_of(projection, layout.intermediate_size, interleaved)
-                if transposed != (projection == "down"):
-                    shape = shape[::-1]
-                index = expert if block.stacked else None
-                quantised = scheme.matrix(stored.name, stored.tensors, transposed)
-                source = Source(stored, index, transposed, rows, (*stack, *shape), quantised)
-                source.check(layout.has_bias)
-                steps.append((slot, projection, source))
-    return steps
-
-
-def stored_format(steps: Plan, must_agree: bool) -> LayerFormat:
-    """What holds all of a layer's matrices as published. Each projection may have a format of its own."""
-    if len({replace(weight_format, group_rows=1) for weight_format in {step[2].weight_format for step in steps}}) < 2:
-        return _shared_format(steps, must_agree)
-    gate, up, down = ([step for step in steps if step[1] == projection] for projection in ("gate", "up", "down"))
-    return layer_format(*(_shared_format(own, must_agree) for own in (gate or up, up, down)))
-
-
-def _shared_format(steps: Plan, must_agree: bool) -> WeightFormat:
-    """If there is none, BF16 or an error."""
-    sources = {source.weight_format: source for *_, source in steps}
-    if must_agree and (plain := sources.get(WeightFormat())) and plain.is_widened:
-        cause = "no packed format has their reordered groups (act-order) or 8-bit zero points"
-        warnings.warn(f"these quantised experts are held as BF16: {cause}. weights='int8' halves that", stacklevel=1)
-    if len(sources) > 1:  # a fused matrix may be cut within a block, which then needs a scale for each row
-        sources = {replace(weight_format, group_rows=1): source for weight_format, source in sources.items()}
-    if len(sources) > 1 and must_agree:
-        found = " and ".join(f"{source.stored.name} is {source.weight_format}" for source in sources.values())
-        raise ValueError(f"the experts of a layer must share a format, but {found}; choose one with `weights`")
-    return next(iter(sources)) if len(sources) == 1 else WeightFormat()
-
-
-def stream(steps: Plan, experts: PackedExperts, advance: Callable[[int], object] = lambda _: None) -> None:
-    """One matrix is in memory at a time."""
-    for slot, projection, source in steps:
-        source.store(experts, slot, projection)
-        advance(1)
-
-
-def _config_beside(path: Path) -> dict[str, Any]:
-    file = (path if path.is_dir() else path.parent) / "config.json"
-    return read_object(file) if file.is_file() else {}
-
-
-def load_layer(
-    experts: PackedExperts, path: str | os.PathLike[str], layer_idx: int, source_of_slot: Sequence[int]
-) -> None:
-    """Fills slot `p` of `experts` with expert `source_of_slot[p]` of one layer of the checkpoint at `path`."""
-    shards, config = Shards.open_local(path), _config_beside(Path(path))
-    quantisation = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
-    scheme = scheme_of(quantisation, shards)
-    blocks = find_blocks(shards)
-    found = [block for block in blocks if re.search(rf"(^|\.)layers\.{layer_idx}(\.|$)", block.name)]
-    # Beside the decoder there may be a vision tower or a multi-token predictor, with layers of its own.
-    found = [block for block in found if not re.search("mtp|vis(ion|ual)|talker", block.name)] or found
-    if not found:
-        raise ValueError(f"{path} has no routed experts in layer {layer_idx}")
-    if len(found) > 1:
-        raise ValueError(f"{path} has several layers {layer_idx}: {', '.join(block.name for block in found)}")
-    layout = Layout(
-        experts.num_experts,
-        experts.hidden_size,
-        experts.intermediate_size,
-        experts.activation,
-        experts.has_bias,
-        interleaved=config.get("model_type") == "gpt_oss",
-    )
-    stream(plan(found[0], layout, source_of_slot, scheme), experts)
+    @abstractmethod
+    def stored(self, names: Names, layouts: Mapping[str, Layout], quantisation: object = None) -> StoredModel:
+        """Downloads the weights, and checks their headers. `quantisation` overrides its own `quantization_config`."""

@@ -12,9 +12,9 @@ from typing import Any
 
 from huggingface_hub import constants, errors, hf_hub_download, list_repo_files, try_to_load_from_cache
 
-from kt_kernel.checkpoint._hub_names import gguf_by_name, origin_in_cache
-from kt_kernel.checkpoint.gguf._file import is_gguf, part_names
+from kt_kernel.checkpoint._hub_names import origin_in_cache
 
+Hub = dict[str, Any]  # Its keys are among these.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -24,7 +24,7 @@ class _OutOfReachError(OSError):
     """The cache lacks a file, and the Hub was not asked or gave no connection."""
 
 
-def _is_offline(hub: dict[str, Any]) -> bool:
+def _is_offline(hub: Hub) -> bool:
     return bool(hub.get("local_files_only") or constants.HF_HUB_OFFLINE)
 
 
@@ -33,7 +33,7 @@ def _status(error: BaseException | None) -> int | None:
 
 
 @contextmanager
-def _explaining(repository: str, file: str, hub: dict[str, Any]) -> Iterator[None]:
+def _explaining(repository: str, file: str, hub: Hub) -> Iterator[None]:
     log_in = "log in with `hf auth login`"
     try:
         yield
@@ -59,7 +59,7 @@ def _explaining(repository: str, file: str, hub: dict[str, Any]) -> Iterator[Non
         raise OSError(f"{file} of {repository} could not be downloaded: {error}") from error
 
 
-def _download(repository: str, file: str, hub: dict[str, Any]) -> Path | None:
+def _download(repository: str, file: str, hub: Hub) -> Path | None:
     options = {name: value for name, value in hub.items() if value is not None and name != "subfolder"}
     is_pinned = _COMMIT.fullmatch(hub.get("revision") or "") and not hub.get("force_download")
     with _explaining(repository, file, hub):
@@ -78,7 +78,7 @@ def _download(repository: str, file: str, hub: dict[str, Any]) -> Path | None:
     return None
 
 
-def fetch(name_or_folder: str, file: str, hub: dict[str, Any], needed: bool = False) -> Path | None:
+def fetch(name_or_folder: str, file: str, hub: Hub, needed: bool = False) -> Path | None:
     """The local path of one file of a folder or a Hub repository, or None if there is no such file.
 
     Without the Hub, the cached copy of a repository stands for all of it. A file that the copy lacks then counts as
@@ -99,37 +99,26 @@ def fetch(name_or_folder: str, file: str, hub: dict[str, Any], needed: bool = Fa
         return None
 
 
-def _has_cached_copy(repository: str, hub: dict[str, Any]) -> bool:
+def _has_cached_copy(repository: str, hub: Hub) -> bool:
     folder = Path(hub.get("cache_dir") or constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
     revision = hub.get("revision") or "main"
     return (folder / "refs" / revision).is_file() or (folder / "snapshots" / revision).is_dir()
 
 
-def pinned(name: str, file: str, hub: dict[str, Any]) -> dict[str, Any]:
+def pinned(name: str, file: str, hub: Hub) -> Hub:
     """`hub`, with the commit at which `file` is found. The files of one load must not come from two commits."""
-    if os.path.exists(name) or is_gguf(name) or not (origin := origin_in_cache(fetch(name, file, hub) or "")):
+    if os.path.exists(name) or not (origin := origin_in_cache(fetch(name, file, hub) or "")):
         return hub
     return hub | {"revision": origin[1]}
 
 
-def locate(name: str, gguf_file: str | os.PathLike[str] | None, hub: dict[str, Any]) -> str:
-    """The absolute path of the GGUF file that is meant, if one is; else `name`. All its parts are downloaded."""
-    if not gguf_file and (parts := gguf_by_name(name)):
-        name, gguf_file = parts
-    if not gguf_file:
-        return os.path.abspath(name) if is_gguf(name) else name
-    if os.path.isfile(name):
-        raise ValueError(f"{name} is a file itself, so it takes no gguf_file")
-    files, paths = part_names(os.fspath(gguf_file)), []
-    hub = pinned(name, files[0], hub)
-    for file in files:
-        if (path := fetch(name, file, hub, needed=True)) is None:
-            raise FileNotFoundError(f"{name} has no {file}{gguf_advice(name, hub)}")
-        paths.append(path)
-    return os.path.abspath(paths[0])
+def require_file(name: str, file: str, hub: Hub) -> Path:
+    if (path := fetch(name, file, hub, needed=True)) is None:
+        raise FileNotFoundError(f"{name} has no {file}{gguf_advice(name, hub)}")
+    return path
 
 
-def gguf_advice(name: str, hub: dict[str, Any]) -> str:
+def gguf_advice(name: str, hub: Hub) -> str:
     """An ending for a message about a missing file. It is empty unless the repository or folder holds GGUF files."""
     files: list[str] = []
     if os.path.isdir(name):

@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -47,14 +46,6 @@ class Quantised(ABC):
         self, index: int | None, rows: slice, experts: PackedExperts, slot: int, projection: Projection
     ) -> bool:
         """False, with nothing stored, if the format of `experts` cannot take the codes as they are."""
-
-    def store(self, index: int | None, rows: slice, experts: PackedExperts, slot: int, projection: Projection) -> None:
-        if self.store_codes(index, rows, experts, slot, projection):
-            return
-        if (wanted := experts.weight_format.of(projection)).quantised:
-            origin = f" from {own}" if (own := self.format_of(rows)).quantised else ""
-            warnings.warn(f"requantising experts{origin} to {wanted}; the errors of both add up", stacklevel=1)
-        experts.store(slot, projection, self.values(index, torch.bfloat16)[rows])
 
 
 class Scheme:

@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kt_kernel.base._json import read_object
 from kt_kernel.checkpoint._quantised import Scheme, UnknownSchemeError
-from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.checkpoint.schemes._awq import Awq
 from kt_kernel.checkpoint.schemes._compressed_tensors import CompressedTensors
 from kt_kernel.checkpoint.schemes._fp8 import Fp8
@@ -24,11 +23,15 @@ _READERS: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
 }
 
 
-def _reader(config: Any, shards: Shards) -> Scheme:
+Tensors = Mapping[str, StoredTensor]
+ReadJson = Callable[[str], Mapping[str, Any] | None]
+
+
+def _reader(config: Any, tensors: Tensors, read_json: ReadJson) -> Scheme:
     if not config:
-        has_scales = any(name.endswith("weight_scale") for name in shards.tensors)
-        file = shards.fetch(CONFIG_FILE) if has_scales else None
-        return Scheme() if file is None else ModelOpt(read_object(file))
+        has_scales = any(name.endswith("weight_scale") for name in tensors)
+        settings = read_json(CONFIG_FILE) if has_scales else None
+        return Scheme() if settings is None else ModelOpt(settings)
     config = config if isinstance(config, Mapping) else config.to_dict()
     method = config.get("quant_method") or ("modelopt" if {"quant_algo", "quantization"} & config.keys() else None)
     if method not in _READERS:
@@ -36,18 +39,16 @@ def _reader(config: Any, shards: Shards) -> Scheme:
     return _READERS[method](config)
 
 
-def scheme_of(config: Any, shards: Shards) -> Scheme:
-    """`config` is a `quantization_config`, or None."""
+def scheme_of(config: object, tensors: Tensors, read_json: ReadJson) -> Scheme:
+    """`config` is a `quantization_config`, or None. `read_json` gives the checkpoint's other settings."""
     try:
-        return _reader(config, shards)
+        return _reader(config, tensors, read_json)
     except UnknownSchemeError as error:
         cause = str(error)
     except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
         cause = f"a malformed quantization_config ({type(error).__name__}: {error})"
     plain = ("F64", "F32", "F16", "BF16", "I64", "BOOL")
-    example = min(
-        shards.tensors.values(), key=lambda tensor: (tensor.dtype_code in plain, "experts" not in tensor.name)
-    )
+    example = min(tensors.values(), key=lambda tensor: (tensor.dtype_code in plain, "experts" not in tensor.name))
     raise ValueError(
         f"{example} cannot be read: the checkpoint is quantised with {cause}. The methods known are "
         f"{', '.join(_READERS)}; docs/formats.md has their variants"

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 
-from kt_kernel.checkpoint._shards import DTYPES, INDEX_FILE, SINGLE_FILE, StoredTensor
+from kt_kernel.checkpoint._shards import DTYPES, INDEX_FILE, StoredTensor
 
 _CODES = {f"torch.{name}": code for code, name in DTYPES.items()}
 
@@ -68,22 +69,15 @@ def write_shards(
     advance: Callable[[int], object] = lambda _: None,
 ) -> None:
     """Under transformers' names, with an index if there are several. A larger tensor gets a shard of its own."""
-    shards: list[list[Pending]] = []
-    room = 0
-    for tensor in tensors:
-        if not shards or tensor.nbytes > room:
-            shards.append([])
-            room = max_bytes
-        shards[-1].append(tensor)
-        room -= tensor.nbytes
-    if len(shards) == 1:
-        write_tensors(folder / SINGLE_FILE, shards[0], advance)
-        return
-    files = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
-    for name, shard in files.items():
-        write_tensors(folder / name, shard, advance)
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for shard in shards for tensor in shard)},
-        "weight_map": {tensor.name: name for name, shard in files.items() for tensor in shard},
-    }
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+    named = {tensor.name: tensor for tensor in tensors}
+    split = split_state_dict_into_shards_factory(
+        named,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_bytes,
+    )
+    for file, names in split.filename_to_tensors.items():
+        write_tensors(folder / file, [named[name] for name in names], advance)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

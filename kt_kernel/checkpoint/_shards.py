@@ -6,11 +6,9 @@ The safetensors package maps a file or reads a whole tensor, and a stacked tenso
 import json
 import math
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy
 import torch
@@ -27,19 +25,6 @@ DTYPES = {
 
 
 _LONGEST_HEADER = 100_000_000  # as in the safetensors package
-
-
-class NoWeightsError(FileNotFoundError):
-    """The folder or repository is no safetensors checkpoint at all."""
-
-
-class Fetch(Protocol):
-    """Gives the local path of one of a checkpoint's files, or None if there is no such file.
-
-    If the file is `needed`, not knowing whether it exists is an error.
-    """
-
-    def __call__(self, file: str, *, needed: bool = False) -> Path | None: ...
 
 
 class Stamp(NamedTuple):
@@ -99,7 +84,7 @@ class StoredTensor:
             raise ValueError(f"{self} has {self.nbytes} bytes, which does not fit its shape {list(self.shape)}")
 
     def read(self, index: int | None = None) -> torch.Tensor:
-        """The whole tensor, or `tensor[index]`."""
+        """The whole tensor, or `tensor[index]`. Every byte of every checkpoint's weights is read here."""
         self.require_fitting_shape()
         tensor = _empty(self.shape if index is None else self.shape[1:], self.dtype)
         with self.file.open("rb") as file:
@@ -150,67 +135,6 @@ def read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str]]:
     return tensors, metadata
 
 
-def _read_index(index: Path) -> dict[str, str]:
-    """The file of each tensor."""
-    try:
-        file_of = dict(json.loads(index.read_bytes())["weight_map"].items())
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        file_of = {}
-    if not file_of:
-        raise ValueError(f"{index} is not an index of shards: it has no readable weight_map")
-    for name, file in file_of.items():
-        if not isinstance(file, str) or not file.isprintable() or Path(file).is_absolute() or ".." in Path(file).parts:
-            raise ValueError(f"{index} places {name} in {file!r}, which is not a file of the checkpoint")
-    return file_of
-
-
-def _in_folder(folder: Path, file: str, *, needed: bool = False) -> Path | None:
-    return folder / file if (folder / file).is_file() else None
-
-
-def _nowhere(file: str, *, needed: bool = False) -> None:
-    return None
-
-
-class Shards:
-    """The tensors of some files, by name. Only the headers are read."""
-
-    def __init__(self, files: Iterable[Path], origin: str = "", fetch: Fetch = _nowhere) -> None:
-        self.origin, self.fetch = origin, fetch
-        self.tensors = {tensor.name: tensor for file in files for tensor in read_header(file)[0]}
-
-    def __getstate__(self) -> dict[str, object]:
-        """A pickle must not hold the user's token for the Hub, so a copy finds only the files beside its tensors."""
-        first = next(iter(self.tensors.values()), None)
-        return vars(self) | {"fetch": partial(_in_folder, first.file.parent) if first else _nowhere}
-
-    @classmethod
-    def open(cls, origin: str, fetch: Fetch) -> "Shards":
-        """A checkpoint: its single file, or else the shards that its index names."""
-        if (single := fetch(SINGLE_FILE)) is not None:
-            return cls([single], origin, fetch)
-        if (index := fetch(INDEX_FILE, needed=True)) is None:
-            raise NoWeightsError(f"{origin} has neither {SINGLE_FILE} nor {INDEX_FILE}")
-        file_of, tensors_of = _read_index(index), {}
-        for file, example in sorted({file: name for name, file in file_of.items()}.items()):
-            if (path := fetch(file, needed=True)) is None:
-                raise FileNotFoundError(f"{origin} lacks the shard {file}, which holds {example}")
-            tensors_of[file] = cls([path]).tensors
-        shards = cls([], origin, fetch)
-        for tensors in tensors_of.values():
-            shards.tensors |= tensors
-        for name, file in file_of.items():
-            if name not in shards.tensors:
-                raise ValueError(f"{file} in {origin} lacks {name}, which the index places there")
-            shards.tensors[name] = tensors_of[file].get(name) or shards.tensors[name]  # Two shards may both hold it.
-        return shards
-
-    @classmethod
-    def open_local(cls, path: str | os.PathLike[str]) -> "Shards":
-        """A checkpoint's folder, or one safetensors file."""
-        path = Path(path)
-        if path.is_file():
-            return cls([path], str(path))
-        if not path.is_dir():
-            raise FileNotFoundError(f"there is no checkpoint at {path}")
-        return cls.open(str(path), partial(_in_folder, path))
+def tensors_of(*files: Path) -> dict[str, StoredTensor]:
+    """By name. Only the headers are read."""
+    return {tensor.name: tensor for file in files for tensor in read_header(file)[0]}

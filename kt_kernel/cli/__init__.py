@@ -38,9 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with nullcontext() if show_traceback or sys.warnoptions else plain_warnings(f"kt-moe {command}"):
             if command in _READ_A_LOCAL_MODEL and options.model and gguf_by_name(options.model):
-                from kt_kernel.checkpoint._hub import locate
+                from kt_kernel.checkpoint._open import open_checkpoint
 
-                options.model = locate(options.model, None, {})
+                options.model = open_checkpoint(options.model).name
             # Imported late: transformers and TRL take seconds, and not every command needs them.
             return importlib.import_module(f"kt_kernel.cli._{command}").run(options)
     except KeyboardInterrupt:

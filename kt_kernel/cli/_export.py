@@ -5,7 +5,6 @@ from pathlib import Path
 
 import kt_kernel
 from kt_kernel.base._printing import say, size
-from kt_kernel.checkpoint.gguf._file import is_gguf
 from kt_kernel.export._base import Base
 from kt_kernel.export._servers import family_obstacle
 from kt_kernel.models._quiet import errors_only
@@ -23,7 +22,7 @@ def run(options: Namespace) -> int:
     files = [output] if output.is_file() else output.glob("adapter_*")
     say("exported", f"{output} ({size(sum(file.stat().st_size for file in files))})")
     if options.to == "gguf":
-        model = base.name if is_gguf(base.name) else "BASE.gguf"
+        model = base.name if base.checkpoint.gguf else "BASE.gguf"
         say_command("llama.cpp", "llama-server", "--model", model, "--lora", output)
         say("Ollama", "takes it after ADAPTER in a Modelfile, but for few models. For the rest, use kt-moe merge")
         return 0

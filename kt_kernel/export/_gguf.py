@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kt_kernel.base._files import staged_file
-from kt_kernel.checkpoint.gguf._file import GgufFile, is_gguf
+from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.checkpoint.gguf._names import architecture_of, experts_name, pieces_of
 from kt_kernel.export._published import Published
 from kt_kernel.export._replacing import require_replaceable_file
@@ -34,11 +34,8 @@ def _dense(update: Update, present: Container[str]) -> Iterator[tuple[str, Lora]
             a = lora.a if piece.columns is None else lora.a[:, piece.columns]
             part = Lora(a, lora.b if piece.rows is None else lora.b[piece.rows], lora.scale)
             if piece.first_row is not None:
-                part = Lora(
-                    a,
-                    pad(part.b, (0, 0, piece.first_row, piece.joined_rows - piece.first_row - len(part.b))),
-                    lora.scale,
-                )
+                rows_after = piece.joined_rows - piece.first_row - len(part.b)
+                part = Lora(a, pad(part.b, (0, 0, piece.first_row, rows_after)), lora.scale)
             yield piece.name, part
 
 
@@ -77,8 +74,8 @@ def _write(writer: gguf.GGUFWriter, file: Path, tensors: dict[str, Any]) -> None
 
 def write_gguf(update: Update, path: str | os.PathLike[str]) -> int:
     """Converters may join some tensors. If the base is a GGUF file, the adapter follows that one."""
-    base = update.model.config.name_or_path
-    present = GgufFile(base).tensors if is_gguf(base) else {}
+    base = open_checkpoint(update.model.config.name_or_path).gguf
+    present = base.tensors if base else {}
     architecture = architecture_of(update.model.config)
     require_served("gguf", update, Published(update.model))
     require_replaceable_file(path)

@@ -14,16 +14,14 @@ from transformers.utils.logging import tqdm
 
 from kt_kernel.base._files import require_empty, staged_empty_folder
 from kt_kernel.base._private import set_checkpoint_conversions
-from kt_kernel.checkpoint._checkpoint import Source
+from kt_kernel.checkpoint._experts import Source
 from kt_kernel.checkpoint._shard_writer import Pending, copied, write_shards
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.export._base import Base
 from kt_kernel.export._side_files import write_side_files
 from kt_kernel.export._update import Update
 from kt_kernel.models._experts import offloaded_modules
-from kt_kernel.models._loading import plan_experts
 from kt_kernel.models._names import ModelNames
-from kt_kernel.models._options import Options
 from kt_kernel.models._unloaded import plain_tensors
 from kt_kernel.ops._adapters import Lora
 from kt_kernel.ops._quota import fit_torch_to_quota
@@ -38,21 +36,16 @@ def _rounded(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
     return values
 
 
-def _expert_matrices(uses: list[tuple[Source, int, Lora | None]], dtype: torch.dtype) -> Iterator[Tensor]:
+def _expert_matrices(uses: list[tuple[Source, Lora | None]], dtype: torch.dtype) -> Iterator[Tensor]:
     """Of one stored tensor, an expert at a time. Each use is some rows of one expert's matrix."""
-    by_index: dict[int | None, list[tuple[Source, int, Lora | None]]] = {}
+    by_index: dict[int | None, list[tuple[Source, Lora | None]]] = {}
     for use in uses:
         by_index.setdefault(use[0].index, []).append(use)
-    for index, own in sorted(by_index.items(), key=lambda item: item[0] or 0):
-        source = own[0][0]
-        if source.quantised:
-            values = source.quantised.values(index, torch.float32)
-        else:
-            values = source.stored.tensors[""].read(index).float()
-            values = values.T if source.transposed else values
-        for source, expert, lora in own:
+    for _, own in sorted(by_index.items(), key=lambda item: item[0] or 0):
+        values = own[0][0].values(torch.float32)
+        for source, lora in own:
             if lora is not None:
-                values[source.rows].addmm_(lora.b[expert].float(), lora.a[expert].float(), alpha=lora.scale)
+                values[source.rows].addmm_(lora.b[source.slot].float(), lora.a[source.slot].float(), alpha=lora.scale)
         yield _rounded(source.stored.name, values.T if source.transposed else values, dtype)
 
 
@@ -64,10 +57,9 @@ def tied_experts(model: Any) -> list[str]:
 class _Merge:
     def __init__(self, base: Base, update: Update) -> None:
         self.update, self.model, self.names = update, base.model, ModelNames(base.model)
-        self.shards, self.scheme = base.open()
-        for name in self.shards.tensors:
-            self.names(name)
-        set_checkpoint_conversions(self.model, self.names.used_rules)
+        self.layouts = {name: experts.layout for name, experts in offloaded_modules(self.model).items()}
+        self.stored = base.checkpoint.stored(self.names, self.layouts)
+        set_checkpoint_conversions(self.model, self.names.rules_for(self.stored.tensors))
         config = base.config
         self.dtype = config.dtype or config.get_text_config(decoder=True).dtype or torch.bfloat16  # of what is decoded
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
@@ -99,23 +91,22 @@ class _Merge:
 
     def _experts(self) -> tuple[list[Pending], dict[str, StoredTensor]]:
         """Also the checkpoint's other tensors."""
-        layouts = {name: experts.layout for name, experts in offloaded_modules(self.model).items()}
         for module in tied_experts(self.model):
             raise ValueError(f"{module} shares its weights with another layer, so their adapters cannot be merged")
-        plans, others = plan_experts(self.shards, self.names, layouts, {m: m for m in layouts}, Options(), self.scheme)
-        uses: dict[str, list[tuple[Source, int, Lora | None]]] = {}
+        layers, others = self.stored.experts(self.names, self.layouts, {module: module for module in self.layouts})
+        uses: dict[str, list[tuple[Source, Lora | None]]] = {}
         result = []
-        for module, steps in plans.items():
+        for module, layer in layers.items():
             loras = dict(self.update.projections(module)) if module in self.update.experts else {}
-            for expert, projection, source in steps:
+            for source in layer.matrices:
                 name, parts = source.stored.name, source.stored.tensors
                 if name not in uses:
                     dtype = self.dtype if source.quantised else parts[""].dtype
                     pieces = partial(_expert_matrices, uses.setdefault(name, []), dtype)
                     result.append(Pending(name, dtype, source.shape, pieces))
-                    if layouts[module].has_bias:
+                    if self.layouts[module].has_bias:
                         result.append(copied(parts["_bias"], source.index is not None))
-                uses[name].append((source, expert, loras.get(projection)))
+                uses[name].append((source, loras.get(source.projection)))
         return result, others
 
     def _as_stored(self, name: str, values: dict[str, Tensor]) -> Tensor:
@@ -154,7 +145,7 @@ class _Merge:
 
     def tensors(self) -> list[Pending]:
         result, others = self._experts()
-        others = plain_tensors(others, self.names, self.scheme, self.dtype)
+        others = plain_tensors(others, self.names, self.stored.scheme, self.dtype)
         homes = {name: self.names(name) for name in others}
         holder = {home: name for name in others for home in homes[name]}
         if self.changed & {*self.tied, *self.tied.values()}:  # The adapter has made them differ, or may have.
@@ -163,7 +154,7 @@ class _Merge:
                 (name,) = revert_weight_conversion(self.model, {head: torch.empty(0)})
                 others[name], homes[name], holder[head] = others[holder[self.tied[head]]], [head], name
         for parameter in sorted(self.changed - holder.keys()):
-            raise ValueError(f"{self.shards.origin} lacks {parameter}, which {self.update.origin} changes")
+            raise ValueError(f"{self.stored.origin} lacks {parameter}, which {self.update.origin} changes")
         return [self._dense(name, tensor, homes[name]) for name, tensor in others.items()] + result
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from kt_kernel.adapters._targets import stock_modules
-from kt_kernel.checkpoint._checkpoint import PER_EXPERT_NAMES
+from kt_kernel.checkpoint._experts import PER_EXPERT_NAMES
 from kt_kernel.models._experts import offloaded_modules
 from kt_kernel.models._names import ModelNames
 from kt_kernel.ops._packed import Projection

@@ -11,13 +11,13 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from kt_kernel.base._json import read_object
 from kt_kernel.checkpoint._hub import fetch
-from kt_kernel.checkpoint.gguf._file import is_gguf
 from kt_kernel.export._base import Base
+from kt_kernel.models._configs import read_generation_config
 from kt_kernel.models._quiet import TerminalBar
 from kt_kernel.models._stop_tokens import led_by, save_generation_config, token_ids
-from kt_kernel.models.gguf._model import read_gguf_generation_config
-from kt_kernel.models.gguf._tokenizer import load_gguf_tokenizer
+from kt_kernel.models.gguf._tokenizer import gguf_tokenizer
 
 _WANTED = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
 _OF_OLD_WEIGHTS = re.compile(r".*\.index\.json|(hf_)?quant(ize|ization)?_config\.json|adapter_config\.json")
@@ -49,10 +49,7 @@ def _copy(folder: Path, patterns: tuple[str, ...], stage: Path) -> None:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{file} is damaged: {error}") from None
+    return read_object(file) if file.is_file() else {}
 
 
 def _write(file: Path, settings: dict[str, Any]) -> None:
@@ -83,10 +80,10 @@ def _keep_stop_tokens(stage: Path, adapter: Path, text_config: dict[str, Any], c
 
 def write_side_files(stage: Path, base: Base, adapter: str, config_changes: dict[str, object]) -> None:
     """A tokenizer beside the adapter wins, since training may have given it a template or new tokens."""
-    if is_gguf(base.name):
+    if base.checkpoint.gguf:
         base.config.save_pretrained(stage)
-        load_gguf_tokenizer(base.name).save_pretrained(stage)
-        save_generation_config(read_gguf_generation_config(base.name), stage)
+        gguf_tokenizer(base.checkpoint.gguf).save_pretrained(stage)
+        save_generation_config(read_generation_config(base.checkpoint), stage)
     else:
         _copy(_folder(base.name, base.revision, _WANTED, CONFIG_NAME), _WANTED, stage)
     tuned = _folder(adapter, None, (*_OF_TOKENIZER, GENERATION_CONFIG_NAME), "adapter_config.json")

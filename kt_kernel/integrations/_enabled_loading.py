@@ -11,9 +11,10 @@ import transformers
 from transformers import PreTrainedConfig
 
 from kt_kernel.adapters._files import holds_lora
-from kt_kernel.checkpoint._hub import HUB_OPTIONS, fetch, locate
+from kt_kernel.checkpoint._checkpoint import Checkpoint
+from kt_kernel.checkpoint._hub import HUB_OPTIONS
+from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.checkpoint._shards import INDEX_FILE, SINGLE_FILE
-from kt_kernel.checkpoint.gguf._file import is_gguf
 from kt_kernel.integrations._connecting import connect
 from kt_kernel.integrations._notice import announce
 from kt_kernel.integrations._pretrained import add_own_adapter, base_and_adapter
@@ -23,7 +24,6 @@ from kt_kernel.models._offload import offload
 from kt_kernel.models._options import Options
 from kt_kernel.models._quiet import errors_only
 from kt_kernel.models._survey import survey
-from kt_kernel.models.gguf._model import has_experts, read_gguf_config
 
 
 def _obstacle(skeleton: Any) -> str | None:
@@ -34,9 +34,9 @@ def _obstacle(skeleton: Any) -> str | None:
     return findings[0].reason if findings else "it has no module that transformers calls experts"
 
 
-def _gguf_config(path: str, given: PreTrainedConfig) -> PreTrainedConfig:
+def _gguf_config(checkpoint: Checkpoint, given: PreTrainedConfig) -> PreTrainedConfig:
     """transformers reads only some of a file's settings. This is our reading, with the caller's changes."""
-    config = read_gguf_config(path)
+    path, config = checkpoint.name, read_config(checkpoint)[0]
     if type(config) is not type(given):
         raise ValueError(
             f"transformers takes {path} for a {given.model_type} model, and it is a {config.model_type} one: "
@@ -65,23 +65,23 @@ def from_pretrained(
 
     if pretrained_model_name_or_path is None:  # as from our own loader
         return as_stock()
-    name, rest = os.fspath(pretrained_model_name_or_path), dict(kwargs)
+    rest = dict(kwargs)
     hub = {option: value for option in HUB_OPTIONS if (value := rest.pop(option, None))}
     trust = rest.pop("trust_remote_code", None)
-    if gguf_file := rest.pop("gguf_file", None):
-        name = locate(name, gguf_file, hub)
-        if not has_experts(name):
-            return as_stock()
+    base = open_checkpoint(pretrained_model_name_or_path, hub, gguf_file := rest.pop("gguf_file", None))
+    if gguf_file and base.gguf and not any(name.endswith("_exps.weight") for name in base.gguf.tensors):
+        return as_stock()
     # The Auto classes have looked for an adapter already, and may have gone on to its base.
     of_adapter = dict(rest.pop("adapter_kwargs", None) or {})
     adapter_name, adapter_folder = rest.pop("adapter_name", "default"), of_adapter.pop("_adapter_model_path", None)
     config = rest.pop("config", None)
     try:
-        name, hub, adapter = base_and_adapter(name, hub, has_config=bool(adapter_folder))
+        base, adapter = base_and_adapter(base, has_config=bool(adapter_folder))
         if not isinstance(config, PreTrainedConfig):
-            config, rest = read_config(cls.config_class, config or name, hub | {"trust_remote_code": trust}, rest)
+            source = open_checkpoint(config, base.hub) if config else base
+            config, rest = read_config(source, cls.config_class, trust, **rest)
         elif gguf_file:
-            config = _gguf_config(name, config)
+            config = _gguf_config(base, config)
     except (OSError, AttributeError):  # transformers has other places to look.
         if isinstance(config, PreTrainedConfig) and mentions_experts(config.to_dict()):
             raise
@@ -89,14 +89,14 @@ def from_pretrained(
     if not mentions_experts(config.to_dict()):
         return as_stock()
     if adapter_folder and not adapter:
-        adapter = os.fspath(adapter_folder), {option: of_adapter.get(option) for option in HUB_OPTIONS}
+        adapter = open_checkpoint(adapter_folder, {option: of_adapter.get(option) for option in HUB_OPTIONS})
 
-    with blaming_config(name), errors_only():
+    with blaming_config(base.name), errors_only():
         obstacle = _obstacle(build(config))
-    if adapter and not holds_lora(*adapter):
+    if adapter and not holds_lora(adapter.name, adapter.hub):
         obstacle = "it comes with an adapter that is not a LoRA"
     is_plain = not (args or rest.get("variant") or rest.get("use_safetensors") is False)
-    streams = is_gguf(name) or (is_plain and (fetch(name, SINGLE_FILE, hub) or fetch(name, INDEX_FILE, hub)))
+    streams = base.gguf or (is_plain and (base.small_file(SINGLE_FILE) or base.small_file(INDEX_FILE)))
     if adapter and not streams:
         obstacle = "only transformers can read its files, and it would put their adapter on the unpacked experts"
     if obstacle:
@@ -108,7 +108,7 @@ def from_pretrained(
 
     options = Options(**settings, announces=True)
     if streams:
-        result = load(name, config, build, options, hub, rest, complete=False)
+        result = load(base, config, build, options, rest, complete=False)
     else:  # only transformers can read these, so for a while the experts are in memory as it holds them
         if config.dtype == torch.float16:
             kwargs["dtype"] = dense_dtype(kwargs.pop("torch_dtype", kwargs.get("dtype")), config)
@@ -116,6 +116,6 @@ def from_pretrained(
         offload(result[0] if isinstance(result, tuple) else result, options)
     model = connect(result[0] if isinstance(result, tuple) else result)
     if adapter:
-        add_own_adapter(model, *adapter, adapter_name)
+        add_own_adapter(model, adapter, adapter_name)
     announce(model, "their own weights require a gradient, as in stock")
     return result

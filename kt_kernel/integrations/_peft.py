@@ -24,15 +24,16 @@ from kt_kernel.adapters._own_adapter import drop_own_adapter
 from kt_kernel.adapters._targets import Targets, as_config, names_some_stacks, resolve, without_experts
 from kt_kernel.base._files import staged_folder
 from kt_kernel.checkpoint._hub import HUB_OPTIONS
+from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.checkpoint._shards import INDEX_FILE
 from kt_kernel.integrations._notice import announce_adapter
 from kt_kernel.integrations._patches import Stock
+from kt_kernel.models._configs import read_config
 from kt_kernel.models._experts import has_trained_experts, offloaded_modules
 from kt_kernel.models._restoring import restore
 from kt_kernel.models._saving import name_as_base, save_checkpoint
 from kt_kernel.models.dense._linear import LoraLinear, threads_of
 from kt_kernel.models.dense._modules import convert
-from kt_kernel.models.gguf._model import read_gguf_config
 
 _TARGETING = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
 _MOOT = {"torch_device", "device_map", "max_memory", "offload_folder", "offload_dir", "ephemeral_gpu_offload"}
@@ -231,7 +232,7 @@ def _gguf_vocabulary_checked(model: Any, options: dict[str, Any]) -> Iterator[No
     with warnings.catch_warnings():
         if os.path.isfile(base) and options.get("save_embedding_layers", "auto") == "auto":
             warnings.filterwarnings("ignore", "Could not find a config file")
-            if model.config.vocab_size != read_gguf_config(base).vocab_size:
+            if model.config.vocab_size != read_config(open_checkpoint(base))[0].vocab_size:
                 options["save_embedding_layers"] = True
         yield
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from peft.utils import CONFIG_NAME as ADAPTER_CONFIG
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.utils import CONFIG_NAME
 
 from kt_kernel.adapters._files import SavedAdapter, holds_base, named_base
 from kt_kernel.adapters._own_adapter import keep_as_own
-from kt_kernel.checkpoint._hub import HUB_OPTIONS, fetch, locate, pinned
-from kt_kernel.checkpoint.gguf._file import is_gguf
+from kt_kernel.checkpoint._checkpoint import Checkpoint
+from kt_kernel.checkpoint._hub import HUB_OPTIONS
+from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.config import takes_options
 from kt_kernel.integrations._connecting import connect
 from kt_kernel.integrations._peft import open_adapter
@@ -20,28 +20,21 @@ from kt_kernel.models._loading import load
 from kt_kernel.models._options import Options
 from kt_kernel.models._survey import meta_model
 
-Hub = dict[str, Any]
-
 _REFUSED_OPTIONS = ("quantization_config", "state_dict", "variant", "ignore_mismatched_sizes")
 
 
-def base_and_adapter(name: str, hub: Hub, has_config: bool = False) -> tuple[str, Hub, tuple[str, Hub] | None]:
-    """Where the base is, at one commit, and where the adapter is if `name` holds one. It may hold both."""
-    if is_gguf(name):
-        return name, hub, None
-    hub = pinned(name, CONFIG_NAME, hub)
-    if fetch(name, ADAPTER_CONFIG, hub) is None:
-        return name, hub, None
-    if has_config or holds_base(name, hub):
-        return name, hub, (name, hub)
-    base, revision = named_base(name, hub, "load that model, and then call kt_kernel.load_adapter")
-    of_base = hub | {"revision": revision, "subfolder": ""}
-    base = locate(base, None, of_base)
-    return base, pinned(base, CONFIG_NAME, of_base), (name, hub)
+def base_and_adapter(source: Checkpoint, has_config: bool = False) -> tuple[Checkpoint, Checkpoint | None]:
+    """The base, and `source` if it holds an adapter. It may hold both."""
+    if source.small_file(ADAPTER_CONFIG) is None:
+        return source, None
+    if has_config or holds_base(source.name, source.hub):
+        return source, source
+    base, revision = named_base(source.name, source.hub, "load that model, and then call kt_kernel.load_adapter")
+    return open_checkpoint(base, source.hub | {"revision": revision, "subfolder": ""}), source
 
 
-def add_own_adapter(model: Any, folder: str, hub: Hub, adapter_name: str) -> None:
-    keep_as_own(open_adapter(model, SavedAdapter(model, folder, False, hub), adapter_name))
+def add_own_adapter(model: Any, adapter: Checkpoint, adapter_name: str) -> None:
+    keep_as_own(open_adapter(model, SavedAdapter(model, adapter.name, False, adapter.hub), adapter_name))
 
 
 @takes_options(Options, "training")
@@ -51,23 +44,23 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], options: Options, **
     Keywords other than the options below, such as `dtype`, `revision` and `gguf_file`, mean what they mean to
     transformers. The name may also be that of a GGUF file. An adapter among the files is loaded too.
     """
-    name = os.fspath(name_or_folder)
     for option in _REFUSED_OPTIONS:
         if hf_kwargs.pop(option, None):
             raise ValueError(f"kt_kernel.from_pretrained does not take {option}")
     hub = {option: hf_kwargs.pop(option) for option in HUB_OPTIONS if option in hf_kwargs}
-    name = locate(name, hf_kwargs.pop("gguf_file", None), hub)
-    name, hub, adapter = base_and_adapter(name, hub, has_config=bool(hf_kwargs.get("config")))
+    source = open_checkpoint(name_or_folder, hub, hf_kwargs.pop("gguf_file", None))
+    base, adapter = base_and_adapter(source, has_config=bool(hf_kwargs.get("config")))
     trust, adapter_name = hf_kwargs.pop("trust_remote_code", None), hf_kwargs.pop("adapter_name", "default")
     config = hf_kwargs.pop("config", None)
     cuts_layers = config is not None or bool({"num_hidden_layers", "text_config"} & hf_kwargs.keys())
     if isinstance(config, PreTrainedConfig):
         config = as_native(config, trust)
     else:
-        config, hf_kwargs = read_config(AutoConfig, config or name, hub | {"trust_remote_code": trust}, hf_kwargs)
+        of_config = open_checkpoint(config, base.hub) if config else base
+        config, hf_kwargs = read_config(of_config, AutoConfig, trust, **hf_kwargs)
     build = partial(meta_model, trust_remote_code=trust)
-    result = load(name, config, build, options, hub, hf_kwargs, complete=True, cuts_layers=cuts_layers)
+    result = load(base, config, build, options, hf_kwargs, complete=True, cuts_layers=cuts_layers)
     model = connect(result[0] if isinstance(result, tuple) else result)
     if adapter:
-        add_own_adapter(model, *adapter, adapter_name)
+        add_own_adapter(model, adapter, adapter_name)
     return result

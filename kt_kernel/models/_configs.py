@@ -4,6 +4,7 @@ DeepSeek and Kimi publish code beside their weights, with a module for each expe
 transformers does not know. Both are DeepSeek-V3 to transformers, whose class has the experts interface.
 """
 
+import copy
 import math
 import os
 import re
@@ -14,12 +15,10 @@ from typing import Any
 
 import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from kt_kernel.base._json import read_object
-from kt_kernel.checkpoint._hub import fetch, gguf_advice
-from kt_kernel.checkpoint.gguf._file import is_gguf
-from kt_kernel.models.gguf._model import read_gguf_config, read_gguf_generation_config
+from kt_kernel.checkpoint._checkpoint import Checkpoint
 
 _SAME_AS = {"kimi_k2": "deepseek_v3"}
 _SAYS_MOE = re.compile(r"expert|(?<![a-z])moe(?![a-z])")
@@ -62,14 +61,14 @@ def native_settings(settings: dict[str, Any]) -> dict[str, Any] | None:
     return native | ({"architectures": classes} if classes else {})
 
 
-def _native_config(settings: dict[str, Any], trust_remote_code: Any, **overrides: Any) -> Any:
+def _native_config(settings: dict[str, Any], trust_remote_code: bool | None, **overrides: Any) -> Any:
     if trust_remote_code:
         instead = f"transformers' own {settings['model_type']} model has experts that kt-moe can take"
         warnings.warn(f"the checkpoint's model code is not run, despite trust_remote_code: {instead}", stacklevel=5)
     return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings, **overrides)
 
 
-def as_native(config: PreTrainedConfig, trust_remote_code: Any) -> PreTrainedConfig:
+def as_native(config: PreTrainedConfig, trust_remote_code: bool | None) -> PreTrainedConfig:
     """Of a config that the caller has read, perhaps with the checkpoint's own class."""
     settings = native_settings(config.to_dict())
     return config if settings is None else _native_config(settings, trust_remote_code)
@@ -103,40 +102,41 @@ def blaming_config(name: str) -> Iterator[None]:
         raise ValueError(f"{file} cannot be used: {cause}") from error
 
 
-def _read_settings(name: str, place: dict[str, Any]) -> dict[str, Any]:
-    if (file := fetch(name, CONFIG_NAME, place, needed=True)) is None:
-        raise FileNotFoundError(f"{name} has no {CONFIG_NAME}{gguf_advice(name, place)}")
+def read_config(
+    checkpoint: Checkpoint, reader: Any = AutoConfig, trust_remote_code: bool | None = False, /, **hf_kwargs: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The config with the overrides among `hf_kwargs`, and the rest of those."""
+    dtypes = {key: hf_kwargs.pop(key) for key in ("dtype", "torch_dtype") if key in hf_kwargs}
+    name, hub, overrides = checkpoint.name, checkpoint.hub, hf_kwargs | {"return_unused_kwargs": True}
+    settings = checkpoint.read_json(CONFIG_NAME, needed=True) or {}
+    has_file = checkpoint.small_file(CONFIG_NAME) is not None
     with blaming_config(name):
-        require_sane(read_object(file))
-        return PreTrainedConfig.get_config_dict(name, **place)[0]
-
-
-def read_config(reader: Any, name: Any, hub: dict[str, Any], hf_kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The config with the overrides among `hf_kwargs`, and the rest of those. `hub` may hold `trust_remote_code`."""
-    name = os.fspath(name)
-    dtypes = {key: value for key, value in hf_kwargs.items() if key in ("dtype", "torch_dtype")}
-    others = {key: value for key, value in hf_kwargs.items() if key not in dtypes} | {"return_unused_kwargs": True}
-    place = {option: value for option, value in hub.items() if option != "trust_remote_code"}
-    if is_gguf(name):
-        config, unused = read_gguf_config(name, **others)
-    else:
-        settings = _read_settings(name, place)
-        with blaming_config(name):
-            if reader is AutoConfig and (native := native_settings(settings)):
-                config, unused = _native_config(native, hub.get("trust_remote_code"), name_or_path=name, **others)
-            else:
-                config, unused = reader.from_pretrained(name, **hub, **others)
+        if has_file:
+            require_sane(settings)
+            native = native_settings(PreTrainedConfig.get_config_dict(name, **hub)[0]) if reader is AutoConfig else None
+        else:  # The settings come from the header of the weights, whose reader has checked them.
+            native = settings | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[settings["model_type"]]]}
+        if native:
+            config, unused = _native_config(native, has_file and trust_remote_code, name_or_path=name, **overrides)
+        else:
+            config, unused = reader.from_pretrained(name, **hub, trust_remote_code=trust_remote_code, **overrides)
     unused.pop("name_or_path", None)
     return config, unused | dtypes
 
 
-def read_generation_config(name: str, hub: dict[str, Any]) -> GenerationConfig | None:
+def unquantised(config: Any) -> tuple[Any, object]:
+    """A copy without its `quantization_config`, and that. The model that transformers builds is not quantised."""
+    config = copy.deepcopy(config)
+    found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config(decoder=True))]
+    return config, found[0] or found[1]
+
+
+def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
     """None if the model or adapter has none."""
-    if is_gguf(name):
-        return read_gguf_generation_config(name)
-    if (file := fetch(name, GENERATION_CONFIG_NAME, hub)) is None:
+    if (settings := checkpoint.read_json(GENERATION_CONFIG_NAME)) is None:
         return None
+    file = checkpoint.small_file(GENERATION_CONFIG_NAME)
     try:
-        return GenerationConfig.from_pretrained(file.parent)
+        return GenerationConfig.from_pretrained(file.parent) if file else GenerationConfig(**settings)
     except Exception as error:
-        raise ValueError(f"{file} cannot be used: {error}") from error
+        raise ValueError(f"{file or checkpoint.name} cannot be used: {error}") from error

@@ -12,7 +12,7 @@ from kt_kernel.backends._exchange import ExchangingPools
 from kt_kernel.backends._layer import NO_TRAINED_RESIDENTS, HybridLayer
 from kt_kernel.backends._pools import Pools
 from kt_kernel.base._private import HostModule, post_expert_norm
-from kt_kernel.checkpoint._checkpoint import Plan
+from kt_kernel.checkpoint._experts import StoredExperts
 from kt_kernel.models._options import Options
 from kt_kernel.models._origins import Origin, origin_of_module
 from kt_kernel.ops._adapters import Adapters, Lora, summed
@@ -50,7 +50,7 @@ class PackedLinearExperts(HostModule):
 
     layer: HybridLayer
     stacks: Stacks
-    plan: Plan | None = None  # where a checkpoint has the weights
+    stored: StoredExperts | None = None  # where a checkpoint has the weights
 
     def __init__(self, stock: Any, layout: Layout, options: Options) -> None:
         super().__init__()

@@ -1,6 +1,5 @@
 """Loads a checkpoint: transformers loads everything but the routed experts, which stream into packed memory."""
 
-import copy
 import re
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -14,16 +13,16 @@ from transformers.utils.logging import tqdm
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kt_kernel.base._private import set_checkpoint_conversions
-from kt_kernel.checkpoint._checkpoint import Block, Plan, find_blocks, plan, stored_format, stream
-from kt_kernel.checkpoint._quantised import Scheme, decoded
-from kt_kernel.checkpoint._shards import Shards, StoredTensor
-from kt_kernel.models._checkpoints import open_checkpoint
-from kt_kernel.models._configs import blaming_config, read_generation_config
+from kt_kernel.checkpoint._checkpoint import Checkpoint
+from kt_kernel.checkpoint._experts import StoredExperts
+from kt_kernel.checkpoint._quantised import decoded
+from kt_kernel.checkpoint._shards import StoredTensor
+from kt_kernel.models._configs import blaming_config, read_generation_config, unquantised
 from kt_kernel.models._experts import PackedLinearExperts
 from kt_kernel.models._names import ModelNames
 from kt_kernel.models._offload import install, prepare_dense_layers
 from kt_kernel.models._options import Options
-from kt_kernel.models._origins import origin_of_plan
+from kt_kernel.models._origins import origin_of_stored
 from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
 from kt_kernel.models._survey import takeable
 from kt_kernel.ops._layout import Layout
@@ -67,41 +66,6 @@ class _Swap(HfQuantizer):
         return True
 
 
-def plan_experts(
-    shards: Shards,
-    names: ModelNames,
-    layouts: dict[str, Layout],
-    owners: dict[str, str],
-    options: Options,
-    scheme: Scheme,
-) -> tuple[dict[str, Plan], dict[str, StoredTensor]]:
-    """What to read for each module that owns its weights, and the checkpoint's other tensors."""
-    plans: dict[str, Plan] = {}
-    others = dict(shards.tensors)
-    for block in find_blocks(shards):
-        modules = [module for module in _modules_of(block, names) if module in layouts]
-        # ERNIE-VL keeps the experts of two modules in one list.
-        first = 0
-        for module in modules:
-            count = layouts[module].num_experts
-            own = [first + expert for expert in options.own_experts(layouts[module])]
-            plans[owners[module]] = plan(block, layouts[module], own, scheme)
-            first += count
-        if modules:
-            if block.num_experts != first:
-                raise ValueError(f"{block.name} in {shards.origin} has {block.num_experts} experts, not {first}")
-            for name in block.tensor_names:
-                del others[name]
-    for module in layouts:
-        if owners[module] not in plans:
-            raise ValueError(f"{shards.origin} lacks the tensors of {module}")
-    return plans, others
-
-
-def _modules_of(block: Block, names: ModelNames) -> list[str]:
-    return [name.rpartition(".")[0] for name in names(next(iter(block.stored.values())).name)]
-
-
 def dense_dtype(asked: Any, config: Any, tensors: Iterable[StoredTensor] = ()) -> torch.dtype:
     """By default the checkpoint's, but BF16 for float16, for which neither we nor most CPUs have kernels."""
     if asked in (None, "auto"):
@@ -141,25 +105,27 @@ def _require_enough_experts(config: Any, layouts: dict[str, Layout]) -> None:
         raise ValueError(f"num_experts_per_tok is {chosen}, and a layer has {most} experts")
 
 
-def _load_experts(experts: PackedLinearExperts, name: str, steps: Plan, device: torch.device, progress: Any) -> None:
-    streamed = []
+def _load_experts(
+    experts: PackedLinearExperts, name: str, stored: StoredExperts, device: torch.device, bar: Any
+) -> None:
+    unread = len(stored.matrices)
 
-    def fill(packed: Any) -> None:
-        stream(steps, packed, progress.update)
-        streamed.extend(steps)
+    def advance(count: int) -> None:
+        nonlocal unread
+        unread -= count
+        bar.update(count)
 
-    experts.load(fill, partial(origin_of_plan, name, steps), device)
-    experts.plan = steps
-    progress.update(len(steps) - len(streamed))  # what the packed cache had
+    experts.load(partial(stored.fill, advance=advance), partial(origin_of_stored, name, stored), device)
+    experts.stored = stored
+    bar.update(unread)  # The packed cache had these.
 
 
 @bars_on_terminals_only()
 def load(
-    name: str,
+    checkpoint: Checkpoint,
     config: Any,
     build: Callable[[Any], Any],
     options: Options,
-    hub: dict[str, Any],
     hf_kwargs: dict[str, Any],
     complete: bool,
     cuts_layers: bool = True,
@@ -170,30 +136,29 @@ def load(
     """
     asked_dtype = hf_kwargs.pop("dtype", hf_kwargs.pop("torch_dtype", None))
     wants_report = hf_kwargs.pop("output_loading_info", False)
-    config = copy.deepcopy(config)
+    name = checkpoint.name
     with blaming_config(name), errors_only():
-        # transformers must not see this: the model that it builds is not quantised.
-        found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config(decoder=True))]
+        config, quantisation = unquantised(config)
         skeleton = build(config)
         layers = takeable(skeleton)
         layouts = {finding.name: layout for finding, layout in layers}
         _require_enough_experts(config, layouts)
-    generation = None if "generation_config" in hf_kwargs else read_generation_config(name, hub)
+    generation = None if "generation_config" in hf_kwargs else read_generation_config(checkpoint)
     owners = {finding.name: finding.tied_to or finding.name for finding, _ in layers}
-    shards, scheme = open_checkpoint(name, hub, found[0] or found[1], skeleton, layouts)
     names = ModelNames(skeleton, hf_kwargs.get("key_mapping"))
-    plans, others = plan_experts(shards, names, layouts, owners, options, scheme)
-    formats = {module: stored_format(steps, must_agree=options.weights == "auto") for module, steps in plans.items()}
+    stored = checkpoint.stored(names, layouts, quantisation)
+    sources, others = stored.experts(names, layouts, owners, options.own_experts)
+    formats = {module: layer.weight_format(must_agree=options.weights == "auto") for module, layer in sources.items()}
     layouts = {module: replace(layout, stored_format=formats[owners[module]]) for module, layout in layouts.items()}
     dtype = dense_dtype(asked_dtype, config, others.values())
-    others = decoded(others, scheme, dtype, is_used=names)
+    others = decoded(others, stored.scheme, dtype, is_used=names)
 
-    needed = sum(options.packed_bytes(layouts[module]) for module in plans)
+    needed = sum(options.packed_bytes(layouts[module]) for module in sources)
     if hf_kwargs.get("device_map") in (None, "cpu"):
-        num_others = skeleton.num_parameters() - sum(layouts[module].num_weights for module in plans)
+        num_others = skeleton.num_parameters() - sum(layouts[module].num_weights for module in sources)
         needed += num_others * dtype.itemsize
     require_memory(needed, name)
-    options.reserve_cache((origin_of_plan(name, steps), layouts[module]) for module, steps in plans.items())
+    options.reserve_cache((origin_of_stored(name, layer), layouts[module]) for module, layer in sources.items())
 
     # A kernel from the Hub would replace a whole MoE block, and unpack the experts at every step.
     hf_kwargs.setdefault("use_kernels", False)
@@ -212,23 +177,23 @@ def load(
     if not cuts_layers:
         with blaming_config(name):
             _require_no_further_layers(report["unexpected_keys"], layouts, config)
-    for tensor in shards.tensors:
-        names(tensor)
-    set_checkpoint_conversions(model, names.used_rules)
+    set_checkpoint_conversions(model, names.rules_for(stored.tensors))
     # transformers does this by itself when it is given a name and not tensors.
     model.name_or_path = model.config.name_or_path = name
     if generation and model.can_generate():
         model.generation_config = generation
 
-    with tqdm(total=sum(map(len, plans.values())), desc="Packing experts", unit="matrix") as progress:
+    with tqdm(
+        total=sum(len(layer.matrices) for layer in sources.values()), desc="Packing experts", unit="matrix"
+    ) as progress:
         for module, owner in owners.items():
             experts = model.get_submodule(module)
             if owner == module:
                 beside = next(model.get_submodule(module.rpartition(".")[0]).parameters(), None)
                 device = model.device if beside is None else beside.device
-                _load_experts(experts, name, plans[module], device, progress)
+                _load_experts(experts, name, sources[module], device, progress)
             else:
                 experts.tie_to(model.get_submodule(owner))
-    vars(model)["_kt_moe_checkpoint"] = shards
+    vars(model)["_kt_moe_checkpoint"] = stored
     prepare_dense_layers(model, options)
     return (model, report) if wants_report else model

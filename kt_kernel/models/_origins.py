@@ -7,8 +7,9 @@ import torch
 import xxhash
 from torch import nn
 
-from kt_kernel.checkpoint._checkpoint import Plan
+from kt_kernel.checkpoint._experts import StoredExperts
 from kt_kernel.checkpoint._hub_names import origin_in_cache
+from kt_kernel.ops._layout import Layout
 
 
 class Origin(NamedTuple):
@@ -28,19 +29,19 @@ def _label(name: str) -> str:
     return cached[0] if cached else path
 
 
-def origin_of_plan(name: str, steps: Plan) -> Origin:
+def origin_of_stored(name: str, stored: StoredExperts) -> Origin:
     """Reading a checkpoint to hash it would cost what the cache saves. Every write moves a file's ctime instead."""
-    tensors = [tensor for *_, source in steps for tensor in source.stored.tensors.values()]
+    tensors = stored.tensors
     files = {file: file.resolve() for file in sorted({tensor.file for tensor in tensors})}
     stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in (file.stat() for file in files.values())]
     places = [(tensor.name, tensor.dtype_code, tensor.shape, tensor.offset) for tensor in tensors]
-    cuts = [(slot, projection, source.index, source.transposed, str(source.rows)) for slot, projection, source in steps]
-    formats = sorted({repr(source.weight_format) for *_, source in steps})
+    cuts = [(one.slot, one.projection, one.index, one.transposed, str(one.rows)) for one in stored.matrices]
+    formats = sorted({repr(one.weight_format) for one in stored.matrices})
     first = [str(files[tensors[0].file]), tensors[0].name, cuts[0]]
     return Origin(first, [stamps, places, cuts, formats], _label(name))
 
 
-def origin_of_module(stock: nn.Module, layout: Any) -> Origin:
+def origin_of_module(stock: nn.Module, layout: Layout) -> Origin:
     content = xxhash.xxh3_128()
     for name in layout.shapes:
         for matrix in stock.get_parameter(name).detach():

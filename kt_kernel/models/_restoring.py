@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kt_kernel.checkpoint._checkpoint import stream
-from kt_kernel.checkpoint._schemes import scheme_of
-from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint._open import open_local
 from kt_kernel.models._experts import offloaded_modules
-from kt_kernel.models._loading import SwapConfig, plan_experts, require_complete
+from kt_kernel.models._loading import SwapConfig, require_complete
 from kt_kernel.models._names import ModelNames
 from kt_kernel.models._quiet import bars_on_terminals_only
 from kt_kernel.models._saving import skeleton_of, stock_state
@@ -23,11 +21,11 @@ def restore(model: Any, folder: str | os.PathLike[str]) -> None:
 
     `load_state_dict` would not do: the checkpoint has the published names, and Trainer passes over them in silence.
     """
-    modules, skeleton, shards = offloaded_modules(model), skeleton_of(model), Shards.open_local(folder)
+    modules, skeleton, stored = offloaded_modules(model), skeleton_of(model), open_local(folder)
     layouts, options = {name: each.layout for name, each in modules.items()}, next(iter(modules.values())).options
     first_of = {each.stacks: name for name, each in reversed(modules.items())}
     owners, names = {name: first_of[each.stacks] for name, each in modules.items()}, ModelNames(skeleton)
-    plans, others = plan_experts(shards, names, layouts, owners, options, scheme_of(None, shards))
+    layers, others = stored.experts(names, layouts, owners, options.own_experts)
 
     # Only transformers knows all of a family's renamings and splits, so it loads a twin that has no experts.
     twin, report = type(model).from_pretrained(
@@ -40,12 +38,12 @@ def restore(model: Any, folder: str | os.PathLike[str]) -> None:
         ignore_mismatched_sizes=True,
         use_kernels=False,
     )
-    require_complete(report, shards.origin, names, others)
+    require_complete(report, stored.origin, names, others)
     ours: dict[str, Tensor] = stock_state(model)
     with torch.no_grad():
         for name, tensor in twin.state_dict().items():
             ours[name].copy_(tensor)
-    for name, steps in plans.items():
+    for name, layer in layers.items():
         if trained := modules[name].stacks.trained:
             target: Any = trained
-            stream([step for step in steps if step[0] in trained.slots], target)
+            layer.only(trained.slots).fill(target)

@@ -19,7 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from kt_kernel.base._files import staged_folder
 from kt_kernel.base._ranks import host_group, is_initialised, rank_and_world_size
-from kt_kernel.checkpoint._shards import INDEX_FILE, Shards
+from kt_kernel.checkpoint._shards import INDEX_FILE, tensors_of
 from kt_kernel.models._experts import has_spread_trained_experts, offloaded_modules, on_host
 from kt_kernel.models._quiet import bars_on_terminals_only
 from kt_kernel.models._unloaded import keep_unloaded, remember_save
@@ -95,7 +95,7 @@ def _number_shards(stage: Path, folder: Path) -> None:
         names = [f"model-{i:05}-of-{len(files):05}{mark}.safetensors" for i in range(1, len(files) + 1)]
         if not any((folder / name).exists() for name in names):
             break
-    tensors = Shards(file.rename(stage / name) for file, name in zip(files, names, strict=True)).tensors
+    tensors = tensors_of(*(file.rename(stage / name) for file, name in zip(files, names, strict=True)))
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
         "weight_map": {name: tensor.file.name for name, tensor in tensors.items()},

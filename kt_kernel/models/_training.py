@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from kt_kernel.base._ranks import host_group, is_initialised
-from kt_kernel.checkpoint._checkpoint import Plan, stream
+from kt_kernel.checkpoint._experts import StoredExperts
 from kt_kernel.models._experts import CHOSEN, PackedLinearExperts, offloaded_modules
 from kt_kernel.ops._memory import require_memory
 from kt_kernel.weights._stacks import Stacks
@@ -59,9 +59,8 @@ def resolve_choice(counts: Mapping[str, int], choice: Choice) -> dict[str, list[
     return {name: sorted(ids) for name, ids in chosen.items()}
 
 
-def _steps_of(experts: PackedLinearExperts, own: list[int]) -> Plan:
-    slots = {expert - experts.own.start for expert in own}
-    return [step for step in experts.plan or () if step[0] in slots]
+def _stored(experts: PackedLinearExperts, own: list[int]) -> StoredExperts:
+    return (experts.stored or StoredExperts(())).only({expert - experts.own.start for expert in own})
 
 
 def _refuse_obstacles(name: str, experts: PackedLinearExperts, own: list[int], dtype: torch.dtype) -> None:
@@ -74,20 +73,19 @@ def _refuse_obstacles(name: str, experts: PackedLinearExperts, own: list[int], d
     stacks.require_trainable(dtype, from_packed=False)
     if not stacks.packed.weight_format.quantised:
         return
-    if experts.plan is None or any(source.quantised for *_, source in experts.plan):
+    if experts.stored is None or any(matrix.quantised for matrix in experts.stored.matrices):
         raise ValueError(
             f"the experts of {name} are {stacks.packed.weight_format.name}, and quantised weights cannot be trained. "
             'They come from no unquantised checkpoint: load one, or load this one with weights="bf16"'
         )
-    for *_, source in _steps_of(experts, own):
-        for tensor in source.stored.tensors.values():
-            tensor.require_unchanged(strictly=True)
+    for tensor in _stored(experts, own).tensors:
+        tensor.require_unchanged(strictly=True)
 
 
 def _unfreeze(experts: PackedLinearExperts, own: list[int], dtype: torch.dtype) -> None:
     """Experts that were quantised as they loaded are read again, at the checkpoint's precision."""
-    stacks, steps = experts.stacks, _steps_of(experts, own)
-    stacks.unfreeze(own, dtype, partial(stream, steps) if stacks.packed.weight_format.quantised else None)
+    stacks = experts.stacks
+    stacks.unfreeze(own, dtype, _stored(experts, own).fill if stacks.packed.weight_format.quantised else None)
 
 
 def train_experts(model: Model, experts: Choice = None, *, dtype: torch.dtype = torch.bfloat16) -> Model:

@@ -16,12 +16,14 @@ from typing import Any
 import torch
 from transformers.utils import CONFIG_NAME
 
-from kt_kernel.checkpoint._checkpoint import find_blocks
+from kt_kernel.base._json import read_object
+from kt_kernel.checkpoint._checkpoint import StoredModel
+from kt_kernel.checkpoint._experts import find_blocks
+from kt_kernel.checkpoint._hub import fetch
+from kt_kernel.checkpoint._open import open_local
 from kt_kernel.checkpoint._quantised import OF_ACTIVATIONS, Scheme, decoded
-from kt_kernel.checkpoint._schemes import scheme_of
 from kt_kernel.checkpoint._shard_writer import copied, write_tensors
-from kt_kernel.checkpoint._shards import Shards, StoredTensor
-from kt_kernel.checkpoint.gguf._checkpoint import GgufScheme
+from kt_kernel.checkpoint._shards import StoredTensor, tensors_of
 from kt_kernel.models._names import ModelNames
 
 _LAST_SAVE = "_kt_moe_last_save"
@@ -39,17 +41,17 @@ def plain_tensors(
     return decoded(tensors, scheme, dtype, is_used)
 
 
-def _is_readable(shards: Shards) -> bool:
+def _is_readable(stored: StoredModel) -> bool:
     """Its files may have been removed or replaced since they were loaded."""
     try:
-        for tensor in {one.file: one for one in shards.tensors.values()}.values():
+        for tensor in {one.file: one for one in stored.tensors.values()}.values():
             tensor.require_unchanged()
     except (OSError, ValueError):
         return False
     return True
 
 
-def _source(model: Any, names: ModelNames) -> Shards | None:
+def _source(model: Any, names: ModelNames) -> StoredModel | None:
     """The checkpoint that was loaded. A save may have replaced it, or Trainer removed it, and the last save serves."""
     loaded = vars(model).get("_kt_moe_checkpoint")
     if loaded is None or not model.can_generate():
@@ -63,40 +65,40 @@ def _source(model: Any, names: ModelNames) -> Shards | None:
 
 def remember_save(model: Any, folder: str | os.PathLike[str]) -> None:
     with suppress(OSError, ValueError):  # Another process may be saving there by now.
-        vars(model)[_LAST_SAVE] = Shards.open_local(os.path.abspath(folder))
+        vars(model)[_LAST_SAVE] = open_local(os.path.abspath(folder))
 
 
-def _unloaded(shards: Shards, names: ModelNames, scheme: Scheme, dtype: torch.dtype) -> dict[str, StoredTensor]:
-    others = dict(shards.tensors)
-    for block in find_blocks(shards):
-        if any(names(stored.name) for stored in block.stored.values()):
+def _unloaded(stored: StoredModel, names: ModelNames, dtype: torch.dtype) -> dict[str, StoredTensor]:
+    others, scheme = dict(stored.tensors), stored.scheme
+    for block in find_blocks(stored.tensors, stored.origin):
+        if any(names(matrix.name) for matrix in block.stored.values()):
             for name in block.tensor_names:
                 del others[name]
     return {name: tensor for name, tensor in plain_tensors(others, names, scheme, dtype).items() if not names(name)}
 
 
 def _prefix_names(file: Path, prefix: str) -> None:
-    renamed = [replace(copied(tensor), name=prefix + name) for name, tensor in Shards([file]).tensors.items()]
+    renamed = [replace(copied(tensor), name=prefix + name) for name, tensor in tensors_of(file).items()]
     write_tensors(draft := file.with_suffix(".renamed"), renamed)
     draft.replace(file)
 
 
 def _wrap_config(file: Path, whole: dict[str, Any]) -> None:
     """`file` has the config of the text model, and `whole` is the checkpoint's."""
-    text = json.loads(file.read_bytes())
+    text = read_object(file)
     text.pop("architectures", None)
     shared = {key: text[key] for key in ("dtype", "tie_word_embeddings", "transformers_version") if key in text}
     whole = {key: value for key, value in whole.items() if key not in ("quantization_config", "torch_dtype")}
     file.write_text(json.dumps(whole | shared | {"text_config": text}, indent=2) + "\n")
 
 
-def _copy_processor(shards: Shards, stage: Path, folder: Path) -> None:
+def _copy_processor(stored: StoredModel, stage: Path, folder: Path) -> None:
     """A server cannot load a model that has a vision tower without these. The user's own are not replaced."""
     for name in (name for name in _OF_PROCESSOR if not (folder / name).exists()):
         try:
-            file = shards.fetch(name)
+            file = fetch(stored.origin, name, stored.hub)
         except OSError as error:  # The Hub's being away must not cost the trained weights.
-            warnings.warn(f"this save lacks any {name} of {shards.origin}: {error}", stacklevel=2)
+            warnings.warn(f"this save lacks any {name} of {stored.origin}: {error}", stacklevel=2)
             continue
         if file is not None:
             shutil.copyfile(file, stage / name)
@@ -105,27 +107,22 @@ def _copy_processor(shards: Shards, stage: Path, folder: Path) -> None:
 def keep_unloaded(model: Any, skeleton: Any, stage: Path, folder: Path) -> None:
     """`stage` has the model alone, on its way to `folder`. It gets the rest, and the checkpoint's names and config."""
     names = ModelNames(skeleton)
-    if (shards := _source(model, names)) is None:
+    if (stored := _source(model, names)) is None:
         return
-    first = next(iter(shards.tensors.values())).file
-    is_gguf = first.suffix != ".safetensors"
-    config_file = (stage if is_gguf else first.parent) / CONFIG_NAME
-    config = json.loads(config_file.read_bytes()) if config_file.is_file() else {}
+    config = stored.settings
     text = config.get("text_config") or config
     depth = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
     if not config or text.get("num_hidden_layers", depth) != depth:  # It was loaded as a model of another shape.
         return
     if text is not config:
-        _copy_processor(shards, stage, folder)
-    declared = config.get("quantization_config") or text.get("quantization_config")
-    scheme = GgufScheme() if is_gguf else scheme_of(declared, shards)
-    if not (tensors := _unloaded(shards, names, scheme, model.dtype)):
+        _copy_processor(stored, stage, folder)
+    if not (tensors := _unloaded(stored, names, model.dtype)):
         return
     files, prefix = sorted(stage.glob("*.safetensors")), f"{skeleton.base_model_prefix}."
-    if any(prefix + name in shards.tensors for name in Shards(files).tensors):  # transformers has taken it off
+    if any(prefix + name in stored.tensors for name in tensors_of(*files)):  # transformers has taken it off
         for file in files:
             _prefix_names(file, prefix)
-    saved = Shards(files).tensors
+    saved = tensors_of(*files)
     if rest := [copied(tensor) for name, tensor in tensors.items() if name not in saved]:
         write_tensors(stage / "unloaded.safetensors", rest)
     if text is not config and not hasattr(model.config, "text_config"):

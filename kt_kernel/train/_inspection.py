@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from kt_kernel.base._machine import choose_dtype
-from kt_kernel.checkpoint.gguf._file import GgufFile, is_gguf
+from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.export._base import Base
 from kt_kernel.models import dense
+from kt_kernel.models._names import ModelNames
 from kt_kernel.models._options import Options
-from kt_kernel.models._survey import survey, takeable
-from kt_kernel.models.gguf._model import expert_formats, open_gguf
+from kt_kernel.models._survey import survey
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops.dense._threads import Threads
@@ -63,7 +63,7 @@ class Estimate:
     """The bytes that a model takes, to load it and to train it at a rank. Activations come on top."""
 
     def __init__(self, name: str, skeleton: Any, rank: int) -> None:
-        self._name, self._skeleton = name, skeleton
+        self._checkpoint, self._skeleton = open_checkpoint(name), skeleton
         dtype, self.dtype_reason = choose_dtype("auto")
         self.sizing = Sizing(skeleton, dtype)
         self.dense = self.sizing.dense_parameters * dtype.itemsize
@@ -77,17 +77,18 @@ class Estimate:
     def experts(self) -> dict[str, int]:
         """By weight format. Whatever a load would find wrong in a GGUF header is an error here too."""
         layouts, names = self.sizing.layouts, [*FORMATS]
-        if is_gguf(self._name):
-            every = {finding.name: layout for finding, layout in takeable(self._skeleton)}
-            open_gguf(self._name, self._skeleton, every)
-            formats = expert_formats(GgufFile(self._name), every)
-            layouts = {name: replace(layout, stored_format=formats[name]) for name, layout in every.items()}
+        if self._checkpoint.gguf:
+            model = ModelNames(self._skeleton)
+            layers, _ = self._checkpoint.stored(model, layouts).experts(
+                model, layouts, {name: name for name in layouts}
+            )
+            layouts = {name: replace(layouts[name], stored_format=layers[name].weight_format(True)) for name in layouts}
             names.insert(0, "auto")
         return {name: sum(map(Options(name).packed_bytes, layouts.values())) for name in names}
 
     def expert_types(self) -> Counter[str]:
         """The number of a GGUF file's expert tensors in each of its types. Other checkpoints have none."""
-        tensors = GgufFile(self._name).tensors if is_gguf(self._name) else {}
+        tensors = self._checkpoint.gguf.tensors if self._checkpoint.gguf else {}
         return Counter(tensor.dtype_code for name, tensor in tensors.items() if name.endswith("_exps.weight"))
 
     def methods(self) -> Iterator[tuple[str, str, Need, Need]]:

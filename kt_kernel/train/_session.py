@@ -11,15 +11,12 @@ from transformers import TrainerState
 import kt_kernel
 from kt_kernel.base._files import UNFINISHED, staged_folder
 from kt_kernel.base._printing import say
-from kt_kernel.checkpoint.gguf._file import is_gguf
 from kt_kernel.data._sources import Records
 from kt_kernel.data._store import Examples, PackedRows
 from kt_kernel.data._text import read_chunks
 from kt_kernel.models._restoring import restore
 from kt_kernel.models._small_files import load_tokenizer
 from kt_kernel.models._stop_tokens import add_stop_tokens, save_generation_config
-from kt_kernel.models.gguf._template import begin_chats_with_bos
-from kt_kernel.models.gguf._tokenizer import gguf_tokenizer
 from kt_kernel.train import _dry_run
 from kt_kernel.train._base_model import identify_base
 from kt_kernel.train._checkpoints import STATE, Saver, advice_to_resume, last_whole
@@ -39,15 +36,8 @@ _NOT_FINITE = "the model's outputs are not finite after step {}, so it is not sa
 
 def _tokenizer(run: Run, name: str) -> Any:
     settings = run.settings
-    if is_gguf(name):  # A run keeps the tokens that it began with.
-        tokenizer = gguf_tokenizer(name, settings.rules)
-    else:
-        tokenizer = load_tokenizer(name, run.revision, trust=settings.trust_remote_code)
-    if settings.chat_template:
-        tokenizer.chat_template = "".join(read_chunks(Path(settings.chat_template)))
-        if is_gguf(name) and settings.rules >= 3:
-            begin_chats_with_bos(tokenizer)
-    return tokenizer
+    template = "".join(read_chunks(Path(settings.chat_template))) if settings.chat_template else None
+    return load_tokenizer(name, run.revision, None, settings.trust_remote_code, settings.rules, template)
 
 
 def train(run: Run, name: str, records: list[Records], device: torch.device, is_dry: bool, until: ExitStack) -> int:

@@ -137,7 +137,7 @@ def new_settings(given: dict[str, Any]) -> Settings:
 def stored_settings(stored: dict[str, Any], version: int) -> Settings:
     """From a run.json of that version."""
     earlier = {name: one.earlier for name, one in declared(Settings).items() if one.earlier is not ...}
-    settings = {"rules": version} | earlier | stored
+    settings: dict[str, Any] = {"rules": version} | earlier | stored
     if "no_dense_kernels" in settings:
         settings["dense_kernels"] = not settings.pop("no_dense_kernels")
     return Settings(**settings)

@@ -15,7 +15,6 @@ from kt_kernel import _core
 from kt_kernel.backends._layer import HybridLayer, State
 from kt_kernel.backends._overlap import Overlap
 from kt_kernel.backends._pools import Pools
-from kt_kernel.checkpoint._checkpoint import load_layer
 from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
 from kt_kernel.ops._formats import checked_products
@@ -149,6 +148,9 @@ class KTMoEWrapper:
         unset = [name for name in ("gate_proj", "up_proj", "down_proj") if getattr(self, name) is None]
         if len(unset) < 3 or not self._weight_path:
             raise RuntimeError(f"no weights to load: set {', '.join(unset)} first, or set none and give a weight_path")
+        # This imports the Hub's client, which reads its environment only once, and the command has yet to set that.
+        from kt_kernel.checkpoint._open import load_layer
+
         sources = self._source_of_slot(physical_to_logical_map_cpu)
         experts = self._reserve()
         load_layer(experts, self._weight_path, self.layer_idx, sources)

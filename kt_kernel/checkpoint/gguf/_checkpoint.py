@@ -1,178 +1,92 @@
-"""A GGUF file's tensors, seen as those of the checkpoint that it was converted from."""
+"""A GGUF file, seen as the checkpoint that it was converted from."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, cast
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from kt_kernel.checkpoint._quantised import Parts, Quantised, Scheme
+from kt_kernel.checkpoint._checkpoint import CONFIG_FILE, Checkpoint, Names, StoredModel
+from kt_kernel.checkpoint._experts import find_blocks
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.checkpoint.gguf._file import GgufFile
-from kt_kernel.checkpoint.gguf._names import Piece, experts_name, pieces_of, usual_name
-from kt_kernel.checkpoint.gguf._tensor import GgufTensor
-from kt_kernel.checkpoint.gguf._types import FLOAT_TYPES, packed_format, store_rows
-from kt_kernel.ops._formats import WeightFormat
+from kt_kernel.checkpoint.gguf._prediction import prediction_views
+from kt_kernel.checkpoint.gguf._settings import settings_of, special_ids
+from kt_kernel.checkpoint.gguf._views import GgufScheme, dense_view, expert_tensor, experts_view
 from kt_kernel.ops._layout import Layout
-from kt_kernel.ops._packed import PackedExperts, Projection
 
-_MAX_ROWS = 1 << 22
-
-
-@dataclass(frozen=True)
-class _View(StoredTensor):
-    """Has the checkpoint's name and shape. Messages give the names of the file's own tensors."""
-
-    sources: tuple[GgufTensor, ...]
-
-    def __str__(self) -> str:
-        return " and ".join(dict.fromkeys(map(str, self.sources)))
-
-    def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
-        raise NotImplementedError
-
-    def read(self, index: int | None = None) -> Tensor:
-        return self.values(index, self.dtype)
+# Each key after `general.sampling.`, with its name in a generation config and its type. transformers does not act on
+# those from `penalty_last_n` on. They are kept for llama.cpp's converter, which reads them from there.
+_SAMPLING = {
+    "temp": ("temperature", float), "top_k": ("top_k", int), "top_p": ("top_p", float), "min_p": ("min_p", float),
+    "penalty_repeat": ("repetition_penalty", float), "penalty_last_n": ("penalty_last_n", int),
+    "sequence": ("sequence", str), "xtc_probability": ("xtc_probability", float),
+    "xtc_threshold": ("xtc_threshold", float), "mirostat": ("mirostat", int), "mirostat_tau": ("mirostat_tau", float),
+    "mirostat_eta": ("mirostat_eta", float),
+}  # fmt: skip
 
 
-def _view_fields(name: str, shape: Sequence[int], sources: Sequence[GgufTensor]) -> dict[str, Any]:
-    types = {source.dtype_code for source in sources}
-    code = types.pop() if len(types) == 1 else "F32"  # which holds the values of any
-    place = {"file": sources[0].file, "offset": sources[0].offset, "nbytes": sum(source.nbytes for source in sources)}
-    place["stamp"] = sources[0].stamp
-    return place | {"name": name, "dtype_code": code, "shape": (*shape,), "sources": (*sources,)}
+def _generation_settings(file: GgufFile) -> dict[str, Any]:
+    """The file's sampling settings, and every token at which llama.cpp stops."""
+    found = {name: file.get(f"general.sampling.{key}", kind, None) for key, (name, kind) in _SAMPLING.items()}
+    sampling = {name: value for name, value in found.items() if value is not None}
+    if "top_k" in sampling:
+        sampling["top_k"] = max(sampling["top_k"], 0)  # llama.cpp also takes a negative number for no limit.
+    if sampling.get("temperature", 1) <= 0:  # This means the likeliest token, which no filter would remove.
+        filters = ("temperature", "top_k", "top_p", "min_p")
+        sampling = {name: value for name, value in sampling.items() if name not in filters} | {"do_sample": False}
+    elif sampling:
+        sampling["do_sample"] = True
+    return special_ids(file) | sampling
 
 
-@dataclass(frozen=True)
-class _Dense(_View):
-    pieces: tuple[Piece, ...]
-
-    def _piece_values(self, piece: Piece, source: GgufTensor, dtype: torch.dtype) -> Tensor:
-        shape = piece.shape(self.shape)
-        dtype = torch.float32 if piece.plus_one or piece.negated_exponential else dtype
-        values = source.values(range(source.num_rows), dtype)
-        if piece.joined_rows:
-            values = values.view(-1, *shape[1:])[piece.first_row :][: shape[0]].clone()
-        if piece.negated_exponential and (values >= 0).any():
-            raise ValueError(f"{source} has a value that is not negative")
-        return values.view(shape)
-
-    def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
-        if self.pieces[0].is_plain:
-            whole = self._piece_values(self.pieces[0], self.sources[0], dtype)
-        else:
-            whole = torch.empty(self.shape, dtype=dtype, device="cpu")
-            for piece, source in zip(self.pieces, self.sources, strict=True):
-                piece.restore(self._piece_values(piece, source, dtype), whole)
-        return whole if index is None else whole[index]
+def _layer_of(name: str) -> int | None:
+    match = re.search(r"(?:^|\.)(?:layers|blk)\.(\d+)\.", name)
+    return int(match[1]) if match else None
 
 
-@dataclass(frozen=True)
-class _Experts(_View):
-    """One projection, or gate and up fused; of one `expert`, or of all. A stack of biases has a row for each."""
-
-    projections: tuple[Projection, ...]
-    layout: Layout
-    expert: int | None
-
-    def rows_of(self, part: int, index: int | None) -> range:
-        """Of `sources[part]`, which may join gate and up."""
-        expert, source = self.expert if index is None else index, self.sources[part]
-        assert expert is not None
-        if len(source.shape) == 2:
-            return range(expert, expert + 1)
-        rows = range(expert * source.shape[1], (expert + 1) * source.shape[1])
-        if self.projections[part] == "down" or len(rows) == self.layout.intermediate_size:
-            return rows
-        return rows[: len(rows) // 2] if self.projections[part] == "gate" else rows[len(rows) // 2 :]
-
-    def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
-        """`[out, in]`, or `[out]`."""
-        parts = [source.values(self.rows_of(part, index), dtype) for part, source in enumerate(self.sources)]
-        parts = parts if len(self.sources[0].shape) == 3 else [part[0] for part in parts]
-        return torch.stack(parts, int(self.layout.interleaved)).flatten(0, 1)
+def _require_all_used(file: GgufFile, used: set[str], config: Any) -> None:
+    """But for layers that predict further tokens, or that the config was told to leave out, and a replaced head."""
+    stated = file.get(f"{file.get('general.architecture', str)}.block_count", int)
+    for name, tensor in file.tensors.items():
+        is_left_out = config.num_hidden_layers <= (_layer_of(name) or 0) < stated
+        if name not in used and name != "output.weight" and not is_left_out:
+            raise ValueError(f"{tensor} has no place in transformers' {config.model_type} model")
 
 
-class _QuantisedView(Quantised):
-    codes: _View
+class GgufCheckpoint(Checkpoint):
+    @cached_property
+    def gguf(self) -> GgufFile:
+        return GgufFile(self.name)
 
-    def __init__(self, view: _View, transposed: bool) -> None:
-        self.codes = view
-        self.shape = (*view.shape[:-2], *view.shape[:-3:-1]) if transposed else view.shape
+    def read_json(self, file: str, needed: bool = False) -> dict[str, Any] | None:
+        reader = {CONFIG_FILE: settings_of, "generation_config.json": _generation_settings}.get(file)
+        return reader(self.gguf) if reader else None
 
-    def _part(self, rows: slice) -> int:
-        """Of a fused matrix, the gate has the first row."""
-        return 1 if rows.start else 0
+    def files(self) -> tuple[Path, set[str]]:
+        return self.gguf.path.parent, {path.name for path in self.gguf.paths}
 
-    def format_of(self, rows: slice) -> WeightFormat:
-        return packed_format(self.codes.sources[self._part(rows)].dtype_code)
-
-    def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
-        return self.codes.values(index, dtype)
-
-    def store_codes(
-        self, index: int | None, rows: slice, experts: PackedExperts, slot: int, projection: Projection
-    ) -> bool:
-        assert isinstance(self.codes, _Experts)
-        source, own = self.codes.sources[self._part(rows)], self.codes.rows_of(self._part(rows), index)
-        if source.dtype_code in FLOAT_TYPES:
-            experts.store(slot, projection, source.values(own, source.dtype))
-        elif experts.weight_format.of(projection) == self.format_of(rows):
-            store_rows(experts, slot, projection, source.dtype_code, source.row_bytes(own), source.factor(own.start))
-        else:
-            return False
-        return True
-
-
-class GgufScheme(Scheme):
-    def matrix(self, name: str, parts: Parts, transposed: bool = False) -> Quantised | None:
-        view = parts[""]
-        assert isinstance(view, _View)
-        is_plain = isinstance(view, _Dense) and view.dtype_code in FLOAT_TYPES
-        return None if is_plain else _QuantisedView(view, transposed)
-
-
-def _fitting(tensor: GgufTensor, shape: Sequence[int]) -> GgufTensor:
-    tensor.require_readable()
-    if [*filter((1).__ne__, tensor.shape)] != [*filter((1).__ne__, shape)]:
-        found = f"{tensor} has the shape {list(tensor.shape)}"
-        raise ValueError(f"{found}, where the settings of the file call for {list(shape)}")
-    return tensor
-
-
-def view_of_pieces(file: GgufFile, name: str, shape: Sequence[int], pieces: Sequence[Piece]) -> _View:
-    sources = []
-    for piece in pieces:
-        source, wanted = file.tensor(piece.name), piece.shape(shape)
-        sources.append(_fitting(source, (piece.joined_rows or wanted[0], *wanted[1:])))
-    return _Dense(**_view_fields(name, shape, sources), pieces=(*pieces,))
-
-
-def dense_view(file: GgufFile, config: Any, own_name: str, name: str, shape: Sequence[int]) -> _View | None:
-    """The model's tensor `own_name`, which checkpoints call `name`. None if llama.cpp has no such tensor."""
-    if shape and shape[0] > _MAX_ROWS:
-        raise ValueError(f"the settings of {file} give {usual_name(config, own_name)} {shape[0]:,} rows")
-    pieces = pieces_of(config, own_name, shape, file.tensors)
-    return view_of_pieces(file, name, shape, pieces) if pieces else None
-
-
-def expert_tensor(file: GgufFile, layer: int, layout: Layout, projection: Projection, is_bias: bool) -> GgufTensor:
-    ending = "bias" if is_bias else "weight"
-    name, outputs, inputs = f"{experts_name(layer, projection)}.{ending}", layout.intermediate_size, layout.hidden_size
-    if projection == "down":
-        outputs, inputs = inputs, outputs
-    elif not is_bias and (joined := f"{experts_name(layer, 'gate_up')}.weight") in file.tensors:
-        name, outputs = joined, 2 * outputs
-    shape = (layout.num_experts, outputs) if is_bias else (layout.num_experts, outputs, inputs)
-    return replace(_fitting(file.tensor(name), shape), shape=shape)
-
-
-def experts_view(
-    file: GgufFile, layer: int, layout: Layout, stand_in: StoredTensor, expert: int | None, role: str
-) -> _View:
-    """For a tensor that `find_blocks` has filed under (`expert`, `role`)."""
-    projections = layout.parameters["gate_up_proj"] if role == "gate_up" else (cast(Projection, role),)
-    sources = [expert_tensor(file, layer, layout, part, stand_in.name.endswith("_bias")) for part in projections]
-    fields = _view_fields(stand_in.name, stand_in.shape, sources)
-    return _Experts(**fields, projections=projections, layout=layout, expert=expert)
+    def stored(self, names: Names, layouts: Mapping[str, Layout], quantisation: object = None) -> StoredModel:
+        """The model says which tensors there must be, and each becomes a view of the file's."""
+        file, config = self.gguf, names.config
+        by_layer: dict[Any, Layout] = {_layer_of(module): layout for module, layout in layouts.items()}
+        for layer, layout in by_layer.items():  # Wrong sizes end here, before anything grows with them.
+            for projection in ("gate", "up", "down"):
+                expert_tensor(file, layer, layout, projection, False)
+        wanted = {
+            name: StoredTensor(file.path, name, "BF16", shape, 0, 0) for name, shape in names.shapes(True).items()
+        }
+        views = {}
+        for block in find_blocks(wanted, str(file)):
+            layer = _layer_of(f"{block.name}.")
+            if block.name.endswith("shared_mlp") or layer is None:
+                continue
+            for (expert, role), stored in block.stored.items():
+                for tensor in stored.tensors.values():
+                    views[tensor.name] = experts_view(file, layer, by_layer[layer], tensor, expert, role)
+        for name, tensor in wanted.items():
+            if name not in views and (view := dense_view(file, config, names(name)[0], name, tensor.shape)):
+                views[name] = view
+        _require_all_used(file, {source.name for view in views.values() for source in view.sources}, config)
+        tensors = {**views, **prediction_views(file, config, names.shapes(False), by_layer)}
+        return StoredModel(str(file), {}, settings_of(file), tensors, GgufScheme())

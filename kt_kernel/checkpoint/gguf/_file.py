@@ -143,11 +143,6 @@ def part_names(name: str) -> list[str]:
     return [f"{match[1]}-{part + 1:05}-of-{match[2]}.gguf" for part in range(int(match[2]))]
 
 
-def is_gguf(name: str | os.PathLike[str]) -> bool:
-    """Whether this names a model by its file. Ollama's files have no suffix."""
-    return os.path.isfile(name) or (os.fspath(name).lower().endswith(".gguf") and not os.path.isdir(name))
-
-
 class GgufFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not os.path.isfile(path):

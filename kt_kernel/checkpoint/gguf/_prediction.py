@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kt_kernel.checkpoint._shards import StoredTensor
-from kt_kernel.checkpoint.gguf._checkpoint import dense_view, experts_view, view_of_pieces
 from kt_kernel.checkpoint.gguf._file import GgufFile
 from kt_kernel.checkpoint.gguf._names import Piece
+from kt_kernel.checkpoint.gguf._views import dense_view, experts_view, view_of_pieces
 from kt_kernel.ops._layout import Layout
 
 # The published name of each norm, and llama.cpp's.

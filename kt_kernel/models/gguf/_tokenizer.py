@@ -7,7 +7,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from kt_kernel.checkpoint._hub import locate
+from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.checkpoint.gguf._file import GgufFile
 from kt_kernel.checkpoint.gguf._vocabulary import Vocabulary
 from kt_kernel.models.gguf._sentencepiece import SentencePieceTokenizer
@@ -147,12 +147,11 @@ def _add_ends(file: GgufFile, tokenizer: Tokenizer, special: dict[str, str], usu
     tokenizer.post_processor = processors.TemplateProcessing(single, single + second, known)
 
 
-def gguf_tokenizer(path: str, rules: int = 3) -> Any:
+def gguf_tokenizer(file: GgufFile, rules: int = 3, template: str | None = None) -> Any:
     """`rules` is the version of the rules by which a stored run made its tokens.
 
     Before version 3, only the file's types keep a token whole, and a chat has BOS only if its template prints it.
     """
-    file = GgufFile(path)
     if (kind := file.get("tokenizer.ggml.model", str)) not in ("gpt2", "llama"):
         raise ValueError(f"{file} has a tokenizer of the kind {kind!r}, and only gpt2 and llama can be read")
     tokens = file.get("tokenizer.ggml.tokens", list, of=str)
@@ -171,6 +170,8 @@ def gguf_tokenizer(path: str, rules: int = 3) -> Any:
     if isinstance(tokenizer, SentencePieceTokenizer):
         tokenizer.pieces = list(zip(tokens, _for_each_token(file, "scores", float, tokens), types, strict=True))
         tokenizer.adds_space = _adds_space(file)
+    if template is not None:
+        tokenizer.chat_template = template
     if rules >= 3:
         begin_chats_with_bos(tokenizer)
     return tokenizer
@@ -180,4 +181,6 @@ def load_gguf_tokenizer(
     name_or_file: str | os.PathLike[str], gguf_file: str | os.PathLike[str] | None = None, **hub_options: Any
 ) -> Any:
     """The tokenizer and chat template of a GGUF file, which is named as for `from_pretrained`."""
-    return gguf_tokenizer(locate(os.fspath(name_or_file), gguf_file, hub_options))
+    if (file := open_checkpoint(name_or_file, hub_options, gguf_file).gguf) is None:
+        raise FileNotFoundError(f"there is no file {name_or_file}")
+    return gguf_tokenizer(file)

@@ -10,7 +10,7 @@ import transformers
 from cli_support import SUMS, adapter, chats, write_lines
 from tiny_models import complete_config, write_complete_checkpoint
 
-from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint._open import open_local
 from kt_kernel.models._survey import meta_model
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
@@ -41,7 +41,7 @@ def test_the_defaults_train_and_every_printed_command_works(kt_moe, family, tmp_
     assert [command[0] for command in others] == (["merge"] if family == "ergo" else ["export", "merge"])
     for command in ([*chat, "--prompt", "1 + 5 =", "--max-tokens", 4], *others):
         assert (result := kt_moe(*command)).status == 0, result.err
-    assert Shards.open_local("output/run-1/adapter-merged").tensors.keys() == Shards.open_local(base).tensors.keys()
+    assert open_local("output/run-1/adapter-merged").tensors.keys() == open_local(base).tensors.keys()
 
     for layout, server in SERVERS.items():
         refusal = re.search(f"ruled out +{server}: (.*)", outcome.out)

@@ -14,13 +14,13 @@ from quantised_checkpoints import fp8_blocks, write_quantised
 from tiny_models import write_complete_checkpoint
 
 import kt_kernel
-from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint._open import open_local
 
 PROCESSOR = '{"patch_size": 16}'
 
 
 def tensors(folder):
-    return {name: tensor.read() for name, tensor in Shards.open_local(folder).tensors.items()}
+    return {name: tensor.read() for name, tensor in open_local(folder).tensors.items()}
 
 
 def write_base(folder, family):

@@ -12,9 +12,9 @@ from tiny_gguf import read_file, write_file, write_gguf
 from transformers import AutoConfig, AutoTokenizer
 
 import kt_kernel
-from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint._open import open_checkpoint, open_local
 from kt_kernel.checkpoint.gguf._file import GgufFile
-from kt_kernel.models.gguf._model import read_gguf_config
+from kt_kernel.models._configs import read_config
 
 ALL = FAMILIES | {
     "deepseek_v2": {"num_key_value_heads": 4, "first_k_dense_replace": 1},
@@ -122,14 +122,12 @@ def test_a_saved_model_has_the_prediction_layer_as_a_merged_one_does(folder, tmp
     merge(base := write_file(tmp_path / "base.gguf", settings, tensors), tmp_path / "merged")
     model = kt_kernel.from_pretrained(base, threads=1)
     model.save_pretrained(tmp_path / "saved")
-    saved, merged = (Shards.open_local(tmp_path / name).tensors for name in ("saved", "merged"))
+    saved, merged = (open_local(tmp_path / name).tensors for name in ("saved", "merged"))
     assert saved.keys() == merged.keys() > {"mtp.fc.weight"}
     assert all(torch.equal(saved[name].read(), merged[name].read()) for name in merged if name.startswith("mtp."))
     base.write_bytes(base.read_bytes()[::-1])
     model.save_pretrained(tmp_path / "again")  # from the last save
-    assert torch.equal(
-        Shards.open_local(tmp_path / "again").tensors["mtp.fc.weight"].read(), saved["mtp.fc.weight"].read()
-    )
+    assert torch.equal(open_local(tmp_path / "again").tensors["mtp.fc.weight"].read(), saved["mtp.fc.weight"].read())
 
 
 @pytest.mark.parametrize("architecture", ["glm4moe", "deepseek2"])
@@ -138,5 +136,5 @@ def test_a_config_announces_no_layer_that_predicts_further_tokens(tmp_path, arch
     own |= {"expert_shared_count": 1, "expert_gating_func": 2}
     settings = {f"{architecture}.{key}": value for key, value in own.items()}
     write_gguf(tmp_path / "tiny.gguf", settings=settings, architecture=architecture)
-    read_gguf_config(str(tmp_path / "tiny.gguf")).save_pretrained(tmp_path)
+    read_config(open_checkpoint(tmp_path / "tiny.gguf"))[0].save_pretrained(tmp_path)
     assert AutoConfig.from_pretrained(tmp_path).to_dict()["num_nextn_predict_layers"] == 0

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tiny_models import write_tiny_checkpoint
 from transformers.utils import cached_file
 
-from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint._open import open_local
 
 pytestmark = pytest.mark.slow
 STEPS = 4
@@ -90,7 +90,7 @@ def test_its_merge_is_that_of_stock_peft_under_the_checkpoints_names(framework, 
     assert error < 0.1  # of the adapter's own change, which BF16 rounds coarsely
     assert not used_us
     origin = Path(cached_file(framework.model, "config.json")).parent
-    assert Shards.open_local(merged).tensors.keys() == Shards.open_local(origin).tensors.keys()
+    assert open_local(merged).tensors.keys() == open_local(origin).tensors.keys()
 
 
 only_llamafactory = pytest.mark.parametrize("framework", ["llamafactory"], indirect=True)
@@ -127,7 +127,7 @@ def test_two_processes_follow_the_same_run_without_us(framework, first):
 @only_llamafactory
 def test_a_full_fine_tuning_trains_the_experts_as_it_does_without_us(framework):
     def experts(folder):
-        tensors = sorted(Shards.open_local(folder).tensors.items())
+        tensors = sorted(open_local(folder).tensors.items())
         return torch.cat([tensor.read().flatten().float() for name, tensor in tensors if ".experts." in name])
 
     settings = {"finetuning_type": "full", "learning_rate": 0.02, "adam_epsilon": 0.01, "bf16": False}

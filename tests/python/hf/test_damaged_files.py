@@ -18,7 +18,7 @@ from tiny_gguf import write_gguf
 from tiny_models import tiny_model, write_tiny_checkpoint
 
 import kt_kernel
-from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint._shards import tensors_of
 from kt_kernel.checkpoint.gguf._file import GgufFile
 from kt_kernel.models._small_files import load_tokenizer
 
@@ -95,9 +95,9 @@ def test_a_header_is_accepted_if_and_only_if_safetensors_accepts_it(tmp_path, na
         safe_open(file, "pt")
     except SafetensorError:
         with pytest.raises(ValueError, match=str(file)):
-            Shards([file])
+            tensors_of(file)
     else:
-        assert Shards([file]).tensors.keys() == {*_SOUND, name}
+        assert tensors_of(file).keys() == {*_SOUND, name}
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from transformers.activations import ACT2FN
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import kt_kernel
-from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint._open import open_local
 from kt_kernel.models._experts import offloaded_modules
 from kt_kernel.models._survey import meta_model, survey
 from kt_kernel.ops._packed import Activation
@@ -99,7 +99,7 @@ def test_experts_loaded_from_disk_match_stock_in_output_and_all_gradients(family
             assert torch.equal(tensor, stock.get_parameter(f"{name}.{key}")), f"{name}.{key}"
 
     ours.save_pretrained(tmp_path / "again")
-    assert Shards.open_local(tmp_path / "again").tensors.keys() == Shards.open_local(tmp_path).tensors.keys()
+    assert open_local(tmp_path / "again").tensors.keys() == open_local(tmp_path).tensors.keys()
 
     block, _, _ = name.rpartition(".")
     targets = [f"experts.{parameter}" for parameter in experts.layout.parameters]
@@ -150,7 +150,7 @@ def test_a_checkpoint_trains_and_its_adapter_gives_the_same_logits_in_stock_peft
     kt_kernel.merge_checkpoint(tmp_path / "adapter", tmp_path / "streamed")
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     for folder in (tmp_path / "merged", tmp_path / "streamed"):
-        assert Shards.open_local(folder).tensors.keys() == Shards.open_local(checkpoint).tensors.keys()
+        assert open_local(folder).tensors.keys() == open_local(checkpoint).tensors.keys()
         merged, report = type(stock).from_pretrained(folder, experts_implementation="eager", output_loading_info=True)
         assert not any(report.values())
         # A merge rounds the weights once more, which a norm after the experts magnifies where their outputs cancel.

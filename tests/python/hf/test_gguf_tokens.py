@@ -11,8 +11,9 @@ from tiny_gguf import tokenizer_settings, write_file
 from transformers import AutoTokenizer, GenerationConfig
 
 import kt_kernel
+from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.checkpoint.gguf._file import GgufFile
-from kt_kernel.models.gguf._model import read_gguf_generation_config
+from kt_kernel.models._configs import read_generation_config
 from kt_kernel.models.gguf._tokenizer import gguf_tokenizer
 
 BOS, NORMAL, CONTROL = 1, 1, 3
@@ -79,13 +80,13 @@ def test_a_control_token_that_is_typed_as_a_normal_one_stays_whole(tmp_path, tok
 def test_a_run_of_earlier_rules_keeps_the_tokens_that_it_began_with(tmp_path):
     settings = {"tokenizer.chat_template": "{{ messages[0].content }}</s>", "tokenizer.ggml.add_bos_token": True}
     path = str(write(tmp_path, ["</s>"], **settings))
-    assert gguf_tokenizer(path).apply_chat_template(CHATS[0]).input_ids == [BOS, 259, 272]
-    earlier = gguf_tokenizer(path, rules=2)
+    assert gguf_tokenizer(GgufFile(path)).apply_chat_template(CHATS[0]).input_ids == [BOS, 259, 272]
+    earlier = gguf_tokenizer(GgufFile(path), rules=2)
     assert earlier.convert_ids_to_tokens(earlier.apply_chat_template(CHATS[0]).input_ids) == ["it", *"</s>"]
 
 
 def generation_config(path):
-    read_gguf_generation_config(str(path)).save_pretrained(path.parent)  # which refuses settings that contradict
+    read_generation_config(open_checkpoint(path)).save_pretrained(path.parent)  # which refuses settings that contradict
     return GenerationConfig.from_pretrained(path.parent)
 
 

@@ -17,8 +17,8 @@ from tiny_models import EXPERTS, HIDDEN, INTERMEDIATE, tiny_config, tiny_model, 
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.checkpoint._checkpoint import load_layer
-from kt_kernel.checkpoint._shards import Shards, StoredTensor
+from kt_kernel.checkpoint._open import load_layer, open_local
+from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.models._experts import offloaded_modules
 from kt_kernel.models._options import Options
 from kt_kernel.ops._packed import PackedExperts
@@ -87,7 +87,7 @@ def test_experts_stacked_as_in_memory_are_read_and_saved_so(family, tmp_path):
     stock.save_pretrained(tmp_path, save_original_format=False)
     assert_same_logits(logits(model := kt_kernel.from_pretrained(tmp_path)), logits(stock))
     model.save_pretrained(tmp_path / "again")
-    assert Shards.open_local(tmp_path / "again").tensors.keys() == Shards.open_local(tmp_path).tensors.keys()
+    assert open_local(tmp_path / "again").tensors.keys() == open_local(tmp_path).tensors.keys()
 
 
 @pytest.mark.parametrize("intermediate", [INTERMEDIATE, HIDDEN, HIDDEN // 2])

@@ -27,8 +27,9 @@ from tiny_models import VOCABULARY, tiny_tokenizer, write_tiny_checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
+from kt_kernel.checkpoint._open import open_local
 from kt_kernel.checkpoint._shard_writer import Pending, write_shards
-from kt_kernel.checkpoint._shards import Shards, StoredTensor
+from kt_kernel.checkpoint._shards import StoredTensor
 
 load = partial(kt_kernel.from_pretrained, threads=1, dtype=torch.float32)
 
@@ -90,7 +91,7 @@ def test_the_merged_checkpoint_gives_the_adapters_logits(case, tmp_path):
     expected = save_adapter(base, tmp_path / "adapter", **settings)
     assert_other_logits(expected, before)
     assert_same_logits(merged_logits(tmp_path / "adapter"), expected)
-    names, merged = (set(Shards.open_local(folder).tensors) for folder in (checkpoint, tmp_path / "merged"))
+    names, merged = (set(open_local(folder).tensors) for folder in (checkpoint, tmp_path / "merged"))
     assert merged == names | ({"lm_head.weight"} if sizes else set())
 
 
@@ -121,7 +122,7 @@ def test_a_quantised_base_gives_a_plain_checkpoint(layout, sizes, tmp_path):
     expected = PeftModel.from_pretrained(stock(decoded), tmp_path / "adapter").merge_and_unload().state_dict()
     torch.testing.assert_close(stock(tmp_path / "merged").state_dict(), expected, rtol=2**-7, atol=2**-8)
     assert "quantization_config" not in json.loads((tmp_path / "merged/config.json").read_text())
-    ours, plain = (Shards.open_local(folder).tensors for folder in (tmp_path / "merged", decoded))
+    ours, plain = (open_local(folder).tensors for folder in (tmp_path / "merged", decoded))
     assert {n: (t.dtype, t.shape) for n, t in ours.items()} == {n: (t.dtype, t.shape) for n, t in plain.items()}
 
 
@@ -211,4 +212,4 @@ def test_safetensors_reads_back_whatever_is_written_in_pieces(tmp_path_factory, 
     shards = [load_file(file) for file in folder.glob("*.safetensors")]
     torch.testing.assert_close({name: t for shard in shards for name, t in shard.items()}, tensors, rtol=0, atol=0)
     assert all(len(shard) == 1 or sum(t.nbytes for t in shard.values()) <= limit for shard in shards)
-    assert Shards.open_local(folder).tensors.keys() == tensors.keys()
+    assert open_local(folder).tensors.keys() == tensors.keys()

@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 import kt_kernel
 from kt_kernel.checkpoint._quantised import decoded
 from kt_kernel.checkpoint._schemes import scheme_of
-from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint._shards import tensors_of
 from kt_kernel.models._experts import offloaded_modules
 
 EXPERT, ATTENTION = "model.layers.0.mlp.experts.1.up_proj", "model.layers.0.self_attn.q_proj"
@@ -145,8 +145,8 @@ def test_a_gptq_matrix_of_any_shape_and_settings_decodes_exactly(tmp_path_factor
     parts, values = encode(torch.empty(shape))
     file = tmp_path_factory.mktemp("gptq") / "model.safetensors"
     save_file({f"layer{suffix}": part.contiguous() for suffix, part in parts.items()}, file)
-    shards = Shards([file])
-    tensors = decoded(shards.tensors, scheme_of(config, shards), torch.float32, "layer.weight".__eq__)
+    stored = tensors_of(file)
+    tensors = decoded(stored, scheme_of(config, stored, lambda _: None), torch.float32, "layer.weight".__eq__)
     assert list(tensors) == ["layer.weight"]
     assert torch.equal(tensors["layer.weight"].read(), values)
 

@@ -24,7 +24,7 @@ from tiny_models import EXPERTS, tiny_model, write_tiny_checkpoint
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.checkpoint._shards import Shards
+from kt_kernel.checkpoint._open import open_local
 from kt_kernel.models._experts import offloaded_modules
 
 FIRST, SECOND = (f"model.layers.{layer}.mlp.experts" for layer in range(2))
@@ -70,7 +70,7 @@ def test_requires_grad_gives_stocks_gradients_and_a_checkpoint_that_stock_loads(
 
     step(model, lambda *given, lr: torch.optim.AdamW(*given, lr, fused=True), 0.02).save_pretrained(tmp_path / "ours")
     stock.save_pretrained(tmp_path / "stock")
-    assert Shards.open_local(tmp_path / "ours").tensors.keys() == Shards.open_local(tmp_path / "stock").tensors.keys()
+    assert open_local(tmp_path / "ours").tensors.keys() == open_local(tmp_path / "stock").tensors.keys()
     assert_same_values(values(type(stock).from_pretrained(tmp_path / "ours")), values(model))
     assert_other_logits(logits(model), logits(stock))
 

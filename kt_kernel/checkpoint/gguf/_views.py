@@ -1,0 +1,178 @@
+"""Views of a GGUF file's tensors, which read as those of the checkpoint that it was converted from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from kt_kernel.checkpoint._quantised import Parts, Quantised, Scheme
+from kt_kernel.checkpoint._shards import StoredTensor
+from kt_kernel.checkpoint.gguf._file import GgufFile
+from kt_kernel.checkpoint.gguf._names import Piece, experts_name, pieces_of, usual_name
+from kt_kernel.checkpoint.gguf._tensor import GgufTensor
+from kt_kernel.checkpoint.gguf._types import FLOAT_TYPES, packed_format, store_rows
+from kt_kernel.ops._formats import WeightFormat
+from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._packed import PackedExperts, Projection
+
+_MAX_ROWS = 1 << 22
+
+
+@dataclass(frozen=True)
+class _View(StoredTensor):
+    """Has the checkpoint's name and shape. Messages give the names of the file's own tensors."""
+
+    sources: tuple[GgufTensor, ...]
+
+    def __str__(self) -> str:
+        return " and ".join(dict.fromkeys(map(str, self.sources)))
+
+    def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
+
+    def read(self, index: int | None = None) -> Tensor:
+        return self.values(index, self.dtype)
+
+
+def _view_fields(name: str, shape: Sequence[int], sources: Sequence[GgufTensor]) -> dict[str, Any]:
+    types = {source.dtype_code for source in sources}
+    code = types.pop() if len(types) == 1 else "F32"  # which holds the values of any
+    place = {"file": sources[0].file, "offset": sources[0].offset, "nbytes": sum(source.nbytes for source in sources)}
+    place["stamp"] = sources[0].stamp
+    return place | {"name": name, "dtype_code": code, "shape": (*shape,), "sources": (*sources,)}
+
+
+@dataclass(frozen=True)
+class _Dense(_View):
+    pieces: tuple[Piece, ...]
+
+    def _piece_values(self, piece: Piece, source: GgufTensor, dtype: torch.dtype) -> Tensor:
+        shape = piece.shape(self.shape)
+        dtype = torch.float32 if piece.plus_one or piece.negated_exponential else dtype
+        values = source.values(range(source.num_rows), dtype)
+        if piece.joined_rows:
+            values = values.view(-1, *shape[1:])[piece.first_row :][: shape[0]].clone()
+        if piece.negated_exponential and (values >= 0).any():
+            raise ValueError(f"{source} has a value that is not negative")
+        return values.view(shape)
+
+    def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
+        if self.pieces[0].is_plain:
+            whole = self._piece_values(self.pieces[0], self.sources[0], dtype)
+        else:
+            whole = torch.empty(self.shape, dtype=dtype, device="cpu")
+            for piece, source in zip(self.pieces, self.sources, strict=True):
+                piece.restore(self._piece_values(piece, source, dtype), whole)
+        return whole if index is None else whole[index]
+
+
+@dataclass(frozen=True)
+class _Experts(_View):
+    """One projection, or gate and up fused; of one `expert`, or of all. A stack of biases has a row for each."""
+
+    projections: tuple[Projection, ...]
+    layout: Layout
+    expert: int | None
+
+    def rows_of(self, part: int, index: int | None) -> range:
+        """Of `sources[part]`, which may join gate and up."""
+        expert, source = self.expert if index is None else index, self.sources[part]
+        assert expert is not None
+        if len(source.shape) == 2:
+            return range(expert, expert + 1)
+        rows = range(expert * source.shape[1], (expert + 1) * source.shape[1])
+        if self.projections[part] == "down" or len(rows) == self.layout.intermediate_size:
+            return rows
+        return rows[: len(rows) // 2] if self.projections[part] == "gate" else rows[len(rows) // 2 :]
+
+    def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
+        """`[out, in]`, or `[out]`."""
+        parts = [source.values(self.rows_of(part, index), dtype) for part, source in enumerate(self.sources)]
+        parts = parts if len(self.sources[0].shape) == 3 else [part[0] for part in parts]
+        return torch.stack(parts, int(self.layout.interleaved)).flatten(0, 1)
+
+
+class _QuantisedView(Quantised):
+    codes: _View
+
+    def __init__(self, view: _View, transposed: bool) -> None:
+        self.codes = view
+        self.shape = (*view.shape[:-2], *view.shape[:-3:-1]) if transposed else view.shape
+
+    def _part(self, rows: slice) -> int:
+        """Of a fused matrix, the gate has the first row."""
+        return 1 if rows.start else 0
+
+    def format_of(self, rows: slice) -> WeightFormat:
+        return packed_format(self.codes.sources[self._part(rows)].dtype_code)
+
+    def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
+        return self.codes.values(index, dtype)
+
+    def store_codes(
+        self, index: int | None, rows: slice, experts: PackedExperts, slot: int, projection: Projection
+    ) -> bool:
+        assert isinstance(self.codes, _Experts)
+        source, own = self.codes.sources[self._part(rows)], self.codes.rows_of(self._part(rows), index)
+        if source.dtype_code in FLOAT_TYPES:
+            experts.store(slot, projection, source.values(own, source.dtype))
+        elif experts.weight_format.of(projection) == self.format_of(rows):
+            store_rows(experts, slot, projection, source.dtype_code, source.row_bytes(own), source.factor(own.start))
+        else:
+            return False
+        return True
+
+
+class GgufScheme(Scheme):
+    def matrix(self, name: str, parts: Parts, transposed: bool = False) -> Quantised | None:
+        view = parts[""]
+        assert isinstance(view, _View)
+        is_plain = isinstance(view, _Dense) and view.dtype_code in FLOAT_TYPES
+        return None if is_plain else _QuantisedView(view, transposed)
+
+
+def _fitting(tensor: GgufTensor, shape: Sequence[int]) -> GgufTensor:
+    tensor.require_readable()
+    if [*filter((1).__ne__, tensor.shape)] != [*filter((1).__ne__, shape)]:
+        found = f"{tensor} has the shape {list(tensor.shape)}"
+        raise ValueError(f"{found}, where the settings of the file call for {list(shape)}")
+    return tensor
+
+
+def view_of_pieces(file: GgufFile, name: str, shape: Sequence[int], pieces: Sequence[Piece]) -> _View:
+    sources = []
+    for piece in pieces:
+        source, wanted = file.tensor(piece.name), piece.shape(shape)
+        sources.append(_fitting(source, (piece.joined_rows or wanted[0], *wanted[1:])))
+    return _Dense(**_view_fields(name, shape, sources), pieces=(*pieces,))
+
+
+def dense_view(file: GgufFile, config: Any, own_name: str, name: str, shape: Sequence[int]) -> _View | None:
+    """The model's tensor `own_name`, which checkpoints call `name`. None if llama.cpp has no such tensor."""
+    if shape and shape[0] > _MAX_ROWS:
+        raise ValueError(f"the settings of {file} give {usual_name(config, own_name)} {shape[0]:,} rows")
+    pieces = pieces_of(config, own_name, shape, file.tensors)
+    return view_of_pieces(file, name, shape, pieces) if pieces else None
+
+
+def expert_tensor(file: GgufFile, layer: int, layout: Layout, projection: Projection, is_bias: bool) -> GgufTensor:
+    ending = "bias" if is_bias else "weight"
+    name, outputs, inputs = f"{experts_name(layer, projection)}.{ending}", layout.intermediate_size, layout.hidden_size
+    if projection == "down":
+        outputs, inputs = inputs, outputs
+    elif not is_bias and (joined := f"{experts_name(layer, 'gate_up')}.weight") in file.tensors:
+        name, outputs = joined, 2 * outputs
+    shape = (layout.num_experts, outputs) if is_bias else (layout.num_experts, outputs, inputs)
+    return replace(_fitting(file.tensor(name), shape), shape=shape)
+
+
+def experts_view(
+    file: GgufFile, layer: int, layout: Layout, stand_in: StoredTensor, expert: int | None, role: str
+) -> _View:
+    """For a tensor that `find_blocks` has filed under (`expert`, `role`)."""
+    projections = layout.parameters["gate_up_proj"] if role == "gate_up" else (cast(Projection, role),)
+    sources = [expert_tensor(file, layer, layout, part, stand_in.name.endswith("_bias")) for part in projections]
+    fields = _view_fields(stand_in.name, stand_in.shape, sources)
+    return _Experts(**fields, projections=projections, layout=layout, expert=expert)
