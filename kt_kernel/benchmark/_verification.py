@@ -13,7 +13,7 @@ import kt_kernel
 from kt_kernel import _core
 from kt_kernel.base._machine import require_memory
 from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
-from kt_kernel.models._survey import meta_model, takeable
+from kt_kernel.models._recognition import meta_model, offloadable
 from kt_kernel.ops._quota import fit_torch_to_quota
 
 _STEPS = ("prefill", "decode")
@@ -96,7 +96,7 @@ def _run_engines(
 ) -> dict[str, list[torch.Tensor]]:
     """One model is in memory at a time. Ours keep FP32 dense layers, so any difference comes from the experts."""
     skeleton = meta_model(copy.deepcopy(config), trust_remote_code=False)
-    takeable(skeleton)
+    offloadable(skeleton)
     require_memory(4 * skeleton.num_parameters(), "the stock model in FP32", "check its first layers, with --layers")
     stock = partial(_load_stock, type(skeleton), name, config)
 

@@ -5,8 +5,8 @@ from argparse import Namespace
 from kt_kernel import _core
 from kt_kernel.base._printing import print_table, say, size
 from kt_kernel.models._quiet import errors_only
+from kt_kernel.models._recognition import meta_model
 from kt_kernel.models._small_files import load_config
-from kt_kernel.models._survey import meta_model
 from kt_kernel.train._inspection import Estimate, module_rows
 
 

@@ -13,7 +13,7 @@ from kt_kernel.models._configs import blaming_config, read_config, unquantised
 from kt_kernel.models._experts import PackedLinearExperts
 from kt_kernel.models._offload import install
 from kt_kernel.models._options import Options
-from kt_kernel.models._survey import meta_model, takeable
+from kt_kernel.models._recognition import meta_model, offloadable
 
 
 class Base:
@@ -39,7 +39,7 @@ class Base:
     def model(self) -> Any:
         """As `from_pretrained` would build it, but on `meta`."""
         with blaming_config(self.name):
-            layers = takeable(model := meta_model(unquantised(self.config)[0], trust_remote_code=False))
+            layers = offloadable(model := meta_model(unquantised(self.config)[0], trust_remote_code=False))
         for finding, layout in layers:
             experts = PackedLinearExperts(model.get_submodule(finding.name), layout, Options())
             for name, shape in layout.shapes.items():

@@ -23,12 +23,12 @@ from kt_kernel.models._loading import dense_dtype, load
 from kt_kernel.models._offload import offload
 from kt_kernel.models._options import Options
 from kt_kernel.models._quiet import errors_only
-from kt_kernel.models._survey import survey
+from kt_kernel.models._recognition import find_experts
 
 
 def _obstacle(skeleton: Any) -> str | None:
     """Why the model's experts must stay in PyTorch, or None if we can take them."""
-    findings = survey(skeleton)
+    findings = find_experts(skeleton)
     if any(finding.layout for finding in findings):
         return next((finding.reason for finding in findings if finding.on_interface and not finding.layout), None)
     return findings[0].reason if findings else "it has no module that transformers calls experts"

@@ -18,7 +18,7 @@ from kt_kernel.integrations._peft import open_adapter
 from kt_kernel.models._configs import as_native, read_config
 from kt_kernel.models._loading import load
 from kt_kernel.models._options import Options
-from kt_kernel.models._survey import meta_model
+from kt_kernel.models._recognition import meta_model
 
 _REFUSED_OPTIONS = ("quantization_config", "state_dict", "variant", "ignore_mismatched_sizes")
 

@@ -24,7 +24,7 @@ from kt_kernel.models._offload import install, prepare_dense_layers
 from kt_kernel.models._options import Options
 from kt_kernel.models._origins import origin_of_stored
 from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
-from kt_kernel.models._survey import takeable
+from kt_kernel.models._recognition import offloadable
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._memory import require_memory
 
@@ -140,7 +140,7 @@ def load(
     with blaming_config(name), errors_only():
         config, quantisation = unquantised(config)
         skeleton = build(config)
-        layers = takeable(skeleton)
+        layers = offloadable(skeleton)
         layouts = {finding.name: layout for finding, layout in layers}
         _require_enough_experts(config, layouts)
     generation = None if "generation_config" in hf_kwargs else read_generation_config(checkpoint)

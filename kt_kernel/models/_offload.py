@@ -14,8 +14,8 @@ from kt_kernel.models._llama4 import name_backbone, sparse_forward
 from kt_kernel.models._options import Options
 from kt_kernel.models._origins import origin_of_module
 from kt_kernel.models._packing import keep_examples_apart
+from kt_kernel.models._recognition import offloadable
 from kt_kernel.models._saving import save_experts_too
-from kt_kernel.models._survey import takeable
 from kt_kernel.models.dense._quantising import quantise
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._memory import keep_freed_memory, require_memory
@@ -65,7 +65,7 @@ def _offload(model: Any, name: str, tied_to: str | None, layout: Layout, options
 
 
 def offload(model: Model, options: Options) -> Model:
-    layers = takeable(model)
+    layers = offloadable(model)
     for finding, _ in layers:
         if not finding.name:
             raise ValueError("offload_experts takes the model or block that holds the experts, not the experts module")

@@ -8,7 +8,7 @@ from kt_kernel.checkpoint._hub import gguf_advice
 from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.models._configs import blaming_config, read_config, unquantised
 from kt_kernel.models._quiet import errors_only
-from kt_kernel.models._survey import meta_model
+from kt_kernel.models._recognition import meta_model
 from kt_kernel.models.gguf._tokenizer import gguf_tokenizer
 
 _OF_TOKENIZER = ("tokenizer_config", "tokenizer", "special_tokens_map", "added_tokens", "vocab")

@@ -12,7 +12,7 @@ from kt_kernel.export._base import Base
 from kt_kernel.models import dense
 from kt_kernel.models._names import ModelNames
 from kt_kernel.models._options import Options
-from kt_kernel.models._survey import survey
+from kt_kernel.models._recognition import find_experts
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops.dense._threads import Threads
@@ -47,7 +47,7 @@ def module_rows(model: Any) -> list[tuple[str, str, int, int]]:
     Those that differ only in a layer's number share one. It has their name, where they run, their count and their
     parameters.
     """
-    experts = {f.name: _describe(f.layout) if f.layout else f"PyTorch: {f.reason}" for f in survey(model)}
+    experts = {f.name: _describe(f.layout) if f.layout else f"PyTorch: {f.reason}" for f in find_experts(model)}
     homes = _dense_homes(model) | experts
     own: Counter[str] = Counter()
     for name, parameter in model.named_parameters():

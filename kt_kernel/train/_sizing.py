@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from kt_kernel.models._options import Options
-from kt_kernel.models._survey import takeable
+from kt_kernel.models._recognition import offloadable
 from kt_kernel.ops._adamw import MOMENT_BYTES
 from kt_kernel.ops._layout import Layout
 
@@ -36,7 +36,7 @@ class Need:
 class Sizing:
     def __init__(self, skeleton: PreTrainedModel, dense_dtype: torch.dtype) -> None:
         self.layouts: dict[str, Layout] = {
-            finding.name: layout for finding, layout in takeable(skeleton) if finding.tied_to is None
+            finding.name: layout for finding, layout in offloadable(skeleton) if finding.tied_to is None
         }
         self._total, self._dense_size = skeleton.num_parameters(), dense_dtype.itemsize
         self.dense_parameters = self._total - sum(layout.num_weights for layout in self.layouts.values())

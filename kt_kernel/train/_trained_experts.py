@@ -12,8 +12,8 @@ from kt_kernel.base._printing import say, size
 from kt_kernel.base._ranks import ranks_on_this_host
 from kt_kernel.data._store import Examples
 from kt_kernel.export._base import Base
+from kt_kernel.models._recognition import meta_model
 from kt_kernel.models._small_files import load_config
-from kt_kernel.models._survey import meta_model
 from kt_kernel.models._training import base_modules, resolve_choice
 from kt_kernel.train._folder import Run
 from kt_kernel.train._lora import choose_targets, count_values

@@ -11,7 +11,7 @@ from cli_support import SUMS, adapter, chats, write_lines
 from tiny_models import complete_config, write_complete_checkpoint
 
 from kt_kernel.checkpoint._open import open_local
-from kt_kernel.models._survey import meta_model
+from kt_kernel.models._recognition import meta_model
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
 FAMILIES = re.findall(r"`(\w+)`", re.search(r"^\| the whole way \|.*$", MANUAL, re.MULTILINE)[0])

@@ -14,7 +14,7 @@ from tiny_models import complete_config, write_complete_checkpoint
 from torch import nn
 
 from kt_kernel.export._base import Base
-from kt_kernel.models._survey import meta_model
+from kt_kernel.models._recognition import meta_model
 from kt_kernel.train import _folder
 from kt_kernel.train._lora import choose_targets
 from kt_kernel.train._settings import Settings, new_settings

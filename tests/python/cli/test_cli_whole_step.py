@@ -15,7 +15,7 @@ from kt_kernel import _core
 from kt_kernel.benchmark import _shapes, _stopwatch
 from kt_kernel.benchmark._stand_ins import config_of
 from kt_kernel.benchmark._stopwatch import PARTS, Stopwatch
-from kt_kernel.models._survey import meta_model, takeable
+from kt_kernel.models._recognition import meta_model, offloadable
 
 QUICK = ("--engines", "kt-moe", "--threads", 1, "--pools", 1, "--rounds", 1, "--json", "a.json")
 
@@ -107,7 +107,7 @@ def test_a_stand_in_too_large_for_memory_leaves_the_layers_figures(kt_moe, monke
 @pytest.mark.parametrize("shape", _shapes.NAMED.values(), ids=_shapes.NAMED)
 def test_every_layer_of_a_stand_in_has_its_shape(shape):
     config = config_of(shape)
-    layouts = [layout for _, layout in takeable(meta_model(config, trust_remote_code=False))]
+    layouts = [layout for _, layout in offloadable(meta_model(config, trust_remote_code=False))]
     sizes = [(layout.num_experts, layout.hidden_size, layout.intermediate_size) for layout in layouts]
     assert sizes == [(shape.experts, shape.hidden, shape.intermediate)] * config.num_hidden_layers
     assert config.num_experts_per_tok == shape.top_k

@@ -27,7 +27,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 import kt_kernel
 from kt_kernel.checkpoint._open import open_local
 from kt_kernel.models._experts import offloaded_modules
-from kt_kernel.models._survey import meta_model, survey
+from kt_kernel.models._recognition import find_experts, meta_model
 from kt_kernel.ops._packed import Activation
 
 MODELS = Path(transformers.__file__).parent / "models"
@@ -93,7 +93,7 @@ def test_experts_loaded_from_disk_match_stock_in_output_and_all_gradients(family
     ours = kt_kernel.from_pretrained(tmp_path, threads=1)
 
     modules = offloaded_modules(ours)
-    assert modules.keys() == {finding.name for finding in survey(stock) if finding.on_interface}
+    assert modules.keys() == {finding.name for finding in find_experts(stock) if finding.on_interface}
     for name, experts in modules.items():
         for key, tensor in experts.unpack().items():
             assert torch.equal(tensor, stock.get_parameter(f"{name}.{key}")), f"{name}.{key}"
@@ -158,7 +158,7 @@ def test_a_checkpoint_trains_and_its_adapter_gives_the_same_logits_in_stock_peft
 
 
 def test_the_families_that_go_the_whole_way_have_every_layout_and_activation():
-    layouts = [survey(meta_model(tiny_config(model_type(family))))[-1].layout for family in END_TO_END]
+    layouts = [find_experts(meta_model(tiny_config(model_type(family))))[-1].layout for family in END_TO_END]
     kinds = {"silu", "gelu_tanh", "clamped_silu", "clamped_swish", "relu2", "softcapped"}
     assert {layout.activation.kind for layout in layouts} == kinds
     for flag in ("has_bias", "transposed", "interleaved", "scales_input"):
@@ -200,7 +200,7 @@ def test_a_model_with_another_activation_is_refused_from_its_config(tmp_path):
     ],
 )
 def test_the_activation_and_its_constants_are_found_by_probing(family, settings, activation):
-    layout = survey(meta_model(tiny_config(family, **settings)))[-1].layout
+    layout = find_experts(meta_model(tiny_config(family, **settings)))[-1].layout
     assert (layout and layout.activation) == activation
 
 

@@ -93,7 +93,7 @@ def _layout(module: Any) -> Layout:
     return layout
 
 
-def survey(model: nn.Module) -> list[Finding]:
+def find_experts(model: nn.Module) -> list[Finding]:
     """Every module that holds routed experts, in the model's order."""
     findings: list[Finding] = []
     owners: dict[int, str] = {}
@@ -119,9 +119,9 @@ def survey(model: nn.Module) -> list[Finding]:
     return findings
 
 
-def takeable(model: nn.Module) -> list[tuple[Finding, Layout]]:
+def offloadable(model: nn.Module) -> list[tuple[Finding, Layout]]:
     """The modules to offload. Experts outside the interface may stay in PyTorch, if there are others to take."""
-    findings = survey(model)
+    findings = find_experts(model)
     taken = [(finding, finding.layout) for finding in findings if finding.layout is not None]
     for finding in findings:
         if finding.layout is None and (finding.on_interface or not taken):
