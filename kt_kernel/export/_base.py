@@ -2,10 +2,10 @@
 
 import os
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from kt_kernel.adapters._files import holds_base, named_base
 from kt_kernel.checkpoint._open import open_checkpoint
@@ -32,11 +32,11 @@ class Base:
         return cls(name, revision)
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> PreTrainedConfig:
         return read_config(self.checkpoint)[0]
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         """As `from_pretrained` would build it, but on `meta`."""
         with blaming_config(self.name):
             layers = offloadable(model := meta_model(unquantised(self.config)[0], trust_remote_code=False))

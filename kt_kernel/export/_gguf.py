@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -52,7 +53,7 @@ def _experts(update: Update, present: Container[str]) -> Iterator[tuple[str, Lor
             yield f"{experts_name(layer, projection)}.weight", lora
 
 
-def _half(name: str, tensor: Tensor) -> Any:
+def _half(name: str, tensor: Tensor) -> numpy.ndarray:
     if not (tensor := tensor.half().contiguous()).isfinite().all():
         raise cannot_hold(SERVERS["gguf"], f"{name}, whose values are too large for FP16")
     return tensor.numpy()
@@ -74,7 +75,7 @@ def _write(writer: gguf.GGUFWriter, file: Path, tensors: dict[str, Any]) -> None
 
 def write_gguf(update: Update, path: str | os.PathLike[str]) -> int:
     """Converters may join some tensors. If the base is a GGUF file, the adapter follows that one."""
-    base = open_checkpoint(update.model.config.name_or_path).gguf
+    base = open_checkpoint(update.model.config.name_or_path or "").gguf
     present = base.tensors if base else {}
     architecture = architecture_of(update.model.config)
     require_served("gguf", update, Published(update.model))

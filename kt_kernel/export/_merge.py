@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -61,7 +61,8 @@ class _Merge:
         self.stored = base.checkpoint.stored(self.names, self.layouts)
         set_checkpoint_conversions(self.model, self.names.rules_for(self.stored.tensors))
         config = base.config
-        self.dtype = config.dtype or config.get_text_config(decoder=True).dtype or torch.bfloat16  # of what is decoded
+        dtype = config.dtype or config.get_text_config(decoder=True).dtype or torch.bfloat16
+        self.dtype = cast(torch.dtype, dtype)  # of what is decoded
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
         self.tied: dict[str, str] = dict(self.model.all_tied_weights_keys)
         self.whole: dict[str, Tensor] = {}

@@ -2,10 +2,10 @@
 
 import copy
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from kt_kernel.adapters._targets import stock_modules
@@ -16,12 +16,12 @@ from kt_kernel.ops._packed import Projection
 
 
 class Published:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.modules, self._names = model, stock_modules(model), ModelNames(model)
         self.layouts = {name: experts.layout for name, experts in offloaded_modules(model).items()}
 
     @cached_property
-    def _family(self) -> Any:
+    def _family(self) -> PreTrainedModel:
         """Whatever layout the model's own checkpoint had, an export follows the family's rules."""
         with torch.device("meta"):
             return type(self.model)(copy.deepcopy(self.model.config))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 from kt_kernel.adapters._targets import Targets
 from kt_kernel.checkpoint.gguf._names import ARCHITECTURES, pieces_of
@@ -56,15 +57,15 @@ def values_are_keys(published: Published, module: str) -> bool:
     return has_such_layers and keys in published.modules and values not in published.modules
 
 
-def _matches(patterns: dict[str, str], config: Any, module: str) -> bool:
+def _matches(patterns: dict[str, str], config: PreTrainedConfig, module: str) -> bool:
     return bool(re.fullmatch(patterns.get(ARCHITECTURES.get(config.model_type, ""), ""), module))
 
 
-def aborts_llama_cpp(config: Any, module: str) -> bool:
+def aborts_llama_cpp(config: PreTrainedConfig, module: str) -> bool:
     return _matches(_FRAGILE, config, module)
 
 
-def unserved_modules(config: Any) -> str:
+def unserved_modules(config: PreTrainedConfig) -> str:
     """A pattern for the modules that a run leaves out by default, so that its adapter can go to every server."""
     own = (_IGNORED | _FRAGILE).get(ARCHITECTURES.get(config.model_type, ""))
     return "|".join(filter(None, (own, r".*\.kv_b_proj", _SMALL)))

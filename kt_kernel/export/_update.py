@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from kt_kernel.adapters._files import PREFIX, SavedAdapter
@@ -34,7 +35,7 @@ class Update:
     adapter for each stacked parameter. `rest` has what else the adapter holds, such as whole modules.
     """
 
-    model: Any
+    model: PreTrainedModel
     config: LoraConfig
     origin: str
     rest: dict[str, Tensor]
@@ -45,7 +46,7 @@ class Update:
     def of_model(cls, model: PeftModel) -> "Update":
         if len(model.active_adapters) != 1:
             raise ValueError(f"exactly one adapter must be active, not {model.active_adapters}")
-        (adapter,), base = model.active_adapters, model.get_base_model()
+        (adapter,), base = model.active_adapters, cast(PreTrainedModel, model.get_base_model())
         scales = {}
         for name, layer in base.named_modules():
             if isinstance(layer, LoraLayer) and adapter in layer.r:
@@ -56,13 +57,18 @@ class Update:
         return cls._sorted(base, config, f"the adapter {adapter!r}", tensors, scales)
 
     @classmethod
-    def of_folder(cls, base: Any, folder: str) -> "Update":
+    def of_folder(cls, base: PreTrainedModel, folder: str) -> "Update":
         saved = SavedAdapter(base, folder, False, {})
         return cls._sorted(base, saved.config, str(saved.file), saved.tensors, scales_of(base, saved.config))
 
     @classmethod
     def _sorted(
-        cls, model: Any, config: LoraConfig, origin: str, tensors: dict[str, Tensor], scales: dict[str, float]
+        cls,
+        model: PreTrainedModel,
+        config: LoraConfig,
+        origin: str,
+        tensors: dict[str, Tensor],
+        scales: dict[str, float],
     ) -> "Update":
         update = cls(model, config, origin, {k.removeprefix(PREFIX): v.detach().cpu() for k, v in tensors.items()})
         modules, scales = stock_modules(model), dict(scales)

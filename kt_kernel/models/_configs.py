@@ -124,7 +124,7 @@ def read_config(
     return config, unused | dtypes
 
 
-def unquantised(config: Any) -> tuple[Any, object]:
+def unquantised(config: PreTrainedConfig) -> tuple[PreTrainedConfig, object]:
     """A copy without its `quantization_config`, and that. The model that transformers builds is not quantised."""
     config = copy.deepcopy(config)
     found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config(decoder=True))]

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.logging import tqdm
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -44,7 +45,7 @@ class _Swap(HfQuantizer):
 
     quantization_config: Any
 
-    def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
+    def preprocess_model(self, model: PreTrainedModel, dtype: Any = None, **kwargs: Any) -> None:
         layouts = self.quantization_config.layouts
         for name, layout in layouts.items():
             install(
@@ -54,7 +55,7 @@ class _Swap(HfQuantizer):
         tied = model.all_tied_weights_keys
         self.tied = {key: tied.pop(key) for key in list(tied) if key.rpartition(".")[0] in layouts}
 
-    def postprocess_model(self, model: Any, **kwargs: Any) -> None:
+    def postprocess_model(self, model: PreTrainedModel, **kwargs: Any) -> None:
         model.all_tied_weights_keys |= self.tied
         self.remove_quantization_config(model)
 
@@ -66,7 +67,9 @@ class _Swap(HfQuantizer):
         return True
 
 
-def dense_dtype(asked: Any, config: Any, tensors: Iterable[StoredTensor] = ()) -> torch.dtype:
+def dense_dtype(
+    asked: str | torch.dtype | None, config: PreTrainedConfig, tensors: Iterable[StoredTensor] = ()
+) -> torch.dtype:
     """By default the checkpoint's, but BF16 for float16, for which neither we nor most CPUs have kernels."""
     if asked in (None, "auto"):
         stored = (t.dtype for t in tensors if t.dtype_code in ("BF16", "F16", "F32") and "scale" not in t.name)
@@ -88,7 +91,7 @@ def require_complete(report: dict[str, Any], origin: str, names: ModelNames, ten
         raise ValueError(f"{origin} lacks {missing[0]}{more}")
 
 
-def _require_no_further_layers(unused: Iterable[str], layouts: dict[str, Layout], config: Any) -> None:
+def _require_no_further_layers(unused: Iterable[str], layouts: dict[str, Layout], config: PreTrainedConfig) -> None:
     """transformers would run the first layers alone. Those that predict further tokens may follow the last."""
     text, stems = config.get_text_config(decoder=True), {re.split(r"\d+", module)[0] for module in layouts}
     count = getattr(text, "num_hidden_layers", 0)
@@ -99,7 +102,7 @@ def _require_no_further_layers(unused: Iterable[str], layouts: dict[str, Layout]
             raise ValueError(f"num_hidden_layers is {count}, but the weights go on with {name}. {advice}")
 
 
-def _require_enough_experts(config: Any, layouts: dict[str, Layout]) -> None:
+def _require_enough_experts(config: PreTrainedConfig, layouts: dict[str, Layout]) -> None:
     chosen = getattr(config.get_text_config(decoder=True), "num_experts_per_tok", None)
     if isinstance(chosen, int) and not 0 < chosen <= (most := max(each.num_experts for each in layouts.values())):
         raise ValueError(f"num_experts_per_tok is {chosen}, and a layer has {most} experts")
@@ -123,8 +126,8 @@ def _load_experts(
 @bars_on_terminals_only()
 def load(
     checkpoint: Checkpoint,
-    config: Any,
-    build: Callable[[Any], Any],
+    config: PreTrainedConfig,
+    build: Callable[[PreTrainedConfig], PreTrainedModel],
     options: Options,
     hf_kwargs: dict[str, Any],
     complete: bool,
@@ -162,8 +165,9 @@ def load(
 
     # A kernel from the Hub would replace a whole MoE block, and unpack the experts at every step.
     hf_kwargs.setdefault("use_kernels", False)
+    loader: Callable[..., Any] = type(skeleton).from_pretrained  # Its annotations leave out the report.
     with errors_only() if complete else nullcontext():  # We then judge transformers' report ourselves.
-        model, report = type(skeleton).from_pretrained(
+        model, report = loader(
             None,
             config=skeleton.config,
             state_dict=others,

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
 
 class ModelNames:
-    def __init__(self, model: Any, key_mapping: dict[str, str] | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, key_mapping: dict[str, str] | None = None) -> None:
         self._model, self.config = model, model.config
         self._rules = rules = get_model_conversion_mapping(model, key_mapping)
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from kt_kernel.base._private import apply_gate
 from kt_kernel.models._activations import recognise
@@ -33,7 +34,7 @@ class _RefusedError(Exception):
     pass
 
 
-def meta_model(config: Any, trust_remote_code: bool | None = None) -> Any:
+def meta_model(config: PreTrainedConfig, trust_remote_code: bool | None = None) -> PreTrainedModel:
     """The model that `from_pretrained` builds for `config`, without memory for its weights."""
     saved_class = getattr(transformers, (config.architectures or [""])[0], None)
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

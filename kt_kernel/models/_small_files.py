@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from kt_kernel.checkpoint._hub import gguf_advice
 from kt_kernel.checkpoint._open import open_checkpoint
@@ -15,7 +15,7 @@ _OF_TOKENIZER = ("tokenizer_config", "tokenizer", "special_tokens_map", "added_t
 
 
 @errors_only()
-def load_config(name: str, revision: str | None = None) -> Any:
+def load_config(name: str, revision: str | None = None) -> PreTrainedConfig:
     """Model code that comes with a checkpoint is never run."""
     config = read_config(open_checkpoint(name, {"revision": revision}))[0]
     with blaming_config(name):  # Some settings are found wrong only as the model is built.

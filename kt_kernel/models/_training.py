@@ -85,7 +85,8 @@ def _refuse_obstacles(name: str, experts: PackedLinearExperts, own: list[int], d
 def _unfreeze(experts: PackedLinearExperts, own: list[int], dtype: torch.dtype) -> None:
     """Experts that were quantised as they loaded are read again, at the checkpoint's precision."""
     stacks = experts.stacks
-    stacks.unfreeze(own, dtype, _stored(experts, own).fill if stacks.packed.weight_format.quantised else None)
+    fill: Any = _stored(experts, own).fill  # Trained experts take plain weights as packed ones do.
+    stacks.unfreeze(own, dtype, fill if stacks.packed.weight_format.quantised else None)
 
 
 def train_experts(model: Model, experts: Choice = None, *, dtype: torch.dtype = torch.bfloat16) -> Model:

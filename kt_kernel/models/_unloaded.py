@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from kt_kernel.base._json import read_object
@@ -51,7 +52,7 @@ def _is_readable(stored: StoredModel) -> bool:
     return True
 
 
-def _source(model: Any, names: ModelNames) -> StoredModel | None:
+def _source(model: PreTrainedModel, names: ModelNames) -> StoredModel | None:
     """The checkpoint that was loaded. A save may have replaced it, or Trainer removed it, and the last save serves."""
     loaded = vars(model).get("_kt_moe_checkpoint")
     if loaded is None or not model.can_generate():
@@ -63,7 +64,7 @@ def _source(model: Any, names: ModelNames) -> StoredModel | None:
     return found
 
 
-def remember_save(model: Any, folder: str | os.PathLike[str]) -> None:
+def remember_save(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
     with suppress(OSError, ValueError):  # Another process may be saving there by now.
         vars(model)[_LAST_SAVE] = open_local(os.path.abspath(folder))
 
@@ -104,7 +105,7 @@ def _copy_processor(stored: StoredModel, stage: Path, folder: Path) -> None:
             shutil.copyfile(file, stage / name)
 
 
-def keep_unloaded(model: Any, skeleton: Any, stage: Path, folder: Path) -> None:
+def keep_unloaded(model: PreTrainedModel, skeleton: PreTrainedModel, stage: Path, folder: Path) -> None:
     """`stage` has the model alone, on its way to `folder`. It gets the rest, and the checkpoint's names and config."""
     names = ModelNames(skeleton)
     if (stored := _source(model, names)) is None:

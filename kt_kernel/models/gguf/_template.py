@@ -1,6 +1,6 @@
 """The chat template of a GGUF file."""
 
-from typing import Any
+from transformers import PreTrainedTokenizerBase
 
 from kt_kernel.checkpoint.gguf._file import GgufFile
 
@@ -20,7 +20,7 @@ def chat_template(file: GgufFile) -> str | dict[str, str] | None:
     return (named | ({"default": usual} if usual else {})) if named else usual
 
 
-def _prints_bos(tokenizer: Any, template: str) -> set[bool]:
+def _prints_bos(tokenizer: PreTrainedTokenizerBase, template: str) -> set[bool]:
     """For chats with and without a system turn, as far as the template takes them."""
     found = set()
     for chat in ([_USER], [_SYSTEM, _USER]):
@@ -28,11 +28,11 @@ def _prints_bos(tokenizer: Any, template: str) -> set[bool]:
             text = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
         except Exception:  # A template may raise anything. Whoever uses it gets that error.
             continue
-        found.add(text.startswith(tokenizer.bos_token))
+        found.add(str(text).startswith(tokenizer.bos_token))
     return found
 
 
-def _with_bos(tokenizer: Any, template: str) -> str:
+def _with_bos(tokenizer: PreTrainedTokenizerBase, template: str) -> str:
     if (found := _prints_bos(tokenizer, template)) == {True}:
         return template
     # The second form would hide the places of `{% generation %}` blocks, so it is only for templates that need it.
@@ -40,7 +40,7 @@ def _with_bos(tokenizer: Any, template: str) -> str:
     return before + template.removesuffix("\n" * bool(after)) + after
 
 
-def begin_chats_with_bos(tokenizer: Any) -> None:
+def begin_chats_with_bos(tokenizer: PreTrainedTokenizerBase) -> None:
     """If the tokenizer begins a text with BOS, its templates then print that once.
 
     llama.cpp adds BOS to a chat as to any text, unless the template has printed it. transformers adds none to a chat.
