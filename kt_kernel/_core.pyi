@@ -1,9 +1,14 @@
-"""The extension. A `Capsule` is a DLPack capsule of a host tensor."""
+"""The extension.
+
+A `Capsule` is a DLPack capsule of a host tensor, or None. `Fields` are those of a C++ struct, in a list or tuple and in
+their order; None stands for the default struct. The header that declares a struct states its contract.
+"""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 Capsule: TypeAlias = Any
+Fields: TypeAlias = Sequence[Any] | None
 
 RANK_MULTIPLE: int
 DELTA_SAVED_EVERY: int
@@ -38,31 +43,12 @@ def recycled_memory() -> dict[str, int]:
 
 def release_recycled_memory() -> None: ...
 
-class Inputs:
-    def __init__(
-        self,
-        x: Capsule,
-        expert_ids: Capsule,
-        routing_weights: Capsule,
-        adapters: Sequence[Capsule],
-        scales: Sequence[float],
-        dropout: float,
-        seed: int,
-    ) -> None: ...
-    def set_trained(self, ids: Capsule, weights: Sequence[Capsule], biases: Sequence[Capsule]) -> None: ...
-
 class Runtime:
     def __init__(self, threads: int, pools: int) -> None: ...
 
 class AdamWStep:
-    def __init__(self, weights: Capsule, codes: Capsule, exponents: Capsule, *settings: float) -> None:
-        """The settings are the rate, two betas, epsilon, the decay, the step and the seed."""
+    def __init__(self, weights: Capsule, codes: Capsule, exponents: Capsule, settings: Fields) -> None: ...
     def run(self, runtime: Runtime, gradients: Capsule) -> None: ...
-
-class StackGradients:
-    def __init__(
-        self, weights: Sequence[Capsule], biases: Sequence[Capsule], updates: Sequence[AdamWStep | None]
-    ) -> None: ...
 
 class Format:
     def __init__(
@@ -75,8 +61,7 @@ class WeightStore:
     bytes: int
     def __init__(self, format: Format, outputs: int, inputs: int, threads: int, pools: int) -> None: ...
     def store(self, expert: int, projection: str, weight: Capsule) -> None: ...
-    def store_codes(self, expert: int, projection: str, parts: Sequence[Capsule]) -> None:
-        """The parts are the codes, scales, zero points, factors and column groups."""
+    def store_codes(self, expert: int, projection: str, matrix: Fields) -> None: ...
     def store_gguf(self, expert: int, projection: str, rows: Capsule, codebook: Capsule) -> None: ...
     def store_bias(self, expert: int, projection: str, bias: Capsule) -> None: ...
     def unpack(self, expert: int, projection: str, weight: Capsule) -> None: ...
@@ -108,47 +93,33 @@ class Layer:
         int8_products: bool = False,
     ) -> None: ...
     def borrow(self, projection: str, stack: Capsule) -> None: ...
-    def forward(self, inputs: Inputs, output: Capsule, preactivations: Capsule, lora_products: Capsule) -> None: ...
-    def backward(
-        self,
-        inputs: Inputs,
-        preactivations: Capsule,
-        lora_products: Capsule,
-        grad_output: Capsule,
-        rule: str,
-        grad_x: Capsule,
-        grad_routing_weights: Capsule,
-        adapter_grads: Sequence[Capsule],
-        trained: StackGradients | None,
-    ) -> None: ...
+    def forward(self, inputs: Fields, output: Capsule, saved: Fields) -> None: ...
+    def backward(self, inputs: Fields, saved: Fields, grad_output: Capsule, rule: str, gradients: Fields) -> None: ...
 
-# The dense layers. python/dense.cpp gives the order of the tensors in each list.
-Capsules: TypeAlias = Sequence[Capsule]
-LinearArguments: TypeAlias = tuple[Capsules, WeightStore | None, float, float, int, bool]
-
-def linear(runtime: Runtime, layer: LinearArguments, tensors: Capsules) -> None: ...
+# These take the arguments of the functions in cpp/dense, less the kernels. python/dense.cpp has `layer`'s fields.
+def linear(runtime: Runtime, layer: Fields, x: Capsule, projected: Capsule, y: Capsule) -> None: ...
 def linear_backward(
-    runtime: Runtime, layer: LinearArguments, inputs: Capsules, grads: Capsules, adds: bool
+    runtime: Runtime, layer: Fields, x: Capsule, projected: Capsule, grad_y: Capsule, grads: Fields
 ) -> None: ...
-def attention(runtime: Runtime, inputs: Capsules, scale: float, results: Capsules) -> None: ...
+def attention(runtime: Runtime, inputs: Fields, output: Capsule, log_sums: Capsule) -> None: ...
 def attention_backward(
-    runtime: Runtime, inputs: Capsules, scale: float, results: Capsules, grads: Capsules
+    runtime: Runtime, inputs: Fields, output: Capsule, log_sums: Capsule, grad_output: Capsule, grads: Fields
 ) -> None: ...
-def rms_norm(runtime: Runtime, weights: Capsule, offset: float, epsilon: float, tensors: Capsules) -> None: ...
-def rotate(runtime: Runtime, tensors: Capsules, interleaved: bool, inverse: bool) -> None: ...
-def score_tokens(runtime: Runtime, inputs: Capsules, scale: float, cap: float, results: Capsules) -> None: ...
-
-# `inputs` and `grads` are in the order of `kt::delta::Tensors`.
+def rms_norm(runtime: Runtime, norm: Fields, x: Capsule, grad_y: Capsule, result: Capsule) -> None: ...
+def rotate(runtime: Runtime, rotation: Fields, x: Capsule, result: Capsule) -> None: ...
+def score_tokens(
+    runtime: Runtime, logits: Capsule, labels: Capsule, scale: float, cap: float, weights: Capsule, scores: Fields
+) -> None: ...
 def delta_rule(
-    runtime: Runtime, inputs: Capsules, gate: str, epsilon: float, saved: Capsule, output: Capsule, final_state: Capsule
+    runtime: Runtime, inputs: Fields, gate: str, epsilon: float, saved: Capsule, output: Capsule, final_state: Capsule
 ) -> None: ...
 def delta_rule_backward(
     runtime: Runtime,
-    inputs: Capsules,
+    inputs: Fields,
     gate: str,
     epsilon: float,
     saved: Capsule,
     grad_output: Capsule,
     grad_final_state: Capsule,
-    grads: Capsules,
+    grads: Fields,
 ) -> None: ...

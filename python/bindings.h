@@ -1,27 +1,85 @@
+// How arguments reach the core: tensors as DLPack capsules, structs as tuples, and enumerators by name.
+//
+// A View only borrows its capsule's tensor. So Python must pass capsules in lists and tuples, which hold them for the
+// whole call, and never through a generator.
 #pragma once
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+#include <exception>
+
+#include "base/error.h"
+#include "dlpack.h"
+
 namespace kt::python {
 
-void bind_delta(pybind11::module_& module);
-void bind_dense(pybind11::module_& module);
-void bind_layer(pybind11::module_& module);
-void bind_machine(pybind11::module_& module);
-void bind_weights(pybind11::module_& module);
+namespace py = pybind11;
 
-// Raises this thread's pending warnings from the core as RuntimeWarnings.
-void flush_warnings();
+void bind_dense(py::module_& module);
+void bind_layer(py::module_& module);
+void bind_machine(py::module_& module);
+void bind_weights(py::module_& module);
 
-// Runs `work` without the GIL. Anything that can wait for a runtime must go through here.
+// At the end of a call that succeeded, raises this thread's pending warnings from the core as RuntimeWarnings.
+struct RaiseWarnings {
+  ~RaiseWarnings() noexcept(false);  // NOLINT(bugprone-exception-escape): a filter may turn a warning into an error
+};
+
+// For every function that can wait for a runtime. Constructors need the GIL to finish, and call `without_gil`.
+using WithoutGil = py::call_guard<RaiseWarnings, py::gil_scoped_release>;
+
 template <class Work>
-void without_gil(const Work& work) {
-  {
-    const pybind11::gil_scoped_release released;
-    work();
-  }
-  flush_warnings();
+auto without_gil(const Work& work) {
+  const WithoutGil::type guard{};
+  return work();
 }
 
+// The enumerator whose place among `names` holds `name`.
+template <class Enum, std::size_t N>
+Enum parse(const char* what, std::string_view name, const std::array<const char*, N>& names) {
+  const auto* found = std::ranges::find(names, name);
+  require(found != names.end(), "unknown ", what, " \"", name, "\"");
+  return static_cast<Enum>(found - names.begin());
+}
+
+// Becomes whatever type the field has.
+struct Field {
+  py::object item;
+
+  template <class T>
+  operator T() const {
+    return item.cast<T>();
+  }
+};
+
+// The caster of a struct from a sequence of all its N fields, in their order. None gives the default.
+template <class T, std::size_t N>
+struct FromFields {
+  PYBIND11_TYPE_CASTER(T, py::detail::const_name("tuple"));
+
+  bool load(py::handle source, bool /*convert*/) {
+    if (source.is_none()) return true;
+    const auto fields = source.cast<std::array<py::object, N>>();
+    value = std::apply([](const auto&... field) { return T{Field{field}...}; }, fields);
+    return true;
+  }
+};
+
 }  // namespace kt::python
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define KT_FROM_FIELDS(Type, count) \
+  template <>                       \
+  struct pybind11::detail::type_caster<Type> : kt::python::FromFields<Type, count> {}
+
+template <>
+struct pybind11::detail::type_caster<kt::View> {
+  PYBIND11_TYPE_CASTER(kt::View, const_name("Capsule"));
+
+  bool load(handle capsule, bool /*convert*/) {
+    value = kt::python::view_of(capsule);
+    return true;
+  }
+};

@@ -1,65 +1,22 @@
+// The experts' layer, and the optimizer that it can run during backward.
 #include "moe/layer.h"
 
-#include <memory>
-
-#include "base/error.h"
 #include "bindings.h"
-#include "dlpack.h"
-#include "names.h"
-#include "optimizer.h"
+#include "kernels/tiers.h"
+
+KT_FROM_FIELDS(kt::Factors, 2);
+KT_FROM_FIELDS(kt::Stack, 2);
+KT_FROM_FIELDS(kt::TrainedExperts, 2);
+KT_FROM_FIELDS(kt::Inputs, 8);
+KT_FROM_FIELDS(kt::Saved, 2);
+KT_FROM_FIELDS(kt::StackGradients, 3);
+KT_FROM_FIELDS(kt::Gradients, 4);
+KT_FROM_FIELDS(kt::AdamWSettings, 7);
 
 namespace kt::python {
 namespace {
 
-namespace py = pybind11;
 using py::arg;
-
-using SixTensors = std::array<py::object, 6>;
-
-std::array<Factors, 3> factors_of(const SixTensors& tensors) {
-  std::array<Factors, 3> factors;
-  for (std::size_t i = 0; i < factors.size(); ++i) factors[i] = {view_of(tensors[2 * i]), view_of(tensors[2 * i + 1])};
-  return factors;
-}
-
-// Inputs, with the capsules that keep their tensors alive.
-struct HeldInputs {
-  Inputs inputs;
-  py::tuple capsules;
-};
-
-HeldInputs hold_inputs(const py::object& x, const py::object& expert_ids, const py::object& routing_weights,
-                       const SixTensors& adapters, const std::array<float, 3>& scales, float dropout,
-                       std::uint64_t seed) {
-  return {{view_of(x), view_of(expert_ids), view_of(routing_weights), factors_of(adapters), scales, dropout, seed},
-          py::make_tuple(x, expert_ids, routing_weights, adapters)};
-}
-
-using ThreeTensors = std::array<py::object, 3>;
-
-void set_trained(HeldInputs& held, const py::object& ids, const ThreeTensors& weights, const ThreeTensors& biases) {
-  TrainedExperts trained{view_of(ids)};
-  for (const Projection projection : kProjections)
-    trained.stacks[projection] = {view_of(weights[projection]), view_of(biases[projection])};
-  held.capsules = py::make_tuple(held.capsules, ids, weights, biases);
-  held.inputs.trained = trained;
-}
-
-struct HeldStackGradients {
-  std::array<StackGradients, 3> gradients{};
-  py::tuple objects;
-};
-
-HeldStackGradients hold_stack_gradients(const ThreeTensors& weights, const ThreeTensors& biases,
-                                        const std::array<py::object, 3>& updates) {
-  HeldStackGradients held{.objects = py::make_tuple(weights, biases, updates)};
-  for (const Projection projection : kProjections) {
-    const auto* update = updates[projection].cast<const HeldAdamWStep*>();
-    held.gradients[projection] = {view_of(weights[projection]), view_of(biases[projection]),
-                                  update != nullptr ? &update->step : nullptr};
-  }
-  return held;
-}
 
 std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediate, std::string_view activation,
                                   float limit, float up_limit, float alpha, bool has_bias, int threads, int pools,
@@ -78,33 +35,22 @@ std::unique_ptr<Layer> make_layer(Index experts, Index hidden, Index intermediat
       .gate_format = formats[kGate],
       .down_format = formats[kDown],
       .int8_products = int8_products};
-  std::unique_ptr<Layer> layer;
-  without_gil([&] { layer = std::make_unique<Layer>(config); });
-  return layer;
+  return without_gil([&] { return std::make_unique<Layer>(config); });
 }
 
-void borrow(Layer& layer, std::string_view projection, const py::object& stack) {
-  const View view = view_of(stack);
-  without_gil([&] { layer.weights().borrow(parse<Projection>("projection", projection, kProjectionNames), view); });
+void borrow(Layer& layer, std::string_view projection, const View& stack) {
+  layer.weights().borrow(parse<Projection>("projection", projection, kProjectionNames), stack);
 }
 
-void forward(const Layer& layer, const HeldInputs& held, const py::object& output, const py::object& preactivations,
-             const py::object& lora_products) {
-  const View output_view = view_of(output);
-  const Saved saved{view_of(preactivations), view_of(lora_products)};
-  without_gil([&] { layer.forward(held.inputs, output_view, saved); });
-}
-
-void backward(const Layer& layer, const HeldInputs& held, const py::object& preactivations,
-              const py::object& lora_products, const py::object& grad_output, std::string_view rule_name,
-              const py::object& grad_x, const py::object& grad_routing_weights, const SixTensors& adapter_grads,
-              const HeldStackGradients* trained) {
+void backward(const Layer& layer, const Inputs& inputs, const Saved& saved, const View& grad_output,
+              std::string_view rule_name, const Gradients& gradients) {
   const auto rule = parse<Rule>("backward rule", rule_name, std::array{"exact", "skip", "contract"});
-  const Saved saved{view_of(preactivations), view_of(lora_products)};
-  const View grad_output_view = view_of(grad_output);
-  Gradients gradients{view_of(grad_x), view_of(grad_routing_weights), factors_of(adapter_grads)};
-  if (trained != nullptr) gradients.trained = trained->gradients;
-  without_gil([&] { layer.backward(held.inputs, saved, grad_output_view, rule, gradients); });
+  layer.backward(inputs, saved, grad_output, rule, gradients);
+}
+
+AdamWStep make_adamw_step(const View& weights, const View& codes, const View& exponents,
+                          const AdamWSettings& settings) {
+  return {active_tier(), weights, {codes, exponents}, settings};
 }
 
 }  // namespace
@@ -113,10 +59,11 @@ void bind_layer(py::module_& module) {
   module.attr("RANK_MULTIPLE") = kWidthMultiple;
   module.attr("MAX_RANK") = kMaxRank;
   module.attr("MAX_SLOTS") = kMaxSlots;
+  module.attr("MOMENT_BLOCK") = kMomentBlock;
   module.def("empty", empty_tensor);
-  bind_optimizer(module);
-  py::class_<HeldInputs>(module, "Inputs").def(py::init(&hold_inputs)).def("set_trained", set_trained);
-  py::class_<HeldStackGradients>(module, "StackGradients").def(py::init(&hold_stack_gradients));
+  py::class_<AdamWStep>(module, "AdamWStep")
+      .def(py::init(&make_adamw_step), py::keep_alive<1, 2>(), py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
+      .def("run", &AdamWStep::run, WithoutGil());
   py::class_<Layer>(module, "Layer")
       .def(py::init(&make_layer), py::kw_only(), arg("experts"), arg("hidden"), arg("intermediate"), arg("activation"),
            arg("limit"), arg("up_limit"), arg("alpha"), arg("has_bias"), arg("threads"), arg("pools"),
@@ -124,9 +71,9 @@ void bind_layer(py::module_& module) {
            arg("int8_products") = false)
       .def_property_readonly("preactivation_width", &Layer::preactivation_width)
       .def_property_readonly("weights", [](Layer& layer) -> WeightStore& { return layer.weights(); })
-      .def("borrow", borrow)
-      .def("forward", forward)
-      .def("backward", backward);
+      .def("borrow", borrow, WithoutGil())
+      .def("forward", &Layer::forward, WithoutGil())
+      .def("backward", backward, WithoutGil());
 }
 
 }  // namespace kt::python

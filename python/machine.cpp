@@ -9,38 +9,20 @@
 namespace kt::python {
 namespace {
 
-namespace py = pybind11;
 using py::literals::operator""_a;
 
-std::string isa() {
-  std::string name;
-  without_gil([&] { name = active_tier().name; });
-  return name;
-}
+std::string isa() { return active_tier().name; }
 
-std::string products() {
-  std::string name;
-  without_gil([&] { name = products_of(active_tier()); });
-  return name;
-}
-
-bool int8_products_pay() {
-  bool pays = false;
-  without_gil([&] { pays = int8_pays(); });
-  return pays;
-}
+std::string products() { return products_of(active_tier()); }
 
 std::vector<std::string> available_isas() {
   std::vector<std::string> names;
-  without_gil([&] {
-    for (const Kernels* tier : available_tiers()) names.emplace_back(tier->name);
-  });
+  for (const Kernels* tier : available_tiers()) names.emplace_back(tier->name);
   return names;
 }
 
 py::dict describe_machine(int threads, int pools, std::vector<int> numa_nodes) {
-  Machine machine;
-  without_gil([&] { machine = discover_machine(); });
+  const Machine machine = without_gil(discover_machine);
   const PoolPlan plan = plan_pools(machine, {threads, pools, std::move(numa_nodes)});
   const py::dict nodes;
   for (const Node& node : machine.nodes) {
@@ -55,8 +37,8 @@ py::dict describe_machine(int threads, int pools, std::vector<int> numa_nodes) {
 }
 
 py::dict ceilings(int threads, int pools) {
-  Ceilings rates{};
-  without_gil([&] { rates = measure_ceilings(*Runtime::get({threads, pools, {}}), active_tier()); });
+  const Ceilings rates =
+      without_gil([&] { return measure_ceilings(*Runtime::get({threads, pools, {}}), active_tier()); });
   return py::dict("flops"_a = rates.flops, "bytes"_a = rates.bytes);
 }
 
@@ -73,11 +55,11 @@ py::tuple finish_profile() {
 
 void bind_machine(py::module_& module) {
   allow_host_team();
-  module.def("isa", isa, "The instruction-set tier that new layers use.");
-  module.def("products", products, "What new layers multiply in: int8, int16, bf16 or fp32.");
-  module.def("int8_products_pay", int8_products_pay);
-  module.def("available_isas", available_isas);
-  module.def("force_isa", [](std::string_view name) { without_gil([name] { force_tier(name); }); });
+  module.def("isa", isa, WithoutGil(), "The instruction-set tier that new layers use.");
+  module.def("products", products, WithoutGil(), "What new layers multiply in: int8, int16, bf16 or fp32.");
+  module.def("int8_products_pay", int8_pays, WithoutGil());
+  module.def("available_isas", available_isas, WithoutGil());
+  module.def("force_isa", force_tier, WithoutGil());
   module.def("describe_machine", describe_machine, "threads"_a = 0, "pools"_a = 0, "numa_nodes"_a = std::vector<int>());
   module.def("measure_ceilings", ceilings, "threads"_a = 0, "pools"_a = 0);
   module.def("available_memory", available_memory);

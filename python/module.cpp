@@ -2,7 +2,6 @@
 #include <utility>
 #include <vector>
 
-#include "base/error.h"
 #include "bindings.h"
 
 namespace kt::python {
@@ -12,7 +11,8 @@ thread_local std::vector<std::string> pending_warnings;
 
 }  // namespace
 
-void flush_warnings() {
+RaiseWarnings::~RaiseWarnings() noexcept(false) {  // NOLINT(bugprone-exception-escape)
+  if (std::uncaught_exceptions() > 0) return;
   for (const std::string& message : std::exchange(pending_warnings, {})) {
     if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) != 0) throw pybind11::error_already_set();
   }
@@ -24,7 +24,6 @@ PYBIND11_MODULE(_core, module) {
   kt::set_warning_handler([](const std::string& message) { kt::python::pending_warnings.push_back(message); });
   kt::python::bind_weights(module);
   kt::python::bind_dense(module);
-  kt::python::bind_delta(module);
   kt::python::bind_layer(module);
   kt::python::bind_machine(module);
 }

@@ -1,14 +1,12 @@
 // Formats, and the store of packed weights.
 #include "bindings.h"
-#include "dlpack.h"
 #include "kernels/tiers.h"
-#include "names.h"
 #include "weights/store.h"
+
+KT_FROM_FIELDS(kt::CodedMatrix, 5);
 
 namespace kt::python {
 namespace {
-
-namespace py = pybind11;
 
 Format make_format(std::string_view code, std::string_view scale_type, Index group_rows, Index group_columns,
                    bool zero_points, bool reordered) {
@@ -27,39 +25,20 @@ Format make_format(std::string_view code, std::string_view scale_type, Index gro
 }
 
 std::unique_ptr<WeightStore> make_linear_store(const Format& format, Index out, Index in, int threads, int pools) {
-  std::unique_ptr<WeightStore> store;
-  without_gil([&] {
-    store = std::make_unique<WeightStore>(LayerSpec{.projections = {{"linear", format, out, in}}, .dense = true},
-                                          Runtime::get({threads, pools, {}}), active_tier());
-  });
-  return store;
+  const LayerSpec spec{.projections = {{"linear", format, out, in}}, .dense = true};
+  return without_gil(
+      [&] { return std::make_unique<WeightStore>(spec, Runtime::get({threads, pools, {}}), active_tier()); });
 }
 
-int projection_named(const WeightStore& store, std::string_view name) {
-  const auto& projections = store.layout().spec().projections;
-  const auto found = std::ranges::find(projections, name, &ProjectionSpec::name);
-  require(found != projections.end(), "unknown projection \"", name, "\"");
-  return static_cast<int>(found - projections.begin());
-}
-
-// Binds a member of WeightStore that takes tensors of one expert.
-template <auto Member, class... Capsules>
-void with_views(WeightStore& store, Index expert, std::string_view projection, const Capsules&... capsules) {
-  const auto arguments = std::tuple(&store, expert, projection_named(store, projection), view_of(capsules)...);
-  without_gil([&] { std::apply(Member, arguments); });
-}
-
-void store_codes(WeightStore& store, Index expert, std::string_view projection,
-                 const std::array<py::object, 5>& parts) {
-  const CodedMatrix matrix{view_of(parts[0]), view_of(parts[1]), view_of(parts[2]), view_of(parts[3]),
-                           view_of(parts[4])};
-  without_gil([&] { store.store_codes(expert, projection_named(store, projection), matrix); });
-}
-
-std::vector<float> unpack_bias(const WeightStore& store, Index expert, std::string_view projection) {
-  std::vector<float> bias;
-  without_gil([&] { bias = store.unpack_bias(expert, projection_named(store, projection)); });
-  return bias;
+// Binds a member of WeightStore that takes an expert, a projection and then `Rest`. Python names the projection.
+template <class... Rest>
+auto by_name(auto member) {
+  return [member](WeightStore& store, Index expert, std::string_view name, const Rest&... rest) {
+    const auto& projections = store.layout().spec().projections;
+    const auto found = std::ranges::find(projections, name, &ProjectionSpec::name);
+    require(found != projections.end(), "unknown projection \"", name, "\"");
+    return (store.*member)(expert, static_cast<int>(found - projections.begin()), rest...);
+  };
 }
 
 py::list segments(const WeightStore& store) {
@@ -71,13 +50,9 @@ py::list segments(const WeightStore& store) {
   return views;
 }
 
-void map_file(WeightStore& store, int file, const std::vector<Index>& offsets) {
-  without_gil([&] { store.map(file, offsets); });
-}
+void map_file(WeightStore& store, int file, const std::vector<Index>& offsets) { store.map(file, offsets); }
 
-void require_complete(const WeightStore& store) {
-  without_gil([&] { const auto lock = store.lock_complete(); });
-}
+void require_complete(const WeightStore& store) { const auto lock = store.lock_complete(); }
 
 }  // namespace
 
@@ -87,15 +62,15 @@ void bind_weights(py::module_& module) {
   py::class_<WeightStore>(module, "WeightStore")
       .def(py::init(&make_linear_store))
       .def_property_readonly("bytes", &WeightStore::bytes)
-      .def("store", with_views<&WeightStore::store, py::object>)
-      .def("store_codes", store_codes)
-      .def("store_gguf", with_views<&WeightStore::store_gguf, py::object, py::object>)
-      .def("store_bias", with_views<&WeightStore::store_bias, py::object>)
-      .def("unpack", with_views<&WeightStore::unpack, py::object>)
-      .def("unpack_bias", unpack_bias)
+      .def("store", by_name<View>(&WeightStore::store), WithoutGil())
+      .def("store_codes", by_name<CodedMatrix>(&WeightStore::store_codes), WithoutGil())
+      .def("store_gguf", by_name<View, View>(&WeightStore::store_gguf), WithoutGil())
+      .def("store_bias", by_name<View>(&WeightStore::store_bias), WithoutGil())
+      .def("unpack", by_name<View>(&WeightStore::unpack), WithoutGil())
+      .def("unpack_bias", by_name<>(&WeightStore::unpack_bias), WithoutGil())
       .def("segments", segments)
-      .def("map", map_file)
-      .def("require_complete", require_complete);
+      .def("map", map_file, WithoutGil())
+      .def("require_complete", require_complete, WithoutGil());
 }
 
 }  // namespace kt::python

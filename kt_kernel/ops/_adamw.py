@@ -97,7 +97,7 @@ class AdamW(torch.optim.Optimizer):
             for group in range(len(self.param_groups)):
                 self._place(group)
 
-    def begin_update(self, parameter: Tensor, on_host: Tensor | None = None) -> Any:
+    def begin_update(self, parameter: Tensor, on_host: Tensor | None = None) -> _core.AdamWStep:
         """The core's next step of `parameter`, or of a dense copy of it."""
         if self._in_backward:
             _require_one_process()
@@ -114,8 +114,8 @@ class AdamW(torch.optim.Optimizer):
         place, number = self._places[parameter]
         group = self.param_groups[place]
         settings = map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"]))
-        tensors = map(share, (weights, state["codes"], state["exponents"]))
-        step = _core.AdamWStep(*tensors, *settings, state["step"] + 1, int(group["seed"]) << 32 | number)
+        fields = *settings, state["step"] + 1, int(group["seed"]) << 32 | number
+        step = _core.AdamWStep(share(weights), share(state["codes"]), share(state["exponents"]), fields)
         state["step"] += 1
         self._updated.add(parameter)
         torch.autograd.graph.increment_version(parameter)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from kt_kernel import _core
 from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
 from kt_kernel.ops._in_backward import NO_ACCUMULATION, Spent, updater_of
@@ -109,7 +110,7 @@ class _OpRunner:
         return torch.ops.kt_moe.backward(handle, *_arguments(call), rule, *saved, grad_output, wanted)
 
 
-def _target(stack: Tensor) -> Any:
+def _target(stack: Tensor) -> Tensor | _core.AdamWStep | None:
     """Where a trained stack's gradient goes. Biases are small, and always get a tensor."""
     if not stack.requires_grad:
         return None

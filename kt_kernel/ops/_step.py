@@ -87,40 +87,45 @@ def _rounded(rows: torch.Tensor) -> torch.Tensor:
     return empty(rows.shape, torch.bfloat16).copy_(rows.detach())
 
 
-def _stacks(trained: TrainedCall, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Three weights and three biases."""
+def _factors(tensors: Sequence[torch.Tensor | None], layout: int) -> list[tuple[Any, Any]]:
+    """A and B, for gate, up and down."""
+    capsules = [share(tensor) for tensor in by_projection(tensors, layout)]
+    return list(zip(capsules[::2], capsules[1::2], strict=True))
+
+
+def _stacks(trained: TrainedCall, values: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """The weights and the bias, for gate, up and down."""
     tensors = [value if isinstance(value, torch.Tensor) else None for value in values]
-    weights, biases = (list(map(share, trained.by_projection(tensors, suffix))) for suffix in ("", "_bias"))
-    return weights, biases
+    weights, biases = (map(share, trained.by_projection(tensors, suffix)) for suffix in ("", "_bias"))
+    return list(zip(weights, biases, strict=True))
 
 
-def _stack_gradients(trained: TrainedCall | None) -> _core.StackGradients | None:
+def _stack_gradients(trained: TrainedCall | None) -> Sequence[Any]:
     if trained is None or not len(trained.slots):
-        return None
-    updates = [None if isinstance(target, torch.Tensor) else target for target in trained.targets]
-    return _core.StackGradients(*_stacks(trained, trained.targets), trained.by_projection(updates))
+        return None, None, None
+    updates = trained.by_projection([None if isinstance(one, torch.Tensor) else one for one in trained.targets])
+    return [(*stack, update) for stack, update in zip(_stacks(trained, trained.targets), updates, strict=True)]
 
 
-def _inputs(call: Call) -> _core.Inputs:
-    first, up, down = call.scales
-    inputs = _core.Inputs(
+def _inputs(call: Call) -> tuple[Any, ...]:
+    """The fields of `kt::Inputs`."""
+    (first, up, down), trained = call.scales, call.trained
+    return (
         share(_rounded(call.x)),
         share(call.expert_ids.contiguous()),
         share(call.routing_weights.contiguous()),
-        [share(tensor) for tensor in by_projection(call.adapters, call.layout)],
+        _factors(call.adapters, call.layout),
         (first, up if call.layout == SEPARATE else first, down),
         call.dropout,
         0 if call.seed is None else int(call.seed),
+        (share(trained.slots), _stacks(trained, trained.stacks)) if trained and len(trained.slots) else None,
     )
-    if (trained := call.trained) is not None and len(trained.slots):
-        inputs.set_trained(share(trained.slots), *_stacks(trained, trained.stacks))
-    return inputs
 
 
 def forward(layer: _core.Layer, call: Call, saved: Saved | None, output: torch.Tensor | None = None) -> torch.Tensor:
     """The output, by default in x's dtype. Fills `saved`, if given."""
     output = empty(call.x.shape, call.x.dtype) if output is None else output
-    layer.forward(_inputs(call), share(output), *map(share, saved or (None, None)))
+    layer.forward(_inputs(call), share(output), [share(tensor) for tensor in saved] if saved else None)
     return output
 
 
@@ -136,15 +141,7 @@ def backward(
     """The gradients of x and the routing weights. Overwrites the given `adapter_grads` and trained targets."""
     grad_x = empty(call.x.shape, call.x.dtype) if grad_x is None else grad_x
     grad_routing = empty(call.routing_weights.shape, torch.float32)
-    layer.backward(
-        _inputs(call),
-        share(saved.preactivations.contiguous()),
-        share(saved.lora_products.contiguous()),
-        share(_rounded(grad_output)),
-        rule,
-        share(grad_x),
-        share(grad_routing),
-        [share(tensor) for tensor in by_projection(adapter_grads, call.layout)],
-        _stack_gradients(call.trained),
-    )
+    gradients = share(grad_x), share(grad_routing), _factors(adapter_grads, call.layout), _stack_gradients(call.trained)
+    kept = [share(tensor.contiguous()) for tensor in saved]
+    layer.backward(_inputs(call), kept, share(_rounded(grad_output)), rule, gradients)
     return grad_x, grad_routing

@@ -33,10 +33,10 @@ torch.library.define(
 )
 
 
-def _for_core(*call: Any) -> tuple[Any, Any, float]:
+def _for_core(*call: Any) -> tuple[_core.Runtime, tuple[Any, ...]]:
     queries, keys, values, spans, present, sinks, scale, threads = call
     flags = None if present is None else present.contiguous().view(torch.uint8)
-    return runtime_of(threads), share_rows(queries, keys, values, spans.contiguous(), flags, sinks), scale
+    return runtime_of(threads), (*share_rows(queries, keys, values, spans.contiguous(), flags, sinks), scale)
 
 
 def _results(make: Any, queries: Tensor, _: Tensor, values: Tensor, spans: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,7 +48,7 @@ def _results(make: Any, queries: Tensor, _: Tensor, values: Tensor, spans: Tenso
 @torch.library.impl("kt_moe::attention", "cpu")
 def _forward(*call: Any) -> tuple[Tensor, Tensor]:
     results = _results(empty, *call[:4])
-    _core.attention(*_for_core(*call), share_rows(*results))
+    _core.attention(*_for_core(*call), *share_rows(*results))
     return results
 
 
@@ -60,7 +60,7 @@ def _fake_forward(*call: Any) -> tuple[Tensor, Tensor]:
 @torch.library.impl("kt_moe::attention_backward", "cpu")
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     grads = tuple(empty(tensor.shape, tensor.dtype) for tensor in (*arguments[:3], arguments[-2]))
-    _core.attention_backward(*_for_core(*arguments[:-3]), share_rows(*arguments[-3:]), share_rows(*grads))
+    _core.attention_backward(*_for_core(*arguments[:-3]), *share_rows(*arguments[-3:]), share_rows(*grads))
     return grads
 
 

@@ -1,6 +1,6 @@
 """The output head and its softmax, a block of tokens at a time, so that the whole logits never exist."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,10 +28,10 @@ class Scores(NamedTuple):
 
 
 _CALL = f"Tensor x, {LAYER_SCHEMA}, Tensor labels, float logit_scale, float cap"
-# Returns the scores and the slopes. A token's gradient is its slope times a number, so a frozen head finds the slopes
-# while it has the logits. Any other head computes the logits again in backward, and has no slopes.
-torch.library.define("kt_moe::head", f"({_CALL}, bool finds_slopes) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
-torch.library.define("kt_moe::head_backward", f"({_CALL}, Tensor slopes, Tensor grad, bool[] wanted) -> Tensor[]")
+# Returns the scores, and the gradient of each token's log-probability with respect to its row of `x`. Backward only
+# scales those rows, so a frozen head finds them while it has the logits. Any other head computes the logits again.
+torch.library.define("kt_moe::head", f"({_CALL}, bool finds_grads) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
+torch.library.define("kt_moe::head_backward", f"({_CALL}, Tensor row_grads, Tensor grad, bool[] wanted) -> Tensor[]")
 
 
 def _blocks(layer: Layer, labels: Tensor) -> Iterator[tuple[Layer, slice, Tensor]]:
@@ -53,47 +53,47 @@ def _new_scores(labels: Tensor) -> Scores:
     return Scores(*(torch.zeros_like(labels, dtype=dtype) for dtype in (*[torch.float32] * 3, torch.int64)))
 
 
-def _score(layer: Layer, logits: Tensor, labels: Tensor, softmax: Any, weights: Tensor | None) -> Scores:
+def _score(layer: Layer, logits: Tensor, labels: Tensor, softmax: Sequence[float], weights: Tensor | None) -> Scores:
     """With `weights`, the logits become the gradient of the weighted log-probabilities."""
     scores = _new_scores(labels)
-    inputs, (scale, cap) = share_rows(logits, labels, weights), softmax
-    _core.score_tokens(runtime_of(layer.threads), inputs, scale, cap, share_rows(*scores))
+    (logits, labels, weights), (scale, cap) = share_rows(logits, labels, weights), softmax
+    _core.score_tokens(runtime_of(layer.threads), logits, labels, scale, cap, weights, share_rows(*scores))
     return scores
 
 
 @torch.library.impl("kt_moe::head", "cpu")
 def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    head, (labels, *softmax, finds_slopes) = Layer(*arguments[:LAYER_FIELDS]), arguments[LAYER_FIELDS:]
+    head, (labels, *softmax, finds_grads) = Layer(*arguments[:LAYER_FIELDS]), arguments[LAYER_FIELDS:]
     scores = _new_scores(labels)
-    slopes = empty((len(x) if finds_slopes else 0, x.shape[1]), torch.float32)
+    row_grads = empty((len(x) if finds_grads else 0, x.shape[1]), torch.float32)
     done = 0
     for layer, block, tokens in _blocks(head, labels):
         logits, projected = layer.forward(_rows(x, tokens))
-        weights = torch.ones_like(tokens, dtype=torch.float32) if finds_slopes else None
+        weights = torch.ones_like(tokens, dtype=torch.float32) if finds_grads else None
         for whole, part in zip(scores, _score(layer, logits, labels[tokens], softmax, weights), strict=True):
             whole[tokens] = part
-        if finds_slopes:
-            layer.backward(None, projected, logits, [slopes[block], None, None, None, None])
+        if finds_grads:
+            layer.backward(None, projected, logits, [row_grads[block], None, None, None, None])
         del logits  # so that the next block takes its memory
         done = block.stop
-    slopes[done:] = 0
-    return *scores, slopes
+    row_grads[done:] = 0
+    return *scores, row_grads
 
 
 @torch.library.register_fake("kt_moe::head")
 def _fake_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    slopes = x.new_empty((x.shape[0] if arguments[-1] else 0, x.shape[1]), dtype=torch.float32)
-    return *_new_scores(arguments[LAYER_FIELDS]), slopes
+    row_grads = x.new_empty((x.shape[0] if arguments[-1] else 0, x.shape[1]), dtype=torch.float32)
+    return *_new_scores(arguments[LAYER_FIELDS]), row_grads
 
 
 @torch.library.impl("kt_moe::head_backward", "cpu")
 def _backward(x: Tensor, *arguments: Any) -> list[Tensor]:
-    head, (labels, *softmax, slopes, grad, wanted) = Layer(*arguments[:LAYER_FIELDS]), arguments[LAYER_FIELDS:]
+    head, (labels, *softmax, row_grads, grad, wanted) = Layer(*arguments[:LAYER_FIELDS]), arguments[LAYER_FIELDS:]
     grads = wanted_gradients(head, len(x), x.dtype, wanted, lambda *kind: empty(*kind).zero_())
     for layer, block, tokens in _blocks(head, labels):
         grad_x = empty((len(tokens), x.shape[1]), torch.float32) if wanted[0] else None
-        if len(slopes):
-            torch.mul(slopes[block], grad[tokens, None], out=grad_x)
+        if len(row_grads):
+            torch.mul(row_grads[block], grad[tokens, None], out=grad_x)
         else:
             logits, projected = layer.forward(rows := _rows(x, tokens))
             _score(layer, logits, labels[tokens], softmax, grad[tokens])
@@ -122,8 +122,8 @@ def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | No
     wanted = list(ctx.needs_input_grad)
     if grad is None:
         return (None,) * len(wanted)
-    layer, x, labels, slopes = Layer.saved(ctx)
-    grads = torch.ops.kt_moe.head_backward(x, *layer, labels, *ctx.softmax, slopes, grad, wanted[:5])
+    layer, x, labels, row_grads = Layer.saved(ctx)
+    grads = torch.ops.kt_moe.head_backward(x, *layer, labels, *ctx.softmax, row_grads, grad, wanted[:5])
     return tuple(in_places(grads, wanted))
 
 
@@ -139,7 +139,7 @@ def score_labels(x: Tensor, head: Layer, labels: Tensor, logit_scale: float = 1.
     if labels.shape.numel() != x.shape[:-1].numel():
         raise ValueError(f"there are {labels.numel()} labels for {x.shape[:-1].numel()} tokens")
     is_frozen = not any(tensor is not None and tensor.requires_grad for tensor in head.parameters)
-    finds_slopes = is_frozen and x.requires_grad and torch.is_grad_enabled()
+    finds_grads = is_frozen and x.requires_grad and torch.is_grad_enabled()
     flat = labels.to("cpu", torch.int64).flatten().contiguous()
-    *scores, _ = torch.ops.kt_moe.head(x.reshape(-1, x.shape[-1]), *head, flat, logit_scale, cap, finds_slopes)
+    *scores, _ = torch.ops.kt_moe.head(x.reshape(-1, x.shape[-1]), *head, flat, logit_scale, cap, finds_grads)
     return Scores(*(score.view(labels.shape) for score in scores))

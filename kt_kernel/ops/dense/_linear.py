@@ -59,11 +59,11 @@ class Layer(NamedTuple):
         tensors = ctx.saved_tensors
         return cls(*tensors[:5], *ctx.settings), *tensors[5:]
 
-    def _for_core(self) -> tuple[_core.Runtime, Any]:
+    def _for_core(self) -> tuple[_core.Runtime, tuple[Any, ...]]:
         seed = 0 if self.seed is None else int(self.seed)
         plain, packed = (None, core_of(self.weight)) if self.packed_shape else (self.weight, None)
         settings = packed, self.scale, self.dropout, seed, self.int8_products
-        return runtime_of(self.threads), (share_rows(plain, *self.parameters[1:]), *settings)
+        return runtime_of(self.threads), (*share_rows(plain, *self.parameters[1:]), *settings)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The result, and the rank-wide products that `backward` needs."""
@@ -71,7 +71,7 @@ class Layer(NamedTuple):
         if self.dtype != torch.bfloat16:
             return F.linear(x, self.weight, self.bias), projected
         y = empty((len(x), self.shape[0]), self.dtype)
-        _core.linear(*self._for_core(), share_rows(x, projected if self.rank else None, y))
+        _core.linear(*self._for_core(), *share_rows(x, projected if self.rank else None, y))
         return y, projected
 
     def backward(
@@ -83,8 +83,10 @@ class Layer(NamedTuple):
         if grad_bias is not None:
             grad_bias.copy_(grad_y.sum(0, dtype=torch.float32))
         if self.dtype == torch.bfloat16:
-            inputs = share_rows(x, projected if self.rank else None, grad_y)
-            _core.linear_backward(*self._for_core(), inputs, share_rows(grad_x, grad_a, grad_b, grad_weight), adds)
+            gradients = *share_rows(grad_x, grad_a, grad_b, grad_weight), adds
+            _core.linear_backward(
+                *self._for_core(), *share_rows(x, projected if self.rank else None, grad_y), gradients
+            )
         else:
             if grad_x is not None:
                 torch.mm(grad_y, self.weight, out=grad_x)

@@ -25,14 +25,14 @@ torch.library.define(
 @torch.library.impl("kt_moe::rms_norm", "cpu")
 def _normalise(x: Tensor, grad_y: Tensor | None, weight: Tensor, offset: float, epsilon: float, threads: Any) -> Tensor:
     result = empty(x.shape, x.dtype)
-    _core.rms_norm(runtime_of(threads), share_rows(weight)[0], offset, epsilon, share_rows(x, grad_y, result))
+    _core.rms_norm(runtime_of(threads), (*share_rows(weight), offset, epsilon), *share_rows(x, grad_y, result))
     return result
 
 
 @torch.library.impl("kt_moe::rotate", "cpu")
 def _rotate(x: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool, inverse: bool, threads: Any) -> Tensor:
     result = empty(x.shape, x.dtype)
-    _core.rotate(runtime_of(threads), share_rows(cosines, sines, x, result), interleaved, inverse)
+    _core.rotate(runtime_of(threads), (*share_rows(cosines, sines), interleaved, inverse), *share_rows(x, result))
     return result
 
 

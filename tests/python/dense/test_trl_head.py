@@ -21,9 +21,9 @@ def scored(monkeypatch):
     """Has the number of tokens of each block that the core scores."""
     counts, score_tokens = [], _core.score_tokens
 
-    def counting(runtime, inputs, *others):
-        score_tokens(runtime, inputs, *others)
-        counts.append(len(torch.from_dlpack(inputs[1])))
+    def counting(runtime, logits, labels, *others):
+        score_tokens(runtime, logits, labels, *others)
+        counts.append(len(torch.from_dlpack(labels)))
 
     monkeypatch.setattr(_core, "score_tokens", counting)
     return counts
