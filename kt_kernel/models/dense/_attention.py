@@ -9,7 +9,7 @@ import functools
 import inspect
 import sys
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,7 @@ _KNOWN = frozenset({"module", "query", "key", "value", "attention_mask", "dropou
 
 class Attention(KernelModule):
     part = "attention"
+    compiled_forward: ClassVar[Function]  # made ahead, since `torch.compile` cannot trace the making
 
     def __init_subclass__(cls) -> None:
         cls.compiled_forward = with_globals(cls.stock_class.forward, _our_interface)

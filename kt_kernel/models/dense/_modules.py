@@ -42,7 +42,7 @@ def _class_of(mixin: type[KernelModule], stock: type[nn.Module]) -> type[KernelM
     return type(stock.__name__, (mixin, stock), {"mixin": mixin, "stock_class": stock, "__module__": mixin.__module__})
 
 
-def _empty(mixin: type[KernelModule], stock: type[nn.Module]) -> KernelModule:
+def _empty(mixin: type, stock: type) -> KernelModule:
     return object.__new__(_class_of(mixin, stock))
 
 

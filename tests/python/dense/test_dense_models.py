@@ -1,6 +1,6 @@
 """Whole models in BF16 on our kernels, against stock transformers and PEFT in FP32.
 
-Every token goes to every expert, so that rounding cannot tip a router.
+So that rounding cannot tip a router, every token goes to every expert, or the routers repeat their choices.
 """
 
 import copy
@@ -16,6 +16,7 @@ import transformers
 from dense_support import BATCHES, BF16, TOKENS, adapted, model_of, outcome, stages_of
 from hf_support import relative_error, token_errors
 from test_families import END_TO_END, FAMILIES, model_type, quick_only
+from tiny_models import tiny_config
 from torch.overrides import TorchFunctionMode
 
 import kt_kernel
@@ -65,13 +66,15 @@ class SameChoices(TorchFunctionMode):
 
 # What a tiny model needs in order to run as a whole.
 WHOLE = {
-    "glm4v_moe": {"hidden_size": 256},
-    "hy_v4_vl": {"index_head_dim": 64},
     "mimo_v2_flash": {"num_attention_heads": 4, "num_key_value_heads": 2},
     "phimoe": {"router_jitter_noise": 100.0},  # its router drops the scores below a threshold that depends on this
     "qwen3_omni_moe": {"vision_start_token_id": 0},
-    "step3p7": {"sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]},
     "zaya": {"num_experts_per_tok": 1},
+}
+WHOLE_TEXT = {
+    "glm4v_moe": ("glm4v_moe_text", {"hidden_size": 256}),
+    "hy_v4_vl": ("hy_v4_vl_text", {"index_head_dim": 64}),
+    "step3p7": ("step3p5", {"sliding_window": 9}),
 }
 
 
@@ -80,12 +83,15 @@ WHOLE = {
 def test_any_other_family_is_as_accurate_as_in_pytorch_on_every_token(family):
     @torch.no_grad()
     def outputs(dtype, kernels):
-        model = model_of(model_type(family), dtype, kernels, **WHOLE.get(family, {}))
+        model = model_of(model_type(family), dtype, kernels, **options)
         torch.manual_seed(0)  # A diffusion model draws its canvas.
         with same_choices:
             values = model(input_ids=TOKENS, attention_mask=mask, use_cache=False)[0].float()
         return values[mask.bool()] if values.shape[:2] == mask.shape else values
 
+    options = WHOLE.get(family, {})
+    if family in WHOLE_TEXT:
+        options = {"text_config": tiny_config(WHOLE_TEXT[family][0], **WHOLE_TEXT[family][1]).to_dict()}
     same_choices, mask = SameChoices(), BATCHES["padded"]["attention_mask"]
     wanted = outputs(torch.float32, False)
     ours, pytorch = (token_errors(outputs(BF16, kernels), wanted) for kernels in (True, False))
