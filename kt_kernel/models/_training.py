@@ -130,17 +130,18 @@ def train_experts(model: Model, experts: Choice = None, *, dtype: torch.dtype = 
 
 def train_spread_experts(model: nn.Module) -> None:
     """Under expert parallel, gives this rank's share of the stacks that require a gradient parameters of their own."""
-    modules = offloaded_modules(model)
+    spread = {name: one for name, one in offloaded_modules(model).items() if len(one.own) < one.num_experts}
     waiting = {
-        name: {stack.key: stack.dtype for stack in waiting_stacks(module.parameters(recurse=False))}
-        for name, module in modules.items()
-        if len(module.own) < module.num_experts
+        (name, key): stack
+        for name, module in spread.items()
+        for key, stack in module.named_parameters(recurse=False)
+        if waiting_stacks([stack])
     }
-    if layers := {name: keys for name, keys in waiting.items() if keys}:
-        train_experts(model, list(layers), dtype=next(dtype for keys in layers.values() for dtype in keys.values()))
-        for name, keys in layers.items():
-            for key in modules[name].layout.shapes:
-                getattr(modules[name], CHOSEN + key).requires_grad_(key in keys)
+    if layers := list(dict.fromkeys(name for name, _ in waiting)):
+        train_experts(model, layers, dtype=next(iter(waiting.values())).dtype)
+        for name in layers:
+            for key in spread[name].layout.shapes:
+                getattr(spread[name], CHOSEN + key).requires_grad_((name, key) in waiting)
 
 
 def _measure_use(model: nn.Module, batches: Iterable[Any], by: str) -> dict[str, Tensor]:
