@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import xxhash
@@ -19,13 +19,21 @@ from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._step import Call, Rule
 from kt_kernel.ops._tensors import snapshot
 
-if TYPE_CHECKING:
-    from kt_kernel.ops._moe import Runner
+
+class Runner(Protocol):
+    """How one call is computed. Its `forward` gives the output, and the tensors that its `backward` gets as `kept`."""
+
+    def forward(self, experts: PackedExperts, call: Call, trains: bool) -> tuple[Tensor, Sequence[Tensor | None]]: ...
+
+    def backward(
+        self, call: Call, kept: Sequence[Any], grad_output: Tensor, rule: Rule, wanted: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        """`call` has the first three of `kept` as its inputs. The result is as that of `kt_moe::backward`."""
 
 
 @dataclass
 class _Result:
-    runner: "Runner"
+    runner: Runner
     output: Tensor
     kept: list[Tensor | int | None]  # a number is a place in the `Call`: the repeat brings those tensors itself
     trains: bool
@@ -76,7 +84,7 @@ def _key(experts: PackedExperts, call: Call) -> tuple[Any, ...]:
 class _Wrapper:
     """See `Runner`. There is one for each call."""
 
-    def __init__(self, runner: "Runner") -> None:
+    def __init__(self, runner: Runner) -> None:
         self._runner = runner
 
     def backward(
@@ -86,7 +94,7 @@ class _Wrapper:
 
 
 class _Recorder(_Wrapper):
-    def __init__(self, runner: "Runner", tape: _Tape) -> None:
+    def __init__(self, runner: Runner, tape: _Tape) -> None:
         super().__init__(runner)
         self._tape = weakref.proxy(tape)
         # Reentrant checkpointing hides from a layer that it will be trained.
@@ -112,7 +120,7 @@ class _Player(_Wrapper):
         return result.output, [call[:3][item] if isinstance(item, int) else item for item in result.kept]
 
 
-def keeping(runner: "Runner", experts: PackedExperts) -> "Runner":
+def keeping(runner: Runner, experts: PackedExperts) -> Runner:
     """`runner`, but that it records between `begin_forward` and `end_forward`, and replays in backward."""
     if torch.compiler.is_compiling():
         return runner

@@ -1,7 +1,7 @@
 """The layer as functional `torch.library` ops with fake kernels, and the one autograd node for any use of it."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from kt_kernel import _core
 from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
 from kt_kernel.ops._in_backward import NO_ACCUMULATION, Spent, updater_of
-from kt_kernel.ops._kept import keeping
+from kt_kernel.ops._kept import Runner, keeping
 from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._step import Call, Rule, Saved
 from kt_kernel.ops._store import core_of
@@ -82,17 +82,6 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
     call = _call(arguments)
     wanted = [adapter for adapter, want in zip(arguments[_ADAPTERS], arguments[-1], strict=True) if want]
     return [t.new_empty(t.shape) for t in (call.x, call.routing_weights)] + [torch.empty_like(t) for t in wanted]
-
-
-class Runner(Protocol):
-    """How one call is computed. Its `forward` gives the output, and the tensors that its `backward` gets as `kept`."""
-
-    def forward(self, experts: PackedExperts, call: Call, trains: bool) -> tuple[Tensor, Sequence[Tensor | None]]: ...
-
-    def backward(
-        self, call: Call, kept: Sequence[Any], grad_output: Tensor, rule: Rule, wanted: Sequence[bool]
-    ) -> Sequence[Tensor]:
-        """`call` has the first three of `kept` as its inputs. The result is as that of `kt_moe::backward`."""
 
 
 class _OpRunner:
