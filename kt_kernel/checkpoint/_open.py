@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from kt_kernel.checkpoint._checkpoint import Checkpoint, StoredModel
 from kt_kernel.checkpoint._experts import find_blocks, stored_experts
+from kt_kernel.checkpoint._gguf import GgufCheckpoint
 from kt_kernel.checkpoint._hub import Hub, pinned, require_file
 from kt_kernel.checkpoint._hub_names import gguf_by_name
 from kt_kernel.checkpoint._safetensors import SafetensorsCheckpoint
-from kt_kernel.checkpoint.gguf._checkpoint import GgufCheckpoint
 from kt_kernel.checkpoint.gguf._file import part_names
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts
