@@ -9,6 +9,9 @@ namespace kt {
 
 inline constexpr Index kCacheLine = 64;
 
+// The stride for rows of this size. An odd number of cache lines puts them into different cache sets.
+KT_INLINE Index odd_lines(Index bytes) { return (ceil_div(bytes, kCacheLine) | 1) * kCacheLine; }
+
 // Zeroed anonymous memory, on huge pages where the system grants them. A page costs nothing until it is touched.
 class Pages {
  public:

@@ -225,10 +225,9 @@ class AttentionBackward : AttentionPass {
     Space& space = *reinterpret_cast<Space*>(worker.scratch);
     const Slot slot = slot_of(unit);
     const auto tile = [](float* memory) { return Rows{memory, DType::kF32, kPanel}; };
-    // Meanwhile, this panel's share of the sums that the bundle will add to is fetched. Tiles lose more by that than
-    // they gain.
+    // Meanwhile, this panel's share of the sums that the bundle will add to is fetched.
     const auto share = [&](std::byte* sums, Index width) {
-      if (kernels.has_matrix_unit()) return Blocks();
+      if (kernels.tuning.lacks_fill_buffers) return Blocks();
       const Index bytes = kKeyBlock * padded(width) * size_of(DType::kF32) / kBundle;
       const Rows block = sums_at(sums, width, keys.begin / kKeyBlock * kKeyBlock, 0);
       return Blocks{static_cast<const std::byte*>(block.data) + place * bytes, 0, bytes, 1};

@@ -44,16 +44,16 @@ Block Convolution::window(Range tokens) const {
   return window;
 }
 
-void Convolution::forward(Range tokens, const Block& output, const Block& slopes) const {
+void Convolution::forward(Range tokens, const Block& output, const Block& derivatives) const {
   kit_.filter(window(tokens), taps_, output);
-  kit_.activate(Gate::kSilu, output, slopes);
+  kit_.activate(Gate::kSilu, output, derivatives);
 }
 
-void Convolution::backward(Range tokens, const Block& grad_output, const Block& slopes, const Channels& grad_input,
+void Convolution::backward(Range tokens, const Block& grad_output, const Block& derivatives, const Channels& grad_input,
                            bool trains_taps) const {
   const Index count = tokens.size();
   const Block grad_sums = grad_sums_.down(reach(), count);
-  kit_.times(grad_output, slopes, grad_sums, false);
+  kit_.times(grad_output, derivatives, grad_sums, false);
   kit_.clear(grad_sums_.down(reach() + count, reach()));
   if (trains_taps) {
     const Block seen = window(tokens);

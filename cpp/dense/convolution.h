@@ -17,11 +17,11 @@ class Convolution {
   // `history` has the taps - 1 tokens before the first. Without data they are zeros.
   void start(const Channels& input, const Channels& history, const Channels& taps);
 
-  // `slopes` gets the SiLU's derivatives, unless it is empty.
-  void forward(Range tokens, const Block& output, const Block& slopes) const;
+  // Unless it is empty, `derivatives` gets those of the SiLU.
+  void forward(Range tokens, const Block& output, const Block& derivatives) const;
 
   // Chunks must come from the last to the first, since each passes gradients on to the tokens before it.
-  void backward(Range tokens, const Block& grad_output, const Block& slopes, const Channels& grad_input,
+  void backward(Range tokens, const Block& grad_output, const Block& derivatives, const Channels& grad_input,
                 bool trains_taps) const;
 
   // After the first chunk's backward. Either may have no data.

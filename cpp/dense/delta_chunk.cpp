@@ -35,7 +35,7 @@ void RowNorm::backward(const Toolkit& kit, const Block& normalised, const PerTok
 
 Chunk::Chunk(const HeadShape& shape, Arena& arena)
     : convolved(arena.block(kChunk, shape.channels())),
-      slopes(arena.block(kChunk, shape.channels())),
+      derivatives(arena.block(kChunk, shape.channels())),
       probes(arena.block(2 * kChunk, shape.key)),
       overlaps(arena.block(2 * kChunk, kChunk)),
       heads(shape.group) {
@@ -47,7 +47,7 @@ Chunk::Chunk(const HeadShape& shape, Arena& arena)
 }
 
 void Chunk::resize(Index tokens) {
-  count = convolved.rows = slopes.rows = overlaps.columns = tokens;
+  count = convolved.rows = derivatives.rows = overlaps.columns = tokens;
   probes.rows = overlaps.rows = 2 * tokens;
   for (Head& head : heads) {
     head.reads.rows = 2 * tokens;

@@ -50,10 +50,10 @@ struct Chunk {
   void resize(Index tokens);
 
   Index count = 0;
-  Block convolved;  // query, key and values. Each head's values become V - before K S
-  Block slopes;     // of the convolution's SiLU
-  Block probes;     // Q above K, normalised
-  Block overlaps;   // Q K' above K K'
+  Block convolved;    // query, key and values. Each head's values become V - before K S
+  Block derivatives;  // of the convolution's SiLU
+  Block probes;       // Q above K, normalised
+  Block overlaps;     // Q K' above K K'
   PerToken query_factors{};
   PerToken key_factors{};
   std::vector<Head> heads;

@@ -4,9 +4,9 @@
 #include <deque>
 
 #include "base/buffer.h"
-#include "base/error.h"
 #include "dense/convolution.h"
 #include "dense/gated_norm.h"
+#include "dense/tensors.h"
 
 namespace kt::delta {
 namespace {
@@ -40,9 +40,7 @@ Sizes sizes_of(const Tensors& inputs) {
 }
 
 void require_heads(std::string_view name, const View& view, const Sizes& sizes, Index width) {
-  require_shape(name, view, {sizes.sequences * sizes.length, sizes.key_heads, width});
-  require_float(name, view);
-  require(view.has_unit_stride(2), name, " must have a unit stride in its last dimension");
+  require_float_rows(name, view, {sizes.sequences * sizes.length, sizes.key_heads, width});
 }
 
 void require_states(std::string_view name, const View& view, const Sizes& sizes, Index count = 1) {
@@ -195,9 +193,9 @@ class Scan {
     }
   }
 
-  void load(Range tokens, Chunk& chunk, bool with_slopes) {
+  void load(Range tokens, Chunk& chunk, bool with_derivatives) {
     chunk.resize(tokens.size());
-    convolution_.forward(tokens, chunk.convolved, with_slopes ? chunk.slopes : Block{});
+    convolution_.forward(tokens, chunk.convolved, with_derivatives ? chunk.derivatives : Block{});
     for (Index head = 0; head < sizes_.head.group; ++head) {
       Gates& gates = chunk.heads[head].gates;
       for (Index i = 0; i < chunk.count; ++i) {
@@ -243,7 +241,7 @@ class Scan {
       }
     }
     rule_.finish_backward(chunk, grad_convolved);
-    convolution_.backward(tokens, grad_convolved, chunk.slopes, channels_of(grads), static_cast<bool>(grads.taps));
+    convolution_.backward(tokens, grad_convolved, chunk.derivatives, channels_of(grads), static_cast<bool>(grads.taps));
   }
 
   Toolkit kit_;

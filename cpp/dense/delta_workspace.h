@@ -1,7 +1,10 @@
 // What the parts of the gated delta rule share: sizes, scratch and kernels.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/delta.h"
+#include "kernels/dense.h"
 
 namespace kt::delta {
 
@@ -51,7 +54,7 @@ inline Scaled unscaled(const Block& block) {
 // One thread's use of a tier's algebra, and of its kernels that move data.
 class Toolkit : public Algebra {
  public:
-  explicit Toolkit(const Kernels& tier);
+  explicit Toolkit(const Kernels& tier) : Algebra(*tier.dense->delta), tier_(tier) {}
 
   void multiply(const Block& a, const Block& b, const Block& to, const Scaled& base = {}) const {
     Algebra::multiply(a, b, to, base, next_rows_);
@@ -63,10 +66,16 @@ class Toolkit : public Algebra {
     tier_.copy(from.as_rows(), to, from.rows, from.columns, from.columns, 1);
   }
   // Zeroes `to` if `from` has no data.
-  void read_or_clear(Rows from, const Block& to) const;
+  void read_or_clear(Rows from, const Block& to) const {
+    if (from.data != nullptr) return read(from, to);
+    for (Index row = 0; row < to.rows; ++row) std::fill_n(to.row(row), to.columns, 0.0F);
+  }
   void clear(const Block& block) const { read_or_clear({}, block); }
   // Returns the corner of `to` that it filled.
-  Block transpose(const Block& from, const Block& to) const;
+  Block transpose(const Block& from, const Block& to) const {
+    tier_.transpose(from.as_rows(), to.as_rows(), from.rows, from.columns);
+    return to.corner(from.columns, from.rows);
+  }
 
  private:
   const Kernels& tier_;

@@ -12,7 +12,7 @@ GatedNorm::GatedNorm(const Toolkit& toolkit, Index width, Gate gate, float epsil
       grad_weight_(arena.block(1, width)),
       values_(arena.block(kChunk, width)),
       gates_(arena.block(kChunk, width)),
-      slopes_(arena.block(kChunk, width)) {}
+      derivatives_(arena.block(kChunk, width)) {}
 
 void GatedNorm::start(Rows weight) const {
   kit_.read(weight, weight_);
@@ -34,16 +34,16 @@ void GatedNorm::backward(Rows gate, Rows grad_output, Rows grad_gate, const Bloc
   const Index tokens = grad_input.rows;
   const Block values = input(tokens);
   const Block gates = gates_.down(0, tokens);
-  const Block slopes = slopes_.down(0, tokens);
+  const Block derivatives = derivatives_.down(0, tokens);
   kit_.read(gate, gates);
   kit_.read(grad_output, grad_input);
-  kit_.activate(gate_, gates, slopes);
+  kit_.activate(gate_, gates, derivatives);
   norm_.forward(kit_, values, values, factors_);
 
-  kit_.times(slopes, grad_input, slopes, false);
-  kit_.times(slopes, values, slopes, false);
-  kit_.times(slopes, weight_.repeated(tokens), slopes, false);
-  kit_.write(slopes, grad_gate);
+  kit_.times(derivatives, grad_input, derivatives, false);
+  kit_.times(derivatives, values, derivatives, false);
+  kit_.times(derivatives, weight_.repeated(tokens), derivatives, false);
+  kit_.write(derivatives, grad_gate);
 
   kit_.times(grad_input, gates, grad_input, false);
   if (trains_weight) kit_.times(grad_input, values, grad_weight_.repeated(tokens), true);

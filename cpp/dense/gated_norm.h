@@ -29,7 +29,7 @@ class GatedNorm {
   Block grad_weight_;
   Block values_;
   Block gates_;
-  Block slopes_;
+  Block derivatives_;
 };
 
 }  // namespace kt::delta

@@ -42,19 +42,14 @@ Term from_row(Term term, Index row) {
 }
 
 void write_tile(const Kernels& kernels, const SharedProduct& product, const Tile& tile, Index first_row) {
-  const Index row = first_row + tile.rows.begin;
-  const Index column = tile.panel * kPanel;
-  const Index width = lesser(kPanel, product.width - column);
-  const Rows& sums = tile.sums[0];
-  if (product.transposes) return kernels.transpose(sums, product.target.from(column, row), tile.rows.size(), width);
-  const Rows target = product.target.from(row, column);
-  if (!product.adds) return kernels.copy(sums, target, tile.rows.size(), width, width, product.scale);
-  constexpr std::array kOnes{1.0F, 1.0F};
+  const Rows result = product.transposes ? product.target.from(0, first_row) : product.target.from(first_row);
+  if (!product.adds) return tile.write(kernels, result, product.width, product.transposes, product.scale);
+  const Index width = lesser(kPanel, product.width - tile.panel * kPanel);
+  const Rows target = result.from(tile.rows.begin, tile.panel * kPanel);
   std::array<float, kPanel> before;  // NOLINT(cppcoreguidelines-pro-type-member-init): written first
   for (Index i = 0; i < tile.rows.size(); ++i) {
     kernels.copy(target.from(i), {before.data(), DType::kF32, 0}, 1, width, width, 1);
-    const std::array<const float*, 2> both{before.data(), sums.row<float>(i)};
-    kernels.sum_rows(both.data(), kOnes.data(), std::ssize(both), width, target.from(i));
+    kernels.add_rows(before.data(), tile.sums[0].row<float>(i), width, target.from(i));
   }
 }
 

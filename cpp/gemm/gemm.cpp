@@ -3,10 +3,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "gemm/fed_product.h"
-#include "gemm/int16_product.h"
-#include "gemm/left_side.h"
-#include "gemm/lookahead.h"
+#include "gemm/plan.h"
 
 namespace kt {
 
@@ -31,7 +28,7 @@ class Gemm::Loops {
       Planned& planned = planned_[index] = {.plan = plan,
                                             .depth = depth,
                                             .blocks = ceil_div(depth.size(), plan.block),
-                                            .a = LeftSide(kernels_, term, plan.method, rows),
+                                            .a = LeftSide(kernels_, term, plan.left, rows),
                                             .starts_output = !std::exchange(started[term.output], true)};
       planned.shares_a = index > 0 && has_same_a(index);
       planned.a_offset = planned.shares_a ? planned_[index - 1].a_offset : left_bytes;
@@ -39,7 +36,7 @@ class Gemm::Loops {
       if (streamed_ == index && depth.size() >= planned_[0].depth.size()) ++streamed_;
     }
     // Converting A to integers costs as much as multiplying it by a panel, so it is worth much room to do that once.
-    if (left_bytes > std::ssize(left_) && takes_integers(planned_[0].plan.method)) left_ = large_left_scratch();
+    if (left_bytes > std::ssize(left_) && is_integer(planned_[0].plan.left)) left_ = large_left_scratch();
     keeps_a_ = left_bytes <= std::ssize(left_);
   }
 
@@ -81,19 +78,19 @@ class Gemm::Loops {
     const auto key = [this](Index i) {
       const Term& term = product_.terms[i];
       const Planned& planned = planned_[i];
-      return std::tuple(term.a.data, term.a.index, term.a_mask.row_keys, planned.plan.method, planned.plan.block,
-                        planned.depth.begin, planned.depth.end);
+      return std::tuple(term.a.data, term.a.index, term.a_mask.row_keys, planned.plan.method.index(),
+                        planned.plan.block, planned.depth.begin, planned.depth.end);
     };
     const Term& term = product_.terms[index];
     const bool takes_scales_of_b =
-        planned_[index].plan.method == Method::kInt8 && term.direction == Direction::kBackward;
+        planned_[index].plan.left == LeftForm::kInt8 && term.direction == Direction::kBackward;
     return key(index) == key(index - 1) && !term.a_is_transposed && !takes_scales_of_b;
   }
 
   Range group_from(Index panel, Range panels) const { return {panel, lesser(panel + group_, panels.end)}; }
   // Those that one call of a kernel takes.
   Range panels_at(const Position& at) const {
-    const bool together = planned_[at.term].plan.method == Method::kPipelined &&
+    const bool together = std::holds_alternative<methods::Pipelined>(planned_[at.term].plan.method) &&
                           product_.terms[at.term].direction == Direction::kBackward;
     return together ? at.group : Range{at.panel, at.panel + 1};
   }
@@ -144,7 +141,8 @@ class Gemm::Loops {
     } else {
       next.panels.end = next.panels.begin + 1;
     }
-    return prefetch_plain(gemm_.queue_, next.b->submatrix(next.direction, next.panels, next.depth), runs, streams());
+    return prefetch_plain(gemm_.queue_, next.b->submatrix(next.direction, next.panels, next.depth), runs,
+                          kernels_.tuning.streams);
   }
 
   void enqueue_shallow_terms(Range panels) const {
@@ -192,7 +190,7 @@ class Gemm::Loops {
                          .width = lesser(kPanel, round_up(product_.width - column, kWidthMultiple)),
                          .accumulate = at.block > 0 || !planned.starts_output,
                          .whole_depth = planned.depth.size(),
-                         .stops_at_l2 = kernels_.stops_at_l2};
+                         .stops_at_l2 = kernels_.tuning.stops_at_l2};
     if (term.bias != nullptr && at.block == 0) {
       kernels_.copy({const_cast<float*>(term.bias) + column, DType::kF32, 0}, sums, product.rows, product.width,
                     product.width, 1);
@@ -202,25 +200,14 @@ class Gemm::Loops {
     const bool adds_later = masked && std::exchange(product.accumulate, false);
     if (adds_later) product.c = {space_.term, DType::kF32, kPanel};
 
-    if (term.b.is_plain()) {
-      multiply_plain(at, product, depth);
-    } else if (planned.plan.method == Method::kPipelined) {
-      multiply_pipelined(at, product, depth);
-    } else {
-      multiply_packed(at, product, depth);
-    }
+    Call call{kernels_, space_, gemm_.worker_, term, planned.a, at.panel};
+    std::visit([&](auto method) KT_LAMBDA { multiply(method, at, call, product, depth); }, planned.plan.method);
 
     if (masked) kernels_.drop(product.c, product.rows, product.width, term.mask.from(rows_.begin, column));
     for (Index row = 0; adds_later && row < product.rows; ++row)
-      add_row(product.c.from(row), sums.from(row), product.width);
+      kernels_.add_rows(sums.row<float>(row), product.c.row<float>(row), product.width, sums.from(row));
     gemm_.worker_.work.flops +=
         2 * panels_at(at).size() * product.rows * round_up(depth.size(), kernels_.depth_multiple) * product.width;
-  }
-
-  void add_row(Rows term, Rows sums, Index width) const {
-    constexpr std::array kOnes{1.0F, 1.0F};
-    const std::array<const float*, 2> both{sums.row<float>(0), term.row<float>(0)};
-    kernels_.sum_rows(both.data(), kOnes.data(), std::ssize(both), width, sums);
   }
 
   // Calls `body(step)` with `product` set for each step.
@@ -234,140 +221,50 @@ class Gemm::Loops {
     }
   }
 
-  Index streams() const { return kernels_.has_matrix_unit() ? kMatrixStreams : 1; }
-
-  // The walks over a panel that take runs from the prefetcher.
-  Index passes(Method method, Index width) const {
-    constexpr Index kNarrowTileRows = 8;
-    if (method == Method::kInRegisters) return 1;
-    if (method == Method::kInt8) return kernels_.int8->passes(rows_.size());
-    if (method == Method::kInt16) return kernels_.int16->passes(rows_.size());
-    return width < kPanel && !kernels_.has_matrix_unit() ? ceil_div(rows_.size(), kNarrowTileRows)
-                                                         : kernels_.passes(rows_.size());
-  }
-
-  void multiply_plain(const Position& at, PanelProduct& block, Range depth) {
-    const Term& term = product_.terms[at.term];
-    const Planned& planned = planned_[at.term];
-    const bool forward = term.direction == Direction::kForward;
-    const bool fed = planned.plan.method == Method::kFed;
-    const Index walks = passes(planned.plan.method, block.width) + (fed ? 1 : 0);
-    const Index runs = depth.size() % kPanel == 0 ? depth.size() / kPanel * walks : 0;
-    Prefetcher prefetcher = at.term < streamed_ ? prefetch_plain_after(at, runs) : Prefetcher();
-    pace_queue(block, walks * ceil_div(depth.size(), kPanel));
-    for_each_step(planned, block, depth, [&](PanelProduct& product, Range step) {
-      Submatrix part = term.b.submatrix(term.direction, {at.panel, at.panel + 1}, step);
-      if (fed) return multiply_fed_by_rows(kernels_, product, part.rows, term.direction, prefetcher);
-      if (term.b_mask.row_keys != nullptr) {
-        const Rows masked{space_.staging, part.rows.type, kPanel};
-        kernels_.copy(std::exchange(part.rows, masked), masked, part.count, part.length, part.length, 1);
-        kernels_.drop(masked, part.count, part.length, term.b_mask.from(step.begin, at.panel * kPanel));
-      }
-      product.depth = round_up(step.size(), kernels_.depth_multiple);
-      product.panel = space_.panel;
-      (forward ? kernels_.pack_columns : kernels_.pack_rows)(
-          {part.rows, step.size(), forward ? part.count : part.length, space_.panel, product.depth, product.width});
-      multiply_panel(planned, product, step, prefetcher);
-    });
-  }
-
-  void multiply_packed(const Position& at, PanelProduct& block, Range depth) {
-    const Term& term = product_.terms[at.term];
-    const Planned& planned = planned_[at.term];
-    const Method method = planned.plan.method;
-    const bool transposed = term.direction == Direction::kBackward;
-    const CodedBlocks all = term.b.blocks(term.direction, at.panel, depth);
+  template <class M>
+  void multiply(M /*method*/, const Position& at, Call& call, PanelProduct& block, Range depth) {
+    if constexpr (requires { &M::multiply_plain; }) {
+      if (call.term.b.is_plain()) return multiply_plain<M>(at, call, block, depth);
+    }
+    const CodedBlocks all = call.term.b.blocks(call.term.direction, at.panel, depth);
     const Region region = at.term < streamed_ ? region_after(at) : Region();
-    const CodedBlocks next = region.b != nullptr && !region.b->is_plain() ? region.blocks() : CodedBlocks();
-    const bool packs = method == Method::kInt8
-                           ? !kernels_.int8->reads_in_place(int8_weights(term, all))
-                           : (transposed || all.code != Code::kBf16) && method != Method::kInRegisters;
-    const bool turns = method == Method::kInt16 && transposed && all.code == Code::kBf16 &&
-                       kernels_.int16->multiply_transposed != nullptr;
-    const bool converts = method == Method::kInt16 && feeds_int16(term.b.format());
-    // Decoding leaves idle the fill buffers that tiles need, so it does all the prefetching.
-    const bool decodes_for_tiles = method == Method::kPacked && kernels_.has_matrix_unit();
-    const Index walks = decodes_for_tiles ? 1 : passes(method, kPanel) + (converts ? -1 : packs && !turns ? 1 : 0);
+    const CodedBlocks next = region.is_packed() ? region.blocks() : CodedBlocks();
+    const Index passes = M::passes(kernels_, block.rows, kPanel);
+    const Index walks = M::walks(call, all, passes);
     prefetch_scales(next);
-    const bool walks_once = walks == 1 && method == Method::kInPlace && streams() == 1;
-    Prefetcher prefetcher(walks_once ? just_ahead_of(all.blocks) : next.blocks, walks * all.blocks.count, streams());
-    pace_queue(block, passes(method, kPanel) * all.blocks.count);
-    const auto blocks_of = [&](Index first, Index end) KT_LAMBDA {
-      return all.some({(first - depth.begin) / kPanel, (lesser(end, depth.end) - depth.begin) / kPanel});
-    };
-
-    for_each_step(planned, block, depth, [&](PanelProduct& product, Range step) KT_LAMBDA {
-      const CodedBlocks weights = blocks_of(step.begin, step.end);
-      if (method == Method::kInRegisters) return multiply_in_registers(product, weights, prefetcher);
-      if (method == Method::kInt8) {
-        return kernels_.int8->pack_and_multiply(product, planned.a.int8_at(step.begin), int8_weights(term, weights),
-                                                space_.panel, prefetcher);
-      }
-      if (converts || turns) {
-        return count_repeats(product, multiply_codes_in_int16(kernels_, product, planned.a.int16_at(step.begin),
-                                                              weights, transposed, space_.panel, prefetcher));
-      }
-      if (method == Method::kFed) return multiply_fed_by_blocks(kernels_, product, weights.blocks, prefetcher);
-      if (method == Method::kFused) return kernels_.multiply_packing(product, weights, transposed, prefetcher);
-      if (packs) kernels_.pack_blocks(weights, transposed, space_.panel, prefetcher);
-      product.panel = packs ? space_.panel : reinterpret_cast<const Bf16*>(weights.blocks.first);
-      multiply_panel(planned, product, step, prefetcher);
+    call.prefetcher = {M::ahead(call, all.blocks, next.blocks, walks), walks * all.blocks.count,
+                       kernels_.tuning.streams};
+    pace_queue(block, passes * all.blocks.count);
+    for_each_step(planned_[at.term], block, depth, [&](PanelProduct& product, Range step) KT_LAMBDA {
+      M::multiply(call, product, step.begin,
+                  all.some({(step.begin - depth.begin) / kPanel, (step.end - depth.begin) / kPanel}));
     });
   }
 
-  void multiply_in_registers(const PanelProduct& product, const CodedBlocks& weights, Prefetcher& prefetcher) const {
-    for (Index row = 0; !product.accumulate && row < product.rows; ++row)
-      std::fill_n(product.c.row<float>(row), kPanel, 0.0F);
-    gemm_.queue_.fetch(gemm_.queue_.size());
-    kernels_.multiply_codes(weights, {product.a, product.c, product.rows}, prefetcher);
+  template <class M>
+  void multiply_plain(const Position& at, Call& call, PanelProduct& block, Range depth) {
+    const Index walks = M::plain_walks(M::passes(kernels_, block.rows, block.width));
+    const Index runs = depth.size() % kPanel == 0 ? depth.size() / kPanel * walks : 0;
+    if (at.term < streamed_) call.prefetcher = prefetch_plain_after(at, runs);
+    pace_queue(block, walks * ceil_div(depth.size(), kPanel));
+    for_each_step(planned_[at.term], block, depth,
+                  [&](PanelProduct& product, Range step) KT_LAMBDA { M::multiply_plain(call, product, step); });
   }
 
-  // Only a thread's first block, or one with a deeper step than was foreseen, has to pack its own first panel.
-  void multiply_pipelined(Position at, PanelProduct product, Range depth) {
-    const Term& term = product_.terms[at.term];
-    const Planned& planned = planned_[at.term];
+  // This method's kernel has the loop over the steps inside it.
+  void multiply(methods::Pipelined /*method*/, Position at, Call& call, PanelProduct& block, Range depth) {
     const Range panels = panels_at(at);
-    const CodedBlocks weights = term.b.blocks(term.direction, at.panel, depth);
-    Pipeline pipeline{.weights = {weights, panels.size()},
-                      .following = {},
-                      .transposed = term.direction == Direction::kBackward,
-                      .step = planned.plan.step,
-                      .c_step = product_.c.data != nullptr ? kPanel : outputs_ * rows_.size() * kPanel,
-                      .panels = {space_.pipeline[gemm_.half_], space_.pipeline[gemm_.half_ ^ 1]}};
+    const Pipeline pipeline{.weights = {call.term.b.blocks(call.term.direction, at.panel, depth), panels.size()},
+                            .following = {},
+                            .transposed = call.transposed(),
+                            .step = planned_[at.term].plan.step,
+                            .c_step = product_.c.data != nullptr ? kPanel : outputs_ * block.rows * kPanel,
+                            .panels = {}};
     at.panel = panels.end - 1;
     const Region next = at.term < streamed_ ? region_after(at) : Region();
-    if (next.b != nullptr && !next.b->is_plain() && next.b->format() == term.b.format() &&
-        next.direction == term.direction) {
-      pipeline.following = {next.blocks(), pipeline.transposed ? next.panels.size() : 1};
-      prefetch_scales(pipeline.following.first);
-    }
-
-    const auto first_step = [&](const CodedBlocks& of) {
-      return of.some({0, lesser(of.blocks.count, pipeline.step / kPanel)});
-    };
-    const CodedBlocks first = first_step(weights);
-    const Blocks& packed = gemm_.packed_;
-    if (packed.first != first.blocks.first || packed.count < first.blocks.count ||
-        gemm_.packed_direction_ != term.direction) {
-      Prefetcher nothing;
-      kernels_.pack_blocks(first, pipeline.transposed, pipeline.panels[0], nothing);
-    }
-    product.a = planned.a.rows_at(depth.begin);
-    pace_queue(product, kernels_.passes(product.rows) * weights.blocks.count * panels.size());
-    kernels_.multiply_pipelined(product, pipeline);
-    gemm_.half_ ^= ceil_div(depth.size(), pipeline.step) * panels.size() & 1;
-    gemm_.packed_ = first_step(pipeline.following.first).blocks;
-    gemm_.packed_direction_ = term.direction;
-  }
-
-  KT_INLINE void multiply_panel(const Planned& planned, const PanelProduct& product, Range step,
-                                Prefetcher& prefetcher) const {
-    if (planned.plan.method != Method::kInt16) return kernels_.multiply(product, prefetcher);
-    count_repeats(product, multiply_in_int16(kernels_, product, planned.a.int16_at(step.begin), prefetcher));
-  }
-
-  void count_repeats(const PanelProduct& product, Index rows) const {
-    gemm_.worker_.work.flops += 2 * rows * product.depth * kPanel;
+    block.a = call.a.rows_at(depth.begin);
+    pace_queue(block, kernels_.passes(block.rows) * pipeline.weights.first.blocks.count * panels.size());
+    methods::Pipelined::multiply_block(call, block, pipeline, next, gemm_.ahead_);
   }
 
   Gemm& gemm_;

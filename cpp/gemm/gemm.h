@@ -25,10 +25,7 @@ class Gemm {
   const Kernels& kernels_;
   Worker& worker_;
   Workspace& space_;
-  // What `space_.pipeline[half_]` holds.
-  Blocks packed_;
-  Direction packed_direction_ = Direction::kForward;
-  Index half_ = 0;
+  PackedAhead ahead_;
   LineQueue queue_;
 };
 

@@ -11,7 +11,6 @@ constexpr Index kRowsAtOnce = 24;
 void add_missed(const Kernels& kernels, const PanelProduct& product, std::span<const Index> rows,
                 const std::uint8_t* missed) {
   constexpr Index kStride = kInt16Depth + 32;  // not a power of two, which would put the rows in a few cache sets
-  constexpr std::array kOnes{1.0F, 1.0F};
   alignas(kCacheLine) float left[kRowsAtOnce * kStride];
   alignas(kCacheLine) float results[kRowsAtOnce * kPanel];
   const Rows a{left, kernels.operand, kStride};
@@ -25,8 +24,7 @@ void add_missed(const Kernels& kernels, const PanelProduct& product, std::span<c
     for (Index column = 0; column < kPanel; column += kWidthMultiple) {
       if ((missed[rows[i]] >> column / kWidthMultiple & 1) == 0) continue;
       const Rows c = product.c.from(rows[i], column);
-      const std::array<const float*, 2> both{c.row<float>(0), sums.row<float>(i) + column};
-      kernels.sum_rows(both.data(), kOnes.data(), std::ssize(both), kWidthMultiple, c);
+      kernels.add_rows(c.row<float>(0), sums.row<float>(i) + column, kWidthMultiple, c);
     }
   }
 }

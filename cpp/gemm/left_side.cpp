@@ -15,33 +15,33 @@ std::span<std::byte> large_left_scratch() {
   return {pages.data(), static_cast<std::size_t>(pages.bytes())};
 }
 
-LeftSide::LeftSide(const Kernels& kernels, const Term& term, Method method, Range rows)
+LeftSide::LeftSide(const Kernels& kernels, const Term& term, LeftForm form, Range rows)
     : kernels_(&kernels),
       term_(&term),
       rows_(rows),
-      type_(method == Method::kInRegisters ? DType::kF32 : kernels.operand),
-      as_int16_(method == Method::kInt16),
-      as_int8_(method == Method::kInt8) {
+      type_(form == LeftForm::kFloats ? DType::kF32 : kernels.operand),
+      form_(form) {
   const Index columns = unpadded_depth(term);
   const bool ends_early = round_up(term.b.depth(term.direction).end, kernels.depth_multiple) > columns;
-  const bool takes_index = kernels.takes_index && method != Method::kInRegisters;
-  // A tile's rows would share a few sets of L1. Many panels make up for a copy.
-  const bool collides = kernels.has_matrix_unit() && term.a.stride * size_of(type_) % 1024 == 0 &&
-                        term.b.panels(term.direction).size() > 1;
-  in_place_ = !collides && !as_int16_ && !as_int8_ && term.a.type == type_ &&
-              (term.a.index == nullptr || takes_index) && (term.a_is_padded || !ends_early) && !term.a_is_transposed &&
-              term.a_mask.row_keys == nullptr;
+  const bool takes_index = kernels.takes_index && form == LeftForm::kOperand;
+  // Many panels make up for a copy.
+  const Index colliding = kernels.tuning.colliding_a_stride;
+  const bool collides =
+      colliding > 0 && term.a.stride * size_of(type_) % colliding == 0 && term.b.panels(term.direction).size() > 1;
+  in_place_ = !collides && !is_integer(form) && term.a.type == type_ && (term.a.index == nullptr || takes_index) &&
+              (term.a_is_padded || !ends_early) && term.has_plain_a();
 }
 
-// An odd number of cache lines, so that the rows of a tile fall into different cache sets.
 Index LeftSide::row_bytes(Index depth) const {
-  return (ceil_div(round_up(depth, kernels_->depth_multiple) * size_of(type_), kCacheLine) | 1) * kCacheLine;
+  return odd_lines(round_up(depth, kernels_->depth_multiple) * size_of(type_));
 }
 
 Index LeftSide::bytes(Index depth) const {
   if (in_place_) return 0;
-  if (as_int8_) return ceil_div(depth, kInt8Depth) * int8_capacity(rows_.size()) * Index{sizeof(Int8Row)};
-  return rows_.size() * (as_int16_ ? ceil_div(depth, kInt16Depth) * Index{sizeof(Int16Row)} : row_bytes(depth));
+  if (form_ == LeftForm::kInt8)
+    return ceil_div(depth, kInt8Depth) * int8_capacity(rows_.size()) * Index{sizeof(Int8Row)};
+  if (form_ == LeftForm::kInt16) return rows_.size() * ceil_div(depth, kInt16Depth) * Index{sizeof(Int16Row)};
+  return rows_.size() * row_bytes(depth);
 }
 
 void LeftSide::select(Range depth, std::byte* scratch, bool packs, Workspace& space) {
@@ -50,7 +50,7 @@ void LeftSide::select(Range depth, std::byte* scratch, bool packs, Workspace& sp
   current_ = term.a.from(rows_.begin, depth.begin);
   if (in_place_) return;
   const Rows source = current_;
-  if (as_int8_) {
+  if (form_ == LeftForm::kInt8) {
     bytes_ = reinterpret_cast<Int8Row*>(scratch);
     for (Index k = depth.begin; packs && k < depth.end; k += kInt8Depth) {
       const Range step{k, lesser(k + kInt8Depth, depth.end)};
@@ -60,7 +60,7 @@ void LeftSide::select(Range depth, std::byte* scratch, bool packs, Workspace& sp
     }
     return;
   }
-  if (as_int16_) {
+  if (form_ == LeftForm::kInt16) {
     codes_ = reinterpret_cast<Int16Row*>(scratch);
     if (packs) kernels_->int16->pack(source, rows_.size(), depth.size(), codes_);
     return;

@@ -1,11 +1,15 @@
 // One block of a term's A, in the form that its plan's kernels take.
 #pragma once
 
-#include "gemm/plan.h"
 #include "gemm/workspace.h"
 #include "kernels/int8.h"
 
 namespace kt {
+
+// How a kernel takes A. The first is the tier's operand type, and the second FP32 without an index.
+enum class LeftForm : std::uint8_t { kOperand, kFloats, kInt16, kInt8 };
+
+inline bool is_integer(LeftForm form) { return form == LeftForm::kInt16 || form == LeftForm::kInt8; }
 
 // One step of a term's B.
 Int8Weights int8_weights(const Term& term, const CodedBlocks& step);
@@ -16,7 +20,7 @@ std::span<std::byte> large_left_scratch();
 class LeftSide {
  public:
   LeftSide() = default;
-  LeftSide(const Kernels& kernels, const Term& term, Method method, Range rows);
+  LeftSide(const Kernels& kernels, const Term& term, LeftForm form, Range rows);
 
   // The scratch that a block of this depth takes. It is zero if A is read where it lies.
   Index bytes(Index depth) const;
@@ -37,8 +41,7 @@ class LeftSide {
   const Term* term_ = nullptr;
   Range rows_;
   DType type_ = DType::kF32;
-  bool as_int16_ = false;
-  bool as_int8_ = false;
+  LeftForm form_ = LeftForm::kOperand;
   bool in_place_ = false;
   Rows current_;
   Int16Row* codes_ = nullptr;

@@ -51,10 +51,4 @@ Prefetcher prefetch_plain(LineQueue& queue, const Submatrix& part, Index runs, I
   return {{first, stride, bytes, paced}, runs, streams};
 }
 
-Blocks just_ahead_of(Blocks blocks) {
-  constexpr Index kDistance = 4096;
-  blocks.first += kDistance;
-  return blocks;
-}
-
 }  // namespace kt

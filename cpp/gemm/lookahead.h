@@ -12,6 +12,7 @@ struct Region {
   Range panels{};
   Range depth{};
 
+  bool is_packed() const { return b != nullptr && !b->is_plain(); }
   // Of the first panel of a packed matrix.
   CodedBlocks blocks() const { return b->blocks(direction, panels.begin, depth); }
 };
@@ -23,8 +24,5 @@ Prefetcher prefetch_plain(LineQueue& queue, const Submatrix& part, Index runs, I
 
 // Scales are at most an eighth of the codes, so they are fetched at once.
 void prefetch_scales(const CodedBlocks& coded);
-
-// A single walk does best with one stream of addresses, fetched a little ahead of itself.
-Blocks just_ahead_of(Blocks blocks);
 
 }  // namespace kt

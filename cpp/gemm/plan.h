@@ -1,33 +1,29 @@
-// Every choice of kernel and of block size.
+// Chooses each term's method, and its block sizes from the tier's tuning.
 #pragma once
 
-#include "gemm/product.h"
+#include <variant>
+
+#include "gemm/methods/fed.h"
+#include "gemm/methods/fused.h"
+#include "gemm/methods/in_place.h"
+#include "gemm/methods/in_registers.h"
+#include "gemm/methods/int16.h"
+#include "gemm/methods/int8.h"
+#include "gemm/methods/pipelined.h"
 
 namespace kt {
 
-// How a step's panel of B reaches the micro-kernel.
-enum class Method : std::uint8_t {
-  kInPlace,      // it is a panel as it lies
-  kPacked,       // it is packed into scratch first
-  kPipelined,    // it was packed during the step before
-  kFused,        // the micro-kernel packs it, a few blocks at a time
-  kFed,          // the micro-kernel asks for it, a piece at a time
-  kInRegisters,  // codes are decoded as they are multiplied
-  kInt16,        // in place or packed, and then converted to integers
-  kInt8,         // its codes are multiplied as 8-bit integers
-};
-
-inline bool takes_integers(Method method) { return method == Method::kInt16 || method == Method::kInt8; }
+// A term takes the first that suits it. A tier chooses among them by the kernels that it puts in its table.
+using Method = std::variant<methods::InRegisters, methods::Int8, methods::Int16, methods::InPlace, methods::Fed,
+                            methods::Pipelined, methods::Fused, methods::Packed>;
 
 struct Plan {
-  Method method = Method::kPacked;
+  Method method;
+  LeftForm left = LeftForm::kOperand;
   Index step = 0;   // the depth of one call of the micro-kernel
   Index block = 0;  // the depth that is prefetched at once, and of A that is packed at once; a multiple of `step`
 };
 
-Index output_count(const Product& product);
-
-// The method and the step decide the order of summation, so they depend on `Product::all_rows` and not on its rows.
 Plan plan_term(const Kernels& kernels, const Product& product, const Term& term);
 
 // The panels that go through one block of the depth before any takes the next.

@@ -1,6 +1,7 @@
 // What a client asks of the matrix-product layer.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <span>
@@ -33,6 +34,9 @@ struct Term {
   DropMask a_mask{};
   DropMask b_mask{};
   DropMask mask{};
+
+  // Whether A is its rows as they are given.
+  bool has_plain_a() const { return !a_is_transposed && a_mask.row_keys == nullptr; }
 };
 
 // The three products of a linear layer with weights W.
@@ -54,6 +58,14 @@ struct Tile {
   Range rows;
   Index panel;
   std::array<Rows, kMaxOutputs> sums;
+
+  // Writes the first output to its place in a result of this width, or in the transpose of one.
+  void write(const Kernels& kernels, Rows result, Index width, bool transposes = false, float scale = 1) const {
+    const Index column = panel * kPanel;
+    const Index columns = lesser(kPanel, width - column);
+    if (transposes) return kernels.transpose(sums[0], result.from(column, rows.begin), rows.size(), columns);
+    kernels.copy(sums[0], result.from(rows.begin, column), rows.size(), columns, columns, scale);
+  }
 };
 
 // The first term of the product that this thread will run next. Without panels, there is none.
@@ -78,5 +90,9 @@ struct Product {
   // Asked as late as possible, to prefetch.
   std::function<Upcoming()> upcoming{};
 };
+
+inline Index output_count(const Product& product) {
+  return std::ranges::max(product.terms, {}, &Term::output).output + 1;
+}
 
 }  // namespace kt

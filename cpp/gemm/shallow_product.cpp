@@ -38,7 +38,7 @@ Bf16* ShallowProduct::panel(Index number) const {
 }
 
 void ShallowProduct::run(Range rows, Rows to, const Blocks& wanted) const {
-  LeftSide dy(kernels_, term_, Method::kPacked, rows);
+  LeftSide dy(kernels_, term_, LeftForm::kOperand, rows);
   dy.select({0, term_.b.out()}, reinterpret_cast<std::byte*>(space_.panel), true, space_);
   const Rows sums{space_.term, DType::kF32, kPanel};
   const Index panels = term_.b.in_blocks().end;

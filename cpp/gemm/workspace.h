@@ -22,4 +22,11 @@ struct Workspace {
 };
 static_assert(sizeof(Workspace) <= kWorkerScratchBytes);
 
+// What `Workspace::pipeline[half]` holds.
+struct PackedAhead {
+  Blocks blocks;
+  Direction direction = Direction::kForward;
+  Index half = 0;
+};
+
 }  // namespace kt

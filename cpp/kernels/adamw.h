@@ -42,10 +42,4 @@ struct AdamWRun {
 
 using AdamWKernel = void (*)(const AdamWFactors& factors, const AdamWRun& run);
 
-void portable_adamw(const AdamWFactors& factors, const AdamWRun& run);
-#ifdef __x86_64__
-void avx2_adamw(const AdamWFactors& factors, const AdamWRun& run);
-void avx512_adamw(const AdamWFactors& factors, const AdamWRun& run);
-#endif
-
 }  // namespace kt

@@ -88,15 +88,8 @@ struct Algebra {
   float (*dot)(const Block& a, const Block& b);
   // to[i] = the sum over j of taps[j] * from[i + j]
   void (*filter)(const Block& from, const Block& taps, const Block& to);
-  // In place. `slopes` gets the derivatives, unless it is empty.
-  void (*activate)(Gate gate, const Block& values, const Block& slopes);
+  // In place. `derivatives` is written too, unless it is empty.
+  void (*activate)(Gate gate, const Block& values, const Block& derivatives);
 };
-
-// For `DenseKernels::delta`.
-extern const Algebra kPortableAlgebra;
-#ifdef __x86_64__
-extern const Algebra kAvx2Algebra;
-extern const Algebra kAvx512Algebra;
-#endif
 
 }  // namespace kt::delta

@@ -90,15 +90,4 @@ struct Int8Kernels {
   }
 };
 
-// For `Kernels::int8`, which the tables of tables.h leave null.
-extern const Int8Kernels kPortableInt8Kernels;
-#ifdef __x86_64__
-extern const Int8Kernels kAvx2Int8Kernels;
-extern const Int8Kernels kAvxVnniInt8Kernels;
-extern const Int8Kernels kAvx512VnniInt8Kernels;
-
-// `vectors` with its products moved to tiles, for a tier that is `with_amx`.
-Int8Kernels with_amx_int8(const Int8Kernels& vectors);
-#endif
-
 }  // namespace kt

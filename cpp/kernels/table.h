@@ -5,8 +5,10 @@
 #include <cstdint>
 
 #include "base/view.h"
+#include "kernels/adamw.h"
 #include "kernels/format.h"
 #include "kernels/prefetcher.h"
+#include "kernels/tuning.h"
 
 namespace kt {
 
@@ -18,10 +20,6 @@ inline constexpr Index kWidthMultiple = 16;
 inline constexpr Index kMaxDepthStep = 1024;
 // Rows are shared out in multiples of this, an AMX tile's height.
 inline constexpr Index kRowMultiple = 16;
-
-// A prefetch holds one of L1's few fill buffers until its line arrives, and tile loads need them all. With this many
-// streams of addresses, L2's own prefetcher runs ahead, and most lines are there already.
-inline constexpr Index kMatrixStreams = 4;
 
 // What a micro-kernel computes: c[rows, width] = a[rows, depth] x panel, plus c's old value if `accumulate`.
 struct PanelProduct {
@@ -35,7 +33,7 @@ struct PanelProduct {
   Index whole_depth = 0;  // how much of a's rows is read before this part is needed again, if known
   LineQueue* queue = nullptr;
   Index queue_pace = 0;      // lines to fetch for each tile and block of the depth
-  bool stops_at_l2 = false;  // see Kernels
+  bool stops_at_l2 = false;  // see Tuning
 };
 
 inline constexpr Index kMaxPipelinedStep = 4 * kPanel;
@@ -194,28 +192,19 @@ struct Int16Kernels {
                               std::uint8_t* missed, Prefetcher& prefetcher) = nullptr;
 };
 
-// The most that a micro-kernel keeps in registers.
-struct TileShape {
-  Index rows;
-  Index columns;
-};
-
 struct DenseKernels;
 struct Int8Kernels;
 
-// gemm/plan.cpp chooses among the ways to multiply. Those that a tier lacks are null.
+// Each tier's tier.h makes one of these for a CPU. A way to multiply that the tier lacks, or does not want, is null.
 struct Kernels {
   const char* name;
   DType operand;  // of PanelProduct::a
   Index depth_multiple;
   bool takes_index;
-  TileShape tile;
   const Int16Kernels* int16 = nullptr;
   const Int8Kernels* int8 = nullptr;  // only on request, since they change the numbers
   const DenseKernels* dense;
-  // Weights are prefetched no further than L2. A prefetch to L1 holds a fill buffer until its line arrives, which
-  // halves what a Zen 4 core can stream. Zen 5 falls far behind on scattered blocks with any other hint.
-  bool stops_at_l2 = false;
+  Tuning tuning{};
 
   void (*multiply)(const PanelProduct& product, Prefetcher& prefetcher);
   // How many times `multiply` walks a full-width panel, for the prefetcher.
@@ -254,6 +243,7 @@ struct Kernels {
 
   // Multiplies in registers as fast as the tier can, for a few milliseconds, and returns the FLOPs done.
   Index (*peak)();
+  AdamWKernel adamw;
 
   // Asks the system to let this process run the tier. Returns the reason for a refusal, or null.
   const char* (*unlock)() = nullptr;
@@ -261,7 +251,12 @@ struct Kernels {
   void (*enter)(ThreadState& found) = nullptr;
   void (*leave)(const ThreadState& found) = nullptr;
 
-  KT_INLINE bool has_matrix_unit() const { return tile.rows > kRowMultiple; }
+  // One row of `to` becomes a + b. It may be one of them.
+  KT_INLINE void add_rows(const float* a, const float* b, Index columns, Rows to) const {
+    const float* const both[] = {a, b};
+    const float ones[] = {1, 1};
+    sum_rows(both, ones, 2, columns, to);
+  }
 };
 
 }  // namespace kt

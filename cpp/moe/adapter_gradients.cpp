@@ -5,7 +5,7 @@
 
 namespace kt {
 
-void AdapterGradients::add(Projection projection, bool is_b, const View& target, Source narrow, Source wide) {
+void AdapterGradients::add(Projection projection, bool is_b, const View& target, RowSource narrow, RowSource wide) {
   if (!target) return;
   const Index rank = target.shape[is_b ? 2 : 1];
   const Index width = target.shape[is_b ? 1 : 2];
@@ -31,14 +31,7 @@ void AdapterGradients::run(Gemm& gemm, const Task& task) const {
 
   const Rows target = gradient.target.view().matrix(expert);
   const auto write = [&](const Tile& tile) {
-    if (task.rows.end < all.end) return;
-    const Index column = tile.panel * kPanel;
-    const Index width = lesser(kPanel, gradient.width - column);
-    if (gradient.is_b) {
-      pass_.kernels.transpose(tile.sums[0], target.from(column, tile.rows.begin), tile.rows.size(), width);
-    } else {
-      pass_.kernels.copy(tile.sums[0], target.from(tile.rows.begin, column), tile.rows.size(), width, width, 1);
-    }
+    if (task.rows.end == all.end) tile.write(pass_.kernels, target, gradient.width, gradient.is_b);
   };
   const auto upcoming = [this, &gemm]() -> Upcoming {
     const Task* next = gemm.worker().tasks.peek();

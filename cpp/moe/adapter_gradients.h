@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include "moe/pass.h"
@@ -15,14 +14,11 @@ namespace kt {
 // A task owns some columns of one expert's gradient, and adds the rows in order.
 class AdapterGradients {
  public:
-  // Each gives rows from a first one on.
-  using Source = std::function<Rows(Index first_row)>;
-
   explicit AdapterGradients(Pass& pass) : pass_(pass) {}
 
   // Does nothing for an empty `target`. `narrow` is FP32. For the down projection it is also multiplied by the routing
   // weight, which the other projections' gradients already hold.
-  void add(Projection projection, bool is_b, const View& target, Source narrow, Source wide);
+  void add(Projection projection, bool is_b, const View& target, RowSource narrow, RowSource wide);
 
   void accumulate_wave();
   // Zeroes the experts that had no rows, or all of them, and writes strided targets back.
@@ -33,8 +29,8 @@ class AdapterGradients {
     Projection projection;
     bool is_b;
     Restrided target;
-    Source narrow;
-    Source wide;
+    RowSource narrow;
+    RowSource wide;
     Index rank;
     Index width;
     Buffer carry;  // FP32 [rank][width in whole panels], for an expert that continues in the next wave

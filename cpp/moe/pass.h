@@ -11,6 +11,9 @@
 
 namespace kt {
 
+// Gives the rows of a pass from a first one on.
+using RowSource = std::function<Rows(Index first_row)>;
+
 // Some rows of one expert, and some panels of their product with one pool's slice of its weights.
 class ExpertBlock {
  public:

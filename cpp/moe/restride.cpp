@@ -30,8 +30,7 @@ void transpose(const Kernels& kernels, bool gathers, Rows original, Rows copy, I
 Restrided::Restrided(const View& original, DType copy_type) : original_(original), view_(original) {
   if (!original || original.has_unit_stride(2)) return;
   const auto [experts, rows, columns] = original.shape;
-  // An odd number of cache lines apart, so that the experts of one block fall into different cache sets.
-  const Index expert_bytes = (ceil_div(rows * columns * size_of(copy_type), kCacheLine) | 1) * kCacheLine;
+  const Index expert_bytes = odd_lines(rows * columns * size_of(copy_type));
   copy_ = Buffer(experts * expert_bytes);
   view_ = {copy_.as<void>(), copy_type, 3, original.shape, {expert_bytes / size_of(copy_type), columns, 1}};
 }

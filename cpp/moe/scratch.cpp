@@ -7,9 +7,8 @@
 namespace kt {
 namespace {
 
-// An odd number of cache lines, so that the rows of a tile fall into different cache sets.
 Index row_bytes(const WaveScratch::Request& request) {
-  return request.columns == 0 ? 0 : (ceil_div(request.columns * size_of(request.type), kCacheLine) | 1) * kCacheLine;
+  return request.columns == 0 ? 0 : odd_lines(request.columns * size_of(request.type));
 }
 
 }  // namespace

@@ -13,15 +13,12 @@ namespace {
 // For an expert with many rows, whose input is packed again for each strip.
 constexpr Index kStripRows = 4 * ShallowProduct::kStripRows;
 
-// An odd number of cache lines, so that the rows of a tile fall into different cache sets.
-Index strip_row_bytes(const View& target) {
-  return (ceil_div(target.shape[2] * size_of(target.type), kCacheLine) | 1) * kCacheLine;
-}
+Index strip_row_bytes(const View& target) { return odd_lines(target.shape[2] * size_of(target.type)); }
 
 }  // namespace
 
-void WeightGradients::add(Projection projection, const StackGradients& targets, const Source& grad_out,
-                          const Source& input) {
+void WeightGradients::add(Projection projection, const StackGradients& targets, const RowSource& grad_out,
+                          const RowSource& input) {
   const Index count = pass_.inputs.trained.count();
   const Index out = pass_.shape.out(projection);
   const View& target = targets.update != nullptr ? pass_.inputs.trained.stacks[projection].weights : targets.weights;
@@ -135,10 +132,7 @@ void WeightGradients::multiply(Gemm& gemm, const Task& task, Term term, Range ou
   const Range all = pass_.routing.rows_of_expert(segment_of(task).expert);
   term.a = term.a.from(0, outs.begin);
   const auto write = [&](const Tile& tile) {
-    if (rows.end < all.end) return;
-    const Index column = tile.panel * kPanel;
-    const Index width = lesser(kPanel, gradient.width - column);
-    pass_.kernels.copy(tile.sums[0], strip.from(tile.rows.begin, column), tile.rows.size(), width, width, 1);
+    if (rows.end == all.end) tile.write(pass_.kernels, strip, gradient.width);
   };
   const Rows carry{gradient.carry.as<float>(), DType::kF32, round_up(gradient.width, kPanel)};
   gemm.run({.terms = {&term, 1},

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include "moe/pass.h"
@@ -15,13 +14,10 @@ namespace kt {
 // into an update lives in its thread's scratch, and never reaches memory as a whole.
 class WeightGradients {
  public:
-  // Each gives rows from a first one on.
-  using Source = std::function<Rows(Index first_row)>;
-
   explicit WeightGradients(Pass& pass) : pass_(pass) {}
 
   // The down projection's `grad_out` is multiplied by the routing weight, which the others already hold.
-  void add(Projection projection, const StackGradients& targets, const Source& grad_out, const Source& input);
+  void add(Projection projection, const StackGradients& targets, const RowSource& grad_out, const RowSource& input);
 
   // After the last use of the wave's weights.
   void accumulate_wave();
@@ -33,8 +29,8 @@ class WeightGradients {
     Projection projection;
     View target;  // [trained experts, out, width]: the gradient, or the weights that `update` changes
     const AdamWStep* update;
-    Source grad_out;
-    Source input;
+    RowSource grad_out;
+    RowSource input;
     Index width;
     Buffer carry;  // FP32 [out][width in whole panels], for an expert that continues in the next wave
   };

@@ -1,21 +1,12 @@
 #include "optim/adamw.h"
 
 #include <cmath>
-#include <string_view>
 
 #include "base/error.h"
 #include "base/random.h"
 
 namespace kt {
 namespace {
-
-AdamWKernel adamw_kernel_of([[maybe_unused]] std::string_view tier) {
-#ifdef __x86_64__
-  if (tier == "amx" || tier.starts_with("avx512")) return avx512_adamw;
-  if (tier == "avx2") return avx2_adamw;
-#endif
-  return portable_adamw;
-}
 
 AdamWFactors factors_of(const AdamWSettings& settings) {
   require(settings.step >= 1, "AdamW counts its steps from 1, not ", settings.step);
@@ -34,7 +25,7 @@ AdamWFactors factors_of(const AdamWSettings& settings) {
 }  // namespace
 
 AdamWStep::AdamWStep(const Kernels& kernels, const View& weights, const Moments& moments, const AdamWSettings& settings)
-    : kernel_(adamw_kernel_of(kernels.name)), weights_(weights), moments_(moments), factors_(factors_of(settings)) {
+    : kernel_(kernels.adamw), weights_(weights), moments_(moments), factors_(factors_of(settings)) {
   const Index rows = weights.shape[0];
   require_float("the weights", weights);
   require_dense("the weights", weights, weights.type, {rows, columns()});

@@ -2,20 +2,38 @@
 
 #include <cstdint>
 
+#include "base/range.h"
+
 namespace kt {
 
-// What both the CPU and the operating system support. Each includes those above it.
-bool cpu_has_avx2();    // with FMA
-bool cpu_has_avx512();  // F, BW, DQ and VL
-bool cpu_has_avx512_bf16();
-bool cpu_has_amx();  // tiles and their BF16 product
+struct Cache {
+  Index bytes;
+  Index ways;
 
-bool cpu_has_avx_vnni();
-bool cpu_has_avx512_vnni();
-bool cpu_is_zen4();
-bool cpu_has_amx_int8();
+  // Addresses at multiples of this from each other compete for one set.
+  KT_INLINE Index way_bytes() const { return bytes / ways; }
+};
 
-bool cpu_is_intel();
+struct Cpu {
+  // What both the CPU and the operating system support. Each of these four includes those above it.
+  bool avx2 = false;    // with FMA
+  bool avx512 = false;  // F, BW, DQ and VL
+  bool avx512_bf16 = false;
+  bool amx = false;  // tiles and their BF16 product
+
+  bool avx_vnni = false;
+  bool avx512_vnni = false;
+  bool amx_int8 = false;
+  bool intel = false;
+  bool zen4 = false;
+
+  // Of one core. These common sizes stand where the system reports none, as on Arm.
+  Cache l1{32 << 10, 8};
+  Cache l2{512 << 10, 8};
+};
+
+// It is read once, so all threads of a process get the same, whichever cores they run on.
+const Cpu& this_cpu();
 
 // The registers that tell of AMX. A virtual machine may pass on some and not others.
 struct AmxReport {

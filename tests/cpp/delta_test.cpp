@@ -5,7 +5,7 @@
 #include <random>
 
 #include "dense/delta_rule.h"
-#include "kernels/tables.h"
+#include "kernels/portable/tier.h"
 #include "support/tiers.h"
 
 namespace kt::test {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/tables.h"
+#include "kernels/portable/tier.h"
 #include "support/products.h"
 
 namespace kt::test {

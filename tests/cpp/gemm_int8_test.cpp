@@ -5,7 +5,7 @@
 
 #include "kernels/check.h"
 #include "kernels/int8.h"
-#include "kernels/tables.h"
+#include "kernels/portable/tier.h"
 #include "support/products.h"
 
 namespace kt::test {

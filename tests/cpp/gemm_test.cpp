@@ -113,8 +113,26 @@ TEST_P(Products, IntegersServeEveryFormatFromAFewRowsOn) {
       for (const Index rows : {4, 5, 32}) {
         const Index least = feeds_int16(matrix.format()) ? 5 : 10;
         const Plan plan = plan_term(tier(), {.terms = {&term, 1}, .rows = rows, .width = 128, .panels = {0, 2}}, term);
-        EXPECT_EQ(plan.method == Method::kInt16, tier().int16 != nullptr && rows >= least);
+        EXPECT_EQ(std::holds_alternative<methods::Int16>(plan.method), tier().int16 != nullptr && rows >= least);
       }
+    }
+  }
+}
+
+// Such small caches change the steps and the groups of every tier that follows them.
+TEST_P(Products, NoBitDependsOnTheSizesOfTheCaches) {
+  constexpr Index kRows = 14;
+  constexpr Index kOut = 256;
+  constexpr Index kIn = 1088;
+  const Kernels cramped = with_caches(tier(), {16 << 10, 4}, {4 << 10, 2});
+  const Values values = random.bf16(kOut * kIn);
+  for (const Weights& weights : {Weights(tier(), values, kOut, kIn, true), Weights(tier(), values, kOut, kIn, false),
+                                 Weights(tier(), random, kFormats[0], kOut, kIn)}) {
+    for (const Direction direction : kDirections) {
+      const Index depth = weights.depth(direction);
+      const Tensor a(DType::kBf16, {kRows, depth}, random.bf16(kRows * depth), Layout::kPadded);
+      const Term term{.a = a.rows(), .b = weights.matrix, .direction = direction};
+      EXPECT_TRUE(run(term, kRows, 1, cramped) == run(term, kRows));
     }
   }
 }

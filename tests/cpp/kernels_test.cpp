@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/portable/tier.h"
 #include "kernels/scope.h"
 #include "support/panel.h"
 #include "support/reference.h"
@@ -257,7 +258,7 @@ TEST_P(Kernel, SumRowsMayWriteOverOneOfItsTerms) {
   }
 }
 
-TEST_P(Kernel, EveryEpilogueAndItsDerivativesAreRightFromTinyInputsToHugeOnes) {
+TEST_P(Kernel, EveryActivationAndItsDerivativesAreRightFromTinyInputsToHugeOnes) {
   constexpr Index kRows = 2;
   constexpr Index kCount = kRows * kPanel;
   const float row_weights[kRows] = {0.75F, -2};

@@ -136,7 +136,7 @@ TEST_P(WholeLayer, AdapterStridesDoNotChangeTheBits) {
   }
 }
 
-TEST_P(WholeLayer, EveryEpilogueWorksWithAndWithoutBiases) {
+TEST_P(WholeLayer, EveryActivationWorksWithAndWithoutBiases) {
   for (const Kind kind :
        {Kind::kSilu, Kind::kGeluTanh, Kind::kClampedSilu, Kind::kClampedSwish, Kind::kRelu2, Kind::kSoftcapped}) {
     for (const bool has_bias : {false, true}) {

@@ -11,7 +11,7 @@
 #include "kernels/delta.h"
 #include "kernels/dense.h"
 #include "kernels/int8.h"
-#include "kernels/tables.h"
+#include "kernels/portable/tier.h"
 #include "support/tiers.h"
 
 namespace kt::test {
@@ -38,7 +38,7 @@ TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelThatDoesNothing) {
 
 TEST(FirstUseCheckOfABrokenTier, NoticesAnyDenseKernelThatDoesNothing) {
   for (std::size_t at = 0; at < offsetof(DenseKernels, delta); at += sizeof(void (*)())) {
-    DenseKernels dense = kPortableDenseKernels;
+    DenseKernels dense = *kPortableKernels.dense;
     if (at == offsetof(DenseKernels, score)) {
       dense.score = [](const Scoring&) { return Score{}; };
     } else {
@@ -53,14 +53,14 @@ TEST(FirstUseCheckOfABrokenTier, NoticesAnyDenseKernelThatDoesNothing) {
 
 TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelOfTheDeltaRuleThatDoesNothing) {
   for (std::size_t at = 0; at < sizeof(delta::Algebra); at += sizeof(void (*)())) {
-    delta::Algebra algebra = delta::kPortableAlgebra;
+    delta::Algebra algebra = *kPortableKernels.dense->delta;
     if (at == offsetof(delta::Algebra, dot)) {
       algebra.dot = [](const delta::Block&, const delta::Block&) { return 0.0F; };
     } else {
       const auto idle = do_nothing;
       std::memcpy(reinterpret_cast<char*>(&algebra) + at, static_cast<const void*>(&idle), sizeof(idle));
     }
-    DenseKernels dense = kPortableDenseKernels;
+    DenseKernels dense = *kPortableKernels.dense;
     dense.delta = &algebra;
     Kernels broken = kPortableKernels;
     broken.dense = &dense;

@@ -4,10 +4,7 @@
 // apart from the tile instructions it runs anywhere, which lets the tests emulate only those.
 #include "base/pages.h"
 #include "kernels/amx/instructions.h"
-#include "kernels/amx/pacer.h"
-#include "kernels/int8.h"
-#include "kernels/tables.h"
-#include "runtime/cpu.h"
+#include "kernels/amx/tier.h"
 
 namespace kt {
 namespace amx {
@@ -261,7 +258,6 @@ Kernels with_amx(const Kernels& vectors) {
   kernels.name = "amx";
   kernels.depth_multiple = amx::kTileDepth;
   kernels.takes_index = false;
-  kernels.tile = {2 * amx::kTileRows, 2 * amx::kTileWidth};
   kernels.int16 = nullptr;
   kernels.multiply = amx::multiply;
   kernels.passes = amx::passes;

@@ -1,4 +1,4 @@
-#include "kernels/tables.h"
+#include "kernels/avx2/tier.h"
 #include "kernels/vector/int16_codes.h"
 
 namespace kt {

@@ -1,5 +1,7 @@
 #include "kernels/vector/int8.h"
 
+#include "kernels/avx2/tier.h"
+
 namespace kt {
 namespace {
 

@@ -1,6 +1,6 @@
 #include "kernels/vector/table.h"
 
-#include "kernels/tables.h"
+#include "kernels/avx2/tier.h"
 
 namespace kt {
 namespace {
@@ -15,6 +15,6 @@ struct Avx2 {
 
 }  // namespace
 
-constinit const Kernels kAvx2Kernels = vector::make_table<Avx2>("avx2", kAvx2DenseKernels);
+constinit const Kernels kAvx2Kernels = vector::make_table<Avx2>("avx2");
 
 }  // namespace kt

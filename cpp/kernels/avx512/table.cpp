@@ -1,6 +1,6 @@
 #include "kernels/vector/table.h"
 
-#include "kernels/tables.h"
+#include "kernels/avx512/tier.h"
 
 namespace kt {
 namespace {
@@ -15,6 +15,6 @@ struct Avx512 {
 
 }  // namespace
 
-constinit const Kernels kAvx512Kernels = vector::make_table<Avx512>("avx512", kAvx512DenseKernels);
+constinit const Kernels kAvx512Kernels = vector::make_table<Avx512>("avx512");
 
 }  // namespace kt

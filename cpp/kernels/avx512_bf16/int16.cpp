@@ -1,4 +1,4 @@
-#include "kernels/tables.h"
+#include "kernels/avx512_bf16/tier.h"
 #include "kernels/vector/int16_codes.h"
 #include "kernels/vector/int16_transposed.h"
 

@@ -1,6 +1,6 @@
 #include "kernels/vector/table.h"
 
-#include "kernels/tables.h"
+#include "kernels/avx512_bf16/tier.h"
 
 namespace kt {
 namespace {
@@ -19,6 +19,6 @@ struct Avx512Bf16 {
 
 }  // namespace
 
-constinit const Kernels kAvx512Bf16Kernels = vector::make_table<Avx512Bf16>("avx512_bf16", kAvx512Bf16DenseKernels);
+constinit const Kernels kAvx512Bf16Kernels = vector::make_table<Avx512Bf16>("avx512_bf16");
 
 }  // namespace kt

@@ -1,6 +1,6 @@
 #include "kernels/vector/table.h"
 
-#include "kernels/tables.h"
+#include "kernels/portable/tier.h"
 
 namespace kt {
 namespace {
@@ -9,17 +9,16 @@ namespace {
 struct Portable {
   using Operand = float;
   static constexpr int kLanes = 4;
-#ifdef __aarch64__
   static constexpr int kRows = 5;
+#ifdef __aarch64__
   static constexpr int kVectors = 4;
 #else
-  static constexpr int kRows = 5;
   static constexpr int kVectors = 2;
 #endif
 };
 
 }  // namespace
 
-constinit const Kernels kPortableKernels = vector::make_table<Portable>("portable", kPortableDenseKernels);
+constinit const Kernels kPortableKernels = vector::make_table<Portable>("portable");
 
 }  // namespace kt

@@ -20,6 +20,7 @@ namespace {
   KT_IN_REGISTER(instruction, r1) KT_IN_REGISTER(instruction, r2) KT_IN_REGISTER(instruction, r3)
 #ifdef __AVX512F__
 #define KT_REGISTER "zmm"
+#define KT_VNNI(instruction) KT_PINNED(instruction)
 #define KT_PINNED(instruction)              \
   switch (31 - number) {                    \
     KT_IN_FOUR(instruction, 8, 9, 10, 11)   \
@@ -34,6 +35,7 @@ namespace {
 constexpr int kNativeLanes = 16;
 #else
 #define KT_REGISTER "ymm"
+#define KT_VNNI(instruction) KT_PINNED("%{vex%} " instruction)  // its 256-bit form has an encoding of its own
 #define KT_PINNED(instruction)              \
   switch (15 - number) {                    \
     KT_IN_FOUR(instruction, 4, 5, 6, 7)     \
@@ -55,14 +57,16 @@ KT_INLINE void multiply_add([[maybe_unused]] int number, Sum& sum, Sum a, Sum b)
 }
 
 #ifdef __AVX2__
-// The same for pairs of 16-bit integers, with VNNI. Its 256-bit form has an encoding of its own.
+// The same for pairs of 16-bit integers, with VNNI.
 template <class Sum>
 KT_INLINE void dot_add_int16(int number, Sum& sum, Sum a, Sum b) {
-#ifdef __AVX512F__
-  KT_PINNED("vpdpwssd")
-#else
-  KT_PINNED("%{vex%} vpdpwssd")
-#endif
+  KT_VNNI("vpdpwssd")
+}
+
+// The bytes of `a` are unsigned, and those of `b` signed.
+template <class Sum>
+KT_INLINE void dot_add_int8(int number, Sum& sum, Sum a, Sum b) {
+  KT_VNNI("vpdpbusd")
 }
 
 template <class Sum>

@@ -1,4 +1,4 @@
-// The epilogues and their derivatives.
+// The activations and their derivatives.
 #pragma once
 
 #include "kernels/table.h"
@@ -16,7 +16,7 @@ struct Activated {
   V by_up;
 };
 
-// Inputs are already clamped. Most gated epilogues are (u + c) * g * sigmoid(z(g)).
+// Inputs are already clamped. Most gated activations are (u + c) * g * sigmoid(z(g)).
 template <Kind K, class V>
 KT_INLINE Activated<V> evaluate(V g, V u, const Activation& activation) {
   if constexpr (K == Kind::kRelu2) {

@@ -28,18 +28,13 @@ KT_INLINE Floats<N> rough_quotient(Floats<N> dividend, Floats<N> divisor) {
   return dividend / divisor;
 }
 
-template <class V>
-KT_INLINE V larger_of(V a, V b) {
-  return a > b ? a : b;
-}
-
 template <int N>
 KT_INLINE std::uint32_t largest_word(Words<N> words) {
   if constexpr (N == 1) {
     return words[0];
   } else {
     const auto* lanes = reinterpret_cast<const std::uint32_t*>(&words);
-    return largest_word<N / 2>(larger_of(read<Words<N / 2>>(lanes), read<Words<N / 2>>(lanes + N / 2)));
+    return largest_word<N / 2>(larger(read<Words<N / 2>>(lanes), read<Words<N / 2>>(lanes + N / 2)));
   }
 }
 
@@ -98,20 +93,20 @@ KT_INLINE void adamw_block(const AdamWFactors& factors, const AdamWBlock<T>& blo
     store_at_random<N>(block.weights + i, load<N>(block.weights + i) * factors.decay - change, random);
     roots[i / N] = (bits<Words<N>>(root) + (random >> 13)) & ~kSign;
     means[i / N] = bits<Words<N>>(mean) + (random >> 4 & 0xfffff);
-    top_root = larger_of(top_root, roots[i / N]);
-    top_mean = larger_of(top_mean, means[i / N] & ~kSign);
+    top_root = larger(top_root, roots[i / N]);
+    top_mean = larger(top_mean, means[i / N] & ~kSign);
   }
 
   const auto exponent_for = [](Words<N> top) KT_LAMBDA {
-    return larger_of(largest_word<N>(top) >> kExponentShift, kTopBinade) - kTopBinade;
+    return larger(largest_word<N>(top) >> kExponentShift, kTopBinade) - kTopBinade;
   };
   const std::uint32_t root_exponent = block.exponents[0] = static_cast<std::uint8_t>(exponent_for(top_root));
   const std::uint32_t mean_exponent = block.exponents[1] = static_cast<std::uint8_t>(exponent_for(top_mean));
   root_base = splat<Words<N>>(root_exponent << kExponentShift);
   mean_base = splat<Words<N>>(mean_exponent << kExponentShift);
   for (Index i = 0; i < block.count; i += N) {
-    const Words<N> root = larger_of(roots[i / N], root_base) - root_base;
-    const Words<N> mean = larger_of(means[i / N] & ~kSign, mean_base) - mean_base;
+    const Words<N> root = larger(roots[i / N], root_base) - root_base;
+    const Words<N> mean = larger(means[i / N] & ~kSign, mean_base) - mean_base;
     write(block.codes + i, narrow<N>(root >> 19 | (mean >> 11 & 0xfe00) | (means[i / N] >> 23 & 0x100)));
   }
 }

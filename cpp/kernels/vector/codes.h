@@ -16,11 +16,9 @@
 namespace kt::vector {
 namespace {
 
-// These two are as long as Words<N>.
+// It is as long as Words<N>.
 template <int N>
 using Bytes = typename VectorOf<std::uint8_t, 4 * N>::Type;
-template <int N>
-using Ints = typename VectorOf<std::int32_t, N>::Type;
 
 #ifdef __AVX2__
 template <int N>
@@ -271,12 +269,11 @@ struct Fp8Table {
 
   // Pair `i` of each word, as two BF16 values.
   KT_INLINE Words<N> pairs(Bytes<N> codes, int i) const {
-    using Signed = typename VectorOf<std::int16_t, 2 * N>::Type;
     const Bytes<N> magnitude = codes & 0x7f;
     const Bytes<N> normal = (codes & 7) | 8;
     const Bytes<N> index = magnitude < normal ? magnitude : normal;
     const auto looked_up = bits<Shorts<2 * N>>(cases.pairs(index, i));
-    const auto shifted = bits<Shorts<2 * N>>(bits<Signed>(interleave<N>(codes, codes, i)) >> 4);
+    const auto shifted = bits<Shorts<2 * N>>(bits<SignedShorts<2 * N>>(interleave<N>(codes, codes, i)) >> 4);
     return bits<Words<N>>(looked_up + (shifted & 0x8780));
   }
 };

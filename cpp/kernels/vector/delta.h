@@ -182,28 +182,27 @@ void filter_rows(const Block& given_from, const Block& given_taps, const Block& 
 }
 
 template <int N>
-void activate_block(delta::Gate gate, const Block& values, const Block& slopes) {
+void activate_block(delta::Gate gate, const Block& values, const Block& derivatives) {
   const bool silu = gate == delta::Gate::kSilu;
   for_each_vector<N>(values, [=](Index row, Index column) KT_LAMBDA {
     const Floats<N> x = load<N>(values.row(row) + column);
     const Floats<N> s = sigmoid(x);
     store(values.row(row) + column, silu ? x * s : s);
-    if (slopes.data != nullptr) store(slopes.row(row) + column, s * (silu ? 1 + x * (1 - s) : 1 - s));
+    if (derivatives.data != nullptr) store(derivatives.row(row) + column, s * (silu ? 1 + x * (1 - s) : 1 - s));
   });
 }
 
-template <class Tier>
-constexpr delta::Algebra make_algebra() {
-  constexpr int kLanes = Tier::kLanes;
-  return {.multiply = multiply_blocks<Tier>,
-          .solve = solve_block<kLanes>,
-          .add = add_blocks<kLanes>,
-          .times = times_blocks<kLanes>,
-          .dots = dot_block_rows<kLanes>,
-          .dot = dot_blocks<kLanes>,
-          .filter = filter_rows<kLanes>,
-          .activate = activate_block<kLanes>};
-}
+template <class Tier, int N = Tier::kLanes>
+constexpr delta::Algebra kAlgebra{
+    .multiply = multiply_blocks<Tier>,
+    .solve = solve_block<N>,
+    .add = add_blocks<N>,
+    .times = times_blocks<N>,
+    .dots = dot_block_rows<N>,
+    .dot = dot_blocks<N>,
+    .filter = filter_rows<N>,
+    .activate = activate_block<N>,
+};
 
 }  // namespace
 }  // namespace kt::vector

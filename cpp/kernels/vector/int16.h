@@ -59,18 +59,14 @@ KT_INLINE constexpr bool takes_sums([[maybe_unused]] int number) {
 template <int N>
 class Greatest {
  public:
-  KT_INLINE void add(Words<N> pairs) { most_ = larger(most_, bits<Signed>(pairs) & 0x7fff); }
+  KT_INLINE void add(Words<N> pairs) { most_ = larger(most_, bits<SignedShorts<2 * N>>(pairs) & 0x7fff); }
 
   KT_INLINE void write_to(float* to) const {
-    write(to, bits<Words<N>>(larger(most_, bits<Signed>(bits<Words<N>>(most_) << 16))) & 0xffff0000);
+    write(to, bits<Words<N>>(larger(most_, bits<SignedShorts<2 * N>>(bits<Words<N>>(most_) << 16))) & 0xffff0000);
   }
 
  private:
-  using Signed = typename VectorOf<std::int16_t, 2 * N>::Type;
-
-  KT_INLINE static Signed larger(Signed a, Signed b) { return a > b ? a : b; }
-
-  Signed most_{};
+  SignedShorts<2 * N> most_{};
 };
 
 template <int N>

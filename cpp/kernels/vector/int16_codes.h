@@ -36,11 +36,6 @@ class StepGroups {
   const Group* groups_[kPartsInStep];
 };
 
-template <int N>
-KT_INLINE Floats<N> greater(Floats<N> a, Floats<N> b) {
-  return a > b ? a : b;
-}
-
 // Both loops finish each quad during the next, since its chain of twenty cycles would fill a small scheduler.
 template <class Tier, class Converter, bool Transposed>
 class ScaledCodes {
@@ -71,7 +66,7 @@ class ScaledCodes {
       if (&groups_.at(0, input) == last) continue;
       last = &groups_.at(0, input);
       KT_UNROLL
-      for (int v = 0; v < kPanel / N; ++v) most[v] = greater<N>(most[v], converter.bound(*last, Index{v} * N));
+      for (int v = 0; v < kPanel / N; ++v) most[v] = larger(most[v], converter.bound(*last, Index{v} * N));
     }
     KT_UNROLL
     for (int v = 0; v < kPanel / N; ++v) store(bounds + v * N, most[v] * kBoundSlack);
@@ -92,11 +87,11 @@ class ScaledCodes {
           KT_UNROLL
           for (int v = 0; v < kPanel / N; ++v) {
             const Floats<N> each = converter.bound(groups_.at(block, input), Index{v} * N);
-            greatest[v % 2] = greater<N>(greatest[v % 2], each);
+            greatest[v % 2] = larger(greatest[v % 2], each);
             sums[v % 2] += each;
           }
         }
-        most = greatest_lane<N>(greater<N>(greatest[0], greatest[1]));
+        most = greatest_lane<N>(larger(greatest[0], greatest[1]));
         const auto rows = static_cast<float>(coded_.blocks.count * kPanel);
         if (most * rows > most_over_mean * sum_lanes<N>(sums[0] + sums[1])) return false;
       }

@@ -28,17 +28,6 @@ KT_INLINE Floats<N> magnitude_of(Floats<N> values) {
   return bits<Floats<N>>(bits<Words<N>>(values) & 0x7fffffff);
 }
 
-template <int N>
-KT_INLINE float greatest_lane(Floats<N> values) {
-  if constexpr (N == 1) {
-    return values[0];
-  } else {
-    const auto lower = read<Floats<N / 2>>(&values);
-    const auto upper = read<Floats<N / 2>>(reinterpret_cast<float*>(&values) + N / 2);
-    return greatest_lane<N / 2>(lower > upper ? lower : upper);
-  }
-}
-
 template <class Tier>
 constexpr bool kWinograd = requires { Tier::takes_sums(0); };
 
@@ -130,7 +119,6 @@ KT_INLINE RowSizes measure_row(const T* from, Index depth) {
 template <class Tier, class T>
 KT_INLINE void pack_int16_row(const T* from, Index depth, const RowSizes& sizes, Int16Row& to) {
   constexpr int N = Tier::kLanes;
-  using Signed = typename VectorOf<std::int16_t, 2 * N>::Type;
   using Quads = typename VectorOf<std::uint64_t, N / 2>::Type;
   if (!(sizes.sum >= kLeastMagnitude && sizes.sum <= kGreatestMagnitude)) {
     to = {.codes = {}, .scale = 0, .variance = sizes.sum == 0 ? 0 : __builtin_inff(), .start = 0};
@@ -141,11 +129,11 @@ KT_INLINE void pack_int16_row(const T* from, Index depth, const RowSizes& sizes,
   const float scale = by_sum > by_greatest ? by_sum : by_greatest;
   const float inverse = 1 / scale;
   Words<N> crossed{};
-  Signed large{};
+  SignedShorts<2 * N> large{};
   for (Index k = 0; k < depth; k += 2 * N) {
     const Words<N> codes = load_codes<N>(from + k, splat<Floats<N>>(inverse));
     write(to.codes + k, codes);
-    const auto each = bits<Signed>(codes);
+    const auto each = bits<SignedShorts<2 * N>>(codes);
     large -= (each < 0 ? -each : each) > static_cast<std::int16_t>(kLeastMedianCode);
     if constexpr (kWinograd<Tier>)
       crossed = Tier::plus_products(crossed, codes, bits<Words<N>>(bits<Quads>(codes) >> 32));

@@ -10,18 +10,6 @@
 namespace kt::vector {
 namespace {
 
-#ifdef __AVX2__
-// The bytes of `a` are unsigned, and those of `b` signed.
-template <class Sum>
-KT_INLINE void dot_add_int8(int number, Sum& sum, Sum a, Sum b) {
-#ifdef __AVX512F__
-  KT_PINNED("vpdpbusd")
-#else
-  KT_PINNED("%{vex%} vpdpbusd")
-#endif
-}
-#endif
-
 // Some columns of a product's c. It is a copy of what it needs, since a store to c could change the product itself.
 class Int8Target {
  public:

@@ -85,8 +85,8 @@ KT_INLINE Words<N> rescale(Words<N> codes, Words<N> multipliers) {
 #ifdef __AVX2__
     if constexpr (N >= 8) return bits<Pairs>(multiply_fractions<N>(bits<Words<N>>(high_bytes), multipliers));
 #endif
-    using Signed = typename VectorOf<std::int16_t, 2 * N>::Type;
-    return bits<Pairs>(((bits<Signed>(high_bytes) >> 8) * bits<Signed>(multipliers) + 64) >> 7);
+    return bits<Pairs>(((bits<SignedShorts<2 * N>>(high_bytes) >> 8) * bits<SignedShorts<2 * N>>(multipliers) + 64) >>
+                       7);
   };
   const auto pairs = bits<Pairs>(codes);
   return bits<Words<N>>((times(pairs << 8) & 0xff) | times(pairs & 0xff00) << 8);
@@ -154,11 +154,6 @@ class Int8Packer {
 
   KT_INLINE const std::uint32_t* words_of(Index block) const {
     return reinterpret_cast<const std::uint32_t*>(weights_.coded.blocks.first + block * weights_.coded.blocks.stride);
-  }
-
-  template <class V>
-  KT_INLINE static V larger(V a, V b) {
-    return a > b ? a : b;
   }
 
   // The magnitudes of a group's scales, but zero where all of a row's weights are: quantisers give those any scale. A

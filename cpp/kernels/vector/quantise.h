@@ -7,23 +7,8 @@ namespace kt::vector {
 namespace {
 
 template <class V>
-KT_INLINE V larger(V a, V b) {
-  return a > b ? a : b;
-}
-
-template <class V>
 KT_INLINE V smaller(V a, V b) {
   return a < b ? a : b;
-}
-
-template <int N>
-KT_INLINE float largest_lane(Floats<N> values) {
-  if constexpr (N == 1) {
-    return values[0];
-  } else {
-    return largest_lane<N / 2>(
-        larger(read<Floats<N / 2>>(&values), read<Floats<N / 2>>(reinterpret_cast<float*>(&values) + N / 2)));
-  }
 }
 
 // Calls `body(values, row, column)` on vectors that cover some columns. The last of a row is filled up with zeros.
@@ -115,8 +100,8 @@ bool quantise_groups(const Quantising& job) {
       least = smaller(values, least);
       most = larger(values, most);
     });
-    const float below = largest_lane<N>(-least);
-    const float scale = store_scale(format.scale_type, ideal_scale(format, below, largest_lane<N>(most)),
+    const float below = greatest_lane<N>(-least);
+    const float scale = store_scale(format.scale_type, ideal_scale(format, below, greatest_lane<N>(most)),
                                     job.scales + group * size_of(format.scale_type));
     const float inverse = scale != 0 ? 1 / scale : 0;
     float zero_point = format.code == Code::kInt4 ? 8 : 0;
@@ -129,7 +114,7 @@ bool quantise_groups(const Quantising& job) {
       write_low_bytes<N>(job.codes.row<std::uint8_t>(row) + column, narrow<N>(codes));
     });
   }
-  return largest_lane<N>(to_floats<N>(bits<Words<N>>(in_range + 1))) == 0;
+  return greatest_lane<N>(to_floats<N>(bits<Words<N>>(in_range + 1))) == 0;
 }
 
 template <int N>

@@ -28,6 +28,10 @@ template <int N>
 using Words = typename VectorOf<std::uint32_t, N>::Type;
 template <int N>
 using Shorts = typename VectorOf<std::uint16_t, N>::Type;
+template <int N>
+using Ints = typename VectorOf<std::int32_t, N>::Type;
+template <int N>
+using SignedShorts = typename VectorOf<std::int16_t, N>::Type;
 
 template <int N>
 using Lanes = std::integral_constant<int, N>;
@@ -167,6 +171,22 @@ KT_INLINE float sum_lanes(Floats<N> values) {
   } else {
     return sum_lanes<N / 2>(read<Floats<N / 2>>(&values) +
                             read<Floats<N / 2>>(reinterpret_cast<float*>(&values) + N / 2));
+  }
+}
+
+template <class V>
+KT_INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <int N>
+KT_INLINE float greatest_lane(Floats<N> values) {
+  if constexpr (N == 1) {
+    return values[0];
+  } else {
+    const auto lower = read<Floats<N / 2>>(&values);
+    const auto upper = read<Floats<N / 2>>(reinterpret_cast<float*>(&values) + N / 2);
+    return greatest_lane<N / 2>(lower > upper ? lower : upper);
   }
 }
 

@@ -37,11 +37,10 @@ KT_INLINE Words<N> pair_rows(Floats<N> even, Floats<N> odd) {
 
 template <int N>
 void mask_scores(float* scores, Range keys, const ScoreMask& mask) {
-  using Signed = typename VectorOf<std::int32_t, N>::Type;
   const std::uint8_t* const present = mask.present;
   for (Index column = 0; column < kPanel; column += N) {
-    const auto begin = read<Signed>(mask.begin + column);
-    const auto end = read<Signed>(mask.end + column);
+    const auto begin = read<Ints<N>>(mask.begin + column);
+    const auto end = read<Ints<N>>(mask.end + column);
     float* at = scores + column;
     for (Index key = keys.begin; key < keys.end; ++key, at += kPanel) {
       const auto number = static_cast<std::int32_t>(present == nullptr || present[key] != 0 ? key : -1);

@@ -2,7 +2,9 @@
 
 #include "kernels/table.h"
 #include "kernels/vector/activation.h"
+#include "kernels/vector/adamw.h"
 #include "kernels/vector/decode.h"
+#include "kernels/vector/delta.h"
 #include "kernels/vector/multiply.h"
 #include "kernels/vector/multiply_codes.h"
 #include "kernels/vector/multiply_packing.h"
@@ -10,13 +12,28 @@
 #include "kernels/vector/pack.h"
 #include "kernels/vector/quantise.h"
 #include "kernels/vector/rows.h"
+#include "kernels/vector/softmax.h"
+#include "kernels/vector/tokens.h"
 
 namespace kt::vector {
 namespace {
 
+template <class Tier, int N = Tier::kLanes>
+constexpr DenseKernels kDenseTable{
+    .mask_scores = mask_scores<N>,
+    .softmax_step = softmax_step<N>,
+    .softmax_gradient = softmax_gradient<N>,
+    .scale_columns = scale_columns<N>,
+    .dot_rows = dot_rows<N>,
+    .normalise = normalise<N>,
+    .rotate = rotate<N>,
+    .score = score<N>,
+    .delta = &kAlgebra<Tier>,
+};
+
 // The table of a tier that has only vectors. See multiply.h for what `Tier` holds.
 template <class Tier>
-constexpr Kernels make_table(const char* name, const DenseKernels& dense) {
+constexpr Kernels make_table(const char* name) {
   constexpr int kLanes = Tier::kLanes;
   using Operand = typename Tier::Operand;
   Kernels kernels{
@@ -24,8 +41,7 @@ constexpr Kernels make_table(const char* name, const DenseKernels& dense) {
       .operand = std::is_same_v<Operand, Bf16> ? DType::kBf16 : DType::kF32,
       .depth_multiple = 2,
       .takes_index = true,
-      .tile = {Tier::kRows, Index{Tier::kVectors} * kLanes},
-      .dense = &dense,
+      .dense = &kDenseTable<Tier>,
       .multiply = multiply<Tier>,
       .passes = passes<Tier>,
       .multiply_codes = multiply_codes<kLanes>,
@@ -41,6 +57,7 @@ constexpr Kernels make_table(const char* name, const DenseKernels& dense) {
       .activate = activate<kLanes, Operand>,
       .activate_backward = activate_backward<kLanes, Operand>,
       .peak = peak<Tier>,
+      .adamw = adamw<kLanes>,
   };
   if constexpr (std::is_same_v<Operand, Bf16>) kernels.multiply_pipelined = multiply_pipelined<Tier>;
   if constexpr (kLanes > 4) kernels.multiply_packing = multiply_packing<Tier>;

@@ -1,4 +1,6 @@
 // What is particular to the AMX tier. Its results are held by the suites that run on every tier.
+#include "kernels/amx/tier.h"
+
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
@@ -6,7 +8,7 @@
 #include "amx/emulator.h"
 #include "amx/mutants.h"
 #include "kernels/amx/instructions.h"
-#include "kernels/tables.h"
+#include "kernels/portable/tier.h"
 #include "kernels/tiers.h"
 #include "runtime/cpu.h"
 #include "support/reference.h"
@@ -45,7 +47,7 @@ TEST(AmxDetection, TheSystemsRefusalLeadsToTheNextTier) {
 class AmxTier : public testing::Test {
  protected:
   void SetUp() override {
-    tier = cpu_has_amx() && request_amx() == nullptr ? &tier_named("amx") : emulated_amx();
+    tier = this_cpu().amx && request_amx() == nullptr ? &tier_named("amx") : emulated_amx();
     if (tier == nullptr) GTEST_SKIP() << "AMX is neither usable nor emulated";
   }
 

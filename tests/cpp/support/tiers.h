@@ -12,7 +12,10 @@ namespace kt::test {
 // The tiers of this CPU, with each kind of product that it has, and stand-ins for those that it lacks.
 std::vector<const Kernels*> tiers_under_test();
 
-// The same with 8-bit products, one for each table of them. Those that are emulated have that word in their name.
+// One of those, as it would be on a CPU with these caches.
+Kernels with_caches(const Kernels& tier, Cache l1, Cache l2);
+
+// The tiers with 8-bit products, one for each table of them. Those that are emulated have that word in their name.
 std::vector<const Kernels*> int8_tiers_under_test();
 
 // The AMX tier under the emulator, on x86. Null on a CPU that has AMX, or lacks AVX2.

@@ -2,8 +2,6 @@
 
 #ifdef __x86_64__
 
-#include "kernels/vector/delta.h"
-#include "kernels/vector/dense.h"
 #include "kernels/vector/int16_codes.h"
 #include "kernels/vector/int16_transposed.h"
 #include "kernels/vector/table.h"
@@ -53,9 +51,6 @@ struct WideZen4 : WideInt16 {
   }
 };
 
-constexpr delta::Algebra kWideAlgebra = vector::make_algebra<Wide>();
-constexpr DenseKernels kWideDenseKernels = vector::make_dense_table<Wide::kLanes>(kWideAlgebra);
-
 }  // namespace
 
 constinit const Int16Kernels kWideInt16Kernels = vector::make_int16_table<WideInt16>();
@@ -67,8 +62,8 @@ constinit const Int16Kernels kWideZen4Kernels{vector::pack_int16<WideZen4>,
                                               vector::least_int16_rows,
                                               1,
                                               vector::multiply_int16_transposed<WideZen4>};
-constinit const Kernels kWideKernels = vector::make_table<Wide>("wide", kWideDenseKernels);
-constinit const Kernels kWideBf16Kernels = vector::make_table<WideBf16>("wide_bf16", kWideDenseKernels);
+constinit const Kernels kWideKernels = vector::make_table<Wide>("wide");
+constinit const Kernels kWideBf16Kernels = vector::make_table<WideBf16>("wide_bf16");
 
 }  // namespace kt::test
 
