@@ -20,7 +20,8 @@ from kt_kernel.benchmark._shapes import Shape, parse_shape
 from kt_kernel.ops._adapters import Adapters, Lora
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._moe import moe
-from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._store import Placement
 from kt_kernel.weights._packed_cache import map_or_pack
 
 

@@ -16,8 +16,9 @@ from kt_kernel.benchmark._engines import Batch, Layer, pack
 from kt_kernel.benchmark._shapes import parse_shape
 from kt_kernel.ops._adapters import Adapters, Lora
 from kt_kernel.ops._moe import moe
-from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._step import Rule
+from kt_kernel.ops._store import Placement
 
 Step = Callable[[], tuple[float, float]]
 

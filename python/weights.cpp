@@ -58,7 +58,10 @@ void require_complete(const WeightStore& store) { const auto lock = store.lock_c
 
 void bind_weights(py::module_& module) {
   module.attr("PACKED_LAYOUT_VERSION") = kPackedLayoutVersion;
-  py::class_<Format>(module, "Format").def(py::init(&make_format));
+  py::class_<Format>(module, "Format")
+      .def(py::init(&make_format))
+      .def_property_readonly("bits", [](const Format& format) { return bits_of(format.code); })
+      .def("unpadded_bytes", unpadded_bytes);
   py::class_<WeightStore>(module, "WeightStore")
       .def(py::init(&make_linear_store))
       .def_property_readonly("bytes", &WeightStore::bytes)

@@ -7,6 +7,17 @@
 
 namespace kt {
 
+Index unpadded_bytes(const Format& format, Index out, Index in) {
+  const Index codes = out * in * bits_of(format.code) / 8;
+  if (format.code == Code::kBf16) return codes;
+  const ScaleType type = format.scale_type;
+  const Index groups =
+      ceil_div(out, format.group_rows) * (format.group_columns > 0 ? ceil_div(in, format.group_columns) : 1);
+  const Index scales = groups * (size_of(type) + (format.zero_points ? 1 : 0)) / (is_nibble(type) ? 2 : 1);
+  const Index factors = out * (type == ScaleType::kE4M3 ? 1 : ceil_div(in, kFactorColumns)) * factor_size(type);
+  return codes + scales + factors + (format.reordered ? 2 * in : 0);
+}
+
 WeightLayout::WeightLayout(LayerSpec spec, Index pools) : spec_(std::move(spec)) {
   require(spec_.experts >= 1 && spec_.experts <= kMaxExperts, "the number of experts must be from 1 to ", kMaxExperts,
           ", not ", spec_.experts);

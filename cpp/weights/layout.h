@@ -13,6 +13,9 @@ inline constexpr int kPackedLayoutVersion = 3;
 
 inline constexpr Index kMaxExperts = Index{1} << 16;
 
+// Of a matrix's codes and all that goes with them, without padding or gaps: what estimates of memory count.
+Index unpadded_bytes(const Format& format, Index out, Index in);
+
 // An [out, in] matrix that every expert has.
 struct ProjectionSpec {
   std::string name;

@@ -34,7 +34,8 @@ class WeightStore {
   void unpack(Index expert, int projection, const View& matrix) const;
   std::vector<float> unpack_bias(Index expert, int projection) const;
 
-  // The packed bytes, for a file or a device: one segment for each slice, then one for the biases.
+  // The packed bytes, for a file or a device: one segment for each slice, then one for the biases. They last until
+  // the next `exchange`.
   std::vector<std::span<const std::byte>> segments() const;
   // Takes each segment from its page-aligned offset in a file, whose pages all processes share. A later store copies
   // the pages that it writes, and leaves the file alone.

@@ -13,7 +13,8 @@ from kt_kernel.benchmark._shapes import Shape
 from kt_kernel.ops._adapters import Adapters, Lora
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._moe import moe
-from kt_kernel.ops._packed import PackedExperts, Placement, Projection
+from kt_kernel.ops._packed import PackedExperts, Projection
+from kt_kernel.ops._store import Placement
 
 _PROJECTIONS: tuple[Projection, ...] = ("gate", "up", "down")
 _SCALE = 2.0

@@ -18,7 +18,7 @@ from kt_kernel.benchmark import _engines
 from kt_kernel.benchmark._engines import Batch, Engine, Layer
 from kt_kernel.benchmark._shapes import Shape
 from kt_kernel.ops._formats import FORMATS
-from kt_kernel.ops._packed import Placement
+from kt_kernel.ops._store import Placement
 
 OURS = "kt-moe"
 _SHORTEST_ROUND = 0.05

@@ -7,10 +7,6 @@ import torch
 from kt_kernel import _core
 from kt_kernel.config import PRODUCTS, WEIGHT_FORMATS
 
-_BITS = {
-    "bf16": 16, "fp8": 8, "int8": 8, "int6": 6, "int5": 5, "int4": 4, "int3": 3, "int2": 2,
-    "mxfp4": 4, "nvfp4": 4, "iq4": 4, "iq3_s": 4, "iq3_xxs": 4, "iq2": 3,
-}  # fmt: skip
 # E8M0 is a bare exponent, which checkpoints hold as a byte. A pair is a scale and an offset. The odd scales of
 # GGUF's IQ types take half a byte once they are packed.
 SCALE_DTYPES = {
@@ -18,15 +14,26 @@ SCALE_DTYPES = {
     "int8": torch.int8, "uint8_pair": torch.int16, "uint4_pair": torch.uint8, "e4m3": torch.float8_e4m3fn,
     "float16_pair": torch.int32, "odd4": torch.uint8, "signed_odd4": torch.uint8,
 }  # fmt: skip
-# Small scales are multiplied by factors: so many bytes of them for so many columns of a row, or for all.
-_FACTORS = {
-    "int8": (2, 256), "uint8_pair": (4, 256), "uint4_pair": (4, 256), "e4m3": (4, 0),
-    "odd4": (2, 256), "signed_odd4": (2, 256),
-}  # fmt: skip
+
+
+class _Formats:
+    """The formats of a layer's projections."""
+
+    @property
+    def quantised(self) -> bool:
+        return any(self.of(projection).name != "bf16" for projection in ("gate", "up", "down"))
+
+    def of(self, projection: str) -> "WeightFormat":
+        raise NotImplementedError
+
+    def expert_bytes(self, hidden_size: int, intermediate_size: int, has_gate: bool = True) -> int:
+        """Of the codes and all that goes with them, without padding."""
+        gate, up = (self.of(name).for_core().unpadded_bytes(intermediate_size, hidden_size) for name in ("gate", "up"))
+        return has_gate * gate + up + self.of("down").for_core().unpadded_bytes(hidden_size, intermediate_size)
 
 
 @dataclass(frozen=True)
-class WeightFormat:
+class WeightFormat(_Formats):
     """One scale serves `group_rows` x `group_columns` weights of an `[out, in]` matrix; 0 columns are a whole row."""
 
     name: str = "bf16"
@@ -46,29 +53,12 @@ class WeightFormat:
         return self
 
     @property
-    def quantised(self) -> bool:
-        return self.name != "bf16"
-
-    @property
     def bits(self) -> int:
-        return _BITS[self.name]
+        return self.for_core().bits
 
     def groups(self, outputs: int, inputs: int) -> tuple[int, int]:
         """The shape of a matrix's scales."""
         return -(-outputs // self.group_rows), -(-inputs // (self.group_columns or inputs))
-
-    def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        """Of the codes and all that goes with them, without padding."""
-        rows, columns = self.groups(outputs, inputs)
-        per_group = SCALE_DTYPES[self.scale_type].itemsize + self.zero_points if self.quantised else 0
-        factor_bytes, span = _FACTORS.get(self.scale_type, (0, 0))
-        factors = outputs * -(-inputs // (span or inputs)) * factor_bytes
-        scales = rows * columns * per_group // (2 if self.scale_type.endswith("odd4") else 1)
-        return outputs * inputs * self.bits // 8 + scales + factors + 2 * inputs * self.reordered
-
-    def expert_bytes(self, hidden_size: int, intermediate_size: int, has_gate: bool = True) -> int:
-        inward = self.matrix_bytes(intermediate_size, hidden_size)
-        return (1 + has_gate) * inward + self.matrix_bytes(hidden_size, intermediate_size)
 
     def __str__(self) -> str:
         if not self.quantised:
@@ -78,7 +68,7 @@ class WeightFormat:
 
 
 @dataclass(frozen=True)
-class MixedFormat:
+class MixedFormat(_Formats):
     """Of a layer whose projections differ in format."""
 
     gate: WeightFormat
@@ -91,14 +81,6 @@ class MixedFormat:
     @property
     def name(self) -> str:
         return " and ".join(dict.fromkeys(part.name for part in (self.gate, self.up, self.down)))
-
-    @property
-    def quantised(self) -> bool:
-        return self.name != "bf16"
-
-    def expert_bytes(self, hidden_size: int, intermediate_size: int, has_gate: bool = True) -> int:
-        gate, up = (part.matrix_bytes(intermediate_size, hidden_size) for part in (self.gate, self.up))
-        return has_gate * gate + up + self.down.matrix_bytes(hidden_size, intermediate_size)
 
     def __str__(self) -> str:
         return ", ".join(f"{projection} {part}" for projection, part in vars(self).items())

@@ -18,8 +18,9 @@ from kt_kernel.backends._pools import Pools
 from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
 from kt_kernel.ops._formats import checked_products
-from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._quota import fit_torch_to_quota
+from kt_kernel.ops._store import Placement
 from kt_kernel.ops._tensors import CORE_DTYPES, as_core_float, empty_like, require_host_tensor, restored
 from kt_kernel.wrapper._bound_adapters import LORA_NAMES, BoundAdapters, bind_adapters
 from kt_kernel.wrapper._methods import parse_method

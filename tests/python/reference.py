@@ -9,7 +9,8 @@ from kt_kernel import KTMoEWrapper
 from kt_kernel.ops._adapters import Adapters, Lora
 from kt_kernel.ops._formats import WeightFormat
 from kt_kernel.ops._moe import moe
-from kt_kernel.ops._packed import Activation, PackedExperts, Placement
+from kt_kernel.ops._packed import Activation, PackedExperts
+from kt_kernel.ops._store import Placement
 
 CONTRACT = 0.006
 PROJECTIONS = ("gate", "up", "down")

@@ -171,7 +171,7 @@ class _Head(torch.autograd.Function):
         call = _Snapshot(x, head)
         call.head.save(ctx, call.x)
         ctx.set_materialize_grads(False)
-        logits = Logits((*x.shape[:-1], len(head.weight)), head.dtype, Values(call.logits))
+        logits = Logits((*x.shape[:-1], head.shape[0]), head.dtype, Values(call.logits))
         logits.recipe = _Recipe(x, head)
         return logits
 

@@ -60,7 +60,8 @@ def _fake_forward(*call: Any) -> tuple[Tensor, Tensor]:
 @torch.library.impl("kt_moe::attention_backward", "cpu")
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     grads = tuple(empty(tensor.shape, tensor.dtype) for tensor in (*arguments[:3], arguments[-2]))
-    _core.attention_backward(*_for_core(*arguments[:-3]), *share_rows(*arguments[-3:]), share_rows(*grads))
+    output, log_sums, grad_output = share_rows(*arguments[-3:])
+    _core.attention_backward(*_for_core(*arguments[:-3]), output, log_sums, grad_output, share_rows(*grads))
     return grads
 
 

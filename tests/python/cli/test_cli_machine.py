@@ -16,7 +16,8 @@ from kt_kernel.benchmark import _diagnosis, _engines
 from kt_kernel.benchmark._diagnosis import Facts, advise
 from kt_kernel.benchmark._layer import limit
 from kt_kernel.benchmark._shapes import Shape
-from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._store import Placement
 
 POOLS = [{"nodes": [0], "threads": 2}, {"nodes": [1], "threads": 2}]
 TOPOLOGY = {"hwloc": True, "nodes": {0: [0, 1], 1: [2, 3]}, "cpu_quota": None, "pools": POOLS}

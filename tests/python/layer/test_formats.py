@@ -14,7 +14,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from kt_kernel import _core
 from kt_kernel.ops._formats import FORMATS, WeightFormat
-from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._store import Placement
 from kt_kernel.wrapper._methods import parse_method
 
 # Each method, its options, and how far from the BF16 layer its results lie at these sizes.

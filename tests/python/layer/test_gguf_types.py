@@ -10,7 +10,8 @@ from reference import PROJECTIONS, Case, assert_all_close, assert_close, assert_
 
 from kt_kernel.checkpoint.gguf._types import packed_format, store_rows
 from kt_kernel.ops._formats import WeightFormat, layer_format
-from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._store import Placement
 
 TYPES = decoded_types()
 # These are held in wider codes than the file has, or with more scales.

@@ -6,7 +6,8 @@ from reference import Case, assert_close, relative_errors
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.ops._packed import PackedExperts, Placement
+from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._store import Placement
 
 BOUND = 0.005
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
