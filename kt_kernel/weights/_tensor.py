@@ -140,10 +140,10 @@ class FrozenWeight(Tensor):
         """The plain values, which stay at one address until they change."""
         if isinstance(self.source, _View):
             return self.source.values
-        version, values = vars(self).get("_last_saved", (None, None))
+        version, values = vars(self).get("last_saved", (None, None))
         if version is None or not _same(version, self.source.version()):
             values = _empty_in_file(self) if self.source.is_large else torch.empty_like(self, device="cpu")
-            vars(self)["_last_saved"] = self.source.version(), self.source.read_into(values)
+            vars(self)["last_saved"] = self.source.version(), self.source.read_into(values)
         return values
 
     # Libraries ask for a parameter's address to tell it from others, and for that of a `state_dict` entry to save it.

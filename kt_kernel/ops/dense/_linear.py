@@ -84,9 +84,8 @@ class Layer(NamedTuple):
             grad_bias.copy_(grad_y.sum(0, dtype=torch.float32))
         if self.dtype == torch.bfloat16:
             gradients = *share_rows(grad_x, grad_a, grad_b, grad_weight), adds
-            _core.linear_backward(
-                *self._for_core(), *share_rows(x, projected if self.rank else None, grad_y), gradients
-            )
+            rows, products, grad_rows = share_rows(x, projected if self.rank else None, grad_y)
+            _core.linear_backward(*self._for_core(), rows, products, grad_rows, gradients)
         else:
             if grad_x is not None:
                 torch.mm(grad_y, self.weight, out=grad_x)
