@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import date
 from typing import Any, Literal, TypeVar
@@ -68,33 +69,31 @@ def add_options(parser: argparse.ArgumentParser, options: dict[str, Option], typ
         groups[one.either or one.group].add_argument(flag(name), default=default, **keywords)
 
 
-def number(kind: Callable[[str], float], wanted: str, allowed: Callable[[float], bool]) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            value = kind(text)
-        except ValueError:
-            value = math.nan
-        if not math.isfinite(value) or not allowed(value):
-            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
-        return value
+def checked(
+    convert: Callable[[str], Value], wanted: str, allowed: Callable[[Value], object] | None = None
+) -> Callable[[str], Value]:
+    """A parser that refuses a text which does not convert, or whose value is not allowed, by saying what is wanted."""
+
+    def parse(text: str) -> Value:
+        with suppress(ValueError, LookupError):
+            value = convert(text)
+            if allowed is None or allowed(value):
+                return value
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
 
     return parse
 
 
-count = number(int, "a whole number above 0", lambda value: value > 0)
-whole = number(int, "a whole number from 0 to 2^32 - 1", lambda value: 0 <= value < 2**32)
-positive = number(float, "a number above 0", lambda value: value > 0)
-not_negative = number(float, "a number from 0 up", lambda value: value >= 0)
-fraction = number(float, "a fraction from 0 to below 1", lambda value: 0 <= value < 1)
+count = checked(int, "a whole number above 0", lambda value: value > 0)
+whole = checked(int, "a whole number from 0 to 2^32 - 1", lambda value: 0 <= value < 2**32)
+positive = checked(float, "a number above 0", lambda value: 0 < value < math.inf)
+not_negative = checked(float, "a number from 0 up", lambda value: 0 <= value < math.inf)
+fraction = checked(float, "a fraction from 0 to below 1", lambda value: 0 <= value < 1)
+day = checked(lambda text: date.fromisoformat(text).isoformat(), "a date such as 2026-01-31")
 
 
 def one_of(names: Sequence[str]) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text not in names:
-            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
-        return text
-
-    return parse
+    return checked(str, f"one of {', '.join(names)}", lambda text: text in names)
 
 
 def filled(text: str) -> str:
@@ -119,10 +118,3 @@ def numbers(text: str) -> list[int]:
 def path(text: str) -> str:
     """Absolute, so that a run can be resumed from any folder."""
     return os.path.abspath(os.path.expanduser(filled(text)))
-
-
-def day(text: str) -> str:
-    try:
-        return date.fromisoformat(text).isoformat()
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a date such as 2026-01-31") from None

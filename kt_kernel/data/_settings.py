@@ -7,22 +7,15 @@ from argparse import ArgumentTypeError
 from dataclasses import dataclass
 from functools import partial
 
-from kt_kernel.base._arguments import day, filled, fraction, number, one_of, option, path
+from kt_kernel.base._arguments import checked, day, filled, fraction, one_of, option, path
 from kt_kernel.data._keys import FIELDS
 
 _data = partial(option, group="model and data")
 _files = partial(_data, [], parse=path, metavar="FILE", repeated=True)
 _of_dataset = partial(_data, parse=filled, metavar="NAME", needs="dataset")
 _learned = partial(option, group="what is learned")
-_length = number(int, "a whole number above 1", lambda value: value > 1)
-
-
-def _encoding(text: str) -> str:
-    try:
-        "a".encode(text)
-    except LookupError:
-        raise ArgumentTypeError(f"{text!r} is not a text encoding") from None
-    return text
+_length = checked(int, "a whole number above 1", lambda value: value > 1)
+_encoding = checked(str, "a text encoding", lambda name: "a".encode(name))
 
 
 def _dataset(text: str) -> str:

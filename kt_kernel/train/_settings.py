@@ -8,6 +8,7 @@ from typing import Any
 
 from kt_kernel import _core
 from kt_kernel.base._arguments import (
+    checked,
     count,
     declared,
     filled,
@@ -15,7 +16,6 @@ from kt_kernel.base._arguments import (
     fraction,
     list_of,
     not_negative,
-    number,
     numbers,
     option,
     positive,
@@ -43,8 +43,8 @@ _optimiser = partial(option, group="optimiser")
 _length = partial(_optimiser, either="length", may_change=True)
 _loading = partial(option, group="loading")
 _names = list_of(filled)
-_rank = number(int, f"a rank from 1 to {_core.MAX_RANK}", lambda value: 0 < value <= _core.MAX_RANK)
-_share = number(float, "a share above 0, up to 1", lambda value: 0 < value <= 1)
+_rank = checked(int, f"a rank from 1 to {_core.MAX_RANK}", lambda value: 0 < value <= _core.MAX_RANK)
+_share = checked(float, "a share above 0, up to 1", lambda value: 0 < value <= 1)
 
 
 @dataclass(frozen=True, kw_only=True)
