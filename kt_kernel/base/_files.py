@@ -1,24 +1,50 @@
 """The one way that we write files: a crash or a power cut leaves the old file or the new one, never half of either."""
 
+import errno
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kt_kernel.base._locks import locked
+from filelock import FileLock
 
 UNFINISHED = ".unfinished"  # how the names of a folder of drafts and of its lock begin
 _MOVING = "moving"  # among the drafts: an empty file for each name that is on its way into a folder that was empty
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+@contextmanager
+def locked(file: Path, busy: str | None = None) -> Iterator[None]:
+    """Waits for the lock, or with `busy` raises that message if it is taken.
+
+    `file` is removed afterwards. The system frees the lock of a process that dies, so a stale file does no harm.
+    """
+    lock = FileLock(file)
     try:
-        os.fsync(descriptor)
+        lock.acquire(blocking=busy is None)
+    except TimeoutError:
+        raise ValueError(busy) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):  # as on some network file systems
+            raise
+        message = f"{file.parent} has no locks ({error.strerror}), so a second writer there would go unnoticed"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    try:
+        yield
     finally:
-        os.close(descriptor)
+        file.unlink(missing_ok=True)
+        lock.release()
+
+
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager
@@ -85,8 +111,7 @@ def staged_folder(folder: str | os.PathLike[str], replaces: re.Pattern[str] | No
         raise NotADirectoryError(f"{folder} is a file; a folder is needed")
     with _empty_folder(folder / UNFINISHED if folder.is_dir() else _beside(folder), folder) as stage:
         yield stage
-        for path in (*stage.rglob("*"), stage):
-            _flush(path)
+        _flush(*stage.rglob("*"), stage)
         if folder.is_dir():
             _move_files(stage, folder, replaces)
         else:
@@ -126,8 +151,7 @@ def staged_empty_folder(folder: Path) -> Iterator[Path]:
         _take_back(folder)
         require_empty(folder)  # Another writer may have had its turn meanwhile.
         yield stage
-        for path in (*stage.rglob("*"), stage):
-            _flush(path)
+        _flush(*stage.rglob("*"), stage)
         if not exists:
             stage.rename(folder)
             _flush(folder.parent)
@@ -135,8 +159,7 @@ def staged_empty_folder(folder: Path) -> Iterator[Path]:
         (marks := stage.with_name(_MOVING)).mkdir()
         for path in stage.iterdir():
             (marks / path.name).touch()
-        for path in (marks, marks.parent, folder):
-            _flush(path)
+        _flush(marks, marks.parent, folder)
         try:
             _move_files(stage, folder, None)
         except BaseException:

@@ -1,25 +1,18 @@
 """Divides a training step's time among the parts of a model, whether they run on our kernels or stock."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from peft.tuners.lora import LoraLayer
-from torch import Tensor, nn
+from torch import nn
 
 from kt_kernel.models._experts import PackedLinearExperts
+from kt_kernel.ops._memory import tensors_in
 
 PARTS = "experts", "dense linear", "attention", "delta rule", "head and loss", "optimizer", "the rest"
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
 
 
 def _parts(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
@@ -54,9 +47,9 @@ class Stopwatch:
         yield
         self._leave()
 
-    def claim(self, values: Any) -> None:
+    def claim(self, values: object) -> None:
         """Gives the running part the nodes behind `values` that have none yet."""
-        nodes: list[Any] = [tensor.grad_fn for tensor in _tensors(values)]
+        nodes: list[Any] = [tensor.grad_fn for tensor in tensors_in(values)]
         while nodes:
             if (node := nodes.pop()) is not None and "part" not in node.metadata:
                 node.metadata["part"] = self._running
@@ -68,12 +61,12 @@ class Stopwatch:
         self.seconds[self._running] += now - self._since
         self._running, self._since = part, now
 
-    def _enter(self, part: str, *inputs: Any) -> None:
+    def _enter(self, part: str, *inputs: object) -> None:
         self.claim(inputs)
         self._stack.append(part)
         self._switch(part)
 
-    def _leave(self, *inputs_and_output: Any) -> None:
+    def _leave(self, *inputs_and_output: object) -> None:
         self.claim(inputs_and_output)
         self._stack.pop()
         self._switch(self._stack[-1])

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from kt_kernel.base._ranks import host_group
 from kt_kernel.integrations._patches import Stock
 from kt_kernel.models._experts import offloaded_modules
 from kt_kernel.models._training import own_parameters
-from kt_kernel.ops._memory import in_memory_order
+from kt_kernel.ops._memory import in_memory_order, tensors_in
 from kt_kernel.weights._tensor import FrozenWeight
 from kt_kernel.weights._unfreezing import waiting_stacks
 
@@ -40,14 +40,6 @@ def _average(parameters: list[nn.Parameter], group: dist.ProcessGroup) -> None:
             pending.pop(0).wait()
     for work in pending:
         work.wait()
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
 
 
 class _Active(threading.local):
@@ -112,7 +104,7 @@ class GradientSync:
                 self._is_queued = True
                 after_this_backward(average)
 
-        roots = [output for output in _tensors(outputs) if output.requires_grad]
+        roots = [output for output in tensors_in(outputs) if output.requires_grad]
         if not roots and torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self._select(model)):
             raise RuntimeError(
                 f"the model's output, a {type(outputs).__name__}, shows no tensor that needs a gradient, so the "

@@ -4,7 +4,7 @@ import ctypes
 import gc
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import torch
@@ -49,3 +49,12 @@ def keep_freed_memory() -> None:
     trim_threshold, mmap_threshold = -1, -3  # from malloc.h
     ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
     ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # the most that it allows
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """Those within a module's inputs or outputs, however they are nested."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)

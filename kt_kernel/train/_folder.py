@@ -11,9 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from kt_kernel.base._files import UNFINISHED
+from kt_kernel.base._files import UNFINISHED, locked
 from kt_kernel.base._json import write_json
-from kt_kernel.base._locks import locked
 from kt_kernel.base._printing import as_argument
 from kt_kernel.train._settings import Settings, new_settings, resumed_settings, stored_settings
 

@@ -26,8 +26,7 @@ from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 import xxhash
 
 from kt_kernel import _core
-from kt_kernel.base._files import UNFINISHED, staged_file
-from kt_kernel.base._locks import locked
+from kt_kernel.base._files import UNFINISHED, locked, staged_file
 from kt_kernel.ops._store import SEGMENT_ALIGNMENT, PackedWeights
 
 SUFFIX = ".packed"
