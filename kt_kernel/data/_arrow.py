@@ -14,7 +14,7 @@ from kt_kernel.data._limits import LONGEST, TOO_LONG, DataError, Place
 from kt_kernel.data._meaning import MEDIA
 from kt_kernel.data._turns import plain_name
 
-Rows = Iterator[tuple[Place, Any]]
+Rows = Iterator[tuple[Place, object]]
 
 _BATCH = 16
 _MOST_BYTES = 4 * LONGEST  # of the longest record, in UTF-8

@@ -10,13 +10,10 @@ import uuid
 from collections.abc import Callable, Iterator
 from datetime import date
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kt_kernel.data._tokens import shared_length
+from kt_kernel.data._tokens import Tokenizer, shared_length
 from kt_kernel.data._turns import Fields, Turns, first_of, turn
-
-if TYPE_CHECKING:  # Bad records are refused before transformers is imported.
-    from transformers import PreTrainedTokenizerBase
 
 MARK, _HIDDEN_END = (f"kt{uuid.uuid4().hex}" for _ in range(2))
 _END_OF_REASONING = "</think>"
@@ -33,10 +30,6 @@ _FIXED_DATE = (
 )
 
 
-def prints_date(tokenizer: "PreTrainedTokenizerBase") -> bool:
-    return "strftime_now" in str(tokenizer.chat_template)
-
-
 def reasoned(reasoning: str, answer: str) -> Fields:
     """With the reasoning under each name that a template may read."""
     return turn("assistant", answer) | dict.fromkeys(_REASONING_FIELDS, reasoning)
@@ -50,7 +43,7 @@ def _with_calls(turn: Fields, key: str, change: Callable[..., object]) -> Fields
 
 
 class Template:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", day: date) -> None:
+    def __init__(self, tokenizer: Tokenizer, day: date) -> None:
         self._tokenizer = tokenizer
         codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]
         self._date = [(code, day.strftime(code)) for code in codes]
@@ -58,7 +51,7 @@ class Template:
         if not self.attempt([ASK, turn("assistant", "Here.")]) and self.attempt([ASK, reasoned("", "Here.")]):
             self._blanks = {"reasoning_content": ""}
 
-    def render(self, turns: Turns, tools: list[Any] | None = None, is_prompt: bool = False) -> str:
+    def render(self, turns: Turns, tools: list[Fields] | None = None, is_prompt: bool = False) -> str:
         if not self._tokenizer.chat_template:
             raise ValueError("a chat record, but the tokenizer has no chat template; give one with --chat-template")
         source, extras = self._tokenizer.get_chat_template(tools=tools), dict[str, Any]()
@@ -75,7 +68,7 @@ class Template:
             raise ValueError(f"the chat template refuses this record: {error}") from error
         return text.replace(_HIDDEN_END, _END_OF_REASONING)
 
-    def attempt(self, turns: Turns, tools: list[Any] | None = None, is_prompt: bool = False) -> str:
+    def attempt(self, turns: Turns, tools: list[Fields] | None = None, is_prompt: bool = False) -> str:
         """Empty if the template refuses, as many do with a part of a chat."""
         try:
             return self.render(turns, tools, is_prompt)
@@ -86,7 +79,7 @@ class Template:
     def wants_json_strings(self) -> bool:
         """Some templates join a call's arguments to their text as they come."""
 
-        def prints(arguments: Any) -> bool:
+        def prints(arguments: object) -> bool:
             text = self.attempt([ASK, _with_calls(CALLING, "arguments", lambda _: arguments)])
             return MARK in text and repr({"place": MARK}) not in text
 
@@ -118,7 +111,7 @@ class Template:
 class Chat:
     """`omissions` holds the turn and the name of each part that `text` lacks."""
 
-    def __init__(self, template: Template, turns: Turns, tools: list[Any] | None) -> None:
+    def __init__(self, template: Template, turns: Turns, tools: list[Fields] | None) -> None:
         self._template, self._tools, self.turns = template, tools, list(map(template.fitted, turns))
         self.text = template.render(self.turns, tools)
         self.omissions = list(self._find_omissions())

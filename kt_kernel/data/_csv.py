@@ -9,7 +9,6 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
-from typing import Any
 
 from kt_kernel.base._printing import Tally
 from kt_kernel.data._json import TURNS_START
@@ -37,7 +36,7 @@ def _find_header(source: str, text: str, layouts: Layouts) -> tuple[int, str, li
     raise DataError(Place(source, 1), f"{cause}; add a header, or name the columns with --columns")
 
 
-def _value(cell: str) -> Any:
+def _value(cell: str) -> object:
     if TURNS_START.match(cell):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
@@ -63,7 +62,7 @@ class CsvRows:
             if len(rest) > LONGEST:
                 raise DataError(self._place, TOO_LONG)
 
-    def __iter__(self) -> Iterator[tuple[Place, Any]]:
+    def __iter__(self) -> Iterator[tuple[Place, object]]:
         source, first = self._place.source, next(self._chunks)
         if not first.strip():
             return
@@ -90,7 +89,7 @@ class CsvRows:
             if cells != names and any(map(str.strip, cells)):  # Joined files repeat their header.
                 yield self._place, self._row(names, cells, separator)
 
-    def _row(self, names: list[str], cells: list[str], separator: str) -> dict[str, Any] | ValueError:
+    def _row(self, names: list[str], cells: list[str], separator: str) -> dict[str, object] | ValueError:
         if any(map(str.strip, cells[len(names) :])):
             cause = f"{len(cells)} cells under {len(names)} names: a cell that holds {separator!r} needs quotes"
             return ValueError(cause)

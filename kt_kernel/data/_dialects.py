@@ -37,7 +37,7 @@ _OTHER_SIDES = {
 PAIR_KEYS = tuple(_OTHER_SIDES)
 
 
-def _unfolded(item: Any) -> list[Any]:
+def _unfolded(item: object) -> list[object]:
     """One item may hold a request and its answer. OpenAI's Responses API has calls and results without a role."""
     fields = fields_of(item) if isinstance(item, dict) else {}
     if first_of(fields, SPEAKERS):
@@ -82,7 +82,7 @@ def _joined_parts(parts: list[Any]) -> tuple[str, list[Any]]:
     return (f"<think>\n{thought.strip()}\n</think>\n\n" if thought.strip() else "") + said, calls
 
 
-def _is_parts(content: Any) -> bool:
+def _is_parts(content: object) -> bool:
     """A tool's result may be any list."""
     kinds = (*_TEXTS, "image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url")
     return isinstance(content, list) and any(
@@ -90,7 +90,7 @@ def _is_parts(content: Any) -> bool:
     )
 
 
-def _turn(item: Any) -> tuple[Fields, bool]:
+def _turn(item: object) -> tuple[Fields, bool]:
     """And whether it only makes calls, which belong to the assistant's turn before it if there is one."""
     if not isinstance(item, dict) or not (speaker := first_of(fields := fields_of(item), SPEAKERS)):
         return full_turn(item), False
@@ -113,7 +113,7 @@ def _turn(item: Any) -> tuple[Fields, bool]:
     return full_turn(fields), role == "function_call"
 
 
-def add_turns(turns: Turns, item: Any) -> None:
+def add_turns(turns: Turns, item: object) -> None:
     for one, is_call in map(_turn, _unfolded(item)):
         before = turns[-1] if turns else {}
         is_alike = before.get("role") == "assistant" and bool(before.get("weight", 1)) == bool(one.get("weight", 1))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import date
 from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kt_kernel.base._printing import Tally
 from kt_kernel.data._chat import Chat, Template
@@ -12,11 +12,8 @@ from kt_kernel.data._limits import DataError
 from kt_kernel.data._records import Record
 from kt_kernel.data._settings import DataSettings
 from kt_kernel.data._stops import Stops
-from kt_kernel.data._tokens import Encoder, shared_length
+from kt_kernel.data._tokens import Encoder, Tokenizer, shared_length
 from kt_kernel.data._turns import Turns, has_answer
-
-if TYPE_CHECKING:  # Bad records are refused before transformers is imported.
-    from transformers import PreTrainedTokenizerBase
 
 # "input_ids" and "labels". Where they join several sequences, as a pair's or a packed row's do, also "seq_lengths".
 Example = dict[str, list[int]]
@@ -52,7 +49,7 @@ def plain_prompt(turns: Turns) -> str:
 class ExampleMaker:
     """Long text continues in further examples. Other records are cut or left out, and `tally` counts them."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: DataSettings, day: date) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: DataSettings, day: date) -> None:
         self._encoder, self._template = Encoder(tokenizer), Template(tokenizer, day)
         self._settings, self._length, self._has_template = settings, settings.max_length, bool(tokenizer.chat_template)
         self._tokenizer, self._has_made_chats, self.tally = tokenizer, False, Tally()

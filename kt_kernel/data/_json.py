@@ -42,7 +42,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _holds_records(items: Any) -> bool:
+def _holds_records(items: object) -> bool:
     return isinstance(items, list) and any(map(is_record, items)) and all(isinstance(item, dict) for item in items)
 
 
@@ -61,11 +61,11 @@ class JsonValues:
         self._text = ""  # A window, which reaches further past `_at` than a record may.
         self._at, self._place = 0, Place(source, 1)
 
-    def __iter__(self) -> Iterator[tuple[Place, Any]]:
+    def __iter__(self) -> Iterator[tuple[Place, object]]:
         while self._peek():
             yield from self._values(depth=1)
 
-    def _values(self, depth: int) -> Iterator[tuple[Place, Any]]:
+    def _values(self, depth: int) -> Iterator[tuple[Place, object]]:
         """Of the next value."""
         place = self._place
         if self._text[self._at] == "[" and not TURNS_START.match(self._text, self._at):
@@ -88,7 +88,7 @@ class JsonValues:
             self._move(end)
             yield place, value
 
-    def _unwrap(self, lists: list[str], otherwise: DataError) -> Iterator[tuple[Place, Any]]:
+    def _unwrap(self, lists: list[str], otherwise: DataError) -> Iterator[tuple[Place, object]]:
         """`lists` are the keys that are known to hold records. The first item of any other list decides for it.
 
         `otherwise` is raised if the object turns out to be no wrapper.

@@ -1,7 +1,6 @@
 """Keys that change what a record means. Learning the record without them would teach something else."""
 
 from contextlib import suppress
-from typing import Any
 
 from kt_kernel.data._turns import Fields, shown
 
@@ -23,7 +22,7 @@ def refusal(key: str, cause: str) -> ValueError:
     return ValueError(f"{cause}; if that key does not matter, give --columns ignore={key}")
 
 
-def is_negative(value: Any) -> bool:
+def is_negative(value: object) -> bool:
     """False, a word for it, or a number that is in the lower half even of a scale from 0 to 1. Tables give text."""
     if isinstance(value, str):
         with suppress(ValueError):
@@ -32,15 +31,11 @@ def is_negative(value: Any) -> bool:
     return isinstance(value, int | float) and value < 0.5
 
 
-def _medium(fields: Fields) -> str | None:
-    held = (key for key in sorted(MEDIA & fields.keys()) if fields[key])
-    return next((key for key in held if not isinstance(fields[key], str) or fields[key].strip(" []")), None)
-
-
 def require_no_media(fields: Fields, is_record: bool = False) -> None:
-    if key := _medium(fields):
-        cause = f'"{key}" would be dropped, since only text can be trained on'
-        raise refusal(key, cause) if is_record else ValueError(cause)
+    for key in sorted(MEDIA & fields.keys()):
+        if fields[key].strip(" []") if isinstance(fields[key], str) else fields[key]:
+            cause = f'"{key}" would be dropped, since only text can be trained on'
+            raise refusal(key, cause) if is_record else ValueError(cause)
 
 
 def require_good_answer(fields: Fields) -> None:

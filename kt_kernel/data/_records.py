@@ -41,12 +41,12 @@ class Record:
     kind: str
     prompt: str | Turns
     target: str | Turns
-    tools: list[Any] | None = None
+    tools: list[Fields] | None = None
     rejected: str | Turns | None = None
     continues: bool = False
 
 
-def is_record(value: Any) -> bool:
+def is_record(value: object) -> bool:
     return isinstance(value, dict) and any(plain_name(key) in MAIN for key in value)
 
 
@@ -172,12 +172,12 @@ class Layouts:
             raise ValueError('the pair has no "prompt", and its sides do not begin alike')
         return {"prompt": self._as_turns("prompt", prompt, "user"), "chosen": first[count:], "rejected": second[count:]}
 
-    def _as_turns(self, name: str, value: Any, role: str) -> Turns:
+    def _as_turns(self, name: str, value: object, role: str) -> Turns:
         if isinstance(value, list | dict):
             return self._turns(name, value if isinstance(value, list) else [value])
         return [turn(role, filled(name, value))]
 
-    def _turns(self, name: str, value: Any) -> Turns:
+    def _turns(self, name: str, value: object) -> Turns:
         turns: Turns = []
         for number, item in enumerate(listed(name, value), 1):
             try:
@@ -188,10 +188,10 @@ class Layouts:
             raise ValueError(f'"{name}" is empty')
         return turns
 
-    def _add_turn(self, turns: Turns, item: Any) -> None:
+    def _add_turn(self, turns: Turns, item: object) -> None:
         turns.append(plain_turn(item) if self._first_rules else full_turn(item))
 
-    def _tools(self, fields: Fields) -> list[Any] | None:
+    def _tools(self, fields: Fields) -> list[Fields] | None:
         if self._first_rules:
             return listed("tools", fields.get("tools") or []) or None
         return list(map(tool, listed("tools", fields.get("tools") or fields.get("functions") or []))) or None

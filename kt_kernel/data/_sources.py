@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from kt_kernel.base._printing import Tally, say
 from kt_kernel.data._csv import CsvRows
@@ -16,7 +16,7 @@ from kt_kernel.data._limits import DataError, Place
 from kt_kernel.data._records import Layouts, Record
 from kt_kernel.data._settings import DataSettings
 from kt_kernel.data._text import read_chunks, trimmed
-from kt_kernel.data._whole_records import layouts_for
+from kt_kernel.data._whole_records import WholeLayouts
 
 _JSON = {".json", ".jsonl", ".ndjson", ".jsonc"}
 _CSV = {".csv", ".tsv"}
@@ -32,7 +32,7 @@ class Split:
     name: str
 
 
-def _plain_text(place: Place, chunks: Iterator[str], layouts: Layouts) -> Iterator[tuple[Place, Any]]:
+def _plain_text(place: Place, chunks: Iterator[str], layouts: Layouts) -> Iterator[tuple[Place, object]]:
     if layouts.pairs:
         raise DataError(place, "--dpo needs pairs, and this is plain text")
     for text, following in pairwise(chain(trimmed(chunks, place), [""])):
@@ -41,7 +41,7 @@ def _plain_text(place: Place, chunks: Iterator[str], layouts: Layouts) -> Iterat
 
 def _values(
     source: Path | Split, settings: DataSettings, layouts: Layouts, tally: Tally
-) -> Iterator[tuple[Place, Any]]:
+) -> Iterator[tuple[Place, object]]:
     suffix = Path(source.name.lower().removesuffix(".gz")).suffix
     if isinstance(source, Split) or suffix in _PARQUET | _ARROW:
         from kt_kernel.data import _arrow  # It takes a second to import.
@@ -63,8 +63,8 @@ def _values(
 
 def read_records(source: Path | Split, settings: DataSettings) -> Iterator[Record]:
     """Ends by printing what it found. `--skip-bad-records` passes over a bad record, but never a broken file."""
-    layouts, tally, kinds = layouts_for(settings), Tally(), Counter[str]()
-    first_bad = None
+    layouts = (WholeLayouts if settings.rules >= 3 else Layouts)(settings)
+    tally, kinds, first_bad = Tally(), Counter[str](), None
     for place, value in _values(source, settings, layouts, tally):
         try:
             if isinstance(value, ValueError):

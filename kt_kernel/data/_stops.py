@@ -1,13 +1,10 @@
 """Where a chat template has a model stop. It is found by rendering a few short chats."""
 
 import re
-from typing import TYPE_CHECKING
 
 from kt_kernel.data._chat import ASK, CALLING, MARK, RESULT, Template, reasoned
+from kt_kernel.data._tokens import Tokenizer
 from kt_kernel.data._turns import Fields, Turns, turn
-
-if TYPE_CHECKING:  # Bad records are refused before transformers is imported.
-    from transformers import PreTrainedTokenizerBase
 
 _NEXT = MARK[::-1]
 _ANSWER = turn("assistant", MARK)
@@ -25,7 +22,7 @@ class Stops:
     `tags` are the texts that directly follow an answer's words. They need not be single tokens.
     """
 
-    def __init__(self, template: Template, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
         self._template, self._tokenizer = template, tokenizer
         added = tokenizer.added_tokens_decoder
         self._controls = {token.content: id for id, token in added.items() if token.content.strip()}

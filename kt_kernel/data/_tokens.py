@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:  # Bad records are refused before transformers is imported.
     from transformers import PreTrainedTokenizerBase
 
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
+
 _PIECE, _CONTEXT, _TRIES = 2**14, 256, 64
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
 
@@ -18,7 +20,7 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 class Encoder:
     """`lead` is what the tokenizer puts before a plain text."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         bare, whole = self._encode("a"), tokenizer("a")["input_ids"]
         start = whole.index(bare[0])

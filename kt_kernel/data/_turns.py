@@ -36,11 +36,11 @@ def first_of(fields: Fields, names: tuple[str, ...]) -> str | None:
     return next((name for name in names if name in fields), None)
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     return json.dumps(value, default=repr)[:40]
 
 
-def string(name: str, value: Any) -> str:
+def string(name: str, value: object) -> str:
     if type(value) is int:
         return str(value)
     if not isinstance(value, str):
@@ -52,7 +52,7 @@ def string(name: str, value: Any) -> str:
     return value
 
 
-def filled(name: str, value: Any) -> str:
+def filled(name: str, value: object) -> str:
     text = string(name, value)
     if not text.strip():
         raise ValueError(f'"{name}" is empty')
@@ -73,11 +73,11 @@ def _nested(name: str, value: Any, kind: type, opener: str) -> Any:
     return value
 
 
-def listed(name: str, value: Any) -> list[Any]:
+def listed(name: str, value: object) -> list[Any]:
     return _nested(name, value, list, "[")
 
 
-def _object(name: str, value: Any) -> Fields:
+def _object(name: str, value: object) -> Fields:
     return _nested(name, value, dict, "{")
 
 
@@ -89,7 +89,7 @@ def has_answer(turn: Fields) -> bool:
     return turn["role"] == "assistant" and bool(turn["content"].strip() or "tool_calls" in turn)
 
 
-def plain_turn(item: Any) -> Fields:
+def plain_turn(item: object) -> Fields:
     """Other keys stay for the chat template."""
     fields = fields_of(item) if isinstance(item, dict) else {}
     speaker, body = first_of(fields, SPEAKERS), first_of(fields, BODIES)
@@ -106,7 +106,7 @@ def plain_turn(item: Any) -> Fields:
     return fields | turn(_ROLES[role], string(body or "content", content))
 
 
-def _call(value: Any) -> Fields:
+def _call(value: object) -> Fields:
     call = _object("tool_calls", value)
     function = _object("function", call.get("function", call))
     name, arguments = filled("name", function.get("name", "")), _object("arguments", function.get("arguments") or {})
@@ -114,7 +114,7 @@ def _call(value: Any) -> Fields:
     return rest | {"type": call.get("type") or "function", "function": {"name": name, "arguments": arguments}}
 
 
-def full_turn(item: Any) -> Fields:
+def full_turn(item: object) -> Fields:
     """A plain turn whose "tool_calls" are in transformers' form, and whose "weight" is 0 if it is not learned."""
     fields = fields_of(item) if isinstance(item, dict) else {}
     speaker, body = first_of(fields, SPEAKERS), first_of(fields, BODIES)
@@ -134,7 +134,7 @@ def full_turn(item: Any) -> Fields:
     return plain_turn(fields)
 
 
-def tool(entry: Any) -> Any:
+def tool(entry: Any) -> Fields:
     """It keeps its form, which the template prints. Only a schema inside a string is decoded."""
     entry = _object("tools", entry)
     if isinstance(entry.get("function"), dict | str):

@@ -4,39 +4,36 @@ from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
 from kt_kernel.base._printing import say
-from kt_kernel.data._chat import prints_date
 from kt_kernel.data._examples import ExampleMaker
 from kt_kernel.data._sources import Records, Split
 from kt_kernel.data._store import Examples, digest_of
+from kt_kernel.data._tokens import Tokenizer
 from kt_kernel.train._folder import Run, scratch_file
 from kt_kernel.train._ranks import is_first_rank
-
-if TYPE_CHECKING:  # Bad records are refused before transformers is imported.
-    from transformers import PreTrainedTokenizerBase
 
 DEMO_TEXT = "demo-text.jsonl"
 
 
 def read_data(run: Run, until: ExitStack) -> list[Records]:
     """Those to train on, and then the held-out ones if they are given."""
-    settings = run.settings
+    settings, split = run.settings, run.settings.eval_split
     training: list[Path | Split] = [*map(Path, settings.data), *[Split(settings.split)] * bool(settings.dataset)]
-    held_out: list[Any] = [Split(settings.eval_split)] if settings.eval_split else [*map(Path, settings.eval_data)]
+    held_out: list[Path | Split] = [Split(split)] if split else [*map(Path, settings.eval_data)]
     parts = (training or [run.folder / DEMO_TEXT], held_out)
     return [Records(sources, settings, scratch_file(run, until)) for sources in parts if sources]
 
 
-def _possible_days(run: Run, tokenizer: "PreTrainedTokenizerBase") -> list[date]:
+def _possible_days(run: Run, tokenizer: Tokenizer) -> list[date]:
     """Version 1 did not keep the date. It wrote run.json soon after it had read the data, perhaps in another zone."""
     if run.settings.date:
         return [date.fromisoformat(run.settings.date)]
     written = date.fromtimestamp((run.folder / "run.json").stat().st_mtime)
-    return [written + timedelta(days) for days in ((0, -1, 1, -2, 2) if prints_date(tokenizer) else (0,))]
+    shifts = (0, -1, 1, -2, 2) if "strftime_now" in str(tokenizer.chat_template) else (0,)
+    return [written + timedelta(days) for days in shifts]
 
 
 def _tokenise(run: Run, parts: list[Records], maker: ExampleMaker, until: ExitStack) -> tuple[Examples, Examples]:
@@ -53,7 +50,7 @@ def _tokenise(run: Run, parts: list[Records], maker: ExampleMaker, until: ExitSt
 
 
 def make_examples(
-    run: Run, parts: list[Records], tokenizer: "PreTrainedTokenizerBase", until: ExitStack
+    run: Run, parts: list[Records], tokenizer: Tokenizer, until: ExitStack
 ) -> tuple[Examples, Examples, list[int]]:
     """(training, held out, the tokens that end their chats' turns). Sets the run's digest and date."""
     days = _possible_days(run, tokenizer)
