@@ -22,7 +22,7 @@ from kt_kernel.data._turns import turn
 from kt_kernel.export._base import Base
 from kt_kernel.models._small_files import load_tokenizer
 from kt_kernel.models._stop_tokens import token_ids
-from kt_kernel.train._results import locate_adapter
+from kt_kernel.train._folder import locate_adapter
 
 # transformers has renamed it, and warns of the old name.
 _CACHE = "cache" if "cache" in {field.name for field in fields(GenerateDecoderOnlyOutput)} else "past_key_values"

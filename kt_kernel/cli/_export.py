@@ -8,8 +8,8 @@ from kt_kernel.base._printing import say, size
 from kt_kernel.export._base import Base
 from kt_kernel.export._servers import family_obstacle
 from kt_kernel.models._quiet import errors_only
+from kt_kernel.train._folder import export_place, locate_adapter
 from kt_kernel.train._next_steps import say_command
-from kt_kernel.train._results import export_place, locate_adapter
 
 
 @errors_only()

@@ -6,7 +6,7 @@ from pathlib import Path
 import kt_kernel
 from kt_kernel.base._printing import say, size
 from kt_kernel.models._quiet import errors_only
-from kt_kernel.train._results import beside, locate_adapter
+from kt_kernel.train._folder import beside, locate_adapter
 
 
 @errors_only()

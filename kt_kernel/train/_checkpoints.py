@@ -1,14 +1,17 @@
-"""Checkpoints that appear whole, vanish whole, and are checked before they are used."""
+"""Checkpoints that appear whole, vanish whole, and are checked before they are used; and why a save failed."""
 
 import json
+import os
 import re
 import shutil
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from kt_kernel.base._checksums import checksums
@@ -17,13 +20,40 @@ from kt_kernel.base._printing import say
 from kt_kernel.models._saving import name_as_base
 from kt_kernel.models._stop_tokens import save_generation_config
 from kt_kernel.train._folder import Run
-from kt_kernel.train._integrity import ADAPTER, first_change, is_well_formed, write_failure
 from kt_kernel.train._losses import write_losses
 from kt_kernel.train._ranks import from_first_rank, on_any_rank
 
+_ADAPTER = "adapter_model.safetensors"
 STATE = "trainer_state.json"
 _CHECKSUMS, _VERSION = "checksums.json", 1
 _KEPT = 2
+
+
+def _first_change(source: Path, expected: dict[str, str]) -> str | None:
+    """`source` lists the checksums of the files beside it. Where one differs, either of the two may be at fault."""
+    folder = source.parent
+    for name in expected:
+        if not (folder / name).is_file():
+            return f"{folder / name} is missing, or else {source} is damaged"
+    for name, found in checksums(folder, expected).items():
+        if found != expected[name]:
+            return f"{folder / name} is damaged, or else {source} is, which has its checksum"
+    return None
+
+
+def _is_well_formed(path: Path) -> bool:
+    """By the file's own format. PyTorch's files are zip archives, whose checksums it does not read."""
+    try:
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":
+            safe_open(path, "pt")
+        elif path.suffix in (".pt", ".pth", ".bin"):
+            with zipfile.ZipFile(path) as archive:
+                return archive.testzip() is None
+        return path.stat().st_size > 0
+    except Exception:  # Damage takes each parser in its own way.
+        return False
 
 
 def _by_step(run: Run) -> list[tuple[int, Path]]:
@@ -33,18 +63,18 @@ def _by_step(run: Run) -> list[tuple[int, Path]]:
 
 def _fault(run: Run, folder: Path) -> str | None:
     randoms = ["rng_state.pth"] if run.ranks == 1 else [f"rng_state_{rank}.pth" for rank in range(run.ranks)]
-    needed = [ADAPTER, "adapter_config.json", "kt_moe.json", "optimizer.pt", "scheduler.pt", STATE, *randoms]
+    needed = [_ADAPTER, "adapter_config.json", "kt_moe.json", "optimizer.pt", "scheduler.pt", STATE, *randoms]
     # Checkpoints from the time of run.json's version 1 have no list of checksums, but most of their files carry one.
     is_listed = run.settings.rules > 1 or (folder / _CHECKSUMS).exists()
     for path in (folder / name for name in ([_CHECKSUMS] if is_listed else needed)):
-        if not is_well_formed(path):
+        if not _is_well_formed(path):
             return f"{path} is {'damaged' if path.exists() else 'missing'}"
     source = folder / (_CHECKSUMS if is_listed else "kt_moe.json")
     try:
         saved = json.loads(source.read_bytes())
         if is_listed and saved["version"] != _VERSION:
             return f"{source} has version {saved['version']}, and this kt-moe reads version {_VERSION}"
-        return first_change(source, saved["xxh3_128"] if is_listed else {ADAPTER: saved["weights_xxh3_128"]})
+        return _first_change(source, saved["xxh3_128"] if is_listed else {_ADAPTER: saved["weights_xxh3_128"]})
     except (KeyError, TypeError, AttributeError):
         return f"{source} is damaged"
 
@@ -64,8 +94,36 @@ def last_whole(run: Run) -> tuple[int, Path | None]:
     return last
 
 
-def advice_to_resume(run: Run) -> str:
-    return f"Once that is mended, continue from the last checkpoint with: {run.resume_command}"
+def _system_cause(error: Exception, file: Path | None) -> str:
+    """torch.save does not tell why a write failed, so the system is asked again."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    if code := re.search(r"os error (\d+)", str(error)):
+        return os.strerror(int(code[1]))
+    try:
+        with open(file or os.devnull, "ab") as stream:
+            stream.write(bytes(2**20))
+    except OSError as again:
+        return str(again.strerror)
+    return str(error)
+
+
+def _write_failure(error: Exception, run: Run, target: Path, drafts: Path) -> OSError:
+    """`drafts` still holds what was being written for `target`."""
+    cut = next((path for path in drafts.rglob("*") if path.is_file() and not _is_well_formed(path)), None)
+    is_adapter = isinstance(error, SafetensorError) and not run.settings.trains_weights
+    name = cut.name if cut else _ADAPTER if is_adapter else ""
+    advice = f"Once that is mended, continue from the last checkpoint with: {run.resume_command}"
+    return OSError(f"{target / name} could not be written: {_system_cause(error, cut)}. {advice}")
+
+
+@contextmanager
+def explaining_failure(run: Run, drafts: Path) -> Iterator[None]:
+    """For the writing of a run's result."""
+    try:
+        yield
+    except Exception as error:
+        raise _write_failure(error, run, run.result, drafts) from error
 
 
 class Saver(TrainerCallback):
@@ -83,8 +141,7 @@ class Saver(TrainerCallback):
         except Exception as error:
             if self._target is None:
                 raise
-            advice, is_model = advice_to_resume(self._run), self._run.settings.trains_weights
-            failure = write_failure(error, self._target, self._drafts, advice, is_model)
+            failure = _write_failure(error, self._run, self._target, self._drafts)
             shutil.rmtree(self._drafts, ignore_errors=True)
             raise failure from error
 

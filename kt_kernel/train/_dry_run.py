@@ -14,7 +14,7 @@ from kt_kernel.base._printing import say, size
 from kt_kernel.data._examples import IGNORED, Example, apart
 from kt_kernel.data._store import Examples
 from kt_kernel.train._lora import count_trained
-from kt_kernel.train._sizing import Need
+from kt_kernel.train._trained_experts import Need
 from kt_kernel.train._trainers import Trainer
 
 _TIMED = 3

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from kt_kernel.base._machine import choose_dtype
 from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.export._base import Base
@@ -18,7 +20,7 @@ from kt_kernel.ops._layout import Layout
 from kt_kernel.ops.dense._threads import Threads
 from kt_kernel.train._lora import choose_targets, count_values
 from kt_kernel.train._settings import Settings
-from kt_kernel.train._sizing import Need, Sizing
+from kt_kernel.train._trained_experts import Need, Sizing
 
 _BYTES_PER_TRAINED = 16  # an FP32 value, its gradient and AdamW's two moments
 
@@ -41,7 +43,7 @@ def _dense_homes(model: Any) -> dict[str, str]:
     return {name: f"kt-moe: {part}" for name, part in parts.items()}
 
 
-def module_rows(model: Any) -> list[tuple[str, str, int, int]]:
+def module_rows(model: PreTrainedModel) -> list[tuple[str, str, int, int]]:
     """Of a model on `meta`: a row for each module with weights of its own, and for each attention layer.
 
     Those that differ only in a layer's number share one. It has their name, where they run, their count and their
@@ -62,7 +64,7 @@ def module_rows(model: Any) -> list[tuple[str, str, int, int]]:
 class Estimate:
     """The bytes that a model takes, to load it and to train it at a rank. Activations come on top."""
 
-    def __init__(self, name: str, skeleton: Any, rank: int) -> None:
+    def __init__(self, name: str, skeleton: PreTrainedModel, rank: int) -> None:
         self._checkpoint, self._skeleton = open_checkpoint(name), skeleton
         dtype, self.dtype_reason = choose_dtype("auto")
         self.sizing = Sizing(skeleton, dtype)

@@ -1,7 +1,6 @@
 """loss.csv and loss.png, from the history that each checkpoint carries."""
 
 import csv
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,7 +9,7 @@ from kt_kernel.base._files import staged_file
 from kt_kernel.train._folder import Run
 
 
-def write_losses(run: Run, history: list[dict[str, Any]], loss_after: float | None = None) -> None:
+def write_losses(run: Run, history: list[dict[str, float]], loss_after: float | None = None) -> None:
     rows = [entry | {"tokens": entry["num_input_tokens_seen"]} for entry in history if "loss" in entry]
     if run.loss_before is not None:
         rows.insert(0, {"step": 0, "held_out_loss": run.loss_before})
@@ -25,7 +24,7 @@ def write_losses(run: Run, history: list[dict[str, Any]], loss_after: float | No
         _draw(rows).savefig(draft)
 
 
-def _draw(rows: list[dict[str, Any]]) -> Figure:
+def _draw(rows: list[dict[str, float]]) -> Figure:
     def series(name: str) -> np.ndarray:
         return np.array([(row["step"], row[name]) for row in rows if name in row]).reshape(-1, 2).T
 

@@ -14,7 +14,7 @@ from kt_kernel.base._printing import as_argument, say
 from kt_kernel.export._merge import tied_experts
 from kt_kernel.export._replacing import require_replaceable_file, require_replaceable_folder
 from kt_kernel.export._servers import SERVERS, ruled_out
-from kt_kernel.train._results import beside, export_place
+from kt_kernel.train._folder import beside, export_place
 
 
 def say_command(label: str, *words: object) -> None:

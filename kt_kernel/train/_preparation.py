@@ -10,7 +10,9 @@ from pathlib import Path
 from packaging.version import Version
 
 from kt_kernel.base._printing import say
-from kt_kernel.train._base_model import locate_base
+from kt_kernel.checkpoint._hub import pinned
+from kt_kernel.checkpoint._hub_names import gguf_by_name
+from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.train._data import DEMO_TEXT, read_data
 from kt_kernel.train._folder import Run, claim, read_run, require_unused
 from kt_kernel.train._ranks import count_ranks, from_first_rank, join_ranks
@@ -58,6 +60,16 @@ def _write_demo(job: Run) -> None:
             _demo.write_text(job.folder / DEMO_TEXT)
 
 
+def _locate_base(name: str, run: Run) -> str:
+    """Keeps a base from the Hub on one commit from now on. Gives the path of a GGUF file, and otherwise `name`."""
+    file, hub = gguf_by_name(name), {"revision": run.revision}
+    run.revision = from_first_rank(lambda: (pinned(*file, hub) if file else open_checkpoint(name, hub).hub)["revision"])
+    base = open_checkpoint(name, {"revision": run.revision})
+    if run.digest is None and base.small_file("adapter_config.json"):
+        raise ValueError(f"{name} holds an adapter, which would be left out: train on the result of kt-moe merge")
+    return base.name
+
+
 def _prepare_and_train(job: Run, is_named: bool, is_dry: bool, until: ExitStack) -> int:
     device = join_ranks(job.settings.device)
     job.folder = from_first_rank(lambda: (_rehearsal_folder if is_dry else claim)(job, is_named, until))
@@ -65,7 +77,7 @@ def _prepare_and_train(job: Run, is_named: bool, is_dry: bool, until: ExitStack)
     name = job.settings.model or str(job.folder.absolute() / _DEMO_MODEL)
     say("model", job.settings.model or f"{name} (a small Qwen3-MoE with random weights)")
     records = read_data(job, until)
-    name = locate_base(name, job)
+    name = _locate_base(name, job)
 
     from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
     from kt_kernel.train._session import train

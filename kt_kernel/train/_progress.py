@@ -40,7 +40,7 @@ class Progress(TrainerCallback):
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-        def stop(number: int, _: Any) -> None:
+        def stop(number: int, _: object) -> None:
             self.stopping = True
             if number != signal.SIGHUP:  # A closing terminal sends it twice.
                 restore()

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerState
+from transformers import PreTrainedTokenizerBase, TrainerState
 
 import kt_kernel
+from kt_kernel.base._checksums import checksums
 from kt_kernel.base._files import UNFINISHED, staged_folder
 from kt_kernel.base._printing import say
+from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.data._sources import Records
 from kt_kernel.data._store import Examples, PackedRows
 from kt_kernel.data._text import read_chunks
@@ -18,11 +20,9 @@ from kt_kernel.models._restoring import restore
 from kt_kernel.models._small_files import load_tokenizer
 from kt_kernel.models._stop_tokens import add_stop_tokens, save_generation_config
 from kt_kernel.train import _dry_run
-from kt_kernel.train._base_model import identify_base
-from kt_kernel.train._checkpoints import STATE, Saver, advice_to_resume, last_whole
+from kt_kernel.train._checkpoints import STATE, Saver, explaining_failure, last_whole
 from kt_kernel.train._data import make_examples
 from kt_kernel.train._folder import Run
-from kt_kernel.train._integrity import explaining_failure
 from kt_kernel.train._losses import write_losses
 from kt_kernel.train._model import dense_dtype, load_model
 from kt_kernel.train._next_steps import say_next_commands
@@ -34,17 +34,12 @@ from kt_kernel.train._trainers import PreferenceTrainer, Trainer, trackers
 _NOT_FINITE = "the model's outputs are not finite after step {}, so it is not saved: lower the rate"
 
 
-def _tokenizer(run: Run, name: str) -> Any:
-    settings = run.settings
-    template = "".join(read_chunks(Path(settings.chat_template))) if settings.chat_template else None
-    return load_tokenizer(name, run.revision, None, settings.trust_remote_code, settings.rules, template)
-
-
 def train(run: Run, name: str, records: list[Records], device: torch.device, is_dry: bool, until: ExitStack) -> int:
     settings, is_resumed = run.settings, run.digest is not None
     trackers(settings)
     need = require_fit(name, run, dense_dtype(settings)[0]) if settings.trains_weights else None
-    tokenizer = _tokenizer(run, name)
+    template = "".join(read_chunks(Path(settings.chat_template))) if settings.chat_template else None
+    tokenizer = load_tokenizer(name, run.revision, None, settings.trust_remote_code, settings.rules, template)
     training, held_out, stops = make_examples(run, records, tokenizer, until)
     rows = PackedRows(training, settings.max_length, settings.seed) if settings.packing else training
     if settings.packing:
@@ -66,7 +61,7 @@ def train(run: Run, name: str, records: list[Records], device: torch.device, is_
 
     if held_out and not run.model_files:
         _score_base(run, trainer, held_out)
-    run.model_files, run.revision = identify_base(name, run)
+    run.model_files = identify_base(name, run)
     step, checkpoint = from_first_rank(lambda: last_whole(run))
     if step > trainer.total_steps:
         raise ValueError(f"{run.folder} is at step {step}, beyond the {trainer.total_steps} steps asked for")
@@ -82,6 +77,16 @@ def train(run: Run, name: str, records: list[Records], device: torch.device, is_
         return 130
     _finish(run, trainer, tokenizer, held_out)
     return 0
+
+
+def identify_base(name: str, run: Run) -> dict[str, str]:
+    """The checksums of its files, which are read whole. A resumed run must find those that it began with."""
+    folder, names = open_checkpoint(name, {"revision": run.revision}).files()
+    found = from_first_rank(lambda: checksums(folder, names))
+    if run.model_files and (changed := sorted(found.items() ^ run.model_files.items())):
+        cause = f"{folder / changed[0][0]} has changed since {run.folder} began"
+        raise ValueError(f"{cause}: put the base model back as it was, or start a new run")
+    return found
 
 
 def _score_base(run: Run, trainer: Trainer, held_out: Examples) -> None:
@@ -117,9 +122,9 @@ def _take_steps(run: Run, trainer: Trainer, step: int, checkpoint: Path | None) 
     return trainer.state.global_step == total
 
 
-def _save_adapter(run: Run, model: Any, tokenizer: Any) -> None:
+def _save_adapter(run: Run, model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
     def save() -> None:
-        with staged_folder(run.result) as draft, explaining_failure(run.result, draft, advice_to_resume(run)):
+        with staged_folder(run.result) as draft, explaining_failure(run, draft):
             model.save_pretrained(str(draft))
             save_generation_config(model.generation_config, draft)
             tokenizer.save_pretrained(draft)
@@ -127,12 +132,12 @@ def _save_adapter(run: Run, model: Any, tokenizer: Any) -> None:
     from_first_rank(save)
 
 
-def _save_model(run: Run, model: Any, tokenizer: Any) -> None:
+def _save_model(run: Run, model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
     """With any adapters merged in. The weights stage themselves, since they must see those that they replace."""
     model = model.merge_and_unload() if run.settings.has_adapters else model
 
     def save() -> None:
-        with explaining_failure(run.result, run.result / UNFINISHED, advice_to_resume(run), is_model=True):
+        with explaining_failure(run, run.result / UNFINISHED):
             model.save_pretrained(run.result)
             with staged_folder(run.result) as draft:
                 tokenizer.save_pretrained(draft)
@@ -142,7 +147,7 @@ def _save_model(run: Run, model: Any, tokenizer: Any) -> None:
     from_first_rank(save)
 
 
-def _finish(run: Run, trainer: Trainer, tokenizer: Any, held_out: Examples) -> None:
+def _finish(run: Run, trainer: Trainer, tokenizer: PreTrainedTokenizerBase, held_out: Examples) -> None:
     scores = trainer.held_out_scores(held_out) if held_out else {}
     if not math.isfinite(scores.get("loss", 0)):
         raise RuntimeError(_NOT_FINITE.format(trainer.state.global_step))

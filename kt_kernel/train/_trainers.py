@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset, disable_progress_bars
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase, PrinterCallback
 from transformers.integrations import get_available_reporting_integrations
@@ -75,13 +75,7 @@ def _config(run: Run) -> SFTConfig:
     )
 
 
-def _optimizer(settings: Settings) -> tuple[Any, dict[str, Any]] | None:
-    """None leaves Trainer its own, which suits FP32 adapters."""
-    options = {"seed": settings.seed, "in_backward": settings.update_in_backward, "threads": settings.threads}
-    return (kt_kernel.AdamW, {"lr": settings.learning_rate, **options}) if settings.trains_weights else None
-
-
-def log_probs(model: Any, batch: Batch) -> Tensor:
+def log_probs(model: nn.Module, batch: Batch) -> Tensor:
     """Of each token but a row's first, and 0 where it is not learned. TRL's head never holds all the logits."""
     return model(**batch, use_cache=False, fused_lm_head=True).log_probs
 
@@ -92,16 +86,19 @@ class Trainer(SFTTrainer):
 
     def __init__(self, run: Run, model: Any, tokenizer: PreTrainedTokenizerBase, rows: Examples | PackedRows) -> None:
         disable_progress_bars()
+        self.settings = settings = run.settings
+        options = {"seed": settings.seed, "in_backward": settings.update_in_backward, "threads": settings.threads}
+        lean_adamw: Any = kt_kernel.AdamW, {"lr": settings.learning_rate, **options}
         # TRL insists on a `Dataset`, of which it reads one row here.
         super().__init__(
             model,
             _config(run),
             train_dataset=Dataset.from_list([rows[0]]),
             processing_class=tokenizer,
-            optimizer_cls_and_kwargs=_optimizer(run.settings),
+            optimizer_cls_and_kwargs=lean_adamw if settings.trains_weights else None,  # Its own suits FP32 adapters.
         )
         self.remove_callback(PrinterCallback)
-        self.settings, self.train_dataset = run.settings, rows
+        self.train_dataset = rows
         self._pad, self.data_collator = self.data_collator, self._collate_counted
 
     @property
@@ -124,7 +121,7 @@ class Trainer(SFTTrainer):
         for start in tqdm(range(0, len(examples), size), desc="evaluating", leave=False, delay=2, disable=None):
             yield self.batch([examples[i] for i in range(start, min(start + size, len(examples)))])
 
-    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
         self.state.num_input_tokens_seen += int(self.accelerator.reduce(inputs.pop(_TOKENS), "sum"))
         self._last_batch = dict(inputs)
         return super().training_step(model, inputs, num_items_in_batch)
@@ -141,7 +138,7 @@ class Trainer(SFTTrainer):
         outputs = log_probs(self.model.eval(), self._last_batch)
         return all(tensor.isfinite().all() for tensor in (outputs, *(torch.stack(one.aminmax()) for one in trained)))
 
-    def _without_adapters(self) -> AbstractContextManager[Any]:
+    def _without_adapters(self) -> AbstractContextManager[object]:
         return self.model.eval().disable_adapter() if self.settings.has_adapters else nullcontext(self.model.eval())
 
     @torch.no_grad()
@@ -187,31 +184,28 @@ class PreferenceTrainer(Trainer):
     """The reference is the model with its adapters off. TRL's DPOTrainer would add a second set of them."""
 
     loss_is_scaled_for_ga: Any = False
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._margins: list[float] = []
+    _margins: tuple[float, ...] = ()  # since the last log
 
     def _collate(self, rows: list[Example]) -> Batch:
         """All the chosen, then all the rejected."""
         return self._pad([side for sides in zip(*map(apart, rows), strict=True) for side in sides])
 
-    def _pair_margins(self, model: Any, batch: Batch) -> Tensor:
+    def _pair_margins(self, model: nn.Module, batch: Batch) -> Tensor:
         with torch.no_grad(), self.model.disable_adapter():
             reference = log_probs(self.model, batch)
         chosen, rejected = (log_probs(model, batch) - reference).sum(1).chunk(2)
         return self.settings.beta * (chosen - rejected)
 
-    def compute_loss(self, model: Any, inputs: Batch, *_: Any, **__: Any) -> Tensor:
+    def compute_loss(self, model: nn.Module, inputs: Batch, *_: object, **__: object) -> Tensor:
         margins = self._pair_margins(model, inputs)
-        self._margins.append(float(self.accelerator.reduce(margins.detach().mean(), "mean")))
-        return -torch.nn.functional.logsigmoid(margins).mean()
+        self._margins += (float(self.accelerator.reduce(margins.detach().mean(), "mean")),)
+        return -nn.functional.logsigmoid(margins).mean()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        margins, self._margins = self._margins, []
+        margins, self._margins = self._margins, ()
         super().log(logs | ({"margin": sum(margins) / len(margins)} if margins else {}), start_time)
 
     def _scores(self, examples: Examples) -> dict[str, float]:
         margins = torch.cat([self._pair_margins(self.model, batch) for batch in self.batches(examples)])
-        scores = {"loss": -torch.nn.functional.logsigmoid(margins), "margin": margins, "won": (margins > 0).float()}
+        scores = {"loss": -nn.functional.logsigmoid(margins), "margin": margins, "won": (margins > 0).float()}
         return {name: float(values.mean()) for name, values in scores.items()}
