@@ -15,8 +15,8 @@ from gguf_blocks import random_rows
 
 import kt_kernel
 from kt_kernel.benchmark._shapes import parse_shape
-from kt_kernel.benchmark._stand_ins import stand_in
 from kt_kernel.benchmark._stopwatch import Stopwatch
+from kt_kernel.benchmark._whole_step import stand_in
 from kt_kernel.checkpoint.gguf._types import packed_format, store_rows
 from kt_kernel.models._experts import offloaded_modules
 from kt_kernel.ops._packed import PackedExperts

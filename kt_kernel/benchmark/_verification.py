@@ -76,7 +76,7 @@ def keep_layers(config: PreTrainedConfig, count: int) -> None:
     text.num_hidden_layers = count
 
 
-def _load_stock(model_class: Any, name: str, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+def _load_stock(model_class: Any, name: str, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """With plain weights: a quantised checkpoint is decoded by transformers, independently of our decoders."""
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config(decoder=True)):
@@ -91,16 +91,22 @@ def _load_stock(model_class: Any, name: str, config: PreTrainedConfig, dtype: to
     return torch.nn.Module.float(model) if dtype == torch.float32 else model
 
 
-def _run_engines(
+@bars_on_terminals_only()
+@errors_only()  # Or every load would list the tensors that --layers leaves out.
+def differences(
     name: str, config: PreTrainedConfig, prompt: torch.Tensor, keywords: dict[str, Any]
-) -> dict[str, list[torch.Tensor]]:
-    """One model is in memory at a time. Ours keep FP32 dense layers, so any difference comes from the experts."""
+) -> dict[str, dict[str, Difference]]:
+    """By engine and step. `keywords` are the load options of our models.
+
+    One model is in memory at a time. Ours keep FP32 dense layers, so any difference comes from the experts.
+    """
+    fit_torch_to_quota()  # The stock models run first.
     skeleton = meta_model(copy.deepcopy(config), trust_remote_code=False)
     offloadable(skeleton)
     require_memory(4 * skeleton.num_parameters(), "the stock model in FP32", "check its first layers, with --layers")
     stock = partial(_load_stock, type(skeleton), name, config)
 
-    def ours(tier: str) -> Any:
+    def ours(tier: str) -> PreTrainedModel:
         _core.force_isa(tier)
         return kt_kernel.from_pretrained(name, config=copy.deepcopy(config), dtype=torch.float32, **keywords)
 
@@ -114,17 +120,5 @@ def _run_engines(
             results[f"kt-moe {tier}"] = _logits(ours(tier), prompt, token)
     finally:
         _core.force_isa("")
-    return results
-
-
-def differences(
-    name: str, config: PreTrainedConfig, prompt: torch.Tensor, keywords: dict[str, Any]
-) -> dict[str, dict[str, Difference]]:
-    """By engine and step. `keywords` are the load options of our models."""
-    fit_torch_to_quota()  # The stock models run first.
-    with bars_on_terminals_only(), errors_only():  # Or every load would list the tensors that --layers leaves out.
-        results = _run_engines(name, config, prompt, keywords)
-    return {
-        engine: dict(zip(_STEPS, map(compare, logits, results[REFERENCE]), strict=True))
-        for engine, logits in results.items()
-    }
+    wanted = results[REFERENCE]
+    return {engine: dict(zip(_STEPS, map(compare, logits, wanted), strict=True)) for engine, logits in results.items()}

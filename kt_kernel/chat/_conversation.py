@@ -11,13 +11,13 @@ from transformers import StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
 import kt_kernel
-from kt_kernel.chat._reply import Marks, Parts, Reader, Streamer
+from kt_kernel.chat._reply import Marks, Parts, Reader
 from kt_kernel.checkpoint._hub import fetch
 from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.data._chat import Template
 from kt_kernel.data._examples import plain_prompt
 from kt_kernel.data._stops import Stops
-from kt_kernel.data._tokens import Encoder
+from kt_kernel.data._tokens import Encoder, Tokenizer
 from kt_kernel.data._turns import turn
 from kt_kernel.export._base import Base
 from kt_kernel.models._small_files import load_tokenizer
@@ -31,7 +31,7 @@ _CACHE = "cache" if "cache" in {field.name for field in fields(GenerateDecoderOn
 class Conversation:
     """With `raw`, each text is continued as it is, without the chat template."""
 
-    def __init__(self, model: Any, tokenizer: Any, system: str | None, raw: bool) -> None:
+    def __init__(self, model: Any, tokenizer: Tokenizer, system: str | None, raw: bool) -> None:
         self.model, self.tokenizer, self.system, self.raw = model, tokenizer, system, raw
         self.encoder, self.template = Encoder(tokenizer), Template(tokenizer, date.today())
         self.context = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", sys.maxsize)
@@ -68,14 +68,14 @@ class Conversation:
         # A template may rewrite earlier turns, and some layers' caches cannot be cut back.
         cache = self.cache if len(self.cached) < len(ids) and ids[: len(self.cached)] == self.cached else None
         self.cache, limit = None, min(max_tokens, self.context - len(ids))
-        reader = Reader(self.tokenizer, self.marks, self.ends, len(ids))
+        reader = Reader(self.tokenizer, self.marks, self.ends, len(ids), show)
         result = self.model.generate(
             input_ids=torch.tensor([ids]),
             attention_mask=torch.ones(1, len(ids), dtype=torch.long),
             max_new_tokens=limit,
             eos_token_id=self.ends or None,
             pad_token_id=min(self.ends, default=0),
-            streamer=Streamer(reader, show),
+            streamer=reader,
             stopping_criteria=StoppingCriteriaList([reader]),
             use_cache=True,
             return_dict_in_generate=True,
@@ -90,7 +90,7 @@ class Conversation:
 
 def load_model(
     name: str, adapter: str | None, dtype: torch.dtype, trust: bool, keywords: dict[str, Any]
-) -> tuple[Any, Any]:
+) -> tuple[Any, Tokenizer]:
     """The model and its tokenizer. `name` may itself be an adapter, which is then put on its own base."""
     is_adapter = adapter is None and open_checkpoint(name).read_json("config.json") is None
     if given := name if is_adapter else adapter:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedTokenizerBase, StoppingCriteria
+from transformers import StoppingCriteria
 from transformers.generation import BaseStreamer
 
 from kt_kernel.data._chat import ASK, MARK, Template, reasoned
+from kt_kernel.data._tokens import Tokenizer
 from kt_kernel.data._turns import turn
 
 # Many templates have no place for reasoning, and still their models write it, between these marks.
@@ -74,13 +75,14 @@ class Marks:
         return Parts(reasoning, answer, is_ended=rest is not None)
 
 
-class Reader(StoppingCriteria):
-    """Of the tokens after a prompt. It stops `generate` at an ending that is no single token."""
+class Reader(StoppingCriteria, BaseStreamer):
+    """Shows the whole reply so far after each token, and stops `generate` at an ending that is no single token."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, marks: Marks | None, stops: Collection[int], prompt_length: int
+        self, tokenizer: Tokenizer, marks: Marks | None, stops: list[int], start: int, show: Callable[[Parts], None]
     ) -> None:
-        self._tokenizer, self._marks, self._stops, self._start = tokenizer, marks, stops, prompt_length
+        self._tokenizer, self._marks, self._stops, self._start = tokenizer, marks, stops, start
+        self._show, self._sequence = show, list[int]()
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
 
@@ -94,20 +96,12 @@ class Reader(StoppingCriteria):
         reasoning, answer = (self._special.sub("", part) for part in (parts.reasoning, answer))
         return Parts(reasoning.rstrip(), answer, parts.is_open and not is_whole, is_ended)
 
-    def __call__(self, input_ids: Any, scores: Any, **_: object) -> Any:
+    def __call__(self, input_ids: torch.Tensor, scores: object, **_: object) -> Any:
         return torch.tensor([self.parts(input_ids[0].tolist(), is_whole=False).is_ended], device=input_ids.device)
-
-
-class Streamer(BaseStreamer):
-    """Calls `show` with the whole reply so far, after each token."""
-
-    def __init__(self, reader: Reader, show: Callable[[Parts], None]) -> None:
-        self._reader, self._show = reader, show
-        self._sequence: list[int] = []
 
     def put(self, value: torch.Tensor) -> None:
         self._sequence += value.flatten().tolist()
-        self._show(self._reader.parts(self._sequence, is_whole=False))
+        self._show(self.parts(self._sequence, is_whole=False))
 
     def end(self) -> None:
         """The caller shows the whole reply, from the sequence that `generate` returns."""

@@ -13,8 +13,8 @@ from tiny_models import tiny_model
 import kt_kernel
 from kt_kernel import _core
 from kt_kernel.benchmark import _shapes, _stopwatch
-from kt_kernel.benchmark._stand_ins import config_of
 from kt_kernel.benchmark._stopwatch import PARTS, Stopwatch
+from kt_kernel.benchmark._whole_step import config_of
 from kt_kernel.models._recognition import meta_model, offloadable
 
 QUICK = ("--engines", "kt-moe", "--threads", 1, "--pools", 1, "--rounds", 1, "--json", "a.json")
