@@ -1,12 +1,15 @@
-"""Who this process is among the ranks, and the Gloo groups that carry their host tensors."""
+"""Who this process is among the ranks, the Gloo groups that carry their host tensors, and how they agree."""
 
 import os
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_Result = TypeVar("_Result")
 
 
 def is_initialised() -> bool:
@@ -51,3 +54,36 @@ def host_group(group: Any = None) -> Any:
             use_local_synchronization=group.size() < dist.get_world_size(),
         )
     return _host_groups[group]
+
+
+def count_ranks() -> int:
+    return rank_and_world_size()[1]
+
+
+def is_first_rank() -> bool:
+    return rank_and_world_size()[0] == 0
+
+
+def on_any_rank(condition: bool) -> bool:
+    """Waits for all ranks."""
+    if count_ranks() == 1:
+        return condition
+    count = torch.tensor(int(condition))
+    dist.all_reduce(count, group=host_group())
+    return bool(count)
+
+
+def from_first_rank(work: Callable[[], _Result]) -> _Result:
+    """The first rank does the work. Every rank gets its result, or its error."""
+    if count_ranks() == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if is_first_rank():
+        try:
+            outcome[0] = work()
+        except Exception as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, src=0, group=host_group())
+    if outcome[1]:
+        raise outcome[1]
+    return outcome[0]

@@ -51,7 +51,7 @@ class Template:
         if not self.attempt([ASK, turn("assistant", "Here.")]) and self.attempt([ASK, reasoned("", "Here.")]):
             self._blanks = {"reasoning_content": ""}
 
-    def render(self, turns: Turns, tools: list[Fields] | None = None, is_prompt: bool = False) -> str:
+    def render(self, turns: Turns, tools: list[Any] | None = None, is_prompt: bool = False) -> str:
         if not self._tokenizer.chat_template:
             raise ValueError("a chat record, but the tokenizer has no chat template; give one with --chat-template")
         source, extras = self._tokenizer.get_chat_template(tools=tools), dict[str, Any]()

@@ -17,11 +17,11 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from kt_kernel.base._checksums import checksums
 from kt_kernel.base._files import UNFINISHED, staged_folder
 from kt_kernel.base._printing import say
+from kt_kernel.base._ranks import from_first_rank, on_any_rank
 from kt_kernel.models._saving import name_as_base
 from kt_kernel.models._stop_tokens import save_generation_config
 from kt_kernel.train._folder import Run
 from kt_kernel.train._losses import write_losses
-from kt_kernel.train._ranks import from_first_rank, on_any_rank
 
 _ADAPTER = "adapter_model.safetensors"
 STATE = "trainer_state.json"

@@ -8,12 +8,12 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from kt_kernel.base._printing import say
+from kt_kernel.base._ranks import is_first_rank
 from kt_kernel.data._examples import ExampleMaker
 from kt_kernel.data._sources import Records, Split
 from kt_kernel.data._store import Examples, digest_of
 from kt_kernel.data._tokens import Tokenizer
 from kt_kernel.train._folder import Run, scratch_file
-from kt_kernel.train._ranks import is_first_rank
 
 DEMO_TEXT = "demo-text.jsonl"
 

@@ -18,7 +18,7 @@ from kt_kernel.models._recognition import find_experts
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops.dense._threads import Threads
-from kt_kernel.train._lora import choose_targets, count_values
+from kt_kernel.train._lora import count_values
 from kt_kernel.train._settings import Settings
 from kt_kernel.train._trained_experts import Need, Sizing
 
@@ -71,8 +71,7 @@ class Estimate:
         self.dense = self.sizing.dense_parameters * dtype.itemsize
         base = Base(name).model
         self.adapter_values, self._values_beside_experts = (
-            count_values(base, choose_targets(base, Settings(method=method, rank=rank)))
-            for method in ("lora", "experts+lora")
+            count_values(base, Settings(method=method, rank=rank)) for method in ("lora", "experts+lora")
         )
         self.adapters = _BYTES_PER_TRAINED * self.adapter_values
 

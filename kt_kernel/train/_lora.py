@@ -73,8 +73,9 @@ def choose_targets(model: PreTrainedModel, settings: Settings) -> Targets:
     return targets
 
 
-def count_values(model: PreTrainedModel, targets: Targets) -> int:
-    """In the adapters of these targets."""
+def count_values(model: PreTrainedModel, settings: Settings) -> int:
+    """In the adapters that these settings would add."""
+    targets = choose_targets(model, settings)
     modules, experts, count = stock_modules(model), offloaded_modules(model), 0
     for name, size in ({f"{name}.weight": size for name, size in targets.modules.items()} | targets.parameters).items():
         module, _, parameter = name.rpartition(".")

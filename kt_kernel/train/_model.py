@@ -9,11 +9,11 @@ import kt_kernel
 from kt_kernel.adapters._own_adapter import drop_own_adapter
 from kt_kernel.base._machine import choose_dtype, count_threads_and_pools
 from kt_kernel.base._printing import say
+from kt_kernel.base._ranks import count_ranks
 from kt_kernel.config import load_keywords
 from kt_kernel.data._store import Examples
 from kt_kernel.train._folder import Run
 from kt_kernel.train._lora import add_adapters, count_trained
-from kt_kernel.train._ranks import count_ranks
 from kt_kernel.train._settings import Settings
 from kt_kernel.train._trained_experts import train_chosen_experts
 

@@ -1,26 +1,33 @@
 """The start of a run: all that can be refused before transformers and TRL are imported, which takes seconds."""
 
+import atexit
 import errno
+import os
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
 from packaging.version import Version
 
 from kt_kernel.base._printing import say
+from kt_kernel.base._ranks import count_ranks, from_first_rank, is_initialised, on_any_rank
 from kt_kernel.checkpoint._hub import pinned
 from kt_kernel.checkpoint._hub_names import gguf_by_name
 from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.train._data import DEMO_TEXT, read_data
 from kt_kernel.train._folder import Run, claim, read_run, require_unused
-from kt_kernel.train._ranks import count_ranks, from_first_rank, join_ranks
 
 # The library runs on older ones too, beside frameworks that pin them.
 _OLDEST = {"transformers": "5.27", "peft": "0.22", "trl": "1.20"}
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DEMO_MODEL = "demo-model"
+# The ranks wait while one of them downloads, hashes or saves terabytes. One that dies is noticed at once in any case.
+_PATIENCE = timedelta(days=1)
 
 
 def _require_versions() -> None:
@@ -39,6 +46,22 @@ def _require_ranks(job: Run) -> None:
     if job.settings.update_in_backward and ranks > 1:
         raise ValueError("--update-in-backward would update before the processes have averaged their gradients")
     job.ranks = ranks
+
+
+def _join_ranks(device_type: str) -> torch.device:
+    """Returns this rank's device once every rank has come this far."""
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= (found := torch.cuda.device_count()):
+            raise ValueError(f"--device cuda needs a GPU for each process on this host, and PyTorch finds {found}")
+        torch.cuda.set_device(device)
+    if count_ranks() > 1:
+        if not is_initialised():
+            dist.init_process_group("nccl" if device_type == "cuda" else "gloo", timeout=_PATIENCE)
+            atexit.register(dist.destroy_process_group)
+        on_any_rank(False)
+    return device
 
 
 def _rehearsal_folder(job: Run, is_named: bool, until: ExitStack) -> Path:
@@ -71,7 +94,7 @@ def _locate_base(name: str, run: Run) -> str:
 
 
 def _prepare_and_train(job: Run, is_named: bool, is_dry: bool, until: ExitStack) -> int:
-    device = join_ranks(job.settings.device)
+    device = _join_ranks(job.settings.device)
     job.folder = from_first_rank(lambda: (_rehearsal_folder if is_dry else claim)(job, is_named, until))
     from_first_rank(lambda: _write_demo(job))
     name = job.settings.model or str(job.folder.absolute() / _DEMO_MODEL)

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from kt_kernel.base._printing import say
-from kt_kernel.train._ranks import is_first_rank, on_any_rank
+from kt_kernel.base._ranks import is_first_rank, on_any_rank
 
 _SECONDS_BETWEEN_LINES = 30  # where there is no terminal for a bar
 

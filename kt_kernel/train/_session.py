@@ -12,6 +12,7 @@ import kt_kernel
 from kt_kernel.base._checksums import checksums
 from kt_kernel.base._files import UNFINISHED, staged_folder
 from kt_kernel.base._printing import say
+from kt_kernel.base._ranks import from_first_rank, is_first_rank, on_any_rank
 from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.data._sources import Records
 from kt_kernel.data._store import Examples, PackedRows
@@ -27,7 +28,6 @@ from kt_kernel.train._losses import write_losses
 from kt_kernel.train._model import dense_dtype, load_model
 from kt_kernel.train._next_steps import say_next_commands
 from kt_kernel.train._progress import Progress
-from kt_kernel.train._ranks import from_first_rank, is_first_rank, on_any_rank
 from kt_kernel.train._trained_experts import require_fit
 from kt_kernel.train._trainers import PreferenceTrainer, Trainer, trackers
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 import kt_kernel
 from kt_kernel.base._machine import require_memory
 from kt_kernel.base._printing import say, size
-from kt_kernel.base._ranks import ranks_on_this_host
+from kt_kernel.base._ranks import count_ranks, ranks_on_this_host
 from kt_kernel.data._store import Examples
 from kt_kernel.export._base import Base
 from kt_kernel.models._options import Options
@@ -21,8 +21,7 @@ from kt_kernel.models._training import base_modules, resolve_choice
 from kt_kernel.ops._adamw import MOMENT_BYTES
 from kt_kernel.ops._layout import Layout
 from kt_kernel.train._folder import Run
-from kt_kernel.train._lora import choose_targets, count_values
-from kt_kernel.train._ranks import count_ranks
+from kt_kernel.train._lora import count_values
 from kt_kernel.train._settings import Settings
 
 _BF16, _FP32 = 2, 4
@@ -95,10 +94,7 @@ def require_fit(name: str, run: Run, dense_dtype: torch.dtype) -> Need:
     sizing = Sizing(meta_model(config, trust_remote_code=False), dense_dtype)
     named = _named_experts(settings, {layer: layout.num_experts for layer, layout in sizing.layouts.items()})
     chosen = {layer: 1 if settings.expert_share else len(ids) for layer, ids in named.items()}
-    adapters = 0
-    if settings.has_adapters:
-        base = Base(name, run.revision).model
-        adapters = count_values(base, choose_targets(base, settings))
+    adapters = count_values(Base(name, run.revision).model, settings) if settings.has_adapters else 0
     need = sizing.need(settings.method, chosen, settings.weights, adapters, settings.update_in_backward)
 
     here = ranks_on_this_host()
