@@ -11,7 +11,8 @@ thread_local std::vector<std::string> pending_warnings;
 
 }  // namespace
 
-RaiseWarnings::~RaiseWarnings() noexcept(false) {  // NOLINT(bugprone-exception-escape)
+// NOLINTNEXTLINE(bugprone-exception-escape,bugprone-unsafe-to-allow-exceptions)
+RaiseWarnings::~RaiseWarnings() noexcept(false) {
   if (std::uncaught_exceptions() > 0) return;
   for (const std::string& message : std::exchange(pending_warnings, {})) {
     if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) != 0) throw pybind11::error_already_set();
