@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
 from pathlib import Path
@@ -19,7 +20,7 @@ _CURE = "save the file as UTF-8, or name its encoding, as in --encoding cp1252"
 
 
 def _decoded(path: Path, encoding: str | None) -> Iterator[str]:
-    line, length, size = 1, 0, path.stat().st_size  # A pipe's size is 0.
+    line, length = 1, 0
     with path.open("rb") as file:
         try:
             data = io.BufferedReader(xopen(file, "rb", threads=0))  # type: ignore[type-var]
@@ -30,7 +31,7 @@ def _decoded(path: Path, encoding: str | None) -> Iterator[str]:
                     byte = f"byte {ord(bad[0]) & 0xFF:#04x} is not {stream.encoding}"
                     raise UnicodeError("a NUL byte is not text" if bad[0] == "\0" else byte)
                 line, length = line + text.count("\n"), length + len(text)
-                if size and length > _SMALL + _MOST_PACKED * size:
+                if file.seekable() and length > _SMALL + _MOST_PACKED * file.tell():
                     raise OSError(f"it expands to more than the limit of {_MOST_PACKED} times its size")
                 yield text
         except UnicodeError as error:
@@ -42,6 +43,8 @@ def _decoded(path: Path, encoding: str | None) -> Iterator[str]:
 
 def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Unpacked and decoded, with Unix line ends, and without a byte-order mark or DOS's end of file."""
+    if path.suffix.lower() == ".gz" and path.is_file():
+        deque(_decoded(path, encoding), maxlen=0)  # This is far quicker than parsing, so a bad file is refused at once.
     for number, (text, following) in enumerate(pairwise(chain(_decoded(path, encoding), [""]))):
         text = text if number else text.lstrip("\ufeff")
         yield text if following else text.rstrip("\x1a")
