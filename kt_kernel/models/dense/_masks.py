@@ -1,6 +1,5 @@
 """transformers' attention masks as spans of keys, without the square of the length."""
 
-import inspect
 import re
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -61,9 +60,8 @@ class Mask(Deferred):
 
 
 def defer_masks(model: PreTrainedModel) -> None:
-    """If `model` makes attention masks, they become `Mask`s wherever our attention is going to read them."""
-    if any(map(_MASK_MAKER.fullmatch, inspect.unwrap(type(model).forward).__code__.co_names)):
-        vars(model)["forward"] = ModelForward(_forward, model)
+    """The attention masks that `model` makes become `Mask`s wherever our attention can read them."""
+    vars(model)["forward"] = ModelForward(_forward, model)
 
 
 def _forward(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:

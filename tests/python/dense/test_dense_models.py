@@ -122,6 +122,15 @@ def test_a_step_leaves_pytorch_no_bf16_product_and_makes_no_square_mask(family):
     assert not [event for event in made if any(shape[-2:] == square for shape in event.input_shapes)]
 
 
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "llama4_text"])
+def test_no_mask_is_computed_wherever_a_family_makes_it(family):
+    model, masks = model_of(family), []
+    for layer in (module for module in model.modules() if type(module).__name__.endswith("Attention")):
+        layer.register_forward_pre_hook(lambda _, __, named: masks.append(named["attention_mask"]), with_kwargs=True)
+    model(**BATCHES["padded"], use_cache=False)
+    assert masks and all(mask.contents.cached is None for mask in masks)
+
+
 def test_the_option_turns_all_of_it_off_and_other_models_are_never_touched():
     stock = model_of("qwen3_moe", kernels=None)
     assert stages_of(adapted(model_of("qwen3_moe")), BATCHES["plain"]) >= ALL_STAGES
