@@ -86,7 +86,7 @@ class AmxCounts : public testing::TestWithParam<Index> {
   }
 };
 
-// One expert of Qwen3-30B-A3B, forward and backward. docs/tiers.md quotes what this prints.
+// One expert of Qwen3-30B-A3B, forward and backward.
 TEST_P(AmxCounts, NearlyAllMultiplyAddsRunOnTilesWithFewLoads) {
   constexpr Index kHidden = 2048;
   constexpr Index kIntermediate = 768;
