@@ -23,7 +23,7 @@ def _install_patches() -> None:
     Patch.WRAP_IN_DDP.install(_ddp.wrap_in_ddp)
     Patch.ADD_PARAMETERS.install(_optimizers.add_param_group)
     Patch.TOTAL_NORM.install(_clipping.total_norm)
-    Patch.MAKE_TRAINER.install(_trainer.make_trainer)
+    Patch.CHOOSE_OPTIMIZER.install(_optimizers.choose_optimizer)
     Patch.TRAIN.install(_trainer.train)
     Patch.LOAD_CHECKPOINT.install(_trainer.load_checkpoint)
 

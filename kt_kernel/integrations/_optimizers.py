@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 from kt_kernel.integrations._patches import Stock
 from kt_kernel.models._experts import PackedLinearExperts, offloaded_modules
 from kt_kernel.ops._adamw import AdamW, is_lean_state
 from kt_kernel.weights._unfreezing import unfreeze, waiting_stacks
+
+_KEEPS_STOCK = "_kt_moe_keeps_optimizer"  # marks the experts of a resumed run that began with PyTorch's optimizer
 
 
 def add_param_group(stock: Stock, optimizer: Optimizer, param_group: dict[str, Any]) -> None:
@@ -28,24 +30,24 @@ def _trains_bf16(experts: PackedLinearExperts) -> bool:
     return any(one.requires_grad and one.dtype == torch.bfloat16 for one in experts.parameters(recurse=False))
 
 
-def choose_optimizer(stock: Stock, trainer: Trainer, args: TrainingArguments, model: nn.Module | None = None) -> Any:
+def choose_optimizer(stock: Stock, args: TrainingArguments, model: nn.Module | None = None) -> Any:
     """Trainer's default for trained BF16 experts is the lean AdamW.
 
     PyTorch's rounds to nearest, and at a usual rate most steps are less than half of a BF16 weight's precision.
     """
     kind, settings = stock(args, model)
-    is_default = args.optim == TrainingArguments.optim and not args.optim_args
-    if model is None or not is_default or vars(trainer).get("_kt_moe_keeps_optimizer"):
+    if model is None or args.optim != TrainingArguments.optim or args.optim_args:
         return kind, settings
-    if (experts := next(filter(_trains_bf16, offloaded_modules(model).values()), None)) is None:
+    experts = next(filter(_trains_bf16, offloaded_modules(model).values()), None)
+    if experts is None or vars(experts).get(_KEEPS_STOCK):
         return kind, settings
     kept = {name: settings[name] for name in ("lr", "betas", "eps")}
     return AdamW, kept | {"seed": args.seed, "threads": experts.options.threads}
 
 
-def resume_as_begun(trainer: Any, checkpoint: str | None) -> None:
+def resume_as_begun(model: nn.Module, checkpoint: str | None) -> None:
     """A run resumes with the optimizer whose state it saved. If that state has no experts, they were frozen."""
-    state, model = None, trainer.model
+    state = None
     if checkpoint and (file := Path(checkpoint, "optimizer.pt")).is_file():
         waiting = waiting_stacks(model.parameters())
         if waiting or any(map(_trains_bf16, offloaded_modules(model).values())):
@@ -54,4 +56,5 @@ def resume_as_begun(trainer: Any, checkpoint: str | None) -> None:
             if saved == sum(one.requires_grad for one in model.parameters()) - len(waiting):
                 for stack in waiting:
                     stack.requires_grad = False
-    vars(trainer)["_kt_moe_keeps_optimizer"] = state is not None and not is_lean_state(state)
+    for experts in offloaded_modules(model).values():
+        vars(experts)[_KEEPS_STOCK] = state is not None and not is_lean_state(state)

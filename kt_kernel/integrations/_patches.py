@@ -33,9 +33,9 @@ class Patch(Enum):
     # PyTorch's norm of a large host tensor is several percent too low, and misses other ranks' experts. This one
     # applies to every model, since it is given only tensors.
     TOTAL_NORM = "torch.nn.utils:get_total_norm"
-    # No callback can choose the optimizer, or take part in a save on every rank.
-    MAKE_TRAINER = "transformers:Trainer.__init__"
-    # Callbacks begin after a resumed run has made its optimizer, and are not told the checkpoint.
+    # No callback can choose the optimizer, and ms-swift asks the class for it, not a trainer.
+    CHOOSE_OPTIMIZER = "transformers:Trainer.get_optimizer_cls_and_kwargs"
+    # Callbacks begin after a resumed run has made its optimizer, and cannot take part in a save on every rank.
     TRAIN = "transformers:Trainer.train"
     # Trainer passes over a checkpoint's published tensor names in silence, and would resume with the base's weights.
     LOAD_CHECKPOINT = "transformers.trainer:load_sharded_checkpoint"
@@ -55,13 +55,13 @@ class Patch(Enum):
         found = inspect.getattr_static(owner, name)
         if self is Patch.TOTAL_NORM:
             return _redirect(inspect.unwrap(found), ours)
-        stock = found.__func__ if isinstance(found, classmethod) else found
+        stock = found.__func__ if isinstance(found, classmethod | staticmethod) else found
 
         @functools.wraps(stock)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return ours(stock, *args, **kwargs)
 
-        setattr(owner, name, patched if stock is found else classmethod(patched))
+        setattr(owner, name, patched if stock is found else type(found)(patched))
 
 
 def _redirect(function: Any, ours: Callable[..., Any]) -> None:

@@ -5,28 +5,16 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, Trainer, TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from kt_kernel.base._files import staged_file
-from kt_kernel.integrations._optimizers import choose_optimizer, resume_as_begun
+from kt_kernel.integrations._optimizers import resume_as_begun
 from kt_kernel.integrations._patches import Stock, override
 from kt_kernel.models._experts import has_spread_trained_experts, offloaded_modules
 from kt_kernel.models._restoring import restore
 from kt_kernel.models._training import train_spread_experts
 from kt_kernel.weights._unfreezing import unfreeze_if_trainable
-
-
-def make_trainer(stock: Stock, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-    stock(trainer, *args, **kwargs)
-    _connect(trainer)
-
-
-def _connect(trainer: Any) -> bool:
-    """False for the trainer of another model, which is left as it is."""
-    if is_ours := bool(offloaded_modules(trainer.model)):
-        override(trainer, save_model=_save_model, get_optimizer_cls_and_kwargs=choose_optimizer)
-    return is_ours
 
 
 def load_checkpoint(stock: Stock, model: Any, folder: str, *args: Any, **kwargs: Any) -> Any:
@@ -64,11 +52,12 @@ class _LoadOwnState(TrainerCallback):
 
 
 def train(stock: Stock, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if not _connect(trainer):  # `model_init` may have loaded the first model after the constructor was called
+    if not offloaded_modules(trainer.model):
         return stock(trainer, resume_from_checkpoint, *args, **kwargs)
+    override(trainer, save_model=_save_model)
     rank, folder = trainer.args.process_index, resume_from_checkpoint
     folder = get_last_checkpoint(trainer.args.output_dir) if folder is True else folder
-    resume_as_begun(trainer, folder)
+    resume_as_begun(trainer.model, folder)
     if trainer.optimizer is None:
         train_spread_experts(trainer.model)
     if folder and rank and has_spread_trained_experts(trainer.model) and Path(folder, "optimizer.pt").exists():

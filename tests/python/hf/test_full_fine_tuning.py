@@ -160,8 +160,10 @@ def test_small_steps_of_bf16_experts_add_up_under_trainers_default_optimizer(che
 )
 def test_only_the_default_optimizer_of_bf16_experts_is_replaced(settings, prepare, kind, checkpoint, tmp_path):
     numbers = {"learning_rate": 0.5, "adam_beta1": 0.7, "adam_beta2": 0.8, "adam_epsilon": 0.1, "weight_decay": 0.2}
-    optimizer = trainer_of(prepare(load(checkpoint)), tmp_path, **settings, **numbers).create_optimizer()
+    trainer = trainer_of(prepare(load(checkpoint)), tmp_path, **settings, **numbers)
+    optimizer = trainer.create_optimizer()
     assert type(optimizer) is kind
+    assert type(trainer).get_optimizer_cls_and_kwargs(trainer.args, trainer.model)[0] is kind  # as ms-swift asks
     if kind is not torch.optim.SGD:
         found = [optimizer.param_groups[0][name] for name in ("lr", "betas", "eps", "weight_decay")]
         assert found == [0.5, (0.7, 0.8), 0.1, 0.2]
