@@ -183,8 +183,7 @@ class _Separate:
 
     def _stack(self, projection: Projection, factor: str, rank: int | None) -> Tensor:
         found = self.factors.get((projection, factor), {})
-        hidden, intermediate = self.layout.hidden_size, self.layout.intermediate_size
-        outputs, inputs = (hidden, intermediate) if projection == "down" else (intermediate, hidden)
+        outputs, inputs = self.layout.projection_shape(projection)
         for expert in range(self.layout.num_experts):
             if expert not in found:
                 raise ValueError(f"{self.file} lacks {self.module}.{expert}.{projection}_proj.lora_{factor}.weight")

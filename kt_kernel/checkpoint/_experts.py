@@ -214,9 +214,8 @@ def find_blocks(tensors: Mapping[str, StoredTensor], origin: str) -> list[Block]
 
 def _is_transposed(block: Block, layout: Layout) -> bool:
     """Stacked tensors come both ways within one family. A square matrix tells nothing, so ask each in turn."""
-    hidden, intermediate = layout.hidden_size, layout.intermediate_size
-    outputs_and_inputs = {"down": (hidden, intermediate), "gate_up": (2 * intermediate, hidden)}
-    for role, shape in outputs_and_inputs.items():
+    for role in ("down", "gate_up") if layout.activation.has_gate else ("down",):
+        shape = layout.matrix_shape(f"{role}_proj")
         tensors = block.stored[None, role].tensors if (None, role) in block.stored else {}
         if "" in tensors and shape[0] != shape[1] and tensors[""].shape[1:] in (shape, shape[::-1]):
             return tensors[""].shape[1:] != shape

@@ -10,9 +10,8 @@ from kt_kernel.checkpoint._checkpoint import CONFIG_FILE, Checkpoint, Names, Sto
 from kt_kernel.checkpoint._experts import find_blocks
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.checkpoint.gguf._file import GgufFile
-from kt_kernel.checkpoint.gguf._prediction import prediction_views
 from kt_kernel.checkpoint.gguf._settings import settings_of, special_ids
-from kt_kernel.checkpoint.gguf._views import GgufScheme, dense_view, expert_tensor, experts_view
+from kt_kernel.checkpoint.gguf._views import GgufScheme, dense_view, expert_tensor, experts_view, prediction_views
 from kt_kernel.ops._layout import Layout
 
 # Each key after `general.sampling.`, with its name in a generation config and its type. transformers does not act on
@@ -82,8 +81,8 @@ class GgufCheckpoint(Checkpoint):
             if block.name.endswith("shared_mlp") or layer is None:
                 continue
             for (expert, role), stored in block.stored.items():
-                for tensor in stored.tensors.values():
-                    views[tensor.name] = experts_view(file, layer, by_layer[layer], tensor, expert, role)
+                for one in stored.tensors.values():
+                    views[one.name] = experts_view(file, layer, by_layer[layer], one.name, one.shape, expert, role)
         for name, tensor in wanted.items():
             if name not in views and (view := dense_view(file, config, names(name)[0], name, tensor.shape)):
                 views[name] = view

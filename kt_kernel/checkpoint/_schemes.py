@@ -6,25 +6,31 @@ from typing import Any
 
 from kt_kernel.checkpoint._quantised import Scheme, UnknownSchemeError
 from kt_kernel.checkpoint._shards import StoredTensor
-from kt_kernel.checkpoint.schemes._awq import Awq
 from kt_kernel.checkpoint.schemes._compressed_tensors import CompressedTensors
-from kt_kernel.checkpoint.schemes._fp8 import Fp8
-from kt_kernel.checkpoint.schemes._gptq import Gptq
+from kt_kernel.checkpoint.schemes._gptq import Awq, Gptq
 from kt_kernel.checkpoint.schemes._modelopt import CONFIG_FILE, ModelOpt
-from kt_kernel.checkpoint.schemes._mxfp4 import Mxfp4
+from kt_kernel.checkpoint.schemes._scaled import WHOLE, Encoding, ScaledScheme
+
+Tensors = Mapping[str, StoredTensor]
+ReadJson = Callable[[str], Mapping[str, Any] | None]
+
+_MXFP4 = Encoding("mxfp4", columns=32)
+
+
+def _fp8(config: Mapping[str, Any]) -> Scheme:
+    """The config has no word for a scale for each row or tensor, nor for DeepSeek-V4's FP4 experts."""
+    rows, columns = config.get("weight_block_size") or (128, 128)
+    return ScaledScheme(Encoding("fp8", rows, columns), Encoding("fp8"), Encoding("fp8", WHOLE), _MXFP4)
+
 
 _READERS: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
-    "fp8": Fp8,
+    "fp8": _fp8,
     "gptq": Gptq,
     "modelopt": ModelOpt,
-    "mxfp4": Mxfp4,
+    "mxfp4": lambda config: ScaledScheme(_MXFP4),
 }
-
-
-Tensors = Mapping[str, StoredTensor]
-ReadJson = Callable[[str], Mapping[str, Any] | None]
 
 
 def _reader(config: Any, tensors: Tensors, read_json: ReadJson) -> Scheme:

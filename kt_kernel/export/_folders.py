@@ -123,8 +123,7 @@ class _ServerFolder(_Folder):
         for projection, name in self.published.expert_names(module).items():
             if ungated and projection == "up" and not layout.activation.has_gate:
                 name = name.removesuffix(leaf(name)) + ungated
-            shape = layout.intermediate_size, layout.hidden_size
-            nothing = zeros((layout.num_experts, *(shape[::-1] if projection == "down" else shape)))
+            nothing = zeros((layout.num_experts, *layout.projection_shape(projection)))
             self.add_each_expert(name, adapted.get(projection, nothing))
 
     def add_experts_stacked(self, module: str) -> None:

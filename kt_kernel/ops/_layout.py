@@ -55,6 +55,11 @@ class Layout:
             return self.hidden_size, self.intermediate_size
         return len(self.parameters[parameter]) * self.intermediate_size, self.hidden_size
 
+    def projection_shape(self, projection: Projection) -> tuple[int, int]:
+        """(out, in) of one expert's matrix."""
+        shape = self.intermediate_size, self.hidden_size
+        return shape[::-1] if projection == "down" else shape
+
     def parts(self, parameter: str) -> dict[Projection, slice]:
         """The output rows of `parameter` that belong to each of its projections."""
         projections = self.parameters[parameter]

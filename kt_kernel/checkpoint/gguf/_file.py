@@ -18,7 +18,7 @@ import numpy
 
 from kt_kernel.checkpoint._shards import stamp_of
 from kt_kernel.checkpoint.gguf._ollama import EARLY_MXFP4, EarlyMxfp4, as_llama_cpp_has_it
-from kt_kernel.checkpoint.gguf._tensor import GgufTensor, with_factors
+from kt_kernel.checkpoint.gguf._types import GgufTensor, with_factors
 
 MAX_HEADER_BYTES = 64 << 20
 _MAX_ENTRIES = 1 << 16  # settings, or tensors

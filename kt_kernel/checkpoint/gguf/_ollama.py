@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kt_kernel.checkpoint.gguf._tensor import GgufTensor
+from kt_kernel.checkpoint.gguf._types import GgufTensor
 
 # Ollama's first gpt-oss files give MXFP4 this number, which the format has retired.
 EARLY_MXFP4 = 4

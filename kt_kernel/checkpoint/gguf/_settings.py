@@ -26,6 +26,10 @@ class _Model:
         self.sparse = [layer for layer in range(self.layers) if f"blk.{layer}.ffn_gate_inp.weight" in file.tensors]
         if not self.sparse:
             raise ValueError(f"{file} holds a {architecture} model without routed experts: it has no ffn_gate_inp")
+        self.experts = self.size("expert_count", most=_MAX_EXPERTS)
+        self.hidden, self.heads = self.size("embedding_length"), self.size("attention.head_count")
+        self.head_dim = self.size("attention.key_length", self.hidden // self.heads)
+        self.has_attention_bias = self.has("attn_q.bias", "attn_qkv.bias")
 
     def get(self, key: str, kind: type, default: Any = ..., of: type | None = None) -> Any:
         value = self.file.get(self.prefix + key, kind, default, of)
@@ -50,20 +54,8 @@ class _Model:
         return self.size(key, None) or self.file.tensor(f"blk.{self.sparse[0]}.{tensor}.weight").shape[-1]
 
     @property
-    def experts(self) -> int:
-        return self.size("expert_count", most=_MAX_EXPERTS)
-
-    @property
     def expert_width(self) -> int:
         return self.width("expert_feed_forward_length", "ffn_down_exps")
-
-    @property
-    def head_dim(self) -> int:
-        return self.size("attention.key_length", self.size("embedding_length") // self.size("attention.head_count"))
-
-    @property
-    def has_attention_bias(self) -> bool:
-        return self.has("attn_q.bias", "attn_qkv.bias")
 
 
 def _rope(model: _Model) -> Settings:
@@ -96,18 +88,16 @@ def special_ids(file: GgufFile) -> Settings:
 
 
 def _common(model: _Model) -> Settings:
-    vocabulary = model.file.tensor("token_embd.weight").shape[0]
-    heads = model.size("attention.head_count")
-    if heads % (key_heads := model.size("attention.head_count_kv", heads)):
-        raise ValueError(f"{model.file} has {heads} attention heads, which {key_heads} key heads cannot share")
+    if model.heads % (key_heads := model.size("attention.head_count_kv", model.heads)):
+        raise ValueError(f"{model.file} has {model.heads} attention heads, which {key_heads} key heads cannot share")
     return special_ids(model.file) | {
         "dtype": "bfloat16",
-        "vocab_size": vocabulary,
+        "vocab_size": model.file.tensor("token_embd.weight").shape[0],
         "tie_word_embeddings": "output.weight" not in model.file.tensors,
         "num_hidden_layers": model.layers,
         "max_position_embeddings": model.size("context_length", most=1 << 31),
-        "hidden_size": model.size("embedding_length"),
-        "num_attention_heads": heads,
+        "hidden_size": model.hidden,
+        "num_attention_heads": model.heads,
         "num_key_value_heads": key_heads,
         "num_experts_per_tok": model.size("expert_used_count", most=model.experts),
         "rms_norm_eps": model.get("attention.layer_norm_rms_epsilon", float),
@@ -115,22 +105,20 @@ def _common(model: _Model) -> Settings:
     }
 
 
-def _qwen(model: _Model) -> Settings:
-    return {"head_dim": model.head_dim, "num_experts": model.experts, "moe_intermediate_size": model.expert_width}
-
-
-def _qwen_shared_expert(model: _Model) -> Settings:
-    return {"shared_expert_intermediate_size": model.width("expert_shared_feed_forward_length", "ffn_down_shexp")}
+def _qwen(model: _Model, has_shared_expert: bool = True) -> Settings:
+    sizes = {"head_dim": model.head_dim, "num_experts": model.experts, "moe_intermediate_size": model.expert_width}
+    if has_shared_expert:
+        sizes["shared_expert_intermediate_size"] = model.width("expert_shared_feed_forward_length", "ffn_down_shexp")
+    return sizes
 
 
 def _qwen2(model: _Model) -> Settings:
-    own = {"model_type": "qwen2_moe", "qkv_bias": model.has_attention_bias, "norm_topk_prob": False}
-    return _qwen(model) | _qwen_shared_expert(model) | own
+    return _qwen(model) | {"model_type": "qwen2_moe", "qkv_bias": model.has_attention_bias, "norm_topk_prob": False}
 
 
 def _qwen3(model: _Model) -> Settings:
     own = {"model_type": "qwen3_moe", "attention_bias": model.has_attention_bias, "norm_topk_prob": True}
-    return _qwen(model) | own
+    return _qwen(model, has_shared_expert=False) | own
 
 
 def _qwen_hybrid(model: _Model) -> Settings:
@@ -138,7 +126,7 @@ def _qwen_hybrid(model: _Model) -> Settings:
     if (values := model.size("ssm.time_step_rank")) % keys:
         raise ValueError(f"{model.file} has {values} value heads, which {keys} key heads cannot share")
     linear = [f"blk.{layer}.ssm_out.weight" in model.file.tensors for layer in range(model.layers)]
-    own = {
+    return _qwen(model) | {
         "full_attention_interval": [*linear, False].index(False) + 1,  # llama.cpp's converter reads this.
         "layer_types": ["linear_attention" if is_linear else "full_attention" for is_linear in linear],
         "linear_conv_kernel_dim": model.size("ssm.conv_kernel"),
@@ -149,7 +137,6 @@ def _qwen_hybrid(model: _Model) -> Settings:
         "attention_bias": model.has_attention_bias,
         "rope_parameters": _partial_rope(model),
     }
-    return _qwen(model) | _qwen_shared_expert(model) | own
 
 
 def _qwen3_next(model: _Model) -> Settings:
@@ -194,7 +181,7 @@ def _deepseek(model: _Model) -> Settings:
     # Files from before llama.cpp split kv_b_proj have the heads' true sizes under the plain names.
     ending = "_mla" if f"{model.prefix}attention.key_length_mla" in model.file.metadata else ""
     settings: Settings = _deepseek_routing(model) | {
-        "num_key_value_heads": model.size("attention.head_count"),
+        "num_key_value_heads": model.heads,
         "q_lora_rank": model.size("attention.q_lora_rank", 0, least=0) or None,
         "kv_lora_rank": model.size("attention.kv_lora_rank"),
         "qk_rope_head_dim": rotary,

@@ -1,6 +1,8 @@
-"""GGUF's types: the packed format that holds each one's own values, and how its rows get there."""
+"""A tensor of each of GGUF's types: its values, the packed format that holds them, and how its rows get there."""
 
 import functools
+import math
+from dataclasses import dataclass, replace
 
 import gguf
 import numpy
@@ -8,12 +10,13 @@ import torch
 from torch import Tensor
 
 from kt_kernel.checkpoint._codes import Codes
+from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.ops._formats import WeightFormat
 from kt_kernel.ops._packed import PackedExperts, Projection
 
 FLOAT_TYPES = ("F32", "BF16", "F16")
 # The code, the type of scale, and the inputs that share a scale.
-QUANTISED_TYPES = {
+_QUANTISED_TYPES = {
     "Q8_0": ("int8", "float16", 32),
     "Q6_K": ("int6", "int8", 16),
     "Q5_K": ("int5", "uint8_pair", 32),
@@ -43,7 +46,7 @@ QUANTISED_TYPES = {
 def packed_format(kind: str) -> WeightFormat:
     if kind in FLOAT_TYPES:
         return WeightFormat()
-    code, scale_type, group = QUANTISED_TYPES[kind]
+    code, scale_type, group = _QUANTISED_TYPES[kind]
     return WeightFormat(code, scale_type, 1, group)
 
 
@@ -68,14 +71,6 @@ def _nvfp4_codes(rows: Tensor, factor: float) -> Codes:
     return Codes(packed_format("NVFP4"), 2 * codes.shape[1], codes, scales.view(torch.float8_e4m3fn), factor=factors)
 
 
-def decode_rows(kind: str, rows: Tensor, factor: float = 1) -> Tensor:
-    """The FP32 values of `[out, bytes]` of a quantised tensor. Only NVFP4 has a `factor`."""
-    if kind == "NVFP4":
-        return _nvfp4_codes(rows, factor).decode(torch.float32)
-    with numpy.errstate(all="ignore"):
-        return torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[kind]))
-
-
 def store_rows(
     experts: PackedExperts, slot: int, projection: Projection, kind: str, rows: Tensor, factor: float = 1
 ) -> None:
@@ -85,3 +80,66 @@ def store_rows(
         experts.store_codes(slot, projection, codes.codes, codes.scales, factors=codes.factor)
     else:
         experts.store_gguf(slot, projection, rows, _codebook(kind))
+
+
+@dataclass(frozen=True)
+class GgufTensor(StoredTensor):
+    """`dtype_code` is the GGUF type, and `shape` is in PyTorch's order. All dimensions but the last count as rows."""
+
+    factors: "GgufTensor | None" = None  # NVFP4's second scale, for each matrix
+
+    @property
+    def num_rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    def require_readable(self) -> None:
+        if self.dtype_code not in (types := (*FLOAT_TYPES, *_QUANTISED_TYPES)):
+            raise ValueError(f"{self} has the type {self.dtype_code}, and only these can be read: {', '.join(types)}")
+
+    def row_bytes(self, rows: range) -> Tensor:
+        size = self.nbytes // self.num_rows
+        place = (len(rows), size), self.offset + rows.start * size, len(rows) * size
+        return StoredTensor(self.file, self.name, "U8", *place, stamp=self.stamp).read()
+
+    def factor(self, row: int) -> float:
+        """Of the matrix that has this row."""
+        if self.factors is None:
+            return 1
+        factors = self.factors.values(range(1), torch.float32)[0]
+        return float(factors[row * len(factors) // self.num_rows])
+
+    def _decode(self, rows: Tensor, factor: float) -> Tensor:
+        if self.dtype_code in FLOAT_TYPES:
+            return rows.view(self.dtype)
+        if self.dtype_code == "NVFP4":
+            return _nvfp4_codes(rows, factor).decode(torch.float32)
+        with numpy.errstate(all="ignore"):
+            return torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[self.dtype_code]))
+
+    def values(self, rows: range, dtype: torch.dtype) -> Tensor:
+        """Goes a few rows at a time, so that little but the result is in memory. They must share their `factor`."""
+        result = torch.empty(len(rows), self.shape[-1], dtype=dtype, device="cpu")
+        step, factor = 1 + (1 << 20) // self.shape[-1], self.factor(rows.start)
+        for first in range(0, len(rows), step):
+            data, part = self.row_bytes(rows[first : first + step]), result[first : first + step]
+            part.copy_(self._decode(data, factor))
+            if not all(extreme.isfinite() for extreme in part.aminmax()):
+                raise ValueError(f"{self} has a value or a scale that is not finite in {dtype}")
+        return result
+
+
+def with_factors(tensors: dict[str, GgufTensor]) -> dict[str, GgufTensor]:
+    """Each NVFP4 `.weight` takes its `.scale` along. Its `.input_scale` is for activations, which we do not round."""
+    joined = dict(tensors)
+    for name, tensor in tensors.items():
+        if tensor.dtype_code != "NVFP4" or not name.endswith(".weight"):
+            continue
+        stem = name.removesuffix(".weight")
+        joined.pop(f"{stem}.input_scale", None)
+        if factors := joined.pop(f"{stem}.scale", None):
+            factors.require_readable()
+            shape = tensor.shape[:1] if stem.endswith("_exps") else (1,)
+            if factors.shape != shape:
+                raise ValueError(f"{factors} has the shape {list(factors.shape)}, where {name} calls for {list(shape)}")
+            joined[name] = replace(tensor, factors=factors)
+    return joined

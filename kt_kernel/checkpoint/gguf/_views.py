@@ -1,6 +1,6 @@
 """Views of a GGUF file's tensors, which read as those of the checkpoint that it was converted from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -11,13 +11,14 @@ from kt_kernel.checkpoint._quantised import Parts, Quantised, Scheme
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.checkpoint.gguf._file import GgufFile
 from kt_kernel.checkpoint.gguf._names import Piece, experts_name, pieces_of, usual_name
-from kt_kernel.checkpoint.gguf._tensor import GgufTensor
-from kt_kernel.checkpoint.gguf._types import FLOAT_TYPES, packed_format, store_rows
+from kt_kernel.checkpoint.gguf._types import FLOAT_TYPES, GgufTensor, packed_format, store_rows
 from kt_kernel.ops._formats import WeightFormat
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts, Projection
 
 _MAX_ROWS = 1 << 22
+# The published name of each, and llama.cpp's.
+_PREDICTION_NORMS = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,13 @@ class _View(StoredTensor):
     """Has the checkpoint's name and shape. Messages give the names of the file's own tensors."""
 
     sources: tuple[GgufTensor, ...]
+
+    @classmethod
+    def of(cls, name: str, shape: Sequence[int], sources: Sequence[GgufTensor], **fields: Any) -> "_View":
+        first, nbytes = sources[0], sum(source.nbytes for source in sources)
+        is_mixed = any(source.dtype_code != first.dtype_code for source in sources)
+        code = "F32" if is_mixed else first.dtype_code  # FP32 holds the values of any type.
+        return cls(first.file, name, code, (*shape,), first.offset, nbytes, (*sources,), stamp=first.stamp, **fields)
 
     def __str__(self) -> str:
         return " and ".join(dict.fromkeys(map(str, self.sources)))
@@ -34,14 +42,6 @@ class _View(StoredTensor):
 
     def read(self, index: int | None = None) -> Tensor:
         return self.values(index, self.dtype)
-
-
-def _view_fields(name: str, shape: Sequence[int], sources: Sequence[GgufTensor]) -> dict[str, Any]:
-    types = {source.dtype_code for source in sources}
-    code = types.pop() if len(types) == 1 else "F32"  # which holds the values of any
-    place = {"file": sources[0].file, "offset": sources[0].offset, "nbytes": sum(source.nbytes for source in sources)}
-    place["stamp"] = sources[0].stamp
-    return place | {"name": name, "dtype_code": code, "shape": (*shape,), "sources": (*sources,)}
 
 
 @dataclass(frozen=True)
@@ -141,12 +141,12 @@ def _fitting(tensor: GgufTensor, shape: Sequence[int]) -> GgufTensor:
     return tensor
 
 
-def view_of_pieces(file: GgufFile, name: str, shape: Sequence[int], pieces: Sequence[Piece]) -> _View:
+def _view_of_pieces(file: GgufFile, name: str, shape: Sequence[int], pieces: Sequence[Piece]) -> _View:
     sources = []
     for piece in pieces:
         source, wanted = file.tensor(piece.name), piece.shape(shape)
         sources.append(_fitting(source, (piece.joined_rows or wanted[0], *wanted[1:])))
-    return _Dense(**_view_fields(name, shape, sources), pieces=(*pieces,))
+    return _Dense.of(name, shape, sources, pieces=(*pieces,))
 
 
 def dense_view(file: GgufFile, config: Any, own_name: str, name: str, shape: Sequence[int]) -> _View | None:
@@ -154,25 +154,54 @@ def dense_view(file: GgufFile, config: Any, own_name: str, name: str, shape: Seq
     if shape and shape[0] > _MAX_ROWS:
         raise ValueError(f"the settings of {file} give {usual_name(config, own_name)} {shape[0]:,} rows")
     pieces = pieces_of(config, own_name, shape, file.tensors)
-    return view_of_pieces(file, name, shape, pieces) if pieces else None
+    return _view_of_pieces(file, name, shape, pieces) if pieces else None
 
 
 def expert_tensor(file: GgufFile, layer: int, layout: Layout, projection: Projection, is_bias: bool) -> GgufTensor:
     ending = "bias" if is_bias else "weight"
-    name, outputs, inputs = f"{experts_name(layer, projection)}.{ending}", layout.intermediate_size, layout.hidden_size
-    if projection == "down":
-        outputs, inputs = inputs, outputs
-    elif not is_bias and (joined := f"{experts_name(layer, 'gate_up')}.weight") in file.tensors:
+    name, (outputs, inputs) = f"{experts_name(layer, projection)}.{ending}", layout.projection_shape(projection)
+    if projection != "down" and not is_bias and (joined := f"{experts_name(layer, 'gate_up')}.weight") in file.tensors:
         name, outputs = joined, 2 * outputs
     shape = (layout.num_experts, outputs) if is_bias else (layout.num_experts, outputs, inputs)
     return replace(_fitting(file.tensor(name), shape), shape=shape)
 
 
 def experts_view(
-    file: GgufFile, layer: int, layout: Layout, stand_in: StoredTensor, expert: int | None, role: str
+    file: GgufFile, layer: int, layout: Layout, name: str, shape: Sequence[int], expert: int | None, role: str
 ) -> _View:
     """For a tensor that `find_blocks` has filed under (`expert`, `role`)."""
     projections = layout.parameters["gate_up_proj"] if role == "gate_up" else (cast(Projection, role),)
-    sources = [expert_tensor(file, layer, layout, part, stand_in.name.endswith("_bias")) for part in projections]
-    fields = _view_fields(stand_in.name, stand_in.shape, sources)
-    return _Experts(**fields, projections=projections, layout=layout, expert=expert)
+    sources = [expert_tensor(file, layer, layout, part, name.endswith("_bias")) for part in projections]
+    return _Experts.of(name, shape, sources, projections=projections, layout=layout, expert=expert)
+
+
+def prediction_views(
+    file: GgufFile, config: Any, shapes: Mapping[str, Sequence[int]], layouts: Mapping[Any, Layout]
+) -> dict[str, StoredTensor]:
+    """Of the layer with which Qwen3-Next and Qwen3.5 predict further tokens, if the file has it.
+
+    transformers leaves it out, but a merged checkpoint keeps it: llama.cpp's converter demands it of these models.
+    `shapes` are those of the model's tensors, and `layouts` those of each layer's experts.
+    """
+    layer, hidden = config.num_hidden_layers, config.hidden_size
+    own = f"blk.{layer}.nextn"
+    if config.model_type not in ("qwen3_next", "qwen3_5_moe_text") or f"{own}.eh_proj.weight" not in file.tensors:
+        return {}
+    views = [_view_of_pieces(file, "mtp.fc.weight", (hidden, 2 * hidden), [Piece(f"{own}.eh_proj.weight")])]
+    for name, usual in _PREDICTION_NORMS.items():
+        piece = Piece(f"{own}.{usual}.weight", plus_one=True)
+        views.append(_view_of_pieces(file, f"mtp.{name}.weight", (hidden,), [piece]))
+
+    # The rest is like the model's layers with full attention.
+    like = config.layer_types.index("full_attention")
+    for name, shape in shapes.items():
+        inner = name.partition(f".layers.{like}.")[2]
+        if inner and ".experts." not in inner:
+            view = dense_view(file, config, f"layers.{layer}.{inner}", f"mtp.layers.0.{inner}", shape)
+            views += [view] if view else []
+    layout = layouts[like]
+    for expert in range(layout.num_experts):
+        for role in ("gate", "up", "down"):
+            name = f"mtp.layers.0.mlp.experts.{expert}.{role}_proj.weight"
+            views.append(experts_view(file, layer, layout, name, layout.projection_shape(role), expert, role))
+    return {view.name: view for view in views}

@@ -1,1 +1,1 @@
-"""A reader for each `quant_method` that a checkpoint may declare."""
+"""The readers of the `quant_method`s that a checkpoint may declare."""

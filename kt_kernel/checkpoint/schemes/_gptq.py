@@ -1,7 +1,8 @@
-"""`gptq`, as AutoGPTQ and GPTQModel pack it.
+"""`gptq`, as AutoGPTQ and GPTQModel pack it, and `awq`, in AutoAWQ's GEMM layout.
 
-`qweight` has a stream of codes down each column of `[in * bits / 32, out]` words, `qzeros` a stream of zero points
-along each row of `[groups, out * bits / 32]`, and `scales` is `[groups, out]`. `g_idx` gives each input's group.
+In both, `qzeros` has a stream of zero points along each row of `[groups, out * bits / 32]` words, and `scales` is
+`[groups, out]`. GPTQ's `qweight` has a stream of codes down each column of `[in * bits / 32, out]`, and its `g_idx`
+gives each input's group. AWQ's `qweight` is `[in, out / 8]`.
 """
 
 import re
@@ -19,21 +20,12 @@ from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.ops._formats import WeightFormat
 
 
-def group_columns(config: Mapping[str, Any]) -> int:
+def _group_columns(config: Mapping[str, Any]) -> int:
     """As `WeightFormat` has it."""
     size = config.get("group_size", 128)
     if size != -1 and (size < 1 or size % 8):
         raise UnknownSchemeError(f"groups of {size} weights")
     return max(size, 0)
-
-
-def required_parts(name: str, parts: Parts, suffix: str) -> tuple[StoredTensor, StoredTensor, StoredTensor]:
-    """The codes, scales and zero points."""
-    if suffix != "_qweight" or len(parts[suffix].shape) != 2:
-        raise ValueError(f"{parts[suffix]} is not a qweight matrix, as the quantization_config calls for")
-    for other in {"_scales", "_qzeros"} - parts.keys():
-        raise ValueError(f"{parts[suffix].file.parent} lacks {name.removesuffix('weight')}{other[1:]}")
-    return parts[suffix], parts["_scales"], parts["_qzeros"]
 
 
 def _fields(stream: Tensor, bits: int) -> Tensor:
@@ -49,9 +41,10 @@ def _fields(stream: Tensor, bits: int) -> Tensor:
 class _Settings:
     bits: int
     columns: int
-    symmetric: bool
-    reordered: bool
-    zeros_less_one: bool
+    symmetric: bool = False
+    reordered: bool = False
+    zeros_less_one: bool = False
+    is_awq: bool = False
 
 
 def _settings(config: Mapping[str, Any]) -> _Settings:
@@ -62,7 +55,7 @@ def _settings(config: Mapping[str, Any]) -> _Settings:
         raise UnknownSchemeError("rotated weights (rotation)")
     if config["bits"] not in (2, 3, 4, 8):
         raise UnknownSchemeError(f"{config['bits']}-bit GPTQ")
-    columns = group_columns(config)
+    columns = _group_columns(config)
     reordered = bool(columns and config.get("desc_act") and not config.get("static_groups"))
     return _Settings(config["bits"], columns, config.get("sym", True), reordered, storage == "gptq")
 
@@ -109,6 +102,16 @@ class _Matrix(Grouped):
         return Codes(self.weight_format, inputs, codes, scales, zero_points, order)
 
 
+class _AwqMatrix(_Matrix):
+    def read(self, index: int | None) -> Codes:
+        """A word holds eight outputs: from its lowest nibble up, the four even ones and then the four odd ones."""
+        outputs, inputs = self.shape
+        nibble_of_output = torch.arange(outputs).view(-1, 2, 4).mT.flatten()
+        codes, zero_points = (nibbles(part.read().view(torch.uint8)) for part in (self.codes, self.zero_points))
+        codes = (codes[0::2] | codes[1::2] << 4).T.contiguous()[nibble_of_output]
+        return Codes(self.weight_format, inputs, codes, self.scales.read().T, zero_points.T[nibble_of_output])
+
+
 class Gptq(Scheme):
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.default = _settings(config)
@@ -122,20 +125,33 @@ class Gptq(Scheme):
     def read(self, name: str, parts: Parts, suffix: str, transposed: bool) -> Quantised:
         module = name.removesuffix(".weight")
         settings = next((settings for pattern, settings in self.overrides if pattern.match(module)), self.default)
-        codes, scales, zero_points = required_parts(name, parts, suffix)
-        refuse_others(parts, {"_qweight", "_scales", "_qzeros", "_g_idx"})
-        bits, g_idx = settings.bits, parts.get("_g_idx")
+        codes, bits, g_idx = parts[suffix], settings.bits, parts.get("_g_idx")
+        if suffix != "_qweight" or len(codes.shape) != 2:
+            raise ValueError(f"{codes} is not a qweight matrix, as the quantization_config calls for")
+        for other in {"_scales", "_qzeros"} - parts.keys():
+            raise ValueError(f"{codes.file.parent} lacks {module}.{other[1:]}")
+        refuse_others(parts, {"_qweight", "_scales", "_qzeros"} | (set() if settings.is_awq else {"_g_idx"}))
         if settings.reordered and g_idx is None:
             raise ValueError(f"{codes.file.parent} lacks {module}.g_idx, which desc_act calls for")
-        outputs, inputs = codes.shape[1], codes.shape[0] * 32 // bits
+        rows, words = codes.shape
+        outputs, inputs = (8 * words, rows) if settings.is_awq else (words, rows * 32 // bits)
         groups = -(-inputs // (settings.columns or inputs))
-        require(codes, ("I32",), codes.shape)
-        require(scales, (*FLOAT_SCALES,), (groups, outputs))
-        require(zero_points, ("I32",), (groups, -(-outputs * bits // 32)))
+        require(codes, ("I32",), (rows + rows % 2 if settings.is_awq else rows, words))
+        scales = require(parts["_scales"], (*FLOAT_SCALES,), (groups, outputs))
+        zero_points = require(parts["_qzeros"], ("I32",), (groups, -(-outputs * bits // 32)))
         if g_idx is not None:
             require(g_idx, ("I32", "I64"), (inputs,))
-        code = "int8" if bits == 8 else "int4"
-        weight_format = WeightFormat(
-            code, FLOAT_SCALES[scales.dtype_code], 1, settings.columns, bits != 8, settings.reordered
-        )
-        return _Matrix(weight_format, (outputs, inputs), codes, scales, settings, zero_points, g_idx)
+        code, scale_type = "int8" if bits == 8 else "int4", FLOAT_SCALES[scales.dtype_code]
+        weight_format = WeightFormat(code, scale_type, 1, settings.columns, bits != 8, settings.reordered)
+        matrix = _AwqMatrix if settings.is_awq else _Matrix
+        return matrix(weight_format, (outputs, inputs), codes, scales, settings, zero_points, g_idx)
+
+
+class Awq(Gptq):
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        layout = str(config.get("version") or config.get("format") or "gemm").lower()
+        if layout != "gemm":
+            raise UnknownSchemeError(f"AWQ in the layout {layout!r}")
+        if (bits := config.get("bits", 4)) != 4:
+            raise UnknownSchemeError(f"{bits}-bit AWQ")
+        self.default, self.overrides = _Settings(4, _group_columns(config), is_awq=True), []

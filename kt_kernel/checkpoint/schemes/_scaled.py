@@ -1,7 +1,6 @@
 """The storage that FP8, MXFP4, compressed-tensors and ModelOpt share: rows of codes, and a grid of scales."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -141,10 +140,13 @@ def _completed(found: _Scaled, name: str, parts: Parts, encoding: Encoding) -> _
     return found
 
 
-class ScaledScheme(Scheme, ABC):
-    @abstractmethod
+class ScaledScheme(Scheme):
+    def __init__(self, *encodings: Encoding) -> None:
+        self.all = list(encodings)
+
     def encodings(self, module: str) -> Sequence[Encoding]:
         """What the config declares for this module; several, where it leaves the choice open."""
+        return self.all
 
     def read(self, name: str, parts: Parts, suffix: str, transposed: bool) -> Quantised:
         codes, declared = parts[suffix], self.encodings(name.removesuffix(".weight"))
