@@ -17,7 +17,7 @@ from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from torch import Tensor
 from transformers import utils as model_files
 
-from kt_kernel.adapters._lora_layer import Extras, extras_of, is_mirrored, peft_tensors, stacked_views
+from kt_kernel.adapters._lora_layer import Extras, extras_of, factor_keys, is_mirrored, peft_tensors, stacked_views
 from kt_kernel.adapters._seal import seal, was_saved_again
 from kt_kernel.adapters._targets import Patterns, Size, Targets, as_config, resolve, scales_of, stock_modules
 from kt_kernel.base._checksums import checksum
@@ -251,8 +251,7 @@ class SavedAdapter:
             self._add_kt_kernel(kt_kernel)
         adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in self.tensors}
         targets = resolve(model, config, modules_reach_experts=bool(self._separate), kept=adapted)
-        self._turn(targets, read_object(config_file).get("peft_version") or "0.17")
-        self._fuse(config, targets)
+        self._arrange(config, targets, read_object(config_file).get("peft_version") or "0.17")
         self.config = as_config(model, config, targets, extras)
 
     def _separate_of(self, module: str, file: Path) -> _Separate:
@@ -286,33 +285,28 @@ class SavedAdapter:
             for expert, tensor in enumerate(stack):
                 separate.add(key, projection, match[3].upper(), expert, tensor)
 
-    def _turn(self, targets: Targets, writer: str) -> None:
+    def _turn(self, keys: list[str], layout: Layout, parameter: str, writer: str) -> None:
         """Puts A and B the installed PEFT's way round. Their shapes tell the writer's, unless a stack is square."""
-        for module, experts in self._experts.items():
-            layout, wrapper = experts.layout, PREFIX + module
-            for parameter in reversed([name for name in layout.parameters if f"{module}.{name}" in targets.parameters]):
-                keys, wrapper = [f"{wrapper}.lora_{factor}.weight" for factor in "AB"], f"{wrapper}.base_layer"
-                a, b = (self.tensors.get(key, torch.empty(0)) for key in keys)
-                if a.dim() != 2 or b.dim() != 2 or len(a) % layout.num_experts or len(a) != b.shape[1]:
-                    continue  # `load_into` says what is wrong
-                outputs, inputs = layout.matrix_shape(parameter)
-                mirrored = (
-                    is_mirrored(layout, writer) if outputs == inputs else (a.shape[1], len(b)) == (outputs, inputs)
-                )
-                if mirrored != is_mirrored(layout):
-                    self.tensors.update(
-                        zip(keys, peft_tensors(layout, *stacked_views(layout, a, b, mirrored)), strict=True)
-                    )
+        a, b = (self.tensors.get(key, torch.empty(0)) for key in keys)
+        if a.dim() != 2 or b.dim() != 2 or len(a) % layout.num_experts or len(a) != b.shape[1]:
+            return  # `load_into` says what is wrong
+        outputs, inputs = layout.matrix_shape(parameter)
+        mirrored = is_mirrored(layout, writer) if outputs == inputs else (a.shape[1], len(b)) == (outputs, inputs)
+        if mirrored != is_mirrored(layout):
+            self.tensors.update(zip(keys, peft_tensors(layout, *stacked_views(layout, a, b, mirrored)), strict=True))
 
-    def _fuse(self, config: LoraConfig, targets: Targets) -> None:
-        for module, separate in self._separate.items():
-            # PEFT nests one wrapper for each parameter, the last outermost.
-            wrapper = PREFIX + module
-            for parameter in reversed(separate.layout.parameters):
-                if (fused := separate.fuse(parameter, config, targets)) is not None:
-                    self.tensors[f"{wrapper}.lora_A.weight"], self.tensors[f"{wrapper}.lora_B.weight"] = fused
-                    wrapper += ".base_layer"
-                elif f"{module}.{parameter}" in targets.parameters:
+    def _arrange(self, config: LoraConfig, targets: Targets, writer: str) -> None:
+        """Gives each adapted stack of experts the A and B that the installed PEFT has."""
+        for module, experts in self._experts.items():
+            layout, separate = experts.layout, self._separate.get(module)
+            fused = {name: separate.fuse(name, config, targets) for name in reversed(layout.parameters) if separate}
+            for parameter, key in factor_keys(module, layout, targets.parameters).items():
+                keys = [PREFIX + key.format(factor) for factor in "AB"]
+                if separate is None:
+                    self._turn(keys, layout, parameter, writer)
+                elif factors := fused[parameter]:
+                    self.tensors.update(zip(keys, factors, strict=True))
+                else:
                     raise ValueError(f"{separate.file} lacks the adapters of {module}.{parameter}")
 
     def _require_same_meaning(self, model: Any, adapter_name: str) -> None:

@@ -1,6 +1,7 @@
 """PEFT's layer for one stack of packed experts."""
 
 import warnings
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,6 +56,12 @@ def peft_tensors(layout: Layout, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     if is_mirrored(layout):
         a, b = b.mT, a.mT
     return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+
+
+def factor_keys(module: str, layout: Layout, targets: Container[str]) -> dict[str, str]:
+    """The key of each targeted parameter's factors, with `{}` for A or B. PEFT nests the last one's layer outermost."""
+    adapted = [name for name in reversed(layout.parameters) if f"{module}.{name}" in targets]
+    return {name: module + ".base_layer" * depth + ".lora_{}.weight" for depth, name in enumerate(adapted)}
 
 
 def _refuse_float16(device_type: str) -> None:

@@ -19,19 +19,14 @@ def _header(file: BinaryIO) -> bytes:
     return file.read(int.from_bytes(file.read(8), "little"))
 
 
-def _mark(weights: Path) -> None:
-    """The header grows, so the tensors are copied behind a new one."""
-    with weights.open("rb") as old, (marked := weights.with_suffix(".marked")).open("wb") as new:
-        header = _header(old) + _MARK
-        new.write(len(header).to_bytes(8, "little") + header)
-        shutil.copyfileobj(old, new, 2**20)
-    marked.replace(weights)
-
-
 def seal(weights: Path) -> dict[str, Any]:
     """Marks a draft of the weights, and gives the entries for kt_moe.json."""
-    if is_marked := weights.suffix == ".safetensors":
-        _mark(weights)
+    if is_marked := weights.suffix == ".safetensors":  # The header grows, so the tensors are copied behind a new one.
+        with weights.open("rb") as old, (marked := weights.with_suffix(".marked")).open("wb") as new:
+            header = _header(old) + _MARK
+            new.write(len(header).to_bytes(8, "little") + header)
+            shutil.copyfileobj(old, new, 2**20)
+        marked.replace(weights)
     return {"weights_xxh3_128": checksum(weights), "weights_are_marked": is_marked}
 
 

@@ -86,10 +86,6 @@ def _parameter_names(modules: dict[str, nn.Module]) -> list[str]:
     return [f"{name}.{key}" for name, module in modules.items() for key, _ in module.named_parameters(recurse=False)]
 
 
-def _is_stack(parameter: str, modules: dict[str, nn.Module]) -> bool:
-    return isinstance(modules[parameter.rpartition(".")[0]], PackedLinearExperts)
-
-
 def _is_router(name: str, modules: dict[str, nn.Module]) -> bool:
     """A router that does more than `nn.Linear` can be adapted only through its weight."""
     module, experts = modules[name], modules.get(f"{name.rpartition('.')[0]}.experts")
@@ -290,8 +286,8 @@ def as_config(model: nn.Module, config: LoraConfig, targets: Targets, extras: Ex
 
 def without_experts(model: nn.Module, config: LoraConfig) -> Any:
     """A copy of a config that `as_config` made, with only its other targets."""
-    modules, targets = stock_modules(model), resolve(model, config, modules_reach_experts=False)
-    targets.parameters = {name: size for name, size in targets.parameters.items() if not _is_stack(name, modules)}
+    experts, targets = offloaded_modules(model), resolve(model, config, modules_reach_experts=False)
+    targets.parameters = {key: one for key, one in targets.parameters.items() if key.rpartition(".")[0] not in experts}
     return _naming(model, config, targets)
 
 

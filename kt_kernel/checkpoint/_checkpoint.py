@@ -48,13 +48,14 @@ class StoredModel:
         self,
         names: Names,
         layouts: Mapping[str, Layout],
-        owners: Mapping[str, str],
+        owners: Mapping[str, str] | None = None,
         own: Callable[[Layout], range] = lambda layout: range(layout.num_experts),
     ) -> tuple[dict[str, StoredExperts], dict[str, StoredTensor]]:
         """The `own` experts of each module that owns its weights, and all the other tensors.
 
-        `owners` gives, for each module in `layouts`, the one whose weights it has, which is usually itself.
+        `owners` gives, for each module in `layouts`, the one whose weights it has, by default itself.
         """
+        owners = owners or {module: module for module in layouts}
         layers: dict[str, StoredExperts] = {}
         others = dict(self.tensors)
         for block in find_blocks(self.tensors, self.origin):
@@ -77,6 +78,8 @@ class StoredModel:
 class Checkpoint(ABC):
     """Every kind answers as a folder of transformers would. Nothing is read or downloaded before it is asked for."""
 
+    gguf: GgufFile | None = None  # for what only such a file has: a tokenizer, and llama.cpp's names and types
+
     def __init__(self, name: str, hub: Hub) -> None:
         self.name, self._hub = name, hub
 
@@ -84,11 +87,6 @@ class Checkpoint(ABC):
     def hub(self) -> Hub:
         """The options with which all its files come from one commit."""
         return self._hub
-
-    @property
-    def gguf(self) -> GgufFile | None:
-        """For what only a GGUF file has: a tokenizer among its settings, and llama.cpp's names and types."""
-        return None
 
     def small_file(self, file: str, needed: bool = False) -> Path | None:
         """One that lies beside the weights, as `fetch` finds it."""

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -104,12 +104,6 @@ class Source:
     def weight_format(self) -> WeightFormat:
         return WeightFormat() if self.quantised is None else self.quantised.format_of(self.rows)
 
-    @property
-    def is_widened(self) -> bool:
-        """Whether it is stored as codes that no packed format takes."""
-        is_coded = self.quantised is not None and self.quantised.codes.dtype_code not in ("F32", "BF16", "F16")
-        return is_coded and not self.weight_format.quantised
-
     def check(self, has_bias: bool) -> None:
         tensors = self.stored.tensors
         shape = (*self.shape[:-2], *self.shape[:-3:-1]) if self.transposed else self.shape
@@ -152,7 +146,8 @@ class Source:
 def _shared_format(matrices: Iterable[Source], must_agree: bool) -> WeightFormat:
     """If there is none, BF16 or an error."""
     sources = {source.weight_format: source for source in matrices}
-    if must_agree and (plain := sources.get(WeightFormat())) and plain.is_widened:
+    widened = sources[WeightFormat()].quantised if WeightFormat() in sources else None
+    if must_agree and widened and widened.codes.dtype_code not in ("F32", "BF16", "F16"):
         cause = "no packed format has their reordered groups (act-order) or 8-bit zero points"
         warnings.warn(f"these quantised experts are held as BF16: {cause}. weights='int8' halves that", stacklevel=1)
     if len(sources) > 1:  # a fused matrix may be cut within a block, which then needs a scale for each row
@@ -169,15 +164,14 @@ class StoredExperts:
 
     matrices: tuple[Source, ...]
 
-    def fill(self, experts: PackedExperts, advance: Callable[[int], object] = lambda _: None) -> None:
-        """Reads the layer into `experts`, one matrix at a time, and calls `advance(1)` after each.
+    def fill(self, experts: PackedExperts) -> None:
+        """Reads the layer into `experts`, one matrix at a time.
 
         It keeps no state, so any thread may call it at any time. A file that has changed since its header was read
         is an error that names it.
         """
         for matrix in self.matrices:
             matrix.store(experts)
-            advance(1)
 
     def only(self, slots: Container[int]) -> "StoredExperts":
         return StoredExperts(tuple(matrix for matrix in self.matrices if matrix.slot in slots))

@@ -79,13 +79,8 @@ class StoredTensor:
         if self.stamp and (now != self.stamp if strictly else now.content != self.stamp.content):
             raise ValueError(f"{self.file} has changed since the model was loaded from it: load the model again")
 
-    def require_fitting_shape(self) -> None:
-        if math.prod(self.shape) * self.dtype.itemsize != self.nbytes:
-            raise ValueError(f"{self} has {self.nbytes} bytes, which does not fit its shape {list(self.shape)}")
-
     def read(self, index: int | None = None) -> torch.Tensor:
         """The whole tensor, or `tensor[index]`. Every byte of every checkpoint's weights is read here."""
-        self.require_fitting_shape()
         tensor = _empty(self.shape if index is None else self.shape[1:], self.dtype)
         with self.file.open("rb") as file:
             self.require_unchanged(file)
@@ -114,8 +109,9 @@ def _require_covered(path: Path, tensors: list[StoredTensor], start: int, size: 
             raise ValueError(f"{path} is truncated: it ends before the end of {tensor.name}")
         if tensor.offset != end:
             raise ValueError(f"{path} is damaged: {tensor.name} does not begin where the tensor before it ends")
-        if hasattr(torch, DTYPES.get(tensor.dtype_code, "")):
-            tensor.require_fitting_shape()
+        is_readable = hasattr(torch, DTYPES.get(tensor.dtype_code, ""))
+        if is_readable and math.prod(tensor.shape) * tensor.dtype.itemsize != tensor.nbytes:
+            raise ValueError(f"{tensor} has {tensor.nbytes} bytes, which does not fit its shape {list(tensor.shape)}")
         end += tensor.nbytes
     if end != size:
         raise ValueError(f"{path} is damaged: it has {size - end:,} bytes that belong to no tensor")

@@ -5,9 +5,8 @@ import os
 from peft import PeftModel
 
 from kt_kernel.export._base import Base
-from kt_kernel.export._folders import write_per_expert, write_sglang, write_vllm
+from kt_kernel.export._folders import require_replaceable_folder, write_per_expert, write_sglang, write_vllm
 from kt_kernel.export._gguf import write_gguf
-from kt_kernel.export._replacing import require_replaceable_folder
 from kt_kernel.export._update import Update
 from kt_kernel.models._experts import offloaded_modules
 

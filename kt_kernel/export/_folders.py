@@ -7,9 +7,11 @@ import copy
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -17,9 +19,8 @@ from kt_kernel.adapters._files import ADAPTER_FILES, PREFIX
 from kt_kernel.adapters._targets import shortest_suffixes
 from kt_kernel.base._files import staged_folder
 from kt_kernel.checkpoint._shard_writer import Pending, write_tensors
-from kt_kernel.export._published import Published
-from kt_kernel.export._replacing import MARK
-from kt_kernel.export._servers import VLLM_RANKS, joined_with, leaf, require_served, values_are_keys
+from kt_kernel.checkpoint._shards import read_header
+from kt_kernel.export._servers import VLLM_RANKS, Published, joined_with, leaf, require_served, values_are_keys
 from kt_kernel.export._update import Update, zeros
 from kt_kernel.ops._adapters import Lora
 
@@ -30,6 +31,27 @@ _PREFIXES = {
     "qwen3_5_moe_text": (r"^model\.(?!language_model\.)", "model.language_model."),
     "llama4_text": (r"^(?!language_model\.)", "language_model."),
 }
+# In the metadata of an export's safetensors file, so that it goes when another program saves over that.
+_MARK = {"kt_moe_export": "1"}
+_OF_A_MODEL = ("config.json", CONFIG_NAME, "*.safetensors", "*.bin", "*.pt", "*.pth", "*.index.json")
+
+
+def _is_marked(file: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return _MARK.keys() <= read_header(file)[1].keys()
+    return False
+
+
+def require_replaceable_folder(folder: str | os.PathLike[str], is_save: bool = False) -> None:
+    """An export replaces only an earlier one. A save replaces any adapter, as `save_pretrained` does."""
+    found = {path.name for pattern in _OF_A_MODEL for path in Path(folder).glob(pattern)}
+    if is_save:
+        found = {name for name in found - {CONFIG_NAME} if not ADAPTER_FILES.fullmatch(name)}
+    elif _is_marked(Path(folder, SAFETENSORS_WEIGHTS_NAME)):
+        found -= {CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME}
+    if found:
+        cause = f"{folder} holds {min(found)}, which is not an earlier export's"
+        raise FileExistsError(f"{cause}, so nothing is written there: choose another place")
 
 
 class _Folder:
@@ -38,7 +60,6 @@ class _Folder:
     def __init__(self, update: Update) -> None:
         self.update, self.rank, self.model = update, update.rank, update.model
         self.published = Published(self.model)
-        self.layouts = self.published.layouts
         self.pairs: dict[str, Lora] = {}
 
     def add(self, module: str, lora: Lora, is_embedding: bool = False) -> None:
@@ -73,7 +94,7 @@ class _Folder:
         tensors = [tensor for keys, lora in self.pairs.items() for tensor in self._pending(keys, lora)]
         tensors += [Pending(PREFIX + key, one.dtype, (*one.shape,), [one].copy) for key, one in rest.items()]
         with staged_folder(folder, ADAPTER_FILES) as stage:
-            write_tensors(stage / SAFETENSORS_WEIGHTS_NAME, tensors, metadata=MARK)
+            write_tensors(stage / SAFETENSORS_WEIGHTS_NAME, tensors, metadata=_MARK)
             config.save_pretrained(str(stage))
 
 
@@ -82,10 +103,10 @@ def write_per_expert(update: Update, path: str | os.PathLike[str]) -> int:
     is_target = dict.fromkeys(folder.published.modules, False)
     for module, lora in update.dense.items():
         folder.add(module, lora, update.is_embedding(module))
-    for module, layout in folder.layouts.items():
-        names = folder.published.expert_names(module)
+    for module, layout in update.layouts.items():
+        names = folder.published.expert_names(module, layout)
         is_target |= {name.format(expert): False for name in names.values() for expert in range(layout.num_experts)}
-        for projection, lora in update.projections(module) if module in update.experts else ():
+        for projection, lora in update.projections(module):
             folder.add_each_expert(names[projection], lora)
     is_target |= dict.fromkeys(folder.modules, True)
     folder.write(path, update.rest, target_modules=sorted(shortest_suffixes(is_target, folder.modules)))
@@ -119,15 +140,15 @@ class _ServerFolder(_Folder):
 
     def add_experts_apart(self, module: str, ungated: str = "") -> None:
         """`ungated` is the server's own name, if it has one, for the up projection of experts that have no gate."""
-        layout, adapted = self.layouts[module], dict(self.update.projections(module))
-        for projection, name in self.published.expert_names(module).items():
+        layout, adapted = self.update.layouts[module], dict(self.update.projections(module))
+        for projection, name in self.published.expert_names(module, layout).items():
             if ungated and projection == "up" and not layout.activation.has_gate:
                 name = name.removesuffix(leaf(name)) + ungated
             nothing = zeros((layout.num_experts, *layout.projection_shape(projection)))
             self.add_each_expert(name, adapted.get(projection, nothing))
 
     def add_experts_stacked(self, module: str) -> None:
-        layout = self.layouts[module]
+        layout = self.update.layouts[module]
         for parameter, wrapper in zip(layout.parameters, (f"{module}.base_layer", module), strict=True):
             nothing = zeros((layout.num_experts, *layout.matrix_shape(parameter)))
             self.add(wrapper, self.update.experts[module].get(parameter, nothing))

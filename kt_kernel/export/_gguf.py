@@ -2,6 +2,7 @@
 
 import os
 import re
+import struct
 import warnings
 from collections.abc import Container, Iterator
 from contextlib import closing
@@ -17,11 +18,8 @@ from torch.nn.functional import pad
 from kt_kernel.base._files import staged_file
 from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.checkpoint.gguf._names import architecture_of, experts_name, pieces_of
-from kt_kernel.export._published import Published
-from kt_kernel.export._replacing import require_replaceable_file
-from kt_kernel.export._servers import SERVERS, aborts_llama_cpp, require_served
+from kt_kernel.export._servers import SERVERS, Published, aborts_llama_cpp, require_served
 from kt_kernel.export._update import Update, cannot_hold
-from kt_kernel.models._experts import offloaded_modules
 from kt_kernel.ops._adapters import Lora, summed
 
 
@@ -41,10 +39,10 @@ def _dense(update: Update, present: Container[str]) -> Iterator[tuple[str, Lora]
 
 
 def _experts(update: Update, present: Container[str]) -> Iterator[tuple[str, Lora]]:
-    for module, experts in offloaded_modules(update.model).items():
-        layer, size = int(re.findall(r"layers\.(\d+)", module)[0]), experts.layout.intermediate_size
+    for module, layout in update.layouts.items():
+        layer, size = int(re.findall(r"layers\.(\d+)", module)[0]), layout.intermediate_size
         joined = f"{experts_name(layer, 'gate_up')}.weight"
-        parts = dict(update.projections(module)) if module in update.experts else {}
+        parts = dict(update.projections(module))
         if joined in present and (halves := [parts.pop(half, None) for half in ("gate", "up")]) != [None, None]:
             some = next(filter(None, halves))
             b = torch.cat([torch.zeros(len(some.b), size, some.b.shape[2]) if h is None else h.b for h in halves], 1)
@@ -71,6 +69,22 @@ def _write(writer: gguf.GGUFWriter, file: Path, tensors: dict[str, Any]) -> None
         for data in (b"", *(values.data for values in tensors.values())):
             stream.write(data)
             stream.write(bytes(-stream.tell() % writer.data_alignment))
+
+
+def _is_gguf_export(file: Path) -> bool:
+    """Ours have four keys, of which the last is an alpha of 0. llama.cpp's converter writes more, and a true alpha."""
+    with file.open("rb") as stream:
+        start = stream.read(512)
+    alpha = gguf.Keys.Adapter.LORA_ALPHA.encode() + struct.pack("<If", gguf.GGUFValueType.FLOAT32, 0.0)
+    return start.startswith(b"GGUF") and start[16:24] == struct.pack("<Q", 4) and alpha in start
+
+
+def require_replaceable_file(file: str | os.PathLike[str]) -> None:
+    """A slip of `--output` must not cost a model or an adapter, so only an earlier export is replaced."""
+    if (file := Path(file)).is_dir():
+        raise IsADirectoryError(f"{file} is a folder, and a GGUF adapter is one file")
+    if file.exists() and not (file.is_file() and (not file.stat().st_size or _is_gguf_export(file))):
+        raise FileExistsError(f"{file} exists and is not a GGUF adapter that kt-moe exported, so it is not replaced")
 
 
 def write_gguf(update: Update, path: str | os.PathLike[str]) -> int:

@@ -57,8 +57,7 @@ def tied_experts(model: Any) -> list[str]:
 class _Merge:
     def __init__(self, base: Base, update: Update) -> None:
         self.update, self.model, self.names = update, base.model, ModelNames(base.model)
-        self.layouts = {name: experts.layout for name, experts in offloaded_modules(self.model).items()}
-        self.stored = base.checkpoint.stored(self.names, self.layouts)
+        self.stored = base.checkpoint.stored(self.names, update.layouts)
         set_checkpoint_conversions(self.model, self.names.rules_for(self.stored.tensors))
         config = base.config
         dtype = config.dtype or config.get_text_config(decoder=True).dtype or torch.bfloat16
@@ -94,18 +93,18 @@ class _Merge:
         """Also the checkpoint's other tensors."""
         for module in tied_experts(self.model):
             raise ValueError(f"{module} shares its weights with another layer, so their adapters cannot be merged")
-        layers, others = self.stored.experts(self.names, self.layouts, {module: module for module in self.layouts})
+        layers, others = self.stored.experts(self.names, self.update.layouts)
         uses: dict[str, list[tuple[Source, Lora | None]]] = {}
         result = []
         for module, layer in layers.items():
-            loras = dict(self.update.projections(module)) if module in self.update.experts else {}
+            loras = dict(self.update.projections(module))
             for source in layer.matrices:
                 name, parts = source.stored.name, source.stored.tensors
                 if name not in uses:
                     dtype = self.dtype if source.quantised else parts[""].dtype
                     pieces = partial(_expert_matrices, uses.setdefault(name, []), dtype)
                     result.append(Pending(name, dtype, source.shape, pieces))
-                    if self.layouts[module].has_bias:
+                    if self.update.layouts[module].has_bias:
                         result.append(copied(parts["_bias"], source.index is not None))
                 uses[name].append((source, loras.get(source.projection)))
         return result, others

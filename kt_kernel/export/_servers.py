@@ -2,15 +2,22 @@
 
 import re
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
-from torch import nn
-from transformers import PreTrainedConfig
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
-from kt_kernel.adapters._targets import Targets
+from kt_kernel.adapters._targets import Targets, stock_modules
+from kt_kernel.checkpoint._experts import PER_EXPERT_NAMES
 from kt_kernel.checkpoint.gguf._names import ARCHITECTURES, pieces_of
-from kt_kernel.export._published import Published
 from kt_kernel.export._update import Update, cannot_hold
+from kt_kernel.models._names import ModelNames
+from kt_kernel.models._saving import skeleton_of
+from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._packed import Projection
 
 SERVERS = {"gguf": "llama.cpp", "vllm": "vLLM", "sglang": "SGLang"}
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that its --max-lora-rank may have
@@ -38,6 +45,46 @@ _SMALL = r".*\.(shared_expert_gate|in_proj_(a|b|ba)|per_layer_\w+)"
 _IGNORED = {"deepseek2": r"(.*\.)?(q_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj|lm_head)"}
 # Its build 9222 aborts on an adapter for these. Newer source has fixed that.
 _FRAGILE = {"glm4moe": r".*\.(o_proj|mlp\.down_proj|shared_experts\.down_proj)"}
+
+
+class Published:
+    """What a family's published checkpoints call the modules of a model. vLLM and SGLang go by those names."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model, self.modules, self._names = model, stock_modules(model), ModelNames(model)
+
+    @cached_property
+    def _family(self) -> PreTrainedModel:
+        """Whatever layout the model's own checkpoint had, an export follows the family's rules."""
+        return skeleton_of(self.model)
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> dict[str, Tensor]:
+        return revert_weight_conversion(self._family, {name: torch.empty(shape, device="meta")})
+
+    def shape(self, module: str) -> tuple[int, ...]:
+        return tuple(self.modules[module].get_parameter("weight").shape)
+
+    def pieces(self, module: str) -> dict[str, Tensor | slice]:
+        """The checkpoint's modules that hold its weight, and its rows in each. Empty if it is joined or turned."""
+        key, (rows, *columns) = f"{module}.weight", self.shape(module)
+        stored = self._stored(key, self.shape(module))
+        if any([*one.shape[1:]] != columns or len(self._names(name)) != 1 for name, one in stored.items()):
+            return {}
+        if len(stored) == 1:
+            return {name.removesuffix(".weight"): slice(None) for name, one in stored.items() if len(one) == rows}
+        numbers = revert_weight_conversion(self._family, {key: torch.arange(rows, device="cpu")[:, None]})
+        return {name.removesuffix(".weight"): own[:, 0] for name, own in numbers.items()}
+
+    def expert_names(self, module: str, layout: Layout) -> dict[Projection, str]:
+        """Format strings. The family's own names where its checkpoints have a tensor for each expert."""
+        result = {part: f"{module}.{{}}.{part}_proj" for parts in layout.parameters.values() for part in parts}
+        for parameter in layout.parameters:
+            for key in self._stored(f"{module}.{parameter}", layout.shapes[parameter]):
+                block, found, rest = key.rpartition(".experts.0.")
+                if found and self._names(key) == [f"{module}.{parameter}"]:
+                    own = rest.removesuffix(".weight")
+                    result[PER_EXPERT_NAMES[own]] = f"{block}.experts.{{}}.{own}"
+        return result
 
 
 def leaf(module: str) -> str:

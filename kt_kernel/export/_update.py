@@ -1,18 +1,17 @@
 """What an adapter does to its base, as plain tensors, whether it is in a model or in files."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from kt_kernel.adapters._files import PREFIX, SavedAdapter
-from kt_kernel.adapters._lora_layer import extras_of, is_mirrored, stacked_views
+from kt_kernel.adapters._lora_layer import extras_of, factor_keys, is_mirrored, stacked_views
 from kt_kernel.adapters._targets import scales_of, stock_modules
 from kt_kernel.models._experts import offloaded_modules
 from kt_kernel.ops._adapters import Lora
@@ -27,7 +26,6 @@ def cannot_hold(target: str, what: str, module: str = "") -> ValueError:
     return ValueError(f"{target} cannot apply {what}: merge the adapter into its base with `kt-moe merge`{retrain}")
 
 
-@dataclass
 class Update:
     """Everything is keyed by the names in `model`, the base.
 
@@ -35,12 +33,34 @@ class Update:
     adapter for each stacked parameter. `rest` has what else the adapter holds, such as whole modules.
     """
 
-    model: PreTrainedModel
-    config: LoraConfig
-    origin: str
-    rest: dict[str, Tensor]
-    dense: dict[str, Lora] = field(default_factory=dict)
-    experts: dict[str, dict[str, Lora]] = field(default_factory=dict)
+    def __init__(
+        self, model: PreTrainedModel, config: Any, origin: str, tensors: dict[str, Tensor], scales: dict[str, float]
+    ) -> None:
+        self.model, self.config, self.origin = model, config, origin
+        self.layouts = {name: experts.layout for name, experts in offloaded_modules(model).items()}
+        self.rest = {key.removeprefix(PREFIX): tensor.detach().cpu() for key, tensor in tensors.items()}
+        self.dense: dict[str, Lora] = {}
+        self.experts: dict[str, dict[str, Lora]] = {}
+        modules, scales = stock_modules(model), dict(scales)
+        for module, layout in self.layouts.items():
+            for parameter, keys in factor_keys(module, layout, scales).items():
+                mirrored, shape = is_mirrored(layout), layout.matrix_shape(parameter)
+                a, b = self._take(keys, shape[::-1] if mirrored else shape, layout.num_experts)
+                lora = Lora(*stacked_views(layout, a, b, mirrored), scales.pop(f"{module}.{parameter}"))
+                self.experts.setdefault(module, {})[parameter] = lora
+        for target, scale in scales.items():
+            name = target.removesuffix(".weight")
+            weight = getattr(modules.get(name), "weight", None)
+            if weight is None or weight.dim() != 2 or isinstance(modules[name], Conv1D) or config.lora_bias:
+                raise ValueError(f"the adapter of {name} is not a pair of matrices, and servers cannot read it")
+            rows, columns = self.rest.get(f"{name}.base_layer.weight", weight).shape  # it may have been resized
+            if isinstance(modules[name], nn.Embedding):
+                self.dense[name] = Lora(*self._take(f"{name}.lora_embedding_{{}}", (columns, rows)), scale)
+            else:
+                self.dense[name] = Lora(*self._take(f"{name}.lora_{{}}.weight", (rows, columns)), scale)
+        for key in self.rest:
+            if ".lora_" in key and not config.use_dora:
+                raise ValueError(f"{key} in {origin} has no place in this model: is it for another one?")
 
     @classmethod
     def of_model(cls, model: PeftModel) -> "Update":
@@ -52,50 +72,13 @@ class Update:
             if isinstance(layer, LoraLayer) and adapter in layer.r:
                 target = filter(None, (name.replace(".base_layer", ""), getattr(layer, "parameter_name", None)))
                 scales[".".join(target)] = layer.scaling[adapter]
-        config: Any = model.peft_config[adapter]
         tensors = get_peft_model_state_dict(model, adapter_name=adapter)
-        return cls._sorted(base, config, f"the adapter {adapter!r}", tensors, scales)
+        return cls(base, model.peft_config[adapter], f"the adapter {adapter!r}", tensors, scales)
 
     @classmethod
     def of_folder(cls, base: PreTrainedModel, folder: str) -> "Update":
         saved = SavedAdapter(base, folder, False, {})
-        return cls._sorted(base, saved.config, str(saved.file), saved.tensors, scales_of(base, saved.config))
-
-    @classmethod
-    def _sorted(
-        cls,
-        model: PreTrainedModel,
-        config: LoraConfig,
-        origin: str,
-        tensors: dict[str, Tensor],
-        scales: dict[str, float],
-    ) -> "Update":
-        update = cls(model, config, origin, {k.removeprefix(PREFIX): v.detach().cpu() for k, v in tensors.items()})
-        modules, scales = stock_modules(model), dict(scales)
-        for module, experts in offloaded_modules(model).items():
-            layout, wrapper = experts.layout, module  # PEFT nests a wrapper for each parameter, the last outermost.
-            for parameter in reversed([name for name in layout.parameters if f"{module}.{name}" in scales]):
-                mirrored, shape = is_mirrored(layout), layout.matrix_shape(parameter)
-                a, b = update._take(
-                    f"{wrapper}.lora_{{}}.weight", shape[::-1] if mirrored else shape, layout.num_experts
-                )
-                lora = Lora(*stacked_views(layout, a, b, mirrored), scales.pop(f"{module}.{parameter}"))
-                update.experts.setdefault(module, {})[parameter] = lora
-                wrapper += ".base_layer"
-        for target, scale in scales.items():
-            name = target.removesuffix(".weight")
-            weight = getattr(modules.get(name), "weight", None)
-            if weight is None or weight.dim() != 2 or isinstance(modules[name], Conv1D) or config.lora_bias:
-                raise ValueError(f"the adapter of {name} is not a pair of matrices, and servers cannot read it")
-            rows, columns = update.rest.get(f"{name}.base_layer.weight", weight).shape  # it may have been resized
-            if isinstance(modules[name], nn.Embedding):
-                update.dense[name] = Lora(*update._take(f"{name}.lora_embedding_{{}}", (columns, rows)), scale)
-            else:
-                update.dense[name] = Lora(*update._take(f"{name}.lora_{{}}.weight", (rows, columns)), scale)
-        for key in update.rest:
-            if ".lora_" in key and not config.use_dora:
-                raise ValueError(f"{key} in {origin} has no place in this model: is it for another one?")
-        return update
+        return cls(base, saved.config, str(saved.file), saved.tensors, scales_of(base, saved.config))
 
     def _take(self, keys: str, shape: tuple[int, ...], count: int = 1) -> tuple[Tensor, Tensor]:
         """The A and B of `count` matrices of this shape."""
@@ -123,10 +106,9 @@ class Update:
 
     def projections(self, module: str) -> Iterator[tuple[Projection, Lora]]:
         """Those of an experts module that are adapted, each with its own rows of B."""
-        layout = offloaded_modules(self.model)[module].layout
-        for parameter, lora in self.experts[module].items():
+        for parameter, lora in self.experts.get(module, {}).items():
             half = extras_of(self.config).halves.get(f"{module}.{parameter}")
-            for projection, rows in layout.parts(parameter).items():
+            for projection, rows in self.layouts[module].parts(parameter).items():
                 if half in (None, projection):
                     yield projection, Lora(lora.a, lora.b[:, rows], lora.scale)
 

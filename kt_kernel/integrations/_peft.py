@@ -30,7 +30,7 @@ from kt_kernel.integrations._notice import announce_adapter
 from kt_kernel.integrations._patches import Stock
 from kt_kernel.models._configs import read_config
 from kt_kernel.models._experts import has_trained_experts, offloaded_modules
-from kt_kernel.models._restoring import restore
+from kt_kernel.models._loading import restore
 from kt_kernel.models._saving import name_as_base, save_checkpoint
 from kt_kernel.models.dense._linear import LoraLinear, threads_of
 from kt_kernel.models.dense._modules import convert

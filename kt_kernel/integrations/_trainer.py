@@ -12,7 +12,7 @@ from kt_kernel.base._files import staged_file
 from kt_kernel.integrations._optimizers import resume_as_begun
 from kt_kernel.integrations._patches import Stock, override
 from kt_kernel.models._experts import has_spread_trained_experts, offloaded_modules
-from kt_kernel.models._restoring import restore
+from kt_kernel.models._loading import restore
 from kt_kernel.models._training import train_spread_experts
 from kt_kernel.weights._unfreezing import unfreeze_if_trainable
 

@@ -1,5 +1,9 @@
-"""Loads a checkpoint: transformers loads everything but the routed experts, which stream into packed memory."""
+"""Loads a checkpoint: transformers loads everything but the routed experts, which stream into packed memory.
 
+`load` makes a new model, and `restore` reads a save back into one that exists.
+"""
+
+import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -15,23 +19,24 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kt_kernel.base._private import set_checkpoint_conversions
 from kt_kernel.checkpoint._checkpoint import Checkpoint
-from kt_kernel.checkpoint._experts import StoredExperts
+from kt_kernel.checkpoint._open import open_local
 from kt_kernel.checkpoint._quantised import decoded
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.models._configs import blaming_config, read_generation_config, unquantised
-from kt_kernel.models._experts import PackedLinearExperts
+from kt_kernel.models._experts import PackedLinearExperts, offloaded_modules
 from kt_kernel.models._names import ModelNames
 from kt_kernel.models._offload import install, prepare_dense_layers
 from kt_kernel.models._options import Options
 from kt_kernel.models._origins import origin_of_stored
 from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
 from kt_kernel.models._recognition import offloadable
+from kt_kernel.models._saving import skeleton_of, stock_state
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._memory import require_memory
 
 
 @register_quantization_config("kt_moe")
-class SwapConfig(QuantizationConfigMixin):
+class _SwapConfig(QuantizationConfigMixin):
     def __init__(self, layouts: dict[str, Layout], options: Options) -> None:
         vars(self).update(quant_method="kt_moe", layouts=layouts, options=options)
 
@@ -81,7 +86,16 @@ def dense_dtype(
     return dtype
 
 
-def require_complete(report: dict[str, Any], origin: str, names: ModelNames, tensors: dict[str, StoredTensor]) -> None:
+def _load_dense(skeleton: Any, tensors: dict[str, StoredTensor], swap: _SwapConfig, /, **kwargs: Any) -> Any:
+    """A model whose experts are still empty, and transformers' report."""
+    # A kernel from the Hub would replace a whole MoE block, and unpack the experts at every step.
+    kwargs.setdefault("use_kernels", False)
+    return type(skeleton).from_pretrained(
+        None, config=skeleton.config, state_dict=tensors, quantization_config=swap, output_loading_info=True, **kwargs
+    )
+
+
+def _require_complete(report: dict[str, Any], origin: str, names: ModelNames, tensors: dict[str, StoredTensor]) -> None:
     """transformers would carry on with random weights."""
     for name, found, expected in sorted(report["mismatched_keys"]):
         source = next((tensor for tensor in tensors.values() if name in names(tensor.name)), f"{name} in {origin}")
@@ -106,21 +120,6 @@ def _require_enough_experts(config: PreTrainedConfig, layouts: dict[str, Layout]
     chosen = getattr(config.get_text_config(decoder=True), "num_experts_per_tok", None)
     if isinstance(chosen, int) and not 0 < chosen <= (most := max(each.num_experts for each in layouts.values())):
         raise ValueError(f"num_experts_per_tok is {chosen}, and a layer has {most} experts")
-
-
-def _load_experts(
-    experts: PackedLinearExperts, name: str, stored: StoredExperts, device: torch.device, bar: Any
-) -> None:
-    unread = len(stored.matrices)
-
-    def advance(count: int) -> None:
-        nonlocal unread
-        unread -= count
-        bar.update(count)
-
-    experts.load(partial(stored.fill, advance=advance), partial(origin_of_stored, name, stored), device)
-    experts.stored = stored
-    bar.update(unread)  # The packed cache had these.
 
 
 @bars_on_terminals_only()
@@ -163,21 +162,11 @@ def load(
     require_memory(needed, name)
     options.reserve_cache((origin_of_stored(name, layer), layouts[module]) for module, layer in sources.items())
 
-    # A kernel from the Hub would replace a whole MoE block, and unpack the experts at every step.
-    hf_kwargs.setdefault("use_kernels", False)
-    loader: Callable[..., Any] = type(skeleton).from_pretrained  # Its annotations leave out the report.
+    hf_kwargs |= {"ignore_mismatched_sizes": True} if complete else {}
     with errors_only() if complete else nullcontext():  # We then judge transformers' report ourselves.
-        model, report = loader(
-            None,
-            config=skeleton.config,
-            state_dict=others,
-            dtype=dtype,
-            quantization_config=SwapConfig(layouts, options),
-            output_loading_info=True,
-            **hf_kwargs | ({"ignore_mismatched_sizes": True} if complete else {}),
-        )
+        model, report = _load_dense(skeleton, others, _SwapConfig(layouts, options), dtype=dtype, **hf_kwargs)
     if complete:
-        require_complete(report, name, names, others)
+        _require_complete(report, name, names, others)
     if not cuts_layers:
         with blaming_config(name):
             _require_no_further_layers(report["unexpected_keys"], layouts, config)
@@ -187,17 +176,41 @@ def load(
     if generation and model.can_generate():
         model.generation_config = generation
 
-    with tqdm(
-        total=sum(len(layer.matrices) for layer in sources.values()), desc="Packing experts", unit="matrix"
-    ) as progress:
-        for module, owner in owners.items():
-            experts = model.get_submodule(module)
-            if owner == module:
-                beside = next(model.get_submodule(module.rpartition(".")[0]).parameters(), None)
-                device = model.device if beside is None else beside.device
-                _load_experts(experts, name, sources[module], device, progress)
-            else:
-                experts.tie_to(model.get_submodule(owner))
+    for module, owner in tqdm(owners.items(), desc="Packing experts", unit="layer"):
+        experts = model.get_submodule(module)
+        if owner == module:
+            beside = next(model.get_submodule(module.rpartition(".")[0]).parameters(), None)
+            device = model.device if beside is None else beside.device
+            experts.load(sources[module].fill, partial(origin_of_stored, name, sources[module]), device)
+            experts.stored = sources[module]
+        else:
+            experts.tie_to(model.get_submodule(owner))
     vars(model)["_kt_moe_checkpoint"] = stored
     prepare_dense_layers(model, options)
     return (model, report) if wants_report else model
+
+
+@bars_on_terminals_only()
+def restore(model: Any, folder: str | os.PathLike[str]) -> None:
+    """The trained experts, a matrix at a time, and all that is not a routed expert. `model` may have adapters.
+
+    `load_state_dict` would not do: the checkpoint has the published names, and Trainer passes over them in silence.
+    """
+    modules, skeleton, stored = offloaded_modules(model), skeleton_of(model), open_local(folder)
+    layouts, options = {name: each.layout for name, each in modules.items()}, next(iter(modules.values())).options
+    first_of = {each.stacks: name for name, each in reversed(modules.items())}
+    owners, names = {name: first_of[each.stacks] for name, each in modules.items()}, ModelNames(skeleton)
+    layers, others = stored.experts(names, layouts, owners, options.own_experts)
+
+    # Only transformers knows all of a family's renamings and splits, so it loads a twin that has no experts.
+    swap = _SwapConfig(layouts, options)
+    twin, report = _load_dense(skeleton, others, swap, dtype=model.dtype, ignore_mismatched_sizes=True)
+    _require_complete(report, stored.origin, names, others)
+    ours = stock_state(model)
+    with torch.no_grad():
+        for name, tensor in twin.state_dict().items():
+            ours[name].copy_(tensor)
+    for name, layer in layers.items():
+        if trained := modules[name].stacks.trained:
+            target: Any = trained
+            layer.only(trained.slots).fill(target)

@@ -80,9 +80,7 @@ class Estimate:
         layouts, names = self.sizing.layouts, [*FORMATS]
         if self._checkpoint.gguf:
             model = ModelNames(self._skeleton)
-            layers, _ = self._checkpoint.stored(model, layouts).experts(
-                model, layouts, {name: name for name in layouts}
-            )
+            layers, _ = self._checkpoint.stored(model, layouts).experts(model, layouts)
             layouts = {name: replace(layouts[name], stored_format=layers[name].weight_format(True)) for name in layouts}
             names.insert(0, "auto")
         return {name: sum(map(Options(name).packed_bytes, layouts.values())) for name in names}

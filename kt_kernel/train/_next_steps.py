@@ -11,8 +11,9 @@ from peft import PeftModel
 from kt_kernel.adapters._targets import resolve
 from kt_kernel.base._files import require_empty
 from kt_kernel.base._printing import as_argument, say
+from kt_kernel.export._folders import require_replaceable_folder
+from kt_kernel.export._gguf import require_replaceable_file
 from kt_kernel.export._merge import tied_experts
-from kt_kernel.export._replacing import require_replaceable_file, require_replaceable_folder
 from kt_kernel.export._servers import SERVERS, ruled_out
 from kt_kernel.train._folder import beside, export_place
 

@@ -17,7 +17,7 @@ from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.data._sources import Records
 from kt_kernel.data._store import Examples, PackedRows
 from kt_kernel.data._text import read_chunks
-from kt_kernel.models._restoring import restore
+from kt_kernel.models._loading import restore
 from kt_kernel.models._small_files import load_tokenizer
 from kt_kernel.models._stop_tokens import add_stop_tokens, save_generation_config
 from kt_kernel.train import _dry_run

@@ -5,13 +5,12 @@ from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.checkpoint.gguf._file import GgufFile
 from kt_kernel.checkpoint.gguf._vocabulary import Vocabulary
 from kt_kernel.models.gguf._sentencepiece import SentencePieceTokenizer
-from kt_kernel.models.gguf._template import begin_chats_with_bos, chat_template
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -58,6 +57,14 @@ _PREFERS_WHOLE_TOKENS = ("llama-bpe", "tekken", "glm4", "glm5")
 _BEGINS_WITH_BOS = ("llama-bpe", "tekken")
 _SPECIAL_NAMES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SPACE = "\u2581"
+
+_SYSTEM, _USER = ({"role": role, "content": "Hello"} for role in ("system", "user"))
+# A line break after a block is dropped, and lets the template begin on a line of its own, as it was written.
+_ALWAYS = "{% if bos_token %}{{ bos_token }}{% endif %}\nTEMPLATE"
+_IF_MISSING = (
+    "{% set whole_chat %}\nTEMPLATE{% endset %}"
+    "{% if not whole_chat.startswith(bos_token) %}{{ bos_token }}{% endif %}{{ whole_chat }}"
+)
 
 
 def _for_each_token(file: GgufFile, key: str, of: type, tokens: list[str]) -> list[Any]:
@@ -147,6 +154,46 @@ def _add_ends(file: GgufFile, tokenizer: Tokenizer, special: dict[str, str], usu
     tokenizer.post_processor = processors.TemplateProcessing(single, single + second, known)
 
 
+def _chat_template(file: GgufFile) -> str | dict[str, str] | None:
+    usual = file.get("tokenizer.chat_template", str, None)
+    names = file.get("tokenizer.chat_templates", list, [], of=str)
+    named = {name: file.get(f"tokenizer.chat_template.{name}", str) for name in names}
+    return (named | ({"default": usual} if usual else {})) if named else usual
+
+
+def _prints_bos(tokenizer: PreTrainedTokenizerBase, template: str) -> set[bool]:
+    """For chats with and without a system turn, as far as the template takes them."""
+    found = set()
+    for chat in ([_USER], [_SYSTEM, _USER]):
+        try:
+            text = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+        except Exception:  # A template may raise anything. Whoever uses it gets that error.
+            continue
+        found.add(str(text).startswith(tokenizer.bos_token))
+    return found
+
+
+def _with_bos(tokenizer: PreTrainedTokenizerBase, template: str) -> str:
+    if (found := _prints_bos(tokenizer, template)) == {True}:
+        return template
+    # The second form would hide the places of `{% generation %}` blocks, so it is only for templates that need it.
+    before, after = (_ALWAYS if found == {False} else _IF_MISSING).split("TEMPLATE")
+    return before + template.removesuffix("\n" * bool(after)) + after
+
+
+def _begin_chats_with_bos(tokenizer: PreTrainedTokenizerBase) -> None:
+    """If the tokenizer begins a text with BOS, its templates then print that once.
+
+    llama.cpp adds BOS to a chat as to any text, unless the template has printed it. transformers adds none to a chat.
+    """
+    if not (templates := tokenizer.chat_template) or tokenizer("").input_ids[:1] != [tokenizer.bos_token_id]:
+        return
+    if isinstance(templates, dict):
+        tokenizer.chat_template = {name: _with_bos(tokenizer, template) for name, template in templates.items()}
+    else:
+        tokenizer.chat_template = _with_bos(tokenizer, templates)
+
+
 def gguf_tokenizer(file: GgufFile, rules: int = 3, template: str | None = None) -> Any:
     """`rules` is the version of the rules by which a stored run made its tokens.
 
@@ -163,7 +210,7 @@ def gguf_tokenizer(file: GgufFile, rules: int = 3, template: str | None = None) 
     _add_ends(file, backend, special, kind == "llama" or file.get("tokenizer.ggml.pre", str) in _BEGINS_WITH_BOS)
 
     tokenizer = (PreTrainedTokenizerFast if kind == "gpt2" else SentencePieceTokenizer)(
-        tokenizer_object=backend, chat_template=chat_template(file), clean_up_tokenization_spaces=False, **special
+        tokenizer_object=backend, chat_template=_chat_template(file), clean_up_tokenization_spaces=False, **special
     )
     # Given a name, the constructor would look for a large vocabulary's config.json, on the Hub if need be.
     tokenizer.name_or_path = str(file)
@@ -173,7 +220,7 @@ def gguf_tokenizer(file: GgufFile, rules: int = 3, template: str | None = None) 
     if template is not None:
         tokenizer.chat_template = template
     if rules >= 3:
-        begin_chats_with_bos(tokenizer)
+        _begin_chats_with_bos(tokenizer)
     return tokenizer
 
 
