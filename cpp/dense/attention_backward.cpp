@@ -17,20 +17,14 @@ class AttentionBackward : AttentionPass {
  public:
   AttentionBackward(Runtime& runtime, const Kernels& kernels, const Attention& attention, const View& output,
                     const View& log_sums, const View& grad_output, const AttentionGradients& gradients)
-      : AttentionPass(runtime, kernels, attention),
-        output_(output),
-        log_sums_(log_sums),
+      : AttentionPass(runtime, kernels, attention, output, log_sums),
         grad_output_(grad_output),
         gradients_(gradients),
-        bundles_(ceil_div(panels_per_unit(), kBundle)),
-        key_blocks_(ceil_div(key_count, kKeyBlock)),
         turns_(batch * key_heads * key_blocks_) {
-    require_heads("the output", output, attention.queries, value_width);
     require_heads("grad_output", grad_output, attention.queries, value_width);
     require_heads("the queries' gradient", gradients.queries, attention.queries, key_width);
     require_heads("the keys' gradient", gradients.keys, attention.keys, key_width);
     require_heads("the values' gradient", gradients.values, attention.keys, value_width);
-    require_per_query("log_sums", log_sums);
     require_per_query("deltas", gradients.deltas);
     for (Index sequence = 0; sequence < batch; ++sequence) {
       for (Index bundle = 0; bundle < bundles_; ++bundle) reaches_.push_back(find_reach(sequence, bundle));
@@ -40,7 +34,7 @@ class AttentionBackward : AttentionPass {
   void run() {
     const Index slot_bytes =
         2 * operand_bytes(key_width) + operand_bytes(value_width) + sums_bytes(key_width) + sums_bytes(value_width);
-    const auto prepare = [this](std::byte* /*slot*/, Index unit, Range keys) { prepare_block(unit, keys); };
+    const auto prepare = [this](Index unit, Range keys) { prepare_block(unit, keys); };
     for_each_wave(slot_bytes, prepare, [this](Range units) {
       Queues bundles(1);
       for (Index bundle = bundles_ - 1; bundle >= 0; --bundle) {
@@ -170,13 +164,13 @@ class AttentionBackward : AttentionPass {
 
   void load_panel(const QueryPanel& panel, Index place, Space& space) const {
     const Index count = panel.queries.size();
-    for (const View* view : {&attention.queries, &grad_output_, &output_}) prefetch(*view, panel);
+    for (const View* view : {&attention.queries, &grad_output_, &output}) prefetch(*view, panel);
     pack(attention.queries, panel, place, space.staging, space.queries);
     pack(grad_output_, panel, place, space.staging, space.grad_output);
     std::ranges::fill(space.log_sums[place], INFINITY);
     std::ranges::fill(space.deltas[place], 0.0F);
-    std::copy_n(per_query(log_sums_, panel), count, space.log_sums[place]);
-    kernels.dense->dot_rows(rows_of(output_, panel), rows_of(grad_output_, panel), count, value_width,
+    std::copy_n(per_query(log_sums, panel), count, space.log_sums[place]);
+    kernels.dense->dot_rows(rows_of(output, panel), rows_of(grad_output_, panel), count, value_width,
                             space.deltas[place]);
     std::copy_n(space.deltas[place], count, per_query(gradients_.deltas, panel));
     std::fill_n(space.grad_queries[place], key_width * kPanel, 0.0F);
@@ -262,12 +256,10 @@ class AttentionBackward : AttentionPass {
     add(space.grad_scores, space.queries, slot_of(unit).grad_keys, key_width);
   }
 
-  const View& output_;
-  const View& log_sums_;
   const View& grad_output_;
   const AttentionGradients& gradients_;
-  const Index bundles_;
-  const Index key_blocks_;
+  const Index bundles_ = ceil_div(panels_per_unit(), kBundle);
+  const Index key_blocks_ = ceil_div(key_count, kKeyBlock);
   std::vector<Range> reaches_;
   std::vector<std::atomic<Index>> turns_;  // for each unit and block of keys, the bundle that may add to it
 };

@@ -10,18 +10,13 @@ namespace {
 
 class AttentionForward : AttentionPass {
  public:
-  AttentionForward(Runtime& runtime, const Kernels& kernels, const Attention& attention, const View& output,
-                   const View& log_sums)
-      : AttentionPass(runtime, kernels, attention), output_(output), log_sums_(log_sums) {
-    require_heads("the output", output, attention.queries, value_width);
-    require_per_query("log_sums", log_sums);
-    if (attention.sinks) sinks_ = widened(kernels, "sinks", attention.sinks, key_heads * group, key_heads * group);
-  }
+  using AttentionPass::AttentionPass;
 
   void run() {
-    const auto prepare = [this](std::byte* slot, Index unit, Range keys) {
-      copy_by_key(attention.keys, unit, keys, slot);
-      copy_by_column(attention.values, unit, keys, slot + operand_bytes(key_width));
+    if (attention.sinks) sinks_ = widened(kernels, "sinks", attention.sinks, key_heads * group, key_heads * group);
+    const auto prepare = [this](Index unit, Range keys) {
+      copy_by_key(attention.keys, unit, keys, slot(unit));
+      copy_by_column(attention.values, unit, keys, slot(unit) + operand_bytes(key_width));
     };
     for_each_wave(operand_bytes(key_width) + operand_bytes(value_width), prepare, [this](Range units) {
       Queues queues(1);
@@ -57,7 +52,7 @@ class AttentionForward : AttentionPass {
     const Rows outputs{space.outputs, DType::kF32, kPanel};
     prefetch(attention.queries, panel);
     pack_queries(staged(attention.queries, panel, space.staging), key_width, panel, space.queries);
-    prefetch(output_, panel);
+    prefetch(output, panel);
     std::ranges::fill(space.maxima, sinks_.empty() ? kNoMaximum : std::max(sinks_[panel.head] * kLog2E, kNoMaximum));
     std::ranges::fill(space.sums, sinks_.empty() ? 0.0F : 1.0F);
     if (panel.keys.size() == 0) std::fill_n(space.outputs, value_width * kPanel, 0.0F);
@@ -73,18 +68,16 @@ class AttentionForward : AttentionPass {
                accumulate);
     }
 
-    float* const log_sums = per_query(log_sums_, panel);
+    float* const logarithms = per_query(log_sums, panel);
     for (Index i = 0; i < panel.queries.size(); ++i) {
       const bool sees_nothing = space.sums[i] == 0;
       space.factors[i] = sees_nothing ? 0 : 1 / space.sums[i];
-      log_sums[i] = sees_nothing ? INFINITY : space.maxima[i] + std::log2(space.sums[i]);
+      logarithms[i] = sees_nothing ? INFINITY : space.maxima[i] + std::log2(space.sums[i]);
     }
     kernels.dense->scale_columns(space.outputs, value_width, space.factors);
-    write_transposed(space.outputs, output_, panel, space.staging);
+    write_transposed(space.outputs, output, panel, space.staging);
   }
 
-  const View& output_;
-  const View& log_sums_;
   std::vector<float> sinks_;
 };
 

@@ -36,9 +36,12 @@ const Attention& checked(const Attention& attention) {
 
 }  // namespace
 
-AttentionPass::AttentionPass(Runtime& runtime, const Kernels& kernels, const Attention& attention)
+AttentionPass::AttentionPass(Runtime& runtime, const Kernels& kernels, const Attention& attention, const View& output,
+                             const View& log_sums)
     : kernels(kernels),
       attention(checked(attention)),
+      output(output),
+      log_sums(log_sums),
       batch(attention.spans.shape[0]),
       query_count(attention.spans.shape[1]),
       key_count(attention.keys.shape[0] / batch),
@@ -51,6 +54,8 @@ AttentionPass::AttentionPass(Runtime& runtime, const Kernels& kernels, const Att
       lease(runtime),
       padded_keys_(round_up(key_count, kKeyBlock)) {
   read_spans();
+  require_heads("the output", output, attention.queries, value_width);
+  require_per_query("log_sums", log_sums);
   if (!attention.present) return;
   present_.resize(batch * padded_keys_);
   for (Index sequence = 0; sequence < batch; ++sequence) {
@@ -112,7 +117,7 @@ Rows AttentionPass::key_rows(const View& view, Index unit, Index key) const {
   return view.rows().from(unit / key_heads * key_count + key, unit % key_heads * view.stride[1]);
 }
 
-void AttentionPass::for_each_wave(Index slot_bytes, const std::function<void(std::byte*, Index, Range)>& prepare,
+void AttentionPass::for_each_wave(Index slot_bytes, const std::function<void(Index, Range)>& prepare,
                                   const std::function<void(Range)>& run) {
   constexpr Index kBytesPerThread = Index{4} << 20;
   const Index units = batch * key_heads;
@@ -127,7 +132,7 @@ void AttentionPass::for_each_wave(Index slot_bytes, const std::function<void(std
       for (Index unit = wave.begin; unit < wave.end; ++unit)
         blocks[0].push_back({.item = unit, .rows = {key, lesser(key + kKeyBlock, key_count)}});
     }
-    lease.for_each("attention.keys", blocks, [&](const Task& task) { prepare(slot(task.item), task.item, task.rows); });
+    lease.for_each("attention.keys", blocks, [&](const Task& task) { prepare(task.item, task.rows); });
     run(wave);
   }
 }

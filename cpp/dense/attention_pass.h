@@ -32,7 +32,8 @@ struct LeftOperand {
 
 class AttentionPass {
  public:
-  AttentionPass(Runtime& runtime, const Kernels& kernels, const Attention& attention);
+  AttentionPass(Runtime& runtime, const Kernels& kernels, const Attention& attention, const View& output,
+                const View& log_sums);
 
   // Throws unless `view` has the tokens and heads of `model`, and this width.
   static void require_heads(std::string_view name, const View& view, const View& model, Index width);
@@ -44,9 +45,9 @@ class AttentionPass {
   float* per_query(const View& view, const QueryPanel& panel) const;
   Rows key_rows(const View& view, Index unit, Index key) const;
 
-  // Takes the units in waves that fit the caches. First `prepare(slot, unit, keys)` fills each unit's slot of scratch,
+  // Takes the units in waves that fit the caches. First `prepare(unit, keys)` fills each unit's slot of scratch,
   // a block of keys at a time; then comes `run(units)`.
-  void for_each_wave(Index slot_bytes, const std::function<void(std::byte*, Index, Range)>& prepare,
+  void for_each_wave(Index slot_bytes, const std::function<void(Index, Range)>& prepare,
                      const std::function<void(Range)>& run);
   std::byte* slot(Index unit) const { return scratch_ + unit % wave_ * slot_bytes_; }
 
@@ -80,6 +81,8 @@ class AttentionPass {
 
   const Kernels& kernels;
   const Attention& attention;
+  const View& output;
+  const View& log_sums;
   const Index batch;
   const Index query_count;
   const Index key_count;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "dense/delta_workspace.h"
@@ -12,38 +13,87 @@ using Channels = std::array<Rows, 3>;
 // The causal depthwise convolution and its SiLU, for one key head of one sequence, a chunk of tokens at a time.
 class Convolution {
  public:
-  Convolution(const Toolkit& toolkit, const HeadShape& shape, Arena& arena);
+  explicit Convolution(const Toolkit& kit) : kit_(kit) {}
 
   // `history` has the taps - 1 tokens before the first. Without data they are zeros.
-  void start(const Channels& input, const Channels& history, const Channels& taps);
+  void start(const Channels& input, const Channels& history, const Channels& taps) {
+    input_ = input;
+    history_ = history;
+    gather(taps, 0, taps_);
+    kit_.clear(grad_taps_);
+    kit_.clear(carried_);
+    kit_.clear(grad_sums_.down(0, reach()));
+  }
 
   // Unless it is empty, `derivatives` gets those of the SiLU.
-  void forward(Range tokens, const Block& output, const Block& derivatives) const;
+  void forward(Range tokens, const Block& output, const Block& derivatives) const {
+    kit_.filter(window(tokens), taps_, output);
+    kit_.activate(Gate::kSilu, output, derivatives);
+  }
 
   // Chunks must come from the last to the first, since each passes gradients on to the tokens before it.
   void backward(Range tokens, const Block& grad_output, const Block& derivatives, const Channels& grad_input,
-                bool trains_taps) const;
+                bool trains_taps) const {
+    const Index count = tokens.size();
+    const Block grad_sums = grad_sums_.down(reach(), count);
+    kit_.times(grad_output, derivatives, grad_sums, false);
+    kit_.clear(grad_sums_.down(reach() + count, reach()));
+    if (trains_taps) {
+      const Block seen = window(tokens);
+      for (Index tap = 0; tap < shape_.taps; ++tap) {
+        kit_.times(grad_sums, seen.down(tap, count), grad_taps_.down(tap, 1).repeated(count), true);
+      }
+    }
+    const Block grad_window = window_.down(0, reach() + count);
+    kit_.filter(grad_sums_, taps_.upside_down(), grad_window);
+    const Block last = grad_window.down(count, reach());
+    kit_.add(unscaled(last), unscaled(carried_), last);
+    kit_.read(grad_window.as_rows(), carried_);
+    scatter(grad_window.down(reach(), count), grad_input, tokens.begin);
+  }
 
   // After the first chunk's backward. Either may have no data.
-  void finish_backward(const Channels& grad_history, const Channels& grad_taps) const;
+  void finish_backward(const Channels& grad_history, const Channels& grad_taps) const {
+    scatter(carried_, grad_history, 0);
+    scatter(grad_taps_, grad_taps, 0);
+  }
 
  private:
   Index reach() const { return shape_.taps - 1; }
-  Block part(const Block& block, std::size_t index) const;
-  void gather(const Channels& from, Index first_row, const Block& to) const;
-  void scatter(const Block& from, const Channels& to, Index first_row) const;
+
+  Block part(const Block& block, std::size_t index) const {
+    return block.across(static_cast<Index>(index) * shape_.key, index < 2 ? shape_.key : shape_.values());
+  }
+
+  void gather(const Channels& from, Index first_row, const Block& to) const {
+    if (from[0].data == nullptr) return kit_.clear(to);
+    for (std::size_t i = 0; i < from.size(); ++i) kit_.read(from[i].from(first_row), part(to, i));
+  }
+
+  void scatter(const Block& from, const Channels& to, Index first_row) const {
+    if (to[0].data == nullptr) return;
+    for (std::size_t i = 0; i < to.size(); ++i) kit_.write(part(from, i), to[i].from(first_row));
+  }
+
   // The inputs that `tokens` see.
-  Block window(Range tokens) const;
+  Block window(Range tokens) const {
+    const Block window = window_.down(0, reach() + tokens.size());
+    const Index remembered = std::max<Index>(reach() - tokens.begin, 0);
+    if (remembered > 0) gather(history_, tokens.begin, window.down(0, remembered));
+    gather(input_, tokens.begin - reach() + remembered, window.down(remembered, window.rows - remembered));
+    return window;
+  }
 
   const Toolkit& kit_;
-  HeadShape shape_;
+  HeadShape shape_ = kit_.shape();
   Channels input_{};
   Channels history_{};
-  Block taps_;
-  Block window_;
-  Block grad_taps_;
-  Block grad_sums_;  // a chunk's, between `reach` rows of zeros
-  Block carried_;    // what later chunks add to the gradients of the `reach` tokens before them
+  Block taps_ = kit_.block(shape_.taps, shape_.channels());
+  Block window_ = kit_.block(kChunk + reach(), shape_.channels());
+  Block grad_taps_ = kit_.block(shape_.taps, shape_.channels());
+  Block grad_sums_ = kit_.block(kChunk + 2 * reach(), shape_.channels());  // a chunk's, between `reach` rows of zeros
+  // What later chunks add to the gradients of the `reach` tokens before them.
+  Block carried_ = kit_.block(reach(), shape_.channels());
 };
 
 }  // namespace kt::delta

@@ -11,83 +11,67 @@
 namespace kt::delta {
 namespace {
 
+// A call's sizes, which its inputs are checked against.
 struct Sizes {
-  Index sequences;
-  Index length;
-  Index key_heads;
+  Index sequences = 0;
+  Index length = 0;
+  Index key_heads = 0;
   HeadShape head;
+
+  explicit Sizes(const Call& call)
+      : sequences(call.inputs.beta.shape[0]), length(call.inputs.beta.shape[1]), key_heads(call.inputs.query.shape[1]) {
+    const Tensors& inputs = call.inputs;
+    require(inputs.query.dims == 3 && inputs.value.dims == 3 && inputs.beta.dims == 3 && inputs.taps.dims == 3,
+            "query, value, beta and taps must have three dimensions");
+    require(length > 0 && inputs.taps.shape[1] > 0, "the delta rule needs at least one token and one tap");
+    const Index heads = inputs.beta.shape[2];
+    require(key_heads > 0 && heads > 0 && heads % key_heads == 0, "the ", heads,
+            " value heads must be a multiple of the ", key_heads, " key heads");
+    const Index group = heads / key_heads;
+    head = {inputs.query.shape[2], inputs.value.shape[2] / group, group, inputs.taps.shape[1]};
+    for (const Index width : {head.key, head.value}) {
+      require(width > 0 && width % kWidthMultiple == 0, "a head's width must be a multiple of ", kWidthMultiple,
+              ", not ", width);
+    }
+    require_tensors(inputs, false);
+    require_states("saved", call.saved, segments() - 1);
+  }
 
   Index tasks() const { return sequences * key_heads; }
   Index value_heads() const { return key_heads * head.group; }
   Index segments() const { return ceil_div(length, kSavedEvery); }
+
+  void require_heads(std::string_view name, const View& view, Index width) const {
+    require_float_rows(name, view, {sequences * length, key_heads, width});
+  }
+
+  void require_states(std::string_view name, const View& view, Index count = 1) const {
+    if (view) require_dense(name, view, DType::kF32, {count * sequences * value_heads(), head.key, head.value});
+  }
+
+  void require_tensors(const Tensors& tensors, bool gradients) const {
+    const Index channels = key_heads * head.channels();
+    require_heads("query", tensors.query, head.key);
+    require_heads("key", tensors.key, head.key);
+    require_heads("value", tensors.value, head.values());
+    require_heads("gate", tensors.gate, head.values());
+    require_dense("log_decay", tensors.log_decay, DType::kF32, {sequences, length, value_heads()});
+    require_dense("beta", tensors.beta, DType::kF32, {sequences, length, value_heads()});
+    if (tensors.taps || !gradients)
+      require_dense("taps", tensors.taps, DType::kF32, {gradients ? sequences : 1, head.taps, channels});
+    if (tensors.norm_weight || !gradients)
+      require_dense("norm_weight", tensors.norm_weight, DType::kF32, {gradients ? tasks() : 1, head.value});
+    if (tensors.history) require_dense("history", tensors.history, DType::kF32, {sequences, head.taps - 1, channels});
+    require_states("state", tensors.state);
+  }
 };
-
-Sizes sizes_of(const Tensors& inputs) {
-  require(inputs.query.dims == 3 && inputs.value.dims == 3 && inputs.beta.dims == 3 && inputs.taps.dims == 3,
-          "query, value, beta and taps must have three dimensions");
-  const auto [sequences, length, value_heads] = inputs.beta.shape;
-  const Index key_heads = inputs.query.shape[1];
-  require(length > 0 && inputs.taps.shape[1] > 0, "the delta rule needs at least one token and one tap");
-  require(key_heads > 0 && value_heads > 0 && value_heads % key_heads == 0, "the ", value_heads,
-          " value heads must be a multiple of the ", key_heads, " key heads");
-  const Index group = value_heads / key_heads;
-  const HeadShape head{inputs.query.shape[2], inputs.value.shape[2] / group, group, inputs.taps.shape[1]};
-  for (const Index width : {head.key, head.value}) {
-    require(width > 0 && width % kWidthMultiple == 0, "a head's width must be a multiple of ", kWidthMultiple, ", not ",
-            width);
-  }
-  return {sequences, length, key_heads, head};
-}
-
-void require_heads(std::string_view name, const View& view, const Sizes& sizes, Index width) {
-  require_float_rows(name, view, {sizes.sequences * sizes.length, sizes.key_heads, width});
-}
-
-void require_states(std::string_view name, const View& view, const Sizes& sizes, Index count = 1) {
-  if (!view) return;
-  require_dense(name, view, DType::kF32,
-                {count * sizes.sequences * sizes.value_heads(), sizes.head.key, sizes.head.value});
-}
-
-void require_tensors(const Tensors& tensors, const Sizes& sizes, bool gradients) {
-  const HeadShape& head = sizes.head;
-  const Index channels = sizes.key_heads * head.channels();
-  require_heads("query", tensors.query, sizes, head.key);
-  require_heads("key", tensors.key, sizes, head.key);
-  require_heads("value", tensors.value, sizes, head.values());
-  require_heads("gate", tensors.gate, sizes, head.values());
-  require_dense("log_decay", tensors.log_decay, DType::kF32, {sizes.sequences, sizes.length, sizes.value_heads()});
-  require_dense("beta", tensors.beta, DType::kF32, {sizes.sequences, sizes.length, sizes.value_heads()});
-  if (tensors.taps || !gradients) {
-    require_dense("taps", tensors.taps, DType::kF32, {gradients ? sizes.sequences : 1, head.taps, channels});
-  }
-  if (tensors.norm_weight || !gradients) {
-    require_dense("norm_weight", tensors.norm_weight, DType::kF32, {gradients ? sizes.tasks() : 1, head.value});
-  }
-  if (tensors.history)
-    require_dense("history", tensors.history, DType::kF32, {sizes.sequences, head.taps - 1, channels});
-  require_states("state", tensors.state, sizes);
-}
-
-Sizes checked_sizes(const Call& call) {
-  const Sizes sizes = sizes_of(call.inputs);
-  require_tensors(call.inputs, sizes, false);
-  require_states("saved", call.saved, sizes, sizes.segments() - 1);
-  return sizes;
-}
 
 // Takes one key head of one sequence after another, on one thread.
 class Scan {
  public:
   // Backward keeps a segment's chunks, and forward one at a time.
   Scan(const Kernels& tier, const Call& call, const Sizes& sizes, Index chunks, Arena& arena)
-      : kit_(tier),
-        call_(call),
-        sizes_(sizes),
-        convolution_(kit_, sizes.head, arena),
-        rule_(kit_, sizes.head, arena),
-        norm_(kit_, sizes.head.value, call.gate, call.epsilon, arena),
-        grad_convolved_(arena.block(kChunk, sizes.head.channels())) {
+      : kit_(tier, sizes.head, arena), call_(call), sizes_(sizes) {
     for (Index head = 0; head < sizes.head.group; ++head) {
       grad_states_.push_back(arena.block(sizes.head.key, sizes.head.value));
     }
@@ -103,15 +87,14 @@ class Scan {
     for (Index first = 0; first < sizes_.length; first += kChunk) {
       const Range tokens = chunk_at(first);
       const bool last = tokens.end == sizes_.length;
-      const Tensors& inputs = call_.inputs;
-      expect(tokens.end, {&output, &inputs.gate, &inputs.value, &inputs.key, &inputs.query});
+      expect(tokens.end, {&output, &inputs_.gate, &inputs_.value, &inputs_.key, &inputs_.query});
       load(tokens, chunk, false);
       for (Index head = 0; head < sizes_.head.group; ++head) {
         const Block& state = chunk.heads[head].state;
         rule_.select(chunk, head);
         rule_.update(chunk);
         rule_.output(chunk, norm_.input(chunk.count));
-        norm_.forward(chunk.count, rows_of(inputs.gate, first, head), rows_of(output, first, head));
+        norm_.forward(chunk.count, rows_of(inputs_.gate, first, head), rows_of(output, first, head));
         if (!last || final_state) rule_.next_state(chunk, state);
         if (last && final_state) kit_.write(state, state_of(final_state, head));
         if (!last && call_.saved && tokens.end % kSavedEvery == 0) {
@@ -180,15 +163,14 @@ class Scan {
   void start(Index task) {
     sequence_ = task / sizes_.key_heads;
     key_head_ = task % sizes_.key_heads;
-    const Tensors& inputs = call_.inputs;
-    convolution_.start(channels_of(inputs), channels_of(inputs.history, sequence_), channels_of(inputs.taps, 0));
-    norm_.start(inputs.norm_weight.rows());
+    convolution_.start(channels_of(inputs_), channels_of(inputs_.history, sequence_), channels_of(inputs_.taps, 0));
+    norm_.start(inputs_.norm_weight.rows());
   }
 
   // Gives the first chunk the states with which `segment` begins.
   void restore(Index segment) {
     for (Index head = 0; head < sizes_.head.group; ++head) {
-      const Rows state = segment > 0 ? state_of(call_.saved, head, segment - 1) : state_of(call_.inputs.state, head);
+      const Rows state = segment > 0 ? state_of(call_.saved, head, segment - 1) : state_of(inputs_.state, head);
       kit_.read_or_clear(state, chunks_[0].heads[head].state);
     }
   }
@@ -199,8 +181,8 @@ class Scan {
     for (Index head = 0; head < sizes_.head.group; ++head) {
       Gates& gates = chunk.heads[head].gates;
       for (Index i = 0; i < chunk.count; ++i) {
-        gates.log_alpha[i] = scalar_of(call_.inputs.log_decay, tokens.begin + i, head);
-        gates.beta[i] = scalar_of(call_.inputs.beta, tokens.begin + i, head);
+        gates.log_alpha[i] = scalar_of(inputs_.log_decay, tokens.begin + i, head);
+        gates.beta[i] = scalar_of(inputs_.beta, tokens.begin + i, head);
       }
     }
     rule_.prepare(chunk);
@@ -212,8 +194,7 @@ class Scan {
     const Index count = ceil_div(lesser(kSavedEvery, sizes_.length - first), kChunk);
     restore(segment);
     for (Index i = 0; i < count; ++i) {
-      const Tensors& inputs = call_.inputs;
-      expect(first + (i + 1 < count ? (i + 1) * kChunk : -kSavedEvery), {&inputs.value, &inputs.key, &inputs.query});
+      expect(first + (i + 1 < count ? (i + 1) * kChunk : -kSavedEvery), {&inputs_.value, &inputs_.key, &inputs_.query});
       load(chunk_at(first + i * kChunk), chunks_[i], true);
       for (Index head = 0; head < sizes_.head.group; ++head) {
         rule_.select(chunks_[i], head);
@@ -225,13 +206,12 @@ class Scan {
   }
 
   void chunk_backward(Range tokens, const Chunk& chunk, const View& grad_output, const Tensors& grads) {
-    expect(tokens.begin - kChunk,
-           {&grads.query, &grads.key, &grads.value, &grads.gate, &grad_output, &call_.inputs.gate});
+    expect(tokens.begin - kChunk, {&grads.query, &grads.key, &grads.value, &grads.gate, &grad_output, &inputs_.gate});
     const Block grad_convolved = grad_convolved_.down(0, chunk.count);
     for (Index head = 0; head < sizes_.head.group; ++head) {
       rule_.select(chunk, head);
       rule_.output(chunk, norm_.input(chunk.count));
-      norm_.backward(rows_of(call_.inputs.gate, tokens.begin, head), rows_of(grad_output, tokens.begin, head),
+      norm_.backward(rows_of(inputs_.gate, tokens.begin, head), rows_of(grad_output, tokens.begin, head),
                      rows_of(grads.gate, tokens.begin, head), rule_.grad_output(chunk),
                      static_cast<bool>(grads.norm_weight));
       const Gates gates = rule_.backward(chunk, grad_states_[head], grad_convolved);
@@ -246,13 +226,14 @@ class Scan {
 
   Toolkit kit_;
   const Call& call_;
+  const Tensors& inputs_ = call_.inputs;
   Sizes sizes_;
   Index sequence_ = 0;
   Index key_head_ = 0;
-  Convolution convolution_;
-  ChunkRule rule_;
-  GatedNorm norm_;
-  Block grad_convolved_;
+  Convolution convolution_{kit_};
+  ChunkRule rule_{kit_};
+  GatedNorm norm_{kit_, call_.gate, call_.epsilon};
+  Block grad_convolved_ = kit_.block(kChunk, sizes_.head.channels());
   std::vector<Block> grad_states_;
   std::vector<Chunk> chunks_;
 };
@@ -281,20 +262,20 @@ void run_scans(const char* stage, Runtime& runtime, const Kernels& tier, const C
 }  // namespace
 
 void forward(Runtime& runtime, const Kernels& tier, const Call& call, const View& output, const View& final_state) {
-  const Sizes sizes = checked_sizes(call);
-  require_heads("output", output, sizes, sizes.head.values());
-  require_states("final_state", final_state, sizes);
+  const Sizes sizes(call);
+  sizes.require_heads("output", output, sizes.head.values());
+  sizes.require_states("final_state", final_state);
   run_scans("delta_rule.forward", runtime, tier, call, sizes, 1, 3,
             [&](Scan& scan, Index task) { scan.forward(task, output, final_state); });
 }
 
 void backward(Runtime& runtime, const Kernels& tier, const Call& call, const View& grad_output,
               const View& grad_final_state, const Tensors& grads) {
-  const Sizes sizes = checked_sizes(call);
+  const Sizes sizes(call);
   require(call.saved || sizes.segments() == 1, "backward needs the states that forward saved");
-  require_tensors(grads, sizes, true);
-  require_heads("grad_output", grad_output, sizes, sizes.head.values());
-  require_states("grad_final_state", grad_final_state, sizes);
+  sizes.require_tensors(grads, true);
+  sizes.require_heads("grad_output", grad_output, sizes.head.values());
+  sizes.require_states("grad_final_state", grad_final_state);
   run_scans("delta_rule.backward", runtime, tier, call, sizes, ceil_div(lesser(sizes.length, kSavedEvery), kChunk), 9,
             [&](Scan& scan, Index task) { scan.backward(task, grad_output, grad_final_state, grads); });
 }

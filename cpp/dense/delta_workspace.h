@@ -51,10 +51,15 @@ inline Scaled unscaled(const Block& block) {
   return scaled(block, kOne);
 }
 
-// One thread's use of a tier's algebra, and of its kernels that move data.
+// What the parts of one thread's scan share: a tier's algebra and its kernels that move data, the sizes, and the
+// scratch.
 class Toolkit : public Algebra {
  public:
-  explicit Toolkit(const Kernels& tier) : Algebra(*tier.dense->delta), tier_(tier) {}
+  Toolkit(const Kernels& tier, const HeadShape& shape, Arena& arena)
+      : Algebra(*tier.dense->delta), tier_(tier), shape_(shape), arena_(arena) {}
+
+  const HeadShape& shape() const { return shape_; }
+  Block block(Index rows, Index columns) const { return arena_.block(rows, columns); }
 
   void multiply(const Block& a, const Block& b, const Block& to, const Scaled& base = {}) const {
     Algebra::multiply(a, b, to, base, next_rows_);
@@ -79,6 +84,8 @@ class Toolkit : public Algebra {
 
  private:
   const Kernels& tier_;
+  HeadShape shape_;
+  Arena& arena_;
   mutable NextRows next_rows_;  // only a hint
 };
 

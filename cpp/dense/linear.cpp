@@ -40,10 +40,6 @@ class LinearAdapter {
   std::vector<std::uint32_t> keys_;
 };
 
-void multiply_one(Runtime::Lease& lease, const Kernels& kernels, const char* stage, const SharedProduct& product) {
-  multiply_shared(lease, kernels, stage, {&product, 1});
-}
-
 }  // namespace
 
 Matrix plain_weights(const View& matrix) {
@@ -70,9 +66,11 @@ void linear_forward(Runtime& runtime, const Kernels& kernels, const Linear& line
   if (adapter) {
     Term term = x_wt(inputs, adapter.a);
     term.a_mask = adapter.mask;
-    multiply_one(lease, kernels, "linear.adapters", {{&term, 1}, rows, adapter.rank, projected.rows(), adapter.scale});
+    const SharedProduct product{{&term, 1}, rows, adapter.rank, projected.rows(), adapter.scale};
+    multiply_shared(lease, kernels, "linear.adapters", {&product, 1});
   }
-  multiply_one(lease, kernels, "linear.forward", {std::span(terms).first(adapter ? 2 : 1), rows, out, outputs});
+  const SharedProduct product{std::span(terms).first(adapter ? 2 : 1), rows, out, outputs};
+  multiply_shared(lease, kernels, "linear.forward", {&product, 1});
 }
 
 void linear_backward(Runtime& runtime, const Kernels& kernels, const Linear& linear, const View& x,
