@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstring>
 #include <vector>
 
 #include "moe/pass.h"
@@ -18,11 +19,48 @@ class AdapterGradients {
 
   // Does nothing for an empty `target`. `narrow` is FP32. For the down projection it is also multiplied by the routing
   // weight, which the other projections' gradients already hold.
-  void add(Projection projection, bool is_b, const View& target, RowSource narrow, RowSource wide);
+  void add(Projection projection, bool is_b, const View& target, RowSource narrow, RowSource wide) {
+    if (!target) return;
+    const Index rank = target.shape[is_b ? 2 : 1];
+    const Index width = target.shape[is_b ? 1 : 2];
+    const bool may_span_waves = pass_.routing.rows() > kRowBlock;
+    gradients_.push_back({projection, is_b, Restrided(target, target.type), std::move(narrow), std::move(wide), rank,
+                          width,
+                          may_span_waves ? Buffer(rank * round_up(width, kPanel) * size_of(DType::kF32)) : Buffer()});
+  }
 
-  void accumulate_wave();
+  void accumulate_wave() {
+    const std::vector<Segment>& segments = pass_.wave().segments;
+    const Index count = std::ssize(gradients_);
+    std::vector<Task> items;
+    for (Index segment = 0; segment < std::ssize(segments); ++segment) {
+      for (Index index = 0; index < count; ++index) {
+        items.push_back(
+            {0, segment * count + index, segments[segment].rows, {0, ceil_div(gradients_[index].width, kPanel)}});
+      }
+    }
+    const Cutting cutting{.workers = std::ssize(pass_.lease.plan().threads), .depth = kPanel, .split_rows = false};
+    pass_.for_each_task("backward.adapters", {cut_tasks(items, cutting)},
+                        [this](Gemm& gemm, const Task& task) { run(gemm, task); });
+  }
+
   // Zeroes the experts that had no rows, or all of them, and writes strided targets back.
-  void finish(bool zero_all);
+  void finish(bool zero_all) {
+    Queues idle(1);
+    for (Index expert = 0; expert < pass_.shape.experts && !gradients_.empty(); ++expert) {
+      if (zero_all || pass_.routing.rows_of_expert(expert).size() == 0) idle[0].push_back({.item = expert});
+    }
+    pass_.lease.for_each("clear", idle, [this](const Task& task) {
+      for (const Gradient& gradient : gradients_) {
+        const View& stack = gradient.target.view();
+        const bool dense = stack.stride[1] == stack.shape[2];
+        const Index bytes = (dense ? stack.shape[1] : 1) * stack.shape[2] * size_of(stack.type);
+        for (Index row = 0; row < (dense ? 1 : stack.shape[1]); ++row)
+          std::memset(stack.matrix(task.item).from(row).data, 0, bytes);
+      }
+    });
+    for (const Gradient& gradient : gradients_) gradient.target.scatter(pass_.lease, pass_.kernels);
+  }
 
  private:
   struct Gradient {
@@ -37,8 +75,39 @@ class AdapterGradients {
   };
 
   const Gradient& gradient_of(const Task& task) const { return gradients_[task.item % std::ssize(gradients_)]; }
-  Matrix wide_of(const Task& task) const;
-  void run(Gemm& gemm, const Task& task) const;
+
+  Matrix wide_of(const Task& task) const {
+    const Gradient& gradient = gradient_of(task);
+    return Matrix::plain(gradient.wide(task.rows.begin), task.rows.size(), gradient.width);
+  }
+
+  void run(Gemm& gemm, const Task& task) const {
+    const Gradient& gradient = gradient_of(task);
+    const Index expert = pass_.wave().segments[task.item / std::ssize(gradients_)].expert;
+    const Range all = pass_.routing.rows_of_expert(expert);
+    Term term = dyt_x(gradient.narrow(task.rows.begin), wide_of(task));
+    term.a_scale = pass_.adapters[gradient.projection].scale;
+    if (gradient.projection == kDown) term.a_weights = pass_.routing.weight_of_row() + task.rows.begin;
+    if (!gradient.is_b) term.b_mask = pass_.adapters.mask(gradient.projection, task.rows.begin);
+
+    const Rows target = gradient.target.view().matrix(expert);
+    const auto write = [&](const Tile& tile) {
+      if (task.rows.end == all.end) tile.write(pass_.kernels, target, gradient.width, gradient.is_b);
+    };
+    const auto upcoming = [this, &gemm]() -> Upcoming {
+      const Task* next = gemm.worker().tasks.peek();
+      return next != nullptr ? Upcoming{wide_of(*next), Direction::kBackward, next->panels} : Upcoming();
+    };
+    const Rows carry{gradient.carry.as<float>(), DType::kF32, round_up(gradient.width, kPanel)};
+    gemm.run({.terms = {&term, 1},
+              .rows = gradient.rank,
+              .width = gradient.width,
+              .panels = task.panels,
+              .c = task.rows.size() < all.size() ? carry : Rows(),
+              .accumulate = task.rows.begin > all.begin,
+              .epilogue = std::cref(write),
+              .upcoming = upcoming});
+  }
 
   Pass& pass_;
   std::vector<Gradient> gradients_;

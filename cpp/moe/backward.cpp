@@ -2,39 +2,30 @@
 #include <numeric>
 
 #include "moe/adapter_gradients.h"
-#include "moe/passes.h"
 #include "moe/weight_gradients.h"
 
 namespace kt {
 namespace {
 
+using kt::to_float;
+float to_float(float value) { return value; }
+
 template <class T>
 float dot(const float* a, const T* b, Index size) {
   constexpr Index kChains = 8;
-  const auto product = [=](Index i) {
-    if constexpr (std::is_same_v<T, Bf16>) {
-      return a[i] * to_float(b[i]);
-    } else {
-      return a[i] * b[i];
-    }
-  };
   std::array<float, kChains> sums{};
   Index i = 0;
   for (; i + kChains <= size; i += kChains) {
-    for (Index chain = 0; chain < kChains; ++chain) sums[chain] += product(i + chain);
+    for (Index chain = 0; chain < kChains; ++chain) sums[chain] += a[i + chain] * to_float(b[i + chain]);
   }
-  for (; i < size; ++i) sums[0] += product(i);
+  for (; i < size; ++i) sums[0] += a[i] * to_float(b[i]);
   return std::accumulate(sums.begin(), sums.end(), 0.0F);
 }
 
 class Backward : Pass {
  public:
-  Backward(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const Saved& saved, const View& grad_output,
-           Rule rule)
-      : Pass(layer, lease, inputs, grad_output, rule != Rule::kSkip),
-        saved_(saved),
-        grad_output_(grad_output),
-        rule_(rule) {}
+  Backward(const Layer& layer, const Inputs& inputs, const Saved& saved, const View& grad_output, Rule rule)
+      : Pass(layer, inputs, grad_output, rule != Rule::kSkip), saved_(saved), grad_output_(grad_output), rule_(rule) {}
 
   void run(const Gradients& gradients) {
     AdapterGradients adapter_gradients(*this);
@@ -186,9 +177,9 @@ class Backward : Pass {
 
 }  // namespace
 
-void run_backward(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const Saved& saved,
-                  const View& grad_output, Rule rule, const Gradients& gradients) {
-  Backward(layer, lease, inputs, saved, grad_output, rule).run(gradients);
+void run_backward(const Layer& layer, const Inputs& inputs, const Saved& saved, const View& grad_output, Rule rule,
+                  const Gradients& gradients) {
+  Backward(layer, inputs, saved, grad_output, rule).run(gradients);
 }
 
 }  // namespace kt

@@ -2,15 +2,14 @@
 #include <cstring>
 
 #include "moe/pass.h"
-#include "moe/passes.h"
 
 namespace kt {
 namespace {
 
 class Forward : Pass {
  public:
-  Forward(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const Saved& saved)
-      : Pass(layer, lease, inputs, inputs.x, true), saved_(saved) {}
+  Forward(const Layer& layer, const Inputs& inputs, const Saved& saved)
+      : Pass(layer, inputs, inputs.x, true), saved_(saved) {}
 
   void run(const View& output) {
     for_each_wave({{&unsaved_products_, DType::kF32, saved_.lora_products ? 0 : adapters.product_width()},
@@ -141,9 +140,8 @@ class Forward : Pass {
 
 }  // namespace
 
-void run_forward(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const View& output,
-                 const Saved& saved) {
-  Forward(layer, lease, inputs, saved).run(output);
+void run_forward(const Layer& layer, const Inputs& inputs, const View& output, const Saved& saved) {
+  Forward(layer, inputs, saved).run(output);
 }
 
 }  // namespace kt

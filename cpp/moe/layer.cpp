@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "kernels/int8.h"
 #include "kernels/tiers.h"
-#include "moe/passes.h"
+#include "moe/pass.h"
 
 namespace kt {
 namespace {
@@ -149,8 +149,7 @@ void Layer::forward(const Inputs& inputs, const View& output, const Saved& saved
   check_result("the output", output, inputs);
   if (saved.preactivations || saved.lora_products) check_saved(*this, inputs, saved);
   const auto lock = lock_weights(weights_, inputs);
-  Runtime::Lease lease(weights_.runtime());
-  run_forward(*this, lease, inputs, output, saved);
+  run_forward(*this, inputs, output, saved);
 }
 
 void Layer::backward(const Inputs& inputs, const Saved& saved, const View& grad_output, Rule rule,
@@ -167,8 +166,7 @@ void Layer::backward(const Inputs& inputs, const Saved& saved, const View& grad_
     check_stack_gradients(weights_.shape(), inputs.trained, projection, gradients.trained[projection]);
   }
   const auto lock = lock_weights(weights_, inputs);
-  Runtime::Lease lease(weights_.runtime());
-  run_backward(*this, lease, inputs, saved, grad_output, rule, gradients);
+  run_backward(*this, inputs, saved, grad_output, rule, gradients);
 }
 
 }  // namespace kt

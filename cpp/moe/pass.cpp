@@ -5,42 +5,12 @@
 
 namespace kt {
 
-Term& ExpertBlock::add_weights(Projection projection, const WaveRows& a) {
-  Term& term = add_adapter(a.from(row()), weights_.matrix(pool(), expert(), projection));
-  const Index elements = task_.panels.size() * kPanel * term.b.depth(direction_).size();
-  gemm_.worker().work.weight_bytes += elements * bits_of(term.b.format().code) / 8;
-  return term;
-}
-
-Term& ExpertBlock::add_adapter(Rows a, const Matrix& factor) {
-  Term& term = terms_[term_count_++] = direction_ == Direction::kForward ? x_wt(a, factor) : dy_w(a, factor);
-  term.a_is_padded = true;
-  return term;
-}
-
-void ExpertBlock::multiply(Rows c, std::function<void(const Tile&)> epilogue) const {
-  const auto upcoming = [this]() -> Upcoming {
-    const Task* next = gemm_.worker().tasks.peek();
-    if (next == nullptr) return {};
-    return {weights_.matrix(next->pool, next->item, first_), direction_, next->panels};
-  };
-  gemm_.run({.terms = std::span(terms_).first(term_count_),
-             .rows = rows(),
-             .width = terms_[0].b.panels(direction_).end * kPanel,
-             .panels = task_.panels,
-             .all_rows = expert_rows_,
-             .c = c,
-             .epilogue = std::move(epilogue),
-             .upcoming = upcoming});
-}
-
-Pass::Pass(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const View& tokens,
-           bool needs_inward_adapters)
+Pass::Pass(const Layer& layer, const Inputs& inputs, const View& tokens, bool needs_inward_adapters)
     : layer(layer),
+      lease(layer.weights().runtime()),
       weights(layer.weights(), inputs.trained),
       shape(layer.weights().shape()),
       kernels(layer.weights().kernels()),
-      lease(lease),
       inputs(inputs),
       routing(lease, inputs.expert_ids, inputs.routing_weights, shape.experts),
       adapters(lease, kernels, inputs, routing, needs_inward_adapters),
@@ -48,25 +18,40 @@ Pass::Pass(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, cons
       tokens_(tokens),
       reads_in_place_(kernels.takes_index && tokens.type == kernels.operand && shape.hidden % kPanel == 0) {}
 
-void Pass::for_each_wave(std::vector<WaveScratch::Request> buffers, const std::function<void()>& stages) {
+void Pass::for_each_wave(std::vector<ScratchRequest> buffers, const std::function<void()>& stages) {
   const Index hidden = shape.hidden_panels() * kPanel;
   if (reads_in_place_) {
-    gathered = WaveRows(token_rows(tokens_, 0));
+    static constexpr Index kWholeBatch = 0;
+    gathered = {token_rows(tokens_, 0), &kWholeBatch};
   } else {
     buffers.push_back({&gathered, kernels.operand, hidden});
   }
   buffers.push_back({&activated, kernels.operand, shape.intermediate_panels() * kPanel});
   buffers.push_back({&lora_operands, kernels.operand, adapters.operand_width()});
   for (int pool = 0; pool < std::ssize(results); ++pool) buffers.push_back({&results[pool], DType::kF32, hidden, pool});
-  const Index capacity = scratch_.divide(lease, buffers, routing.slots(), layer.scratch_budget());
-  const auto waves = cut_waves(routing.first_row_of_expert(), capacity);
+  auto waves = cut_waves(routing.first_row_of_expert(), divide_scratch(buffers));
   if (waves.size() > 1) sums_ = Buffer(inputs.x.shape[0] * shape.hidden * size_of(DType::kF32));
-  for (const Wave& wave : waves) {
-    wave_ = &wave;
-    scratch_.move_to(wave.rows.begin);
+  for (Wave& wave : waves) {
+    wave_ = std::move(wave);
     stages();
   }
-  wave_ = nullptr;
+}
+
+// Fills in the requests' buffers, and returns the rows that a wave may have. The shape alone sets that number.
+Index Pass::divide_scratch(const std::vector<ScratchRequest>& requests) {
+  std::vector<Index> bytes_per_row(lease.plan().pools.size());
+  for (const ScratchRequest& request : requests) bytes_per_row[request.pool] += request.row_bytes();
+  const Index fitting = layer.scratch_budget() / std::ranges::max(bytes_per_row);
+  const Index capacity = lesser(routing.slots(), std::max(fitting, kRowBlock));
+
+  std::vector<std::byte*> next(bytes_per_row.size());
+  for (int pool = 0; pool < std::ssize(next); ++pool) next[pool] = lease.scratch(pool, bytes_per_row[pool] * capacity);
+  for (const ScratchRequest& request : requests) {
+    const Rows rows{next[request.pool], request.type, request.row_bytes() / size_of(request.type)};
+    *request.buffer = {rows, &wave_.rows.begin};
+    next[request.pool] += request.row_bytes() * capacity;
+  }
+  return capacity;
 }
 
 void Pass::for_each_task(const char* stage, const Queues& queues, const std::function<void(Gemm&, const Task&)>& body) {

@@ -7,12 +7,30 @@
 #include "moe/adapters.h"
 #include "moe/layer.h"
 #include "moe/schedule.h"
-#include "moe/scratch.h"
 
 namespace kt {
 
 // Gives the rows of a pass from a first one on.
 using RowSource = std::function<Rows(Index first_row)>;
+
+// One row for each row of a wave, addressed by the row's number in the whole batch.
+struct WaveRows {
+  Rows rows;
+  const Index* first_row = nullptr;  // the number of the first of `rows`
+
+  Rows from(Index row, Index column = 0) const { return rows.from(row - *first_row, column); }
+  float* floats(Index row) const { return from(row).row<float>(0); }
+};
+
+// A buffer that a pass needs in the scratch of a pool.
+struct ScratchRequest {
+  WaveRows* buffer;
+  DType type;
+  Index columns;
+  int pool = 0;
+
+  Index row_bytes() const { return columns == 0 ? 0 : odd_lines(columns * size_of(type)); }
+};
 
 // Some rows of one expert, and some panels of their product with one pool's slice of its weights.
 class ExpertBlock {
@@ -30,11 +48,35 @@ class ExpertBlock {
   bool adds_whole_terms() const { return expert() % weights_.slice_count() == pool(); }
 
   // Each returns its term, for the caller to add to. The base weights come first.
-  Term& add_weights(Projection projection, const WaveRows& a);
-  Term& add_adapter(Rows a, const Matrix& factor);
+  Term& add_weights(Projection projection, const WaveRows& a) {
+    Term& term = add_adapter(a.from(row()), weights_.matrix(pool(), expert(), projection));
+    const Index elements = task_.panels.size() * kPanel * term.b.depth(direction_).size();
+    gemm_.worker().work.weight_bytes += elements * bits_of(term.b.format().code) / 8;
+    return term;
+  }
+
+  Term& add_adapter(Rows a, const Matrix& factor) {
+    Term& term = terms_[term_count_++] = direction_ == Direction::kForward ? x_wt(a, factor) : dy_w(a, factor);
+    term.a_is_padded = true;
+    return term;
+  }
 
   // Into `c`, or through `epilogue`.
-  void multiply(Rows c, std::function<void(const Tile&)> epilogue = {}) const;
+  void multiply(Rows c, std::function<void(const Tile&)> epilogue = {}) const {
+    const auto upcoming = [this]() -> Upcoming {
+      const Task* next = gemm_.worker().tasks.peek();
+      if (next == nullptr) return {};
+      return {weights_.matrix(next->pool, next->item, first_), direction_, next->panels};
+    };
+    gemm_.run({.terms = std::span(terms_).first(term_count_),
+               .rows = rows(),
+               .width = terms_[0].b.panels(direction_).end * kPanel,
+               .panels = task_.panels,
+               .all_rows = expert_rows_,
+               .c = c,
+               .epilogue = std::move(epilogue),
+               .upcoming = upcoming});
+  }
 
  private:
   const CallWeights& weights_;
@@ -54,11 +96,11 @@ class ExpertBlock {
 class Pass {
  public:
   // `tokens` are what it gathers.
-  Pass(const Layer& layer, Runtime::Lease& lease, const Inputs& inputs, const View& tokens, bool needs_inward_adapters);
+  Pass(const Layer& layer, const Inputs& inputs, const View& tokens, bool needs_inward_adapters);
 
   // Gives the buffers their scratch, then calls `stages` for each wave.
-  void for_each_wave(std::vector<WaveScratch::Request> buffers, const std::function<void()>& stages);
-  const Wave& wave() const { return *wave_; }
+  void for_each_wave(std::vector<ScratchRequest> buffers, const std::function<void()>& stages);
+  const Wave& wave() const { return wave_; }
 
   // `body` gets some rows of one expert, and does about `depth` x kPanel multiply-adds for each.
   void for_each_rows(const char* stage, Index depth, const std::function<void(Gemm&, Index expert, Range rows)>& body);
@@ -92,10 +134,10 @@ class Pass {
   void clear_unrouted(const View& output, const View& slot_values = {});
 
   const Layer& layer;
+  Runtime::Lease lease;
   const CallWeights weights;
   const ExpertShape& shape;
   const Kernels& kernels;
-  Runtime::Lease& lease;
   const Inputs& inputs;
   const Routing routing;
   const Adapters adapters;
@@ -106,14 +148,19 @@ class Pass {
   std::vector<WaveRows> results;  // FP32, hidden-wide, for each pool
 
  private:
+  Index divide_scratch(const std::vector<ScratchRequest>& requests);
   Matrix factor(Projection projection, Direction direction, Index expert) const;
   void combine_token(Index first_row, const View& output, bool weighted, Gemm& gemm) const;
 
   const View& tokens_;
   bool reads_in_place_;
-  WaveScratch scratch_;
-  const Wave* wave_ = nullptr;
+  Wave wave_;
   Buffer sums_;  // FP32 [tokens, hidden], for tokens whose rows lie in several waves
 };
+
+// Layer::forward and Layer::backward, on checked arguments.
+void run_forward(const Layer& layer, const Inputs& inputs, const View& output, const Saved& saved);
+void run_backward(const Layer& layer, const Inputs& inputs, const Saved& saved, const View& grad_output, Rule rule,
+                  const Gradients& gradients);
 
 }  // namespace kt

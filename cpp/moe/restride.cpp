@@ -35,12 +35,6 @@ Restrided::Restrided(const View& original, DType copy_type) : original_(original
   view_ = {copy_.as<void>(), copy_type, 3, original.shape, {expert_bytes / size_of(copy_type), columns, 1}};
 }
 
-void Restrided::gather(Runtime::Lease& lease, const Kernels& kernels, const Routing& routing) const {
-  transfer(lease, kernels, &routing);
-}
-
-void Restrided::scatter(Runtime::Lease& lease, const Kernels& kernels) const { transfer(lease, kernels, nullptr); }
-
 void Restrided::transfer(Runtime::Lease& lease, const Kernels& kernels, const Routing* routing) const {
   if (view_.data == original_.data) return;
   const char* stage = routing != nullptr ? "adapters.gather" : "adapters.scatter";

@@ -12,16 +12,17 @@ namespace kt {
 // by expert would take most of a step; such a tensor gets a copy that is transposed in blocks, once a call.
 class Restrided {
  public:
-  Restrided() = default;
   Restrided(const View& original, DType copy_type);
 
-  explicit operator bool() const { return static_cast<bool>(original_); }
   const View& view() const { return view_; }
 
   // Fills the copy, at least for the experts that have rows.
-  void gather(Runtime::Lease& lease, const Kernels& kernels, const Routing& routing) const;
+  void gather(Runtime::Lease& lease, const Kernels& kernels, const Routing& routing) const {
+    transfer(lease, kernels, &routing);
+  }
+
   // Writes all of the copy back.
-  void scatter(Runtime::Lease& lease, const Kernels& kernels) const;
+  void scatter(Runtime::Lease& lease, const Kernels& kernels) const { transfer(lease, kernels, nullptr); }
 
  private:
   // With `routing` it gathers; without, it scatters.
