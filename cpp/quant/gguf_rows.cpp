@@ -1,5 +1,4 @@
-#include "quant/gguf_rows.h"
-
+// The rows of a quantised GGUF tensor, which are runs of blocks that each hold their own scales.
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -7,6 +6,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "quant/coded_matrix.h"
 
 namespace kt {
 namespace {
@@ -42,7 +42,8 @@ void read_fields(const Byte* __restrict from, Byte* __restrict to) {
 }
 
 // Q4_K and Q5_K begin with two factors, and eight scales and offsets of six bits.
-void read_pairs(const Byte* block, const BlockParts& to) {
+template <int Bits>
+void read_with_pairs(const Byte* block, const BlockParts& to) {
   std::memcpy(to.factors, block, 4);
   for (Index kind = 0; kind < 2; ++kind) {
     for (Index i = 0; i < 4; ++i) {
@@ -51,31 +52,21 @@ void read_pairs(const Byte* block, const BlockParts& to) {
       to.scales[2 * (i + 4) + kind] = (block[12 + i] >> 4 * kind & 15) | first >> 6 << 4;
     }
   }
+  read_fields<256, 32, 4>(block + (Bits == 5 ? 48 : 16), to.codes);
+  if constexpr (Bits == 5) read_fields<256, 32, 1, 4>(block + 16, to.codes);
 }
 
 void centre(Byte* scales, Index count) {
   for (Index i = 0; i < count; ++i) scales[i] -= 32;
 }
 
-template <int ScaleBytes>
+// A block of 32 weights has its scale, then any fifth bits of its codes, then their nibbles.
+template <int Bits, int ScaleBytes>
 void read_nibbles(const Byte* block, const BlockParts& to) {
   std::memcpy(to.scales, block, ScaleBytes);
-  read_fields<32, 16, 4>(block + ScaleBytes, to.codes);
-}
-
-void read_q5_0(const Byte* block, const BlockParts& to) {
-  std::memcpy(to.scales, block, 2);
-  read_fields<32, 16, 4>(block + 6, to.codes);
-  read_fields<32, 1, 1, 4>(block + 2, to.codes);
-}
-
-// Q4_1 and Q5_1 add their second number, and an offset is subtracted.
-template <bool FifthBits>
-void read_with_minimum(const Byte* block, const BlockParts& to) {
-  std::memcpy(to.scales, block, 4);
-  to.scales[3] ^= 0x80;
-  read_fields<32, 16, 4>(block + (FifthBits ? 8 : 4), to.codes);
-  if constexpr (FifthBits) read_fields<32, 1, 1, 4>(block + 4, to.codes);
+  if constexpr (ScaleBytes == 4) to.scales[3] ^= 0x80;  // Q4_1 and Q5_1 add their second number; we subtract an offset
+  read_fields<32, 16, 4>(block + ScaleBytes + (Bits == 5 ? 4 : 0), to.codes);
+  if constexpr (Bits == 5) read_fields<32, 1, 1, 4>(block + ScaleBytes, to.codes);
 }
 
 void read_q8_0(const Byte* block, const BlockParts& to) {
@@ -96,17 +87,6 @@ void read_q3_k(const Byte* block, const BlockParts& to) {
   read_fields<16, 4, 2, 4>(block + 104, to.scales);
   centre(to.scales, 16);
   std::memcpy(to.factors, block + 108, 2);
-}
-
-void read_q4_k(const Byte* block, const BlockParts& to) {
-  read_pairs(block, to);
-  read_fields<256, 32, 4>(block + 16, to.codes);
-}
-
-void read_q5_k(const Byte* block, const BlockParts& to) {
-  read_pairs(block, to);
-  read_fields<256, 32, 4>(block + 48, to.codes);
-  read_fields<256, 32, 1, 4>(block + 16, to.codes);
 }
 
 void read_q6_k(const Byte* block, const BlockParts& to) {
@@ -253,18 +233,18 @@ struct GgufType {
 
 constexpr std::array kGgufTypes{
     GgufType{{Code::kInt8, ScaleType::kF16, 1, 32}, 34, read_q8_0},
-    GgufType{{Code::kInt5, ScaleType::kF16, 1, 32}, 22, read_q5_0},
-    GgufType{{Code::kInt4, ScaleType::kF16, 1, 32}, 18, read_nibbles<2>},
-    GgufType{{Code::kIq4, ScaleType::kF16, 1, 32}, 18, read_nibbles<2>},
-    GgufType{{Code::kFp4, ScaleType::kE8M0, 1, 32}, 17, read_nibbles<1>},
+    GgufType{{Code::kInt5, ScaleType::kF16, 1, 32}, 22, read_nibbles<5, 2>},
+    GgufType{{Code::kInt4, ScaleType::kF16, 1, 32}, 18, read_nibbles<4, 2>},
+    GgufType{{Code::kIq4, ScaleType::kF16, 1, 32}, 18, read_nibbles<4, 2>},
+    GgufType{{Code::kFp4, ScaleType::kE8M0, 1, 32}, 17, read_nibbles<4, 1>},
     GgufType{{Code::kInt6, ScaleType::kI8, 1, 16}, 210, read_q6_k},
-    GgufType{{Code::kInt5, ScaleType::kU8Pair, 1, 32}, 176, read_q5_k},
-    GgufType{{Code::kInt4, ScaleType::kU8Pair, 1, 32}, 144, read_q4_k},
+    GgufType{{Code::kInt5, ScaleType::kU8Pair, 1, 32}, 176, read_with_pairs<5>},
+    GgufType{{Code::kInt4, ScaleType::kU8Pair, 1, 32}, 144, read_with_pairs<4>},
     GgufType{{Code::kIq4, ScaleType::kI8, 1, 32}, 136, read_iq4_xs},
     GgufType{{Code::kInt3, ScaleType::kI8, 1, 16}, 110, read_q3_k},
     GgufType{{Code::kInt2, ScaleType::kU4Pair, 1, 16}, 84, read_q2_k},
-    GgufType{{Code::kInt5, ScaleType::kF16Pair, 1, 32}, 24, read_with_minimum<true>},
-    GgufType{{Code::kInt4, ScaleType::kF16Pair, 1, 32}, 20, read_with_minimum<false>},
+    GgufType{{Code::kInt5, ScaleType::kF16Pair, 1, 32}, 24, read_nibbles<5, 4>},
+    GgufType{{Code::kInt4, ScaleType::kF16Pair, 1, 32}, 20, read_nibbles<4, 4>},
     GgufType{{Code::kInt2, ScaleType::kI8, 1, 32}, 66, read_tq2_0},
     GgufType{{Code::kInt2, ScaleType::kI8, 1, 32}, 54, read_tq1_0},
     GgufType{{Code::kIq3S, ScaleType::kOdd4, 1, 32}, 110, read_iq3_s, 512, 4},

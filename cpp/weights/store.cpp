@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "base/process.h"
-#include "quant/gguf_rows.h"
 #include "quant/store.h"
 
 namespace kt {
