@@ -54,7 +54,7 @@ py::tuple finish_profile() {
 }  // namespace
 
 void bind_machine(py::module_& module) {
-  allow_host_team();
+  HostTeam::allow();
   module.def("isa", isa, WithoutGil(), "The instruction-set tier that new layers use.");
   module.def("products", products, WithoutGil(), "What new layers multiply in: int8, int16, bf16 or fp32.");
   module.def("int8_products_pay", int8_pays, WithoutGil());

@@ -5,10 +5,29 @@
 #include <map>
 
 #include "base/error.h"
-#include "runtime/local_ranks.h"
 
 namespace kt {
 namespace {
+
+// The rank's part of every node's cores, and of the CPU quota. Ranks share a core only if a node has too few.
+Machine share_of_rank(Machine machine) {
+  const auto [index, count] = std::exchange(machine.local_rank, {});
+  if (count == 1) return machine;
+  if (machine.cpu_quota) *machine.cpu_quota /= count;
+  for (Node& node : machine.nodes) {
+    const Range cores = node.cores < count ? Range{index % node.cores, index % node.cores + 1}
+                                           : Range{0, node.cores}.part(index, count);
+    std::vector<int> cpus(node.cpus.begin() + cores.begin, node.cpus.begin() + cores.end);
+    // Siblings come in the order of their cores. If cores have unequal numbers of them, none is taken.
+    if (std::ssize(node.cpus) % node.cores == 0) {
+      const Index each = std::ssize(node.cpus) / node.cores - 1;
+      const auto siblings = node.cpus.begin() + node.cores;
+      cpus.insert(cpus.end(), siblings + cores.begin * each, siblings + cores.end * each);
+    }
+    node = {node.id, static_cast<int>(cores.size()), std::move(cpus)};
+  }
+  return machine;
+}
 
 const Node& find_node(const Machine& machine, int id) {
   const auto node = std::ranges::find(machine.nodes, id, &Node::id);

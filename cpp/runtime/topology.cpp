@@ -2,9 +2,13 @@
 
 #include <dlfcn.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <charconv>
+#include <cstdlib>
+#include <cstring>
 #include <map>
 #include <memory>
 #include <set>
@@ -13,7 +17,6 @@
 #include "base/error.h"
 #include "base/process.h"
 #include "runtime/cpu_set.h"
-#include "runtime/local_ranks.h"
 
 #ifdef KT_HAVE_HWLOC
 #include <hwloc.h>
@@ -101,6 +104,29 @@ void read_nodes(const std::set<int>& usable, Machine& machine) {
 void read_nodes(const std::set<int>& /*usable*/, Machine& /*machine*/) {}
 
 #endif
+
+// -1 if it is unset or no number.
+int number_in(const char* variable) {
+  const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
+  int value = -1;
+  if (text != nullptr) std::from_chars(text, text + std::strlen(text), value);
+  return value;
+}
+
+bool has_fewer_cpus_than_parent(const Machine& machine) {
+  CpuSet parent;
+  if (sched_getaffinity(getppid(), CpuSet::kBytes, parent.get()) != 0) return false;
+  Index own = 0;
+  for (const Node& node : machine.nodes) own += std::ssize(node.cpus);
+  return own < CPU_COUNT_S(CpuSet::kBytes, parent.get());
+}
+
+// From the launcher's LOCAL_RANK and LOCAL_WORLD_SIZE. A rank that it has bound to CPUs of its own counts as alone.
+LocalRank discover_local_rank(const Machine& machine) {
+  const LocalRank rank{number_in("LOCAL_RANK"), number_in("LOCAL_WORLD_SIZE")};
+  if (rank.index < 0 || rank.index >= rank.count) return {};
+  return machine.is_real && has_fewer_cpus_than_parent(machine) ? LocalRank{} : rank;
+}
 
 }  // namespace
 
