@@ -12,7 +12,8 @@ from kt_kernel.ops._formats import WeightFormat
 from kt_kernel.ops._packed import PackedExperts, Projection
 
 FLOAT_SCALES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_FP4 = [sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
+_TABLES = {"mxfp4": _FP4, "nvfp4": _FP4}  # the sixteen values of each 4-bit code that is not an integer
 
 
 def nibbles(packed: Tensor) -> Tensor:
@@ -83,8 +84,7 @@ class Codes:
         elif self.weight_format.name == "int4":
             values = nibbles(self.codes)[:, : self.inputs].float() - 8 * (self.zero_points is None)
         else:
-            table = torch.tensor([*_FP4_VALUES, *(-value for value in _FP4_VALUES)], dtype=torch.float32)
-            values = table[nibbles(self.codes).int()]
+            values = torch.tensor(_TABLES[self.weight_format.name], dtype=torch.float32)[nibbles(self.codes).int()]
         if self.zero_points is not None:
             values -= self._spread(self.zero_points)
         return values * self._spread(scales)

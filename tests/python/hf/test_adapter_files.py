@@ -246,7 +246,8 @@ def test_a_new_process_gets_the_same_logits_and_its_death_during_a_save_leaves_t
     result = run_python(KILLED_WHILE_SAVING, folder, tmp_path / "logits.pt")
     assert result.returncode == -signal.SIGKILL, result.stderr
     assert torch.equal(torch.load(tmp_path / "logits.pt"), logits(model))
-    assert {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()} == files
+    saved = (file for file in folder.iterdir() if not file.name.startswith(".unfinished"))  # the drafts and their lock
+    assert {file.name: file.read_bytes() for file in saved} == files
     assert torch.equal(logits(kt_kernel.load_adapter(offloaded(), folder)), logits(model))
     model.save_pretrained(folder)
     assert {file.name for file in folder.iterdir()} == files.keys()
