@@ -12,10 +12,11 @@ from kt_kernel.backends._pools import Pools
 from kt_kernel.backends._resident import ResidentPass, Residents
 from kt_kernel.backends._transfer import host_buffer, to_device, to_host
 from kt_kernel.ops._adapters import Adapters
+from kt_kernel.ops._kept import Result
 from kt_kernel.ops._moe import moe, refuse_second_derivative
 from kt_kernel.ops._packed import PackedExperts
-from kt_kernel.ops._step import Call, Rule
-from kt_kernel.ops._tensors import empty_like, snapshot
+from kt_kernel.ops._step import Call, Rule, empty_gradients
+from kt_kernel.ops._tensors import snapshot
 from kt_kernel.ops._trained import Trained
 
 NO_TRAINED_RESIDENTS = "the experts' own weights cannot be trained with gpu_experts: the resident copies would go stale"
@@ -82,7 +83,23 @@ class HybridLayer:
 
     def _run(self, *arguments: Any, trained: Trained | None, **options: Any) -> Tensor:
         call = trained.for_call() if trained else None
-        return moe(self.pools.packed, *arguments, runner=_Runner(self), trained=call, **options)
+        return moe(self.pools.packed, *arguments, runner=self._forward, trained=call, **options)
+
+    def _forward(self, _: PackedExperts, call: Call, trains: bool) -> Result:
+        """A `Runner` that keeps the host's copies of the inputs, so nothing stays on the device for backward."""
+        output, state = self.start_forward(call, trains).result()
+        placement: tuple[Any, ...] = state[3:]
+
+        def backward(call: Call, kept: Sequence[Any], grad: Tensor, rule: Rule, wanted: list[bool]) -> list[Any]:
+            state = State(call, kept[3], kept[4:], *placement)
+            if state.residents is not self.residents:
+                raise RuntimeError("the resident experts changed between a forward and its backward")
+            if torch.is_grad_enabled():
+                refuse_second_derivative()
+            grads = empty_gradients(call, wanted)
+            return [*self.start_backward(state, grad, rule, grads).result(), *grads]
+
+        return output, (*state.call[:3], state.positions, *state.saved), backward
 
     def start_forward(
         self, call: Call, saves: bool, copies: bool = False, detached: bool = False
@@ -155,29 +172,3 @@ class HybridLayer:
 def _resident_pass(state: State) -> ResidentPass:
     assert state.residents is not None and state.positions is not None
     return ResidentPass(state.residents, state.call, state.positions, state.device)
-
-
-class _Runner:
-    """See `Runner`. It keeps the host's copies of the inputs, so nothing stays on the device for backward."""
-
-    def __init__(self, layer: HybridLayer) -> None:
-        self._layer = layer
-
-    def forward(self, experts: PackedExperts, call: Call, trains: bool) -> tuple[Tensor, Sequence[Tensor | None]]:
-        output, state = self._layer.start_forward(call, trains).result()
-        self._placement: tuple[Any, ...] = state[3:]
-        return output, (*state.call[:3], state.positions, *state.saved)
-
-    def backward(
-        self, call: Call, kept: Sequence[Any], grad_output: Tensor, rule: Rule, wanted: Sequence[bool]
-    ) -> Sequence[Tensor]:
-        state = State(call, kept[3], kept[4:], *self._placement)
-        if state.residents is not self._layer.residents:
-            raise RuntimeError("the resident experts changed between a forward and its backward")
-        if torch.is_grad_enabled():
-            refuse_second_derivative()
-        grads = [
-            empty_like(t) if t is not None and want else None for t, want in zip(call.adapters, wanted, strict=True)
-        ]
-        input_grads = self._layer.start_backward(state, grad_output, rule, grads).result()
-        return *input_grads, *(grad for grad in grads if grad is not None)

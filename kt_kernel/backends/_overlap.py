@@ -1,16 +1,23 @@
 """Runs a step's two halves at once: the host's on a background thread, the device's on the caller's."""
 
+import functools
+import os
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch.profiler import record_function
 
-from kt_kernel.backends._background import Background
-
 T = TypeVar("T")
 U = TypeVar("U")
+
+
+@functools.cache
+def _executor(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a forked child lacks its parent's thread. Exit waits for the work in flight."""
+    return ThreadPoolExecutor(1, thread_name_prefix="kt-moe")
 
 
 def _without_autocast(device_type: str) -> AbstractContextManager[Any]:
@@ -30,9 +37,8 @@ class Overlap(Generic[T]):
         device: torch.device,
         detached: bool,
     ) -> None:
-        self._join, self._from_resident = join, None
-        self._background: Background[Any] | None = None
-        self._host = host
+        self._host, self._join, self._from_resident = host, join, None
+        self._future: Future[Any] | None = None
         if resident is None and not detached:
             return
         in_inference = torch.is_inference_mode_enabled()
@@ -41,7 +47,8 @@ class Overlap(Generic[T]):
             with torch.inference_mode(in_inference), torch.no_grad(), record_function(f"kt_moe::{name}.host"):
                 return host()
 
-        self._background = Background(run_host)
+        self._process = os.getpid()
+        self._future = _executor(self._process).submit(run_host)
         if resident is None:
             return
         try:
@@ -65,13 +72,15 @@ class Overlap(Generic[T]):
 
     def wait(self) -> None:
         """After an interruption, it can be called again."""
-        if self._background:
-            self._background.wait()
+        if self._future and self._process == os.getpid():
+            self._future.exception()
 
     def result(self) -> T:
         """Once, and on the thread that owns the device."""
-        if self._background is None:
+        if self._future is None:
             return self._join(self._host(), None)
-        from_host = self._background.result()
+        if self._process != os.getpid() and not self._future.done():
+            raise RuntimeError("this call was submitted before a fork, and runs only in the parent process")
+        from_host = self._future.result()
         with torch.no_grad():
             return self._join(from_host, self._from_resident)

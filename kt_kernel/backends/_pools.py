@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from kt_kernel.ops import _step
 from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._tensors import empty
 
 
 class Pools:
@@ -32,5 +34,6 @@ class Pools:
         grad_x: Tensor,
     ) -> Tensor:
         """Returns the gradient of the routing weights."""
-        layer = self.packed.core
-        return _step.backward(layer, call, _step.Saved(*saved), grad_output, rule, adapter_grads, grad_x)[1]
+        grad_routing = empty(call.routing_weights.shape, torch.float32)
+        _step.backward(self.packed.core, call, saved, grad_output, rule, (grad_x, grad_routing, *adapter_grads))
+        return grad_routing

@@ -6,9 +6,9 @@ differs from its original is simply computed.
 
 import threading
 import weakref
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import xxhash
@@ -19,31 +19,19 @@ from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._step import Call, Rule
 from kt_kernel.ops._tensors import snapshot
 
-
-class Runner(Protocol):
-    """How one call is computed. Its `forward` gives the output, and the tensors that its `backward` gets as `kept`."""
-
-    def forward(self, experts: PackedExperts, call: Call, trains: bool) -> tuple[Tensor, Sequence[Tensor | None]]: ...
-
-    def backward(
-        self, call: Call, kept: Sequence[Any], grad_output: Tensor, rule: Rule, wanted: Sequence[bool]
-    ) -> Sequence[Tensor]:
-        """`call` has the first three of `kept` as its inputs. The result is as that of `kt_moe::backward`."""
-
-
-@dataclass
-class _Result:
-    runner: Runner
-    output: Tensor
-    kept: list[Tensor | int | None]  # a number is a place in the `Call`: the repeat brings those tensors itself
-    trains: bool
+# From the call, what its forward kept, the output's gradient, the rule and which adapters want a gradient, to the
+# gradients of x, the routing weights and the adapters. The call has the first three kept tensors as its inputs.
+Backward = Callable[[Call, Sequence[Any], Tensor, Rule, list[bool]], Sequence[Tensor | None]]
+Result = tuple[Tensor, Sequence[Any], Backward]  # the output, and the tensors to keep for that backward
+Runner = Callable[[PackedExperts, Call, bool], Result]  # computes one call; the flag says that a backward may follow
 
 
 class _Tape:
     """The results of one forward of a model. Its graph is all that holds them."""
 
     def __init__(self) -> None:
-        self.results: dict[tuple[Any, ...], _Result] = {}
+        # With whether each can be trained. A kept number is a place in the `Call`: the repeat brings those tensors.
+        self.results: dict[tuple[Any, ...], tuple[Result, bool]] = {}
 
     def play(self, _: Tensor) -> None:
         """A backward has reached the forward's output."""
@@ -81,43 +69,21 @@ def _key(experts: PackedExperts, call: Call) -> tuple[Any, ...]:
     return id(experts), digest.digest(), *shapes, *call.scales, call.layout, call.dropout
 
 
-class _Wrapper:
-    """See `Runner`. There is one for each call."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-
-    def backward(
-        self, call: Call, kept: Sequence[Any], grad_output: Tensor, rule: Rule, wanted: Sequence[bool]
-    ) -> Sequence[Tensor]:
-        return self._runner.backward(call, kept, grad_output, rule, wanted)
+def _record(runner: Runner, tape: _Tape, may_train: bool, experts: PackedExperts, call: Call, trains: bool) -> Result:
+    output, kept, backward = runner(experts, call, trains := trains or may_train)
+    places = {id(tensor): place for place, tensor in enumerate(call[:3])}
+    copy = snapshot(output) if output.is_cpu else output.clone()  # models add to the output in place
+    tape.results[_key(experts, call)] = (copy, [places.get(id(tensor), tensor) for tensor in kept], backward), trains
+    return output, kept, backward
 
 
-class _Recorder(_Wrapper):
-    def __init__(self, runner: Runner, tape: _Tape) -> None:
-        super().__init__(runner)
-        self._tape = weakref.proxy(tape)
-        # Reentrant checkpointing hides from a layer that it will be trained.
-        self._may_train = not torch.is_grad_enabled()
-
-    def forward(self, experts: PackedExperts, call: Call, trains: bool) -> tuple[Tensor, Sequence[Tensor | None]]:
-        trains = trains or self._may_train
-        output, kept = self._runner.forward(experts, call, trains)
-        places = {id(tensor): place for place, tensor in enumerate(call[:3])}
-        copy = snapshot(output) if output.is_cpu else output.clone()  # models add to the output in place
-        result = _Result(self._runner, copy, [places.get(id(tensor), tensor) for tensor in kept], trains)
-        self._tape.results[_key(experts, call)] = result
-        return output, kept
-
-
-class _Player(_Wrapper):
-    def forward(self, experts: PackedExperts, call: Call, trains: bool) -> tuple[Tensor, Sequence[Tensor | None]]:
-        key = _key(experts, call)
-        result = next((tape.results.pop(key) for tape in list(_playing) if key in tape.results), None)
-        if result is None or trains > result.trains:
-            return self._runner.forward(experts, call, trains)
-        self._runner = result.runner
-        return result.output, [call[:3][item] if isinstance(item, int) else item for item in result.kept]
+def _replay(runner: Runner, experts: PackedExperts, call: Call, trains: bool) -> Result:
+    key = _key(experts, call)
+    result, can_train = next((tape.results.pop(key) for tape in list(_playing) if key in tape.results), (None, False))
+    if result is None or trains > can_train:
+        return runner(experts, call, trains)
+    output, kept, backward = result
+    return output, [call[:3][item] if isinstance(item, int) else item for item in kept], backward
 
 
 def keeping(runner: Runner, experts: PackedExperts) -> Runner:
@@ -125,5 +91,6 @@ def keeping(runner: Runner, experts: PackedExperts) -> Runner:
     if torch.compiler.is_compiling():
         return runner
     if id(experts) in _running.layers:
-        return runner if (tape := _running.tape) is None else _Recorder(runner, tape)
-    return _Player(runner) if any(tape.results for tape in list(_playing)) else runner
+        may_train = not torch.is_grad_enabled()  # reentrant checkpointing hides from a layer that it will be trained
+        return runner if (tape := _running.tape) is None else partial(_record, runner, tape, may_train)
+    return partial(_replay, runner) if any(tape.results for tape in list(_playing)) else runner

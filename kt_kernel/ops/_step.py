@@ -7,7 +7,7 @@ import torch
 
 from kt_kernel import _core
 from kt_kernel.ops._adapters import SEPARATE, by_projection
-from kt_kernel.ops._tensors import as_core_float, empty, require_tensor, share
+from kt_kernel.ops._tensors import Allocate, as_core_float, empty, empty_like, require_tensor, share
 from kt_kernel.ops._trained import TrainedCall
 
 Rule = Literal["exact", "skip", "contract"]
@@ -68,17 +68,18 @@ def draw_seed(dropout: float) -> torch.Tensor | None:
     return torch.randint(2**62, (), device="cpu") if dropout else None
 
 
-def product_width(adapters: Sequence[torch.Tensor | None]) -> int:
-    """Columns of `Saved.lora_products`: every A's rank, padded."""
-    step = _core.RANK_MULTIPLE
-    return sum((a.shape[1] + step - 1) // step * step for a in adapters[::2] if a is not None and a.dim() == 3)
+def empty_saved(call: Call, preactivation_width: int, new: Allocate = empty) -> Saved:
+    """`lora_products` has every A's rank, padded. A width of zero means that no backward follows: nothing is saved."""
+    rows, step = call.expert_ids.numel(), _core.RANK_MULTIPLE
+    ranks = sum((a.shape[1] + step - 1) // step * step for a in call.adapters[::2] if a is not None and a.dim() == 3)
+    preactivations = new((rows, preactivation_width), torch.bfloat16)
+    return Saved(preactivations, new((rows, ranks if preactivation_width else 0), torch.float32))
 
 
-def empty_saved(call: Call, preactivation_width: int) -> Saved:
-    rows = call.expert_ids.numel()
-    return Saved(
-        empty((rows, preactivation_width), torch.bfloat16), empty((rows, product_width(call.adapters)), torch.float32)
-    )
+def empty_gradients(call: Call, wanted: Sequence[bool], new: Allocate = empty) -> list[torch.Tensor | None]:
+    """For the adapters."""
+    pairs = zip(call.adapters, wanted, strict=True)
+    return [empty_like(adapter, new) if adapter is not None and want else None for adapter, want in pairs]
 
 
 def _rounded(rows: torch.Tensor) -> torch.Tensor:
@@ -122,26 +123,20 @@ def _inputs(call: Call) -> tuple[Any, ...]:
     )
 
 
-def forward(layer: _core.Layer, call: Call, saved: Saved | None, output: torch.Tensor | None = None) -> torch.Tensor:
-    """The output, by default in x's dtype. Fills `saved`, if given."""
-    output = empty(call.x.shape, call.x.dtype) if output is None else output
+def forward(layer: _core.Layer, call: Call, saved: Saved | None, output: torch.Tensor) -> None:
+    """Fills `output`, and `saved` if it is given."""
     layer.forward(_inputs(call), share(output), [share(tensor) for tensor in saved] if saved else None)
-    return output
 
 
 def backward(
     layer: _core.Layer,
     call: Call,
-    saved: Saved,
+    saved: Sequence[torch.Tensor],
     grad_output: torch.Tensor,
     rule: str,
-    adapter_grads: Sequence[torch.Tensor | None],
-    grad_x: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradients of x and the routing weights. Overwrites the given `adapter_grads` and trained targets."""
-    grad_x = empty(call.x.shape, call.x.dtype) if grad_x is None else grad_x
-    grad_routing = empty(call.routing_weights.shape, torch.float32)
-    gradients = share(grad_x), share(grad_routing), _factors(adapter_grads, call.layout), _stack_gradients(call.trained)
+    grads: Sequence[torch.Tensor | None],
+) -> None:
+    """Overwrites the trained targets and `grads`: those of x, the routing weights and each adapter that wants one."""
+    gradients = share(grads[0]), share(grads[1]), _factors(grads[2:], call.layout), _stack_gradients(call.trained)
     kept = [share(tensor.contiguous()) for tensor in saved]
     layer.backward(_inputs(call), kept, share(_rounded(grad_output)), rule, gradients)
-    return grad_x, grad_routing

@@ -1,7 +1,7 @@
 """How tensors cross into the extension, and where the ones that it fills come from."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 from kt_kernel import _core
 
 CORE_DTYPES = {torch.bfloat16: "bfloat16", torch.float32: "float32"}
+Allocate = Callable[..., torch.Tensor]  # `empty`, or what stands for it while an op is traced
 
 
 def share(tensor: torch.Tensor | None) -> Any:
@@ -22,10 +23,10 @@ def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ())
     return from_dlpack(_core.empty(shape, strides, CORE_DTYPES[dtype]))
 
 
-def empty_like(tensor: torch.Tensor) -> torch.Tensor:
+def empty_like(tensor: torch.Tensor, new: Allocate = empty) -> torch.Tensor:
     """Keeps the order of the dimensions in memory, so autograd takes the result as a `.grad` without a copy."""
     strides = () if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
-    return empty(tensor.shape, tensor.dtype, strides)
+    return new(tensor.shape, tensor.dtype, strides)
 
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:

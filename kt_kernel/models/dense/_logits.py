@@ -12,10 +12,11 @@ from torch.fx.node import map_aggregate
 
 from kt_kernel.base._private import CONVERSION
 from kt_kernel.models.dense._hooks import has_hooks
+from kt_kernel.ops._library import save, saved
 from kt_kernel.ops._tensors import CORE_DTYPES, empty
 from kt_kernel.ops.dense._deferred import Deferred, Values
 from kt_kernel.ops.dense._head import Scores, score_labels
-from kt_kernel.ops.dense._linear import Layer, wanted_gradients
+from kt_kernel.ops.dense._linear import Layer
 
 aten = torch.ops.aten
 
@@ -142,10 +143,8 @@ class _Snapshot:
                 return tensor if tensor is None else tensor.detach()
             return empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
-        self.x, self.head = (
-            x.detach(),
-            head._replace(**{name: kept(getattr(head, name)) for name in ("weight", "bias", "a", "b")}),
-        )
+        self.x = x.detach()
+        self.head = head._replace(**{name: kept(getattr(head, name)) for name in ("weight", "bias", "a", "b")})
         self.sample = self._sample().clone()
 
     def _sample(self) -> Tensor:
@@ -169,7 +168,7 @@ class _Head(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, head: Layer, x: Tensor, *parameters: Tensor | None) -> Tensor:
         call = _Snapshot(x, head)
-        call.head.save(ctx, call.x)
+        save(ctx, call.x, *call.head)
         ctx.set_materialize_grads(False)
         logits = Logits((*x.shape[:-1], head.shape[0]), head.dtype, Values(call.logits))
         logits.recipe = _Recipe(x, head)
@@ -180,10 +179,10 @@ class _Head(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        head, x = Layer.saved(ctx)
-        rows = x.reshape(-1, x.shape[-1])
+        x, *fields = saved(ctx)
+        head, rows = Layer(*fields), x.reshape(-1, x.shape[-1])
         projected = head.forward(rows)[1] if head.rank else rows.new_empty(0)
-        grads = wanted_gradients(head, len(rows), rows.dtype, ctx.needs_input_grad[1:], empty)
+        grads = head.gradients(len(rows), rows.dtype, ctx.needs_input_grad[1:])
         head.backward(rows, projected, grad.reshape(len(rows), -1), grads)
         return None, None if grads[0] is None else grads[0].view(x.shape), *grads[1:]
 

@@ -1,15 +1,14 @@
 """All that a gated delta layer does between its projections, as one op: convolution, rule and gated norm."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kt_kernel import _core
-from kt_kernel.ops._tensors import as_core_float, empty, restored, share
-from kt_kernel.ops.dense._linear import in_places
-from kt_kernel.ops.dense._operands import refuse_second_derivative
+from kt_kernel.ops._library import in_places, op
+from kt_kernel.ops._tensors import Allocate, as_core_float, restored, share
 from kt_kernel.ops.dense._threads import Threads, runtime_of
 
 GATES = ("silu", "sigmoid")
@@ -34,120 +33,78 @@ _CALL = (
     "Tensor mixed, Tensor? gate, Tensor log_decay, Tensor beta, Tensor taps, Tensor norm_weight, Tensor? history, "
     "Tensor? state, int key_heads, str activation, float epsilon, int[] threads"
 )
-# Returns the output, the final state and the states saved for backward. Those that are not asked for are empty.
-torch.library.define("kt_moe::delta_rule", f"({_CALL}, bool returns_state, bool trains) -> (Tensor, Tensor, Tensor)")
-# Returns the gradient of each tensor of the call that is `wanted`.
-torch.library.define(
-    "kt_moe::delta_rule_backward",
-    f"({_CALL}, Tensor saved, Tensor grad_output, Tensor? grad_final_state, bool[] wanted) -> Tensor[]",
-)
-
-
-class _Sizes(NamedTuple):
-    batch: int
-    length: int
-    key_heads: int
-    value_heads: int
-    key_width: int
-    value_width: int
-
-    @classmethod
-    def of(cls, inputs: _Tensors, key_heads: int) -> "_Sizes":
-        batch, length, value_heads = inputs.beta.shape
-        value_width = inputs.norm_weight.shape[0]
-        key_width = (inputs.taps.shape[1] - value_heads * value_width) // (2 * key_heads)
-        return cls(batch, length, key_heads, value_heads, key_width, value_width)
-
-    def results(self, returns_state: bool, trains: bool) -> tuple[tuple[int, ...], ...]:
-        state = self.value_heads, self.key_width, self.value_width
-        saved = (self.length - 1) // _core.DELTA_SAVED_EVERY * self.batch
-        return (
-            (self.batch, self.length, self.value_heads * self.value_width),
-            (self.batch if returns_state else 0, *state),
-            (saved if trains else 0, *state),
-        )
-
-    def by_head(self, rows: Tensor) -> Tensor:
-        return rows.view(self.batch * self.length, self.key_heads, rows.shape[-1] // self.key_heads)
-
-    def split(self, mixed: Tensor, gate: Tensor | None) -> Sequence[Tensor]:
-        """Views of the queries, keys, values and gates, each [tokens, key heads, width]."""
-        key, values = self.key_width, self.value_heads // self.key_heads * self.value_width
-        if gate is None:
-            return self.by_head(mixed).split([key, key, values, values], -1)
-        parts = mixed.split([self.key_heads * width for width in (key, key, values)], -1)
-        return [self.by_head(part) for part in (*parts, gate)]
 
 
 def _states(states: Tensor | None) -> Any:
     return None if states is None else share(states.contiguous().flatten(0, 1))
 
 
-def _shared(sizes: _Sizes, tensors: Sequence[Tensor | None]) -> list[Any]:
-    """In the order of `kt::delta::Tensors`."""
-    mixed: Any
-    mixed, gate, *others, state = (None if tensor is None else tensor.contiguous() for tensor in tensors)
-    return [*map(share, (*sizes.split(mixed, gate), *others)), _states(state)]
+class _Call:
+    """The arguments that both ops begin with, and the `rest`."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        self.inputs = inputs = _Tensors(*arguments[:_COUNT])
+        self.key_heads, self.activation, self.epsilon, self.threads, *self.rest = arguments[_COUNT:]
+        self.batch, self.length, self.value_heads = inputs.beta.shape
+        self.values = self.value_heads * inputs.norm_weight.shape[0]  # the channels of all value heads
+        self.key_width = (inputs.taps.shape[1] - self.values) // (2 * self.key_heads)
+
+    def by_head(self, rows: Tensor) -> Tensor:
+        return rows.view(self.batch * self.length, self.key_heads, rows.shape[-1] // self.key_heads)
+
+    def _split(self, mixed: Tensor, gate: Tensor | None) -> Sequence[Tensor]:
+        """Views of the queries, keys, values and gates, each [tokens, key heads, width]."""
+        key, values = self.key_width, self.values // self.key_heads
+        if gate is None:
+            return self.by_head(mixed).split([key, key, values, values], -1)
+        parts = mixed.split([self.key_heads * width for width in (key, key, values)], -1)
+        return [self.by_head(part) for part in (*parts, gate)]
+
+    def shared(self, tensors: Sequence[Tensor | None]) -> list[Any]:
+        """The inputs or their gradients, in the order of `kt::delta::Tensors`."""
+        mixed: Any
+        mixed, gate, *others, state = (None if tensor is None else tensor.contiguous() for tensor in tensors)
+        return [*map(share, (*self._split(mixed, gate), *others)), _states(state)]
+
+    def for_core(self, saved: Tensor | None) -> tuple[_core.Runtime, list[Any], str, float, Any]:
+        inputs = self.inputs._replace(taps=self.inputs.taps[None], norm_weight=self.inputs.norm_weight[None])
+        return runtime_of(self.threads), self.shared(inputs), self.activation, self.epsilon, _states(saved)
 
 
-def _shared_inputs(sizes: _Sizes, inputs: _Tensors) -> list[Any]:
-    return _shared(sizes, inputs._replace(taps=inputs.taps[None], norm_weight=inputs.norm_weight[None]))
+@op("delta_rule", f"({_CALL}, bool returns_state, bool trains) -> (Tensor, Tensor, Tensor)")
+def _forward(new: Allocate, *arguments: Any) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The output, the final state and the states saved for backward. Those that are not asked for are empty."""
+    call = _Call(arguments)
+    returns_state, trains = call.rest
+    state = call.value_heads, call.key_width, call.values // call.value_heads
+    output = new((call.batch, call.length, call.values), call.inputs.mixed.dtype)
+    final_state = new((call.batch if returns_state else 0, *state), torch.float32)
+    saved = new(((call.length - 1) // _core.DELTA_SAVED_EVERY * call.batch if trains else 0, *state), torch.float32)
+    yield output, final_state, saved
+    results = share(call.by_head(output)), _states(final_state if returns_state else None)
+    _core.delta_rule(*call.for_core(saved if trains else None), *results)
 
 
-@torch.library.impl("kt_moe::delta_rule", "cpu")
-def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs = _Tensors(*arguments[:_COUNT])
-    key_heads, activation, epsilon, threads, returns_state, trains = arguments[_COUNT:]
-    sizes = _Sizes.of(inputs, key_heads)
-    dtypes = inputs.mixed.dtype, torch.float32, torch.float32
-    output, final_state, saved = map(empty, sizes.results(returns_state, trains), dtypes)
-    _core.delta_rule(
-        runtime_of(threads),
-        _shared_inputs(sizes, inputs),
-        activation,
-        epsilon,
-        _states(saved if trains else None),
-        share(sizes.by_head(output)),
-        _states(final_state if returns_state else None),
-    )
-    return output, final_state, saved
-
-
-@torch.library.register_fake("kt_moe::delta_rule")
-def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs = _Tensors(*arguments[:_COUNT])
-    output, final_state, saved = _Sizes.of(inputs, arguments[_COUNT]).results(*arguments[-2:])
-    return inputs.mixed.new_empty(output), inputs.beta.new_empty(final_state), inputs.beta.new_empty(saved)
-
-
-@torch.library.impl("kt_moe::delta_rule_backward", "cpu")
-def _backward(*arguments: Any) -> list[Tensor]:
-    inputs = _Tensors(*arguments[:_COUNT])
-    key_heads, activation, epsilon, threads, saved, grad_output, grad_final_state, wanted = arguments[_COUNT:]
-    sizes = _Sizes.of(inputs, key_heads)
-    # The kernel always writes the first four. It leaves the weights' gradients in parts, one for each owner.
-    parts = (), (), (), (), (sizes.batch,), (sizes.batch * key_heads,), (), ()
+@op(
+    "delta_rule_backward",
+    f"({_CALL}, Tensor saved, Tensor grad_output, Tensor? grad_final_state, bool[] wanted) -> Tensor[]",
+)
+def _backward(new: Allocate, *arguments: Any) -> Iterator[list[Tensor]]:
+    call = _Call(arguments)
+    saved, grad_output, grad_final_state, wanted = call.rest
     grads = [
-        empty((*part, *tensor.shape), tensor.dtype) if tensor is not None and (want or index < 4) else None
-        for index, (tensor, part, want) in enumerate(zip(inputs, parts, wanted, strict=True))
-    ]
-    _core.delta_rule_backward(
-        runtime_of(threads),
-        _shared_inputs(sizes, inputs),
-        activation,
-        epsilon,
-        _states(saved),
-        share(sizes.by_head(grad_output.contiguous())),
-        _states(grad_final_state),
-        _shared(sizes, grads),
-    )
-    found = zip(grads, parts, wanted, strict=True)
-    return [sum(grad[1:], grad[0].clone()) if part else grad for grad, part, want in found if want and grad is not None]
-
-
-@torch.library.register_fake("kt_moe::delta_rule_backward")
-def _fake_backward(*arguments: Any) -> list[Tensor]:
-    return [t.new_empty(t.shape) for t, want in zip(arguments[:_COUNT], arguments[-1], strict=True) if want]
+        new(tensor.shape, tensor.dtype) if tensor is not None and (want or index < 4) else None
+        for index, (tensor, want) in enumerate(zip(call.inputs, wanted, strict=True))
+    ]  # the kernel always writes the first four
+    yield [grad for grad, want in zip(grads, wanted, strict=True) if want and grad is not None]
+    # The kernel leaves the gradients of the taps and the norm's weight in parts, one for each owner.
+    owners = zip(grads[4:6], (call.batch, call.batch * call.key_heads), strict=True)
+    parts = [None if grad is None else new((count, *grad.shape), grad.dtype) for grad, count in owners]
+    given = share(call.by_head(grad_output.contiguous())), _states(grad_final_state)
+    _core.delta_rule_backward(*call.for_core(saved), *given, call.shared([*grads[:4], *parts, *grads[6:]]))
+    for grad, part in zip(grads[4:6], parts, strict=True):
+        if grad is not None and part is not None:
+            grad.copy_(sum(part[1:], part[0]))
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -169,7 +126,6 @@ def _differentiate(ctx: Any, grad_output: Tensor | None, grad_final_state: Tenso
 
 
 torch.library.register_autograd("kt_moe::delta_rule", _differentiate, setup_context=_keep)
-torch.library.register_autograd("kt_moe::delta_rule_backward", refuse_second_derivative)
 
 
 def delta_rule(

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from kt_kernel import _core
-from kt_kernel.ops._tensors import empty
-from kt_kernel.ops.dense._linear import LAYER_FIELDS, LAYER_SCHEMA, Layer, in_places, wanted_gradients
-from kt_kernel.ops.dense._operands import refuse_second_derivative, share_rows
+from kt_kernel.ops._library import in_places, op, set_derivative
+from kt_kernel.ops._tensors import Allocate, empty
+from kt_kernel.ops.dense._linear import LAYER_SCHEMA, Layer, split_layer
+from kt_kernel.ops.dense._operands import share_rows
 from kt_kernel.ops.dense._threads import runtime_of
 
 IGNORED = -100
@@ -28,10 +29,6 @@ class Scores(NamedTuple):
 
 
 _CALL = f"Tensor x, {LAYER_SCHEMA}, Tensor labels, float logit_scale, float cap"
-# Returns the scores, and the gradient of each token's log-probability with respect to its row of `x`. Backward only
-# scales those rows, so a frozen head finds them while it has the logits. Any other head computes the logits again.
-torch.library.define("kt_moe::head", f"({_CALL}, bool finds_grads) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
-torch.library.define("kt_moe::head_backward", f"({_CALL}, Tensor row_grads, Tensor grad, bool[] wanted) -> Tensor[]")
 
 
 def _blocks(layer: Layer, labels: Tensor) -> Iterator[tuple[Layer, slice, Tensor]]:
@@ -61,11 +58,15 @@ def _score(layer: Layer, logits: Tensor, labels: Tensor, softmax: Sequence[float
     return scores
 
 
-@torch.library.impl("kt_moe::head", "cpu")
-def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    head, (labels, *softmax, finds_grads) = Layer(*arguments[:LAYER_FIELDS]), arguments[LAYER_FIELDS:]
-    scores = _new_scores(labels)
-    row_grads = empty((len(x) if finds_grads else 0, x.shape[1]), torch.float32)
+@op("head", f"({_CALL}, bool finds_grads) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
+def _forward(new: Allocate, x: Tensor, *arguments: Any) -> Iterator[tuple[Tensor, ...]]:
+    """The scores, and the gradient of each token's log-probability with respect to its row of `x`.
+
+    Backward only scales those rows, so a frozen head finds them now. Any other head computes the logits again.
+    """
+    head, (labels, *softmax, finds_grads) = split_layer(arguments)
+    scores, row_grads = _new_scores(labels), new((x.shape[0] if finds_grads else 0, x.shape[1]), torch.float32)
+    yield *scores, row_grads
     done = 0
     for layer, block, tokens in _blocks(head, labels):
         logits, projected = layer.forward(_rows(x, tokens))
@@ -77,19 +78,13 @@ def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         del logits  # so that the next block takes its memory
         done = block.stop
     row_grads[done:] = 0
-    return *scores, row_grads
 
 
-@torch.library.register_fake("kt_moe::head")
-def _fake_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    row_grads = x.new_empty((x.shape[0] if arguments[-1] else 0, x.shape[1]), dtype=torch.float32)
-    return *_new_scores(arguments[LAYER_FIELDS]), row_grads
-
-
-@torch.library.impl("kt_moe::head_backward", "cpu")
-def _backward(x: Tensor, *arguments: Any) -> list[Tensor]:
-    head, (labels, *softmax, row_grads, grad, wanted) = Layer(*arguments[:LAYER_FIELDS]), arguments[LAYER_FIELDS:]
-    grads = wanted_gradients(head, len(x), x.dtype, wanted, lambda *kind: empty(*kind).zero_())
+@op("head_backward", f"({_CALL}, Tensor row_grads, Tensor grad, bool[] wanted) -> Tensor[]")
+def _backward(new: Allocate, x: Tensor, *arguments: Any) -> Iterator[list[Tensor]]:
+    head, (labels, *softmax, row_grads, grad, wanted) = split_layer(arguments)
+    grads = head.gradients(x.shape[0], x.dtype, wanted, new)
+    yield [grad.zero_() for grad in grads if grad is not None]
     for layer, block, tokens in _blocks(head, labels):
         grad_x = empty((len(tokens), x.shape[1]), torch.float32) if wanted[0] else None
         if len(row_grads):
@@ -101,34 +96,13 @@ def _backward(x: Tensor, *arguments: Any) -> list[Tensor]:
             del logits
         if grad_x is not None:
             grads[0].index_copy_(0, tokens, empty(grad_x.shape, x.dtype).copy_(grad_x))
-    return [grad for grad in grads if grad is not None]
 
 
-@torch.library.register_fake("kt_moe::head_backward")
-def _fake_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
-    layer = Layer(*arguments[:LAYER_FIELDS])
-    grads = wanted_gradients(layer, x.shape[0], x.dtype, arguments[-1], lambda s, t: x.new_empty(s, dtype=t))
-    return [grad for grad in grads if grad is not None]
+def _differentiate(grad: Tensor, wanted: Sequence[bool], *kept: Any) -> Sequence[Tensor | None]:
+    return in_places(torch.ops.kt_moe.head_backward(*kept, grad, wanted[:5]), wanted)
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    labels, *ctx.softmax, _ = inputs[1 + LAYER_FIELDS :]
-    Layer(*inputs[1 : 1 + LAYER_FIELDS]).save(ctx, inputs[0], labels, output[-1])
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    wanted = list(ctx.needs_input_grad)
-    if grad is None:
-        return (None,) * len(wanted)
-    layer, x, labels, row_grads = Layer.saved(ctx)
-    grads = torch.ops.kt_moe.head_backward(x, *layer, labels, *ctx.softmax, row_grads, grad, wanted[:5])
-    return tuple(in_places(grads, wanted))
-
-
-torch.library.register_autograd("kt_moe::head", _differentiate, setup_context=_setup_context)
-torch.library.register_autograd("kt_moe::head_backward", refuse_second_derivative)
+set_derivative("head", lambda results, *call: (*call[:-1], results[-1]), _differentiate)
 
 
 def score_labels(x: Tensor, head: Layer, labels: Tensor, logit_scale: float = 1.0, cap: float = 0.0) -> Scores:

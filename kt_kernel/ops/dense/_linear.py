@@ -1,16 +1,16 @@
 """A linear layer with its LoRA, in one op."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kt_kernel import _core
+from kt_kernel.ops._library import in_places, op, set_derivative
 from kt_kernel.ops._store import core_of
-from kt_kernel.ops._tensors import empty
-from kt_kernel.ops.dense._operands import refuse_second_derivative, share_rows
+from kt_kernel.ops._tensors import Allocate, empty
+from kt_kernel.ops.dense._operands import share_rows
 from kt_kernel.ops.dense._threads import runtime_of
 
 LAYER_SCHEMA = (
@@ -49,29 +49,29 @@ class Layer(NamedTuple):
     def rank(self) -> int:
         return 0 if self.a is None else self.a.shape[0]
 
-    def save(self, ctx: Any, *others: Tensor | None) -> None:
-        ctx.save_for_backward(*self[:5], *others)
-        ctx.settings = self[5:]
-
-    @classmethod
-    def saved(cls, ctx: Any) -> tuple[Any, ...]:
-        """The layer, then the others."""
-        tensors = ctx.saved_tensors
-        return cls(*tensors[:5], *ctx.settings), *tensors[5:]
-
     def _for_core(self) -> tuple[_core.Runtime, tuple[Any, ...]]:
         seed = 0 if self.seed is None else int(self.seed)
         plain, packed = (None, core_of(self.weight)) if self.packed_shape else (self.weight, None)
         settings = packed, self.scale, self.dropout, seed, self.int8_products
         return runtime_of(self.threads), (*share_rows(plain, *self.parameters[1:]), *settings)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The result, and the rank-wide products that `backward` needs."""
-        projected = empty((len(x), self.rank), torch.float32)
-        if self.dtype != torch.bfloat16:
-            return F.linear(x, self.weight, self.bias), projected
-        y = empty((len(x), self.shape[0]), self.dtype)
-        _core.linear(*self._for_core(), *share_rows(x, projected if self.rank else None, y))
+    def results(self, rows: int, new: Allocate = empty) -> tuple[Tensor, Tensor]:
+        """Room for y, and for the rank-wide products that `backward` needs."""
+        return new((rows, self.shape[0]), self.dtype), new((rows, self.rank), torch.float32)
+
+    def gradients(self, rows: int, x_dtype: torch.dtype, wanted: Sequence[bool], new: Allocate = empty) -> list[Any]:
+        """Room for those of `x` and the parameters that are wanted, and None for the others."""
+        kinds = [((rows, self.shape[1]), x_dtype), *(t is not None and (t.shape, t.dtype) for t in self.parameters)]
+        return [new(*kind) if want and kind else None for kind, want in zip(kinds, wanted, strict=True)]
+
+    def forward(self, x: Tensor, results: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        y, projected = results or self.results(len(x))
+        if self.dtype == torch.bfloat16:
+            _core.linear(*self._for_core(), *share_rows(x, projected if self.rank else None, y))
+        elif self.bias is None:
+            torch.mm(x, self.weight.T, out=y)
+        else:
+            torch.addmm(self.bias, x, self.weight.T, out=y)
         return y, projected
 
     def backward(
@@ -96,78 +96,40 @@ class Layer(NamedTuple):
                 total += part
 
 
-LAYER_FIELDS = len(Layer._fields)
-
-torch.library.define("kt_moe::linear", f"(Tensor x, {LAYER_SCHEMA}) -> (Tensor, Tensor)")
-# Returns those of the gradients of x and the parameters that are wanted.
-torch.library.define(
-    "kt_moe::linear_backward",
-    f"(Tensor? x, {LAYER_SCHEMA}, Tensor projected, Tensor grad_y, ScalarType x_dtype, bool[] wanted) -> Tensor[]",
-)
+def split_layer(arguments: Sequence[Any]) -> tuple[Layer, Sequence[Any]]:
+    """The layer whose fields these begin with, and the rest."""
+    return Layer(*arguments[: len(Layer._fields)]), arguments[len(Layer._fields) :]
 
 
-@torch.library.impl("kt_moe::linear", "cpu")
-def _forward(x: Tensor, *layer: Any) -> tuple[Tensor, Tensor]:
-    return Layer(*layer).forward(x)
-
-
-@torch.library.register_fake("kt_moe::linear")
-def _fake_forward(x: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
+@op("linear", f"(Tensor x, {LAYER_SCHEMA}) -> (Tensor, Tensor)")
+def _forward(new: Allocate, x: Tensor, *fields: Any) -> Iterator[tuple[Tensor, Tensor]]:
     layer = Layer(*fields)
-    y = x.new_empty((x.shape[0], layer.shape[0]), dtype=layer.dtype)
-    return y, x.new_empty((x.shape[0], layer.rank), dtype=torch.float32)
+    yield (results := layer.results(x.shape[0], new))
+    layer.forward(x, results)
 
 
-def wanted_gradients(layer: Layer, rows: int, x_dtype: torch.dtype, wanted: Sequence[bool], make: Any) -> list[Any]:
-    """`make(shape, dtype)` for `x` and for each parameter, or None."""
-    kinds = [
-        ((rows, layer.shape[1]), x_dtype),
-        *(t is not None and (t.shape, t.dtype) for t in layer.parameters),
-    ]
-    return [make(*kind) if want and kind else None for kind, want in zip(kinds, wanted, strict=True)]
-
-
-def in_places(grads: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    """With None for those that were not wanted."""
-    given = list(grads)
-    return [given.pop(0) if want else None for want in wanted]
-
-
-@torch.library.impl("kt_moe::linear_backward", "cpu")
-def _backward(x: Tensor | None, *arguments: Any) -> list[Tensor]:
-    layer, (projected, grad_y, x_dtype, wanted) = Layer(*arguments[:LAYER_FIELDS]), arguments[LAYER_FIELDS:]
-    grads = wanted_gradients(layer, len(grad_y), x_dtype, wanted, empty)
+@op(
+    "linear_backward",
+    f"(Tensor? x, {LAYER_SCHEMA}, Tensor projected, ScalarType x_dtype, Tensor grad_y, bool[] wanted) -> Tensor[]",
+)
+def _backward(new: Allocate, x: Tensor | None, *arguments: Any) -> Iterator[list[Tensor]]:
+    layer, (projected, x_dtype, grad_y, wanted) = split_layer(arguments)
+    grads = layer.gradients(grad_y.shape[0], x_dtype, wanted, new)
+    yield [grad for grad in grads if grad is not None]
     layer.backward(x, projected, grad_y, grads)
-    return [grad for grad in grads if grad is not None]
 
 
-@torch.library.register_fake("kt_moe::linear_backward")
-def _fake_backward(x: Tensor | None, *arguments: Any) -> list[Tensor]:
-    layer, (_, grad_y, x_dtype, wanted) = Layer(*arguments[:LAYER_FIELDS]), arguments[LAYER_FIELDS:]
-    grads = wanted_gradients(layer, grad_y.shape[0], x_dtype, wanted, lambda s, t: grad_y.new_empty(s, dtype=t))
-    return [grad for grad in grads if grad is not None]
-
-
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, layer = inputs[0], Layer(*inputs[1:])
+def _keep(results: tuple[Tensor, Tensor], x: Tensor, *fields: Any) -> Sequence[Any]:
+    layer = Layer(*fields)
     reads_x = layer.weight.requires_grad or (layer.a is not None and layer.a.requires_grad)
-    layer.save(ctx, x if reads_x else None, output[1])
-    ctx.x_dtype = x.dtype
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
+    return x if reads_x else None, *layer, results[1], x.dtype
 
 
-def _differentiate(ctx: Any, grad_y: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if grad_y is None:
-        return (None,) * (1 + LAYER_FIELDS)
-    layer, x, projected = Layer.saved(ctx)
-    wanted = list(ctx.needs_input_grad[:5])
-    grads = torch.ops.kt_moe.linear_backward(x, *layer, projected, grad_y, ctx.x_dtype, wanted)
-    return *in_places(grads, wanted), *[None] * (LAYER_FIELDS - 4)
+def _differentiate(grad_y: Tensor, wanted: Sequence[bool], *kept: Any) -> Sequence[Tensor | None]:
+    return in_places(torch.ops.kt_moe.linear_backward(*kept, grad_y, wanted[:5]), wanted)
 
 
-torch.library.register_autograd("kt_moe::linear", _differentiate, setup_context=_setup_context)
-torch.library.register_autograd("kt_moe::linear_backward", refuse_second_derivative)
+set_derivative("linear", _keep, _differentiate)
 
 
 def linear(x: Tensor, layer: Layer) -> Tensor:

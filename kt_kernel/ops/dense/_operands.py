@@ -1,6 +1,6 @@
 """What the dense ops share."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +19,3 @@ def product_dtype(*tensors: Tensor) -> torch.dtype | None:
     if torch.is_autocast_enabled("cpu") and dtypes <= {torch.bfloat16, torch.float32}:
         return torch.get_autocast_dtype("cpu")
     return dtypes.pop() if len(dtypes) == 1 else None
-
-
-def refuse_second_derivative(*_: Any) -> NoReturn:
-    raise RuntimeError("kt-moe's dense layers have no second derivative: load the model with dense_kernels=False")

@@ -1,76 +1,54 @@
 """The RMS norm, and the rotary embedding, which has no gradient for its angles."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kt_kernel import _core
-from kt_kernel.ops._tensors import empty
+from kt_kernel.ops._library import op, refuse_second_derivative, set_derivative
+from kt_kernel.ops._tensors import Allocate
 from kt_kernel.ops.dense._attention import by_token
-from kt_kernel.ops.dense._operands import refuse_second_derivative, share_rows
+from kt_kernel.ops.dense._operands import share_rows
 from kt_kernel.ops.dense._threads import Threads, runtime_of
 
-# `x` is [tokens, heads, width] in all of these. The first becomes its own backward when it is given `grad_y`.
-torch.library.define(
-    "kt_moe::rms_norm",
-    "(Tensor x, Tensor? grad_y, Tensor weight, float offset, float epsilon, int[] threads) -> Tensor",
-)
-torch.library.define(
-    "kt_moe::rotate",
-    "(Tensor x, Tensor cosines, Tensor sines, bool interleaved, bool inverse, int[] threads) -> Tensor",
-)
+# `x` is [tokens, heads, width] in both ops.
 
 
-@torch.library.impl("kt_moe::rms_norm", "cpu")
-def _normalise(x: Tensor, grad_y: Tensor | None, weight: Tensor, offset: float, epsilon: float, threads: Any) -> Tensor:
-    result = empty(x.shape, x.dtype)
+@op("rms_norm", "(Tensor x, Tensor? grad_y, Tensor weight, float offset, float epsilon, int[] threads) -> Tensor")
+def _normalise(new: Allocate, x: Tensor, grad_y: Tensor | None, weight: Tensor, *settings: Any) -> Iterator[Tensor]:
+    """It becomes its own backward when it is given `grad_y`."""
+    yield (result := new(x.shape, x.dtype))
+    offset, epsilon, threads = settings
     _core.rms_norm(runtime_of(threads), (*share_rows(weight), offset, epsilon), *share_rows(x, grad_y, result))
-    return result
 
 
-@torch.library.impl("kt_moe::rotate", "cpu")
-def _rotate(x: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool, inverse: bool, threads: Any) -> Tensor:
-    result = empty(x.shape, x.dtype)
+@op("rotate", "(Tensor x, Tensor cosines, Tensor sines, bool interleaved, bool inverse, int[] threads) -> Tensor")
+def _rotate(new: Allocate, x: Tensor, *rotation: Any) -> Iterator[Tensor]:
+    yield (result := new(x.shape, x.dtype))
+    cosines, sines, interleaved, inverse, threads = rotation
     _core.rotate(runtime_of(threads), (*share_rows(cosines, sines), interleaved, inverse), *share_rows(x, result))
-    return result
 
 
-def _fake(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-def _keep_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, grad_y, weight, *ctx.settings = inputs
-    ctx.is_backward = grad_y is not None
-    ctx.save_for_backward(x, weight)
-
-
-def _differentiate_norm(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-    if ctx.is_backward:
+def _differentiate_norm(grad_y: Tensor, wanted: Sequence[bool], *call: Any) -> Sequence[Tensor | None]:
+    x, earlier_grad, weight, offset, epsilon, threads = call
+    if earlier_grad is not None:
         refuse_second_derivative()
-    x, weight = ctx.saved_tensors
     grad_weight = None
-    if ctx.needs_input_grad[2]:
-        normalised = torch.ops.kt_moe.rms_norm(x, None, torch.ones_like(weight), 0.0, *ctx.settings[1:])
+    if wanted[2]:
+        normalised = torch.ops.kt_moe.rms_norm(x, None, torch.ones_like(weight), 0.0, epsilon, threads)
         grad_weight = normalised.mul_(grad_y).flatten(0, 1).sum(0).to(weight.dtype)
-    return torch.ops.kt_moe.rms_norm(x, grad_y, weight, *ctx.settings), None, grad_weight, *[None] * 3
+    return torch.ops.kt_moe.rms_norm(x, grad_y, weight, offset, epsilon, threads), None, grad_weight
 
 
-def _keep_rotation(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:3])
-    ctx.settings = inputs[3:]
+def _differentiate_rotation(grad: Tensor, _: Sequence[bool], *rotation: Any) -> Sequence[Tensor]:
+    cosines, sines, interleaved, inverse, threads = rotation
+    return [torch.ops.kt_moe.rotate(grad, cosines, sines, interleaved, not inverse, threads)]
 
 
-def _differentiate_rotation(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    interleaved, inverse, threads = ctx.settings
-    return torch.ops.kt_moe.rotate(grad, *ctx.saved_tensors, interleaved, not inverse, threads), *[None] * 5
-
-
-torch.library.register_fake("kt_moe::rms_norm", _fake)
-torch.library.register_fake("kt_moe::rotate", _fake)
-torch.library.register_autograd("kt_moe::rms_norm", _differentiate_norm, setup_context=_keep_norm)
-torch.library.register_autograd("kt_moe::rotate", _differentiate_rotation, setup_context=_keep_rotation)
+set_derivative("rms_norm", lambda y, *call: call, _differentiate_norm)
+set_derivative("rotate", lambda y, x, *rotation: rotation, _differentiate_rotation)
 
 
 def rms_norm(x: Tensor, weight: Tensor, offset: float, epsilon: float, threads: Threads) -> Tensor:

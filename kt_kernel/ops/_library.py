@@ -1,0 +1,81 @@
+"""Defines our `torch.library` ops and their derivatives. `custom_op` would cost time in every call."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from kt_kernel.ops._tensors import empty
+
+Kernel = Callable[..., Iterator[Any]]
+
+
+def op(name: str, schema: str) -> Callable[[Kernel], Kernel]:
+    """Defines `torch.ops.kt_moe.<name>` by a generator, which gets an `Allocate` and then the op's arguments.
+
+    The generator yields its results, and then fills them. The fake kernel, which tracing runs, stops at the yield.
+    An op whose name ends in `_backward` has no derivative.
+    """
+
+    def define(kernel: Kernel) -> Kernel:
+        def run(*arguments: Any) -> Any:
+            (results,) = kernel(empty, *arguments)
+            return results
+
+        def fake(*arguments: Any) -> Any:
+            like = next(argument for argument in arguments if isinstance(argument, Tensor))
+            return next(kernel(partial(_fake_empty, like), *arguments))
+
+        torch.library.define(f"kt_moe::{name}", schema)
+        torch.library.impl(f"kt_moe::{name}", "cpu", run)
+        torch.library.register_fake(f"kt_moe::{name}", fake)
+        if name.endswith("_backward"):
+            torch.library.register_autograd(f"kt_moe::{name}", refuse_second_derivative)
+        return kernel
+
+    return define
+
+
+def _fake_empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
+    return like.new_empty_strided(shape, strides, dtype=dtype) if strides else like.new_empty(shape, dtype=dtype)
+
+
+def set_derivative(name: str, keep: Callable[..., Sequence[Any]], backward: Callable[..., Sequence[Any]]) -> None:
+    """For an op of which only the first result has a gradient.
+
+    `backward(grad, wanted, *keep(results, *arguments))` gives the gradients of the first arguments.
+    """
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        save(ctx, *keep(output, *inputs))
+        ctx.set_materialize_grads(False)
+        if not isinstance(output, Tensor):
+            ctx.mark_non_differentiable(*output[1:])
+
+    def differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        grads = () if grad is None else backward(grad, ctx.needs_input_grad, *saved(ctx))
+        return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+    torch.library.register_autograd(f"kt_moe::{name}", differentiate, setup_context=setup_context)
+
+
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    raise RuntimeError("kt-moe's dense layers have no second derivative: load the model with dense_kernels=False")
+
+
+def save(ctx: Any, *values: Any) -> None:
+    """`save_for_backward` for tensors and other values alike."""
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
+    ctx.others = [None if isinstance(value, Tensor) else value for value in values]
+
+
+def saved(ctx: Any) -> list[Any]:
+    return [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+
+
+def in_places(grads: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """An op returns only the gradients that are wanted. This puts None in place of the others."""
+    given = list(grads)
+    return [given.pop(0) if want else None for want in wanted]
