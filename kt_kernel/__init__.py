@@ -10,33 +10,16 @@ from kt_kernel.ops._adamw import AdamW
 from kt_kernel.ops._profile import profile
 
 if TYPE_CHECKING:
-    from kt_kernel.export._adapter import export_adapter
-    from kt_kernel.export._merge import merge_checkpoint
-    from kt_kernel.integrations._connecting import offload_experts
-    from kt_kernel.integrations._peft_model import get_peft_model, load_adapter
-    from kt_kernel.integrations._pretrained import from_pretrained
-    from kt_kernel.models._residents import choose_gpu_experts
-    from kt_kernel.models._training import choose_experts, train_experts
-    from kt_kernel.models.gguf._tokenizer import load_gguf_tokenizer
-
-__all__ = [
-    "AdamW",
-    "KTMoEWrapper",
-    "choose_experts",
-    "choose_gpu_experts",
-    "enable",
-    "export_adapter",
-    "from_pretrained",
-    "get_peft_model",
-    "isa",
-    "load_adapter",
-    "load_gguf_tokenizer",
-    "merge_checkpoint",
-    "offload_experts",
-    "products",
-    "profile",
-    "train_experts",
-]
+    from kt_kernel.export._adapter import export_adapter as export_adapter
+    from kt_kernel.export._merge import merge_checkpoint as merge_checkpoint
+    from kt_kernel.integrations._connecting import offload_experts as offload_experts
+    from kt_kernel.integrations._peft_model import get_peft_model as get_peft_model
+    from kt_kernel.integrations._peft_model import load_adapter as load_adapter
+    from kt_kernel.integrations._pretrained import from_pretrained as from_pretrained
+    from kt_kernel.models._residents import choose_gpu_experts as choose_gpu_experts
+    from kt_kernel.models._training import choose_experts as choose_experts
+    from kt_kernel.models._training import train_experts as train_experts
+    from kt_kernel.models.gguf._tokenizer import load_gguf_tokenizer as load_gguf_tokenizer
 
 # Imported on first use: they need transformers and PEFT, and the layer does not.
 _HUGGING_FACE = {
@@ -51,6 +34,7 @@ _HUGGING_FACE = {
     "offload_experts": "integrations._connecting",
     "train_experts": "models._training",
 }
+__all__ = ["AdamW", "KTMoEWrapper", "enable", "isa", "products", "profile", *_HUGGING_FACE]
 
 
 def __getattr__(name: str) -> Any:

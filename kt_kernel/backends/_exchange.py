@@ -8,7 +8,7 @@ their own rank alone, so their gradients become that mean here.
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -45,13 +45,13 @@ class _Route(NamedTuple):
         """From a row for each of this rank's tokens to one for each row received."""
         return _all_to_all(values.detach().index_select(0, self.tokens), self.sent, self.received)
 
-    def back(self, rows: Tensor, sums: Tensor) -> Tensor:
+    def back(self, rows: Tensor, sums: Tensor) -> None:
         """The reverse. Rows are added in FP32 and in rank order."""
         rows, sent = _all_to_all(rows, self.received, self.sent), self.sent.tolist()
         total = empty(sums.shape, torch.float32).zero_()
         for tokens, part in zip(self.tokens.split(sent), rows.split(sent), strict=True):
             total.index_add_(0, tokens, part.float())
-        return sums.copy_(total)
+        sums.copy_(total)
 
 
 def _all_to_all(rows: Tensor, sent: Tensor, received: Tensor) -> Tensor:
@@ -113,23 +113,19 @@ class ExchangingPools(Pools):
         return *route, x, ids, routing_weights, *saved
 
     def backward(
-        self,
-        call: Call,
-        saved: Sequence[Tensor],
-        grad_output: Tensor,
-        rule: str,
-        adapter_grads: Sequence[Tensor | None],
-        grad_x: Tensor,
-    ) -> Tensor:
+        self, call: Call, saved: Sequence[Tensor], grad_output: Tensor, rule: str, grads: Sequence[Any]
+    ) -> None:
+        grad_x, grad_routing, *adapter_grads = grads
         route, own_call = _Route(*saved[:3]), self._own_call(call, *saved[3:6])
         self._swap_counts(route.sent, "backward")
         for grad in adapter_grads:
             if grad is not None:
                 grad.zero_()
-        rows, own_grads = empty(own_call.x.shape, grad_x.dtype), self._own_rows(adapter_grads)
-        grad_routing = super().backward(own_call, saved[6:], route.there(grad_output.bfloat16()), rule, own_grads, rows)
+        rows, routing_rows = empty(own_call.x.shape, grad_x.dtype), empty(own_call.expert_ids.shape, torch.float32)
+        own_grads = rows, routing_rows, *self._own_rows(adapter_grads)
+        super().backward(own_call, saved[6:], route.there(grad_output.bfloat16()), rule, own_grads)
         for grad in call.trained.targets if call.trained else ():
             if grad is not None:
                 grad.div_(self._place[1])
         route.back(rows, grad_x)
-        return route.back(grad_routing, empty(call.routing_weights.shape, torch.float32))
+        route.back(routing_rows, grad_routing)

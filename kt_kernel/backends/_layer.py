@@ -16,7 +16,7 @@ from kt_kernel.ops._kept import Result
 from kt_kernel.ops._moe import moe, refuse_second_derivative
 from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._step import Call, Rule, empty_gradients
-from kt_kernel.ops._tensors import snapshot
+from kt_kernel.ops._tensors import empty, snapshot
 from kt_kernel.ops._trained import Trained
 
 NO_TRAINED_RESIDENTS = "the experts' own weights cannot be trained with gpu_experts: the resident copies would go stale"
@@ -144,12 +144,13 @@ class HybridLayer:
             residents.weights(device)
         grad_on_host = _fetch(grad_output, detached, torch.bfloat16)
         grad_x = host_buffer(call.x.shape, state.dtype, device)
+        grad_routing = empty(call.routing_weights.shape, torch.float32)
 
         def resident() -> tuple[Tensor, Tensor, list[Tensor | None]]:
             wanted = [grad is not None for grad in adapter_grads]
             return _resident_pass(state).backward(to_device(call.x, device), grad_output.to(device), rule, wanted)
 
-        def join(grad_routing: Tensor, parts: Any) -> tuple[Tensor, Tensor]:
+        def join(_: None, parts: Any) -> tuple[Tensor, Tensor]:
             if residents is None:
                 return to_device(grad_x, device), to_device(grad_routing, state.routing_device)
             x_part, routing_part, adapter_parts = parts
@@ -161,7 +162,7 @@ class HybridLayer:
 
         return Overlap(
             "backward",
-            lambda: self.pools.backward(call, state.saved, grad_on_host, rule, adapter_grads, grad_x),
+            lambda: self.pools.backward(call, state.saved, grad_on_host, rule, (grad_x, grad_routing, *adapter_grads)),
             resident if residents else None,
             join,
             device,

@@ -1,13 +1,12 @@
 """The experts that run on the CPU, in this process's pools."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from kt_kernel.ops import _step
 from kt_kernel.ops._packed import PackedExperts
-from kt_kernel.ops._tensors import empty
 
 
 class Pools:
@@ -25,15 +24,7 @@ class Pools:
         return saved or ()
 
     def backward(
-        self,
-        call: _step.Call,
-        saved: Sequence[Tensor],
-        grad_output: Tensor,
-        rule: str,
-        adapter_grads: Sequence[Tensor | None],
-        grad_x: Tensor,
-    ) -> Tensor:
-        """Returns the gradient of the routing weights."""
-        grad_routing = empty(call.routing_weights.shape, torch.float32)
-        _step.backward(self.packed.core, call, saved, grad_output, rule, (grad_x, grad_routing, *adapter_grads))
-        return grad_routing
+        self, call: _step.Call, saved: Sequence[Tensor], grad_output: Tensor, rule: str, grads: Sequence[Any]
+    ) -> None:
+        """Overwrites `grads`: those of x, the routing weights and each adapter that wants one."""
+        _step.backward(self.packed.core, call, saved, grad_output, rule, grads)

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -145,14 +146,11 @@ def wrap_in_ddp(stock: Stock, ddp: DistributedDataParallel, module: nn.Module, *
     others = [value for name, value in parameters.items() if name not in hidden]
     # DDP refuses a model that leaves it nothing to train. While it looks, its smallest parameter passes for that.
     needs_decoy = (on_host or waiting_stacks(parameters.values())) and not any(one.requires_grad for one in others)
-    decoy = min(others, key=torch.numel) if needs_decoy else None
-    if decoy is not None:
-        decoy.requires_grad_(True)
-    try:
+    with ExitStack() as afterwards:
+        if needs_decoy:
+            decoy = min(others, key=torch.numel).requires_grad_(True)
+            afterwards.callback(decoy.requires_grad_, False)
         stock(ddp, module, *args, **kwargs)
-    finally:
-        if decoy is not None:
-            decoy.requires_grad_(False)
     if _is_spread(module) and ddp.process_group.size() != dist.get_world_size():
         raise RuntimeError("expert_parallel spreads the experts over all ranks, so DDP must span them all too")
     GradientSync(ddp, _shared_host_parameters)

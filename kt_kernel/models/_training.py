@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from numbers import Integral
 from typing import Any, Literal, TypeVar
@@ -82,13 +83,6 @@ def _refuse_obstacles(name: str, experts: PackedLinearExperts, own: list[int], d
         tensor.require_unchanged(strictly=True)
 
 
-def _unfreeze(experts: PackedLinearExperts, own: list[int], dtype: torch.dtype) -> None:
-    """Experts that were quantised as they loaded are read again, at the checkpoint's precision."""
-    stacks = experts.stacks
-    fill: Any = _stored(experts, own).fill  # Trained experts take plain weights as packed ones do.
-    stacks.unfreeze(own, dtype, fill if stacks.packed.weight_format.quantised else None)
-
-
 def train_experts(model: Model, experts: Choice = None, *, dtype: torch.dtype = torch.bfloat16) -> Model:
     """Gives routed experts ordinary host parameters of `dtype` that require a gradient, and returns the model.
 
@@ -110,7 +104,9 @@ def train_experts(model: Model, experts: Choice = None, *, dtype: torch.dtype = 
     for stacks, (module, own) in layers.items():
         is_new, is_whole = stacks.trained is None, len(own) == module.num_experts
         if is_new:
-            _unfreeze(module, own, dtype)
+            # Experts that were quantised as they loaded are read again, at the checkpoint's precision.
+            fill: Any = _stored(module, own).fill  # Trained experts take plain weights as packed ones do.
+            stacks.unfreeze(own, dtype, fill if stacks.packed.weight_format.quantised else None)
         assert stacks.trained is not None
         tensors = stacks.trained.stacks
         for name in tensors:
@@ -158,22 +154,17 @@ def _measure_use(model: nn.Module, batches: Iterable[Any], by: str) -> dict[str,
         scores = weights.double() if by == "gate" else torch.ones(ids.shape, dtype=torch.float64)
         use[name].index_add_(0, ids.flatten() + 1, scores.flatten())  # both ends mean "not here"
 
-    modes = {module: module.training for module in model.modules()}
-    hooks = []
-    try:
+    with ExitStack() as afterwards:
         for name, each in modules.items():
-            hooks.append(each.register_forward_pre_hook(partial(count, name), with_kwargs=True))
+            afterwards.enter_context(each.register_forward_pre_hook(partial(count, name), with_kwargs=True))
+        for module in model.modules():
+            afterwards.callback(setattr, module, "training", module.training)
         model.eval()
         for batch in batches:
             inputs = {"input_ids": batch} if isinstance(batch, Tensor) else dict(batch)
             mask = None if (padding := inputs.get("attention_mask")) is None else padding.flatten().bool().cpu()
             with torch.no_grad():
                 model(**inputs)
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for module, mode in modes.items():
-            module.training = mode
     for totals in use.values() if is_initialised() else ():
         dist.all_reduce(totals, group=host_group())
     return {name: totals[1:-1] for name, totals in use.items()}

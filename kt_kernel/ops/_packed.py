@@ -96,10 +96,6 @@ class PackedExperts(PackedWeights):
         hidden, intermediate = self.hidden_size, self.intermediate_size
         return (hidden, intermediate) if projection == "down" else (intermediate, hidden)
 
-    def describe(self) -> dict[str, Any]:
-        shape = [self.num_experts, self.hidden_size, self.intermediate_size]
-        return {"shape": shape, "projections": list(self.projections), "has_bias": self.has_bias}
-
     def borrow(self, projection: Projection, stack: torch.Tensor) -> None:
         """Use an `[experts, out, in]` where it lies, and keep it alive. Every call reads its current values."""
         self.core.borrow(projection, capsule := share(stack))
@@ -108,10 +104,6 @@ class PackedExperts(PackedWeights):
     def empty_bf16(self, plain: bool = False) -> "PackedExperts":
         """An unquantised layer of the same shape, with nothing stored."""
         return replace(self, weight_format=WeightFormat(), products="auto", plain=plain)
-
-    def without_weights(self) -> "PackedExperts":
-        """For calls that bring every expert's weights."""
-        return self.empty_bf16(plain=True)
 
     def _settings(self) -> dict[str, Any]:
         """Each pool has a slice of the packed bytes, so the number of pools is fixed."""

@@ -61,10 +61,6 @@ class PackedWeights:
         """(out, in), as in `torch.nn.Linear`."""
         raise NotImplementedError
 
-    def describe(self) -> dict[str, Any]:
-        """The sizes that the packed bytes depend on, as JSON values."""
-        raise NotImplementedError
-
     @property
     def nbytes(self) -> int:
         return self.core_store.bytes
@@ -178,6 +174,3 @@ class PackedLinear(PackedWeights):
 
     def shape_of(self, projection: str) -> tuple[int, int]:
         return self.out_features, self.in_features
-
-    def describe(self) -> dict[str, Any]:
-        return {"shape": [self.out_features, self.in_features]}

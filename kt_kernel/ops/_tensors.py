@@ -18,6 +18,11 @@ def share(tensor: torch.Tensor | None) -> Any:
     return None if tensor is None else to_dlpack(tensor)
 
 
+def share_rows(*tensors: torch.Tensor | None) -> list[Any]:
+    """The dense kernels take any strides but the last."""
+    return [share(t if t is None or t.stride(-1) == 1 else t.contiguous()) for t in tensors]
+
+
 def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> torch.Tensor:
     """Uninitialised recycled memory, so that steady steps fault in no new pages. `strides` must be dense."""
     return from_dlpack(_core.empty(shape, strides, CORE_DTYPES[dtype]))

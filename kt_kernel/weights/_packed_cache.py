@@ -1,4 +1,4 @@
-"""One layer's packed weights in a file, whose pages every process on a host shares.
+"""One layer's packed experts in a file, whose pages every process on a host shares.
 
     magic | format version (u32) | header length (u32) | header (JSON) | segment | segment | ...
 
@@ -21,20 +21,19 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
 from kt_kernel import _core
 from kt_kernel.base._files import UNFINISHED, locked, staged_file
-from kt_kernel.ops._store import SEGMENT_ALIGNMENT, PackedWeights
+from kt_kernel.ops._packed import PackedExperts
+from kt_kernel.ops._store import SEGMENT_ALIGNMENT
 
 SUFFIX = ".packed"
 _MAGIC, _VERSION = b"kt-moe packed\n\0\0", 1
 _PREFIX = struct.Struct("<16sII")
 _CHUNK = 16 << 20  # a thread's unit of work, and of the checksum
-
-Packed = TypeVar("Packed", bound=PackedWeights)
 
 _log = logging.getLogger("kt_kernel")
 
@@ -47,10 +46,10 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-class _Image(Generic[Packed]):
+class _Image:
     """A layer's segments, and their places in a file."""
 
-    def __init__(self, packed: Packed) -> None:
+    def __init__(self, packed: PackedExperts) -> None:
         self.packed, self.store = packed, packed.core_store
         self.segments = self.store.segments()
         self.offsets, self.size = [], SEGMENT_ALIGNMENT
@@ -63,7 +62,9 @@ class _Image(Generic[Packed]):
         return {
             "version": _core.PACKED_LAYOUT_VERSION,
             "format": repr(self.packed.weight_format),
-            **self.packed.describe(),
+            "shape": [self.packed.num_experts, self.packed.hidden_size, self.packed.intermediate_size],
+            "projections": list(self.packed.projections),
+            "has_bias": self.packed.has_bias,
             "segments": [len(segment) for segment in self.segments],
         }
 
@@ -185,7 +186,7 @@ def remove(path: Path) -> None:
         path.with_name(f"{path.name}.lock").unlink(missing_ok=True)  # A killed writer leaves its draft's.
 
 
-def reserve(folder: Path, model: str, layers: Iterable[tuple[Any, PackedWeights]]) -> None:
+def reserve(folder: Path, model: str, layers: Iterable[tuple[Any, PackedExperts]]) -> None:
     """Says what a model's layers will add to `folder`, or refuses a disk that cannot hold it. See `map_or_pack`."""
     images = ((name, _Image(packed)) for name, packed in layers)
     sizes = {_path(folder, name, image): image.size for name, image in images}
@@ -206,10 +207,10 @@ def map_or_pack(
     folder: Path,
     name: Any,
     source: Any,
-    allocate: Callable[[], Packed],
-    fill: Callable[[Packed], object],
+    allocate: Callable[[], PackedExperts],
+    fill: Callable[[PackedExperts], object],
     model: str,
-) -> Packed:
+) -> PackedExperts:
     """`fill(allocate())`, mapped from a file in `folder`. If no sound file is there, one process writes it.
 
     `name` says which weights these are and in what format; `source` changes whenever their values may have. Both are

@@ -88,7 +88,7 @@ class Stacks:
                 trained.of(name, expert - self.own.start).copy_(self.read(name, expert))
         self.trained = trained
         if not self.frozen:
-            self.packed.share_weights_of(self.packed.without_weights())
+            self.packed.share_weights_of(self.packed.empty_bf16(plain=True))
 
     def read(self, name: str, expert: int) -> Tensor:
         """A copy of `stack[expert]`. A frozen one is BF16 or, if it is a bias, FP32."""

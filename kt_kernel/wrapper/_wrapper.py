@@ -256,7 +256,6 @@ class KTMoEWrapper:
         self, hidden_states: Tensor, expert_ids: Tensor, weights: Tensor, save_for_backward: bool = True
     ) -> Tensor:
         """The output, outside autograd. The saved state goes on a stack that `backward` pops."""
-        self._require_idle()
         return self._start_forward(hidden_states, expert_ids, weights, save_for_backward, detached=False).result()
 
     def backward(self, grad_output: Tensor) -> _Gradients:
@@ -264,13 +263,11 @@ class KTMoEWrapper:
 
         With gradient buffers, or no adapters, it overwrites the buffers and gives `(grad_input, grad_routing_weights)`.
         """
-        self._require_idle()
         return self._start_backward(grad_output, detached=False).result()
 
     def submit_forward(
         self, hidden_states: Tensor, expert_ids: Tensor, weights: Tensor, save_for_backward: bool = True
     ) -> None:
-        self._require_idle()
         step = self._start_forward(hidden_states, expert_ids, weights, save_for_backward, detached=True)
         self._in_flight = "forward", step
 
@@ -278,7 +275,6 @@ class KTMoEWrapper:
         return self._sync("forward", "submit_forward")
 
     def submit_backward_async(self, grad_output: Tensor) -> None:
-        self._require_idle()
         self._in_flight = "backward", self._start_backward(grad_output, detached=True)
 
     def sync_backward(self) -> _Gradients:
@@ -320,6 +316,7 @@ class KTMoEWrapper:
 
     def _start_forward(self, x: Tensor, ids: Tensor, weights: Tensor, saves: bool, detached: bool) -> Overlap[Tensor]:
         """The caller may reuse its tensors once it has the result or, if `detached`, at once."""
+        self._require_idle()
         layer, adapters = self._require_ready(ids)
         if saves:
             self._require_room()
@@ -337,12 +334,8 @@ class KTMoEWrapper:
 
         return layer.start_forward(call, saves, copies=saves or detached, detached=detached).then(finish)
 
-    def _rule(self, returns_dict: bool) -> _step.Rule:
-        if self._method.skips_lora:
-            return "skip"
-        return "contract" if self._follows_contract and returns_dict else "exact"
-
     def _start_backward(self, grad_output: Tensor, detached: bool) -> Overlap[_Gradients]:
+        self._require_idle()
         if not self._records:
             raise RuntimeError("backward has no saved forward: call forward with save_for_backward=True first")
         record = self._records[-1]
@@ -352,7 +345,7 @@ class KTMoEWrapper:
             raise ValueError(f"grad_output must have the output's shape {list(record.x_shape)}, not {list(grad.shape)}")
         rows = grad if grad.dim() == 2 else grad.reshape(call.x.shape)
         returns_dict = record.bound is not None and buffers is None
-        rule = self._rule(returns_dict)
+        rule = "skip" if self._method.skips_lora else "contract" if self._follows_contract and returns_dict else "exact"
         grads = [
             buffer if buffer is not None and buffer.dtype in CORE_DTYPES else None if t is None else empty_like(t)
             for t, buffer in zip(call.adapters, buffers or [None] * len(LORA_NAMES), strict=True)

@@ -18,10 +18,9 @@ from transformers import AttentionInterface, PreTrainedConfig
 from kt_kernel import _core
 from kt_kernel.models.dense._forwards import Function, Names, call_with_globals, with_globals
 from kt_kernel.models.dense._masks import LEAST_QUERIES, Mask, causal_spans, visible_through
-from kt_kernel.models.dense._modules import KernelModule
+from kt_kernel.models.dense._modules import KernelModule, product_dtype
 from kt_kernel.models.dense._rotary import ROTARY_FUNCTIONS, apply_rotary
 from kt_kernel.ops.dense._attention import Visible, attention
-from kt_kernel.ops.dense._operands import product_dtype
 
 _KNOWN = frozenset({"module", "query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "kwargs"})
 

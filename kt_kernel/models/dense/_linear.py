@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from kt_kernel.models.dense._hooks import has_hooks
 from kt_kernel.models.dense._logits import defer_logits, is_deferring
-from kt_kernel.models.dense._modules import KernelModule
+from kt_kernel.models.dense._modules import KernelModule, product_dtype
 from kt_kernel.ops._step import draw_seed
 from kt_kernel.ops._tensors import CORE_DTYPES
 from kt_kernel.ops.dense._linear import Layer, linear
-from kt_kernel.ops.dense._operands import product_dtype
 from kt_kernel.ops.dense._threads import Threads
 from kt_kernel.weights._linear import packed_linear_of
 

@@ -12,9 +12,9 @@ from transformers import AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from kt_kernel.models.dense._forwards import Function, ModelForward, Names, call_with_globals
+from kt_kernel.models.dense._modules import product_dtype
 from kt_kernel.ops.dense._attention import Visible
 from kt_kernel.ops.dense._deferred import Deferred, Values
-from kt_kernel.ops.dense._operands import product_dtype
 
 # A panel holds 64 queries. With fewer than this, as in decoding, PyTorch is faster.
 LEAST_QUERIES = 8

@@ -8,7 +8,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from kt_kernel.ops.dense._threads import Threads
 
@@ -66,3 +67,11 @@ def convert(model: nn.Module, mixins: Sequence[type[KernelModule]], threads: Thr
 
 def is_on_host(module: nn.Module) -> bool:
     return any(one.is_cpu or one.is_meta for tensors in (module.parameters(), module.buffers()) for one in tensors)
+
+
+def product_dtype(*tensors: Tensor) -> torch.dtype | None:
+    """That in which PyTorch would multiply these on the CPU. None if they are elsewhere, or if it would refuse."""
+    dtypes = {tensor.dtype if tensor.is_cpu else None for tensor in tensors}
+    if torch.is_autocast_enabled("cpu") and dtypes <= {torch.bfloat16, torch.float32}:
+        return torch.get_autocast_dtype("cpu")
+    return dtypes.pop() if len(dtypes) == 1 else None

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from kt_kernel import _core
 from kt_kernel.ops._library import op, set_derivative
-from kt_kernel.ops._tensors import Allocate
-from kt_kernel.ops.dense._operands import share_rows
+from kt_kernel.ops._tensors import Allocate, share_rows
 from kt_kernel.ops.dense._threads import Threads, runtime_of
 
 

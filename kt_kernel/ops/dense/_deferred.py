@@ -1,9 +1,9 @@
 """A tensor whose values are computed when something first reads them."""
 
 from collections.abc import Callable
+from functools import partialmethod
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
@@ -42,31 +42,12 @@ class Deferred(Tensor):
 
         return op(*map_aggregate(args, plain), **map_aggregate(kwargs or {}, plain))
 
-    # These reach for a tensor's memory without an op.
 
-    def _plain(self) -> Tensor:
-        return self.contents.get().detach().requires_grad_(self.requires_grad)
+def _on_plain_values(self: Deferred, method: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(self.contents.get().detach().requires_grad_(self.requires_grad), method)(*args, **kwargs)
 
-    def numpy(self, *, force: bool = False) -> np.ndarray:
-        return self._plain().numpy(force=force)
 
-    def tolist(self) -> Any:
-        return self._plain().tolist()
-
-    def data_ptr(self) -> int:
-        return self._plain().data_ptr()
-
-    def untyped_storage(self) -> Any:
-        return self._plain().untyped_storage()
-
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._plain().__dlpack__(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self._plain().__deepcopy__(memo)
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return repr(self._plain())
+# These reach for a tensor's memory without an op.
+_DIRECT = "numpy", "tolist", "data_ptr", "untyped_storage", "__dlpack__", "__reduce_ex__", "__deepcopy__", "__repr__"
+for _name in _DIRECT:
+    setattr(Deferred, _name, partialmethod(_on_plain_values, _name))

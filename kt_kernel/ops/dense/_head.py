@@ -8,9 +8,8 @@ from torch import Tensor
 
 from kt_kernel import _core
 from kt_kernel.ops._library import in_places, op, set_derivative
-from kt_kernel.ops._tensors import Allocate, empty
+from kt_kernel.ops._tensors import Allocate, empty, share_rows
 from kt_kernel.ops.dense._linear import LAYER_SCHEMA, Layer, split_layer
-from kt_kernel.ops.dense._operands import share_rows
 from kt_kernel.ops.dense._threads import runtime_of
 
 IGNORED = -100

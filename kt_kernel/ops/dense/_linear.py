@@ -9,8 +9,7 @@ from torch import Tensor
 from kt_kernel import _core
 from kt_kernel.ops._library import in_places, op, set_derivative
 from kt_kernel.ops._store import core_of
-from kt_kernel.ops._tensors import Allocate, empty
-from kt_kernel.ops.dense._operands import share_rows
+from kt_kernel.ops._tensors import Allocate, empty, share_rows
 from kt_kernel.ops.dense._threads import runtime_of
 
 LAYER_SCHEMA = (

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from kt_kernel import _core
 from kt_kernel.ops._library import op, refuse_second_derivative, set_derivative
-from kt_kernel.ops._tensors import Allocate
+from kt_kernel.ops._tensors import Allocate, share_rows
 from kt_kernel.ops.dense._attention import by_token
-from kt_kernel.ops.dense._operands import share_rows
 from kt_kernel.ops.dense._threads import Threads, runtime_of
 
 # `x` is [tokens, heads, width] in both ops.

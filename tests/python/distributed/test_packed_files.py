@@ -18,7 +18,7 @@ from kt_kernel import _core
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._packed import PackedExperts
-from kt_kernel.ops._store import SEGMENT_ALIGNMENT, PackedLinear, Placement
+from kt_kernel.ops._store import SEGMENT_ALIGNMENT, Placement
 from kt_kernel.weights import _packed_cache as _packed_file
 from kt_kernel.weights._packed_cache import map_or_pack
 
@@ -59,13 +59,6 @@ def test_each_format_and_pool_count_has_a_file_of_its_own_that_the_next_start_ma
     layouts = [{"weights": name} for name in FORMATS] + [{"pools": 1}, {"pools": 3}]
     assert all(packs(tmp_path, **layout) for layout in layouts)
     assert not any(packs(tmp_path, **layout) for layout in layouts)
-
-
-def test_a_linear_layer_is_mapped_as_experts_are(tmp_path):
-    weight = torch.randn(70, 130).bfloat16()
-    map_or_pack(tmp_path, "q", "first", lambda: PackedLinear(70, 130), lambda to: to.store(0, "linear", weight), "m")
-    mapped = map_or_pack(tmp_path, "q", "first", lambda: PackedLinear(70, 130), pytest.fail, "m")
-    assert torch.equal(mapped.unpack(0, "linear"), weight)
 
 
 def test_other_weights_replace_the_file(tmp_path):

@@ -49,7 +49,7 @@ def backward(case, packed, trained):
 
 def run(case, packed=None, trained=None):
     trained = trained or trained_of(case)
-    results = backward(case, packed or case.pack().without_weights(), trained)
+    results = backward(case, packed or case.pack().empty_bf16(plain=True), trained)
     call, grads = trained.for_call(), [stack.grad for stack in trained.stacks.values()]
     for suffix in ("", "_bias"):
         parts = zip(("gate", "up", "down"), call.by_projection(grads, suffix), strict=True)
