@@ -2,6 +2,8 @@
 //
 // A View only borrows its capsule's tensor. So Python must pass capsules in lists and tuples, which hold them for the
 // whole call, and never through a generator.
+//
+// scripts/lint generates the extension's type stub from these bindings.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -9,9 +11,11 @@
 
 #include <algorithm>
 #include <exception>
+#include <string_view>
+#include <vector>
 
 #include "base/error.h"
-#include "dlpack.h"
+#include "base/view.h"
 
 namespace kt::python {
 
@@ -21,6 +25,12 @@ void bind_dense(py::module_& module);
 void bind_layer(py::module_& module);
 void bind_machine(py::module_& module);
 void bind_weights(py::module_& module);
+
+// Borrows the tensor in a DLPack capsule, which must outlive the view. None gives an empty view.
+View view_of(const py::handle& capsule);
+
+// A capsule that owns an uninitialised tensor in recycled memory. `strides` are dense in some order, or empty.
+py::capsule empty_tensor(std::vector<Index> shape, std::vector<Index> strides, std::string_view dtype);
 
 // At the end of a call that succeeded, raises this thread's pending warnings from the core as RuntimeWarnings.
 struct RaiseWarnings {
@@ -57,7 +67,7 @@ struct Field {
 // The caster of a struct from a sequence of all its N fields, in their order. None gives the default.
 template <class T, std::size_t N>
 struct FromFields {
-  PYBIND11_TYPE_CASTER(T, py::detail::const_name("tuple"));
+  PYBIND11_TYPE_CASTER(T, py::detail::const_name("collections.abc.Sequence | None"));
 
   bool load(py::handle source, bool /*convert*/) {
     if (source.is_none()) return true;
@@ -76,7 +86,7 @@ struct FromFields {
 
 template <>
 struct pybind11::detail::type_caster<kt::View> {
-  PYBIND11_TYPE_CASTER(kt::View, const_name("Capsule"));
+  PYBIND11_TYPE_CASTER(kt::View, const_name("typing.Any"));
 
   bool load(handle capsule, bool /*convert*/) {
     value = kt::python::view_of(capsule);

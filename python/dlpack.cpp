@@ -1,16 +1,13 @@
-#include "dlpack.h"
-
+// Tensors to and from DLPack capsules.
 #include <algorithm>
 #include <cstdint>
 #include <memory>
 
 #include "base/buffer.h"
-#include "base/error.h"
+#include "bindings.h"
 
 namespace kt::python {
 namespace {
-
-namespace py = pybind11;
 
 // The binary layout of DLPack's unversioned DLManagedTensor.
 struct Exchanged {

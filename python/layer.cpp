@@ -67,7 +67,7 @@ void bind_layer(py::module_& module) {
   py::class_<Layer>(module, "Layer")
       .def(py::init(&make_layer), py::kw_only(), arg("experts"), arg("hidden"), arg("intermediate"), arg("activation"),
            arg("limit"), arg("up_limit"), arg("alpha"), arg("has_bias"), arg("threads"), arg("pools"),
-           arg("numa_nodes"), arg("formats") = std::array<Format, 3>{}, arg("plain") = false,
+           arg("numa_nodes"), py::arg_v("formats", std::array<Format, 3>{}, "..."), arg("plain") = false,
            arg("int8_products") = false)
       .def_property_readonly("preactivation_width", &Layer::preactivation_width)
       .def_property_readonly("weights", [](Layer& layer) -> WeightStore& { return layer.weights(); })

@@ -41,6 +41,7 @@ auto by_name(auto member) {
   };
 }
 
+// Each pool's bytes, then the biases. The views do not keep the store alive.
 py::list segments(const WeightStore& store) {
   py::list views;
   for (const auto segment : store.segments()) {
