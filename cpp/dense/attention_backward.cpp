@@ -8,7 +8,6 @@
 #include <thread>
 
 #include "dense/attention_pass.h"
-#include "kernels/scope.h"
 
 namespace kt {
 namespace {

@@ -3,7 +3,6 @@
 
 #include "dense/attention_pass.h"
 #include "dense/tensors.h"
-#include "kernels/scope.h"
 
 namespace kt {
 namespace {

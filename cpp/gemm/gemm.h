@@ -1,7 +1,6 @@
 #pragma once
 
 #include "gemm/workspace.h"
-#include "kernels/scope.h"
 
 namespace kt {
 

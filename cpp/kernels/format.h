@@ -147,9 +147,7 @@ struct CodedBlocks {
   Code code = Code::kBf16;
   Records records{};
 
-  KT_INLINE const std::uint32_t* words(Index block) const {
-    return reinterpret_cast<const std::uint32_t*>(blocks.first + block * blocks.stride);
-  }
+  KT_INLINE const std::uint32_t* words(Index block) const { return blocks.at<std::uint32_t>(block); }
 
   KT_INLINE CodedBlocks some(Range range) const {
     return {{blocks.first + range.begin * blocks.stride, blocks.stride, blocks.bytes, range.size()},

@@ -12,6 +12,11 @@ struct Blocks {
   Index stride = 0;
   Index bytes = 0;  // of each
   Index count = 0;
+
+  template <class T>
+  KT_INLINE const T* at(Index block) const {
+    return reinterpret_cast<const T*>(first + block * stride);
+  }
 };
 
 // Spreads the fetch of the next weights evenly over the work on the current ones, so that memory and arithmetic

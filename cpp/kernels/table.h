@@ -80,13 +80,6 @@ struct Feeder {
 // Up to this many rows, codes are better decoded in registers than into a panel.
 inline constexpr Index kFewRows = 2;
 
-// c[rows, kPanel] += a[rows, depth] x codes. Sums are scaled, not weights, so these skip the rounding to BF16.
-struct CodedProduct {
-  Rows a;  // FP32, without an index
-  Rows c;  // the same
-  Index rows;
-};
-
 // The source's depth x width elements go into a panel of padded_depth x padded_width; the rest becomes zero.
 struct Packing {
   Rows source;  // BF16 or FP32
@@ -106,6 +99,7 @@ struct Activation {
     kRelu2,         // relu(u)^2, without a gate
     kSoftcapped,    // cap(g, limit) * sigmoid(g) * cap(u, up_limit), with cap(v, c) = c * tanh(v / c)
   };
+  static constexpr int kKinds = static_cast<int>(Kind::kSoftcapped) + 1;
 
   Kind kind = Kind::kSilu;
   float limit = __builtin_inff();
@@ -216,8 +210,9 @@ struct Kernels {
                            Prefetcher& prefetcher) = nullptr;
   // For a panel of full width. Each piece is packed between the products of the first rows, and never leaves L1.
   void (*multiply_fed)(const PanelProduct& product, const Feeder& feeder, Prefetcher& prefetcher) = nullptr;
-  // For a row of blocks and at most kFewRows rows, in one pass.
-  void (*multiply_codes)(const CodedBlocks& coded, const CodedProduct& product, Prefetcher& prefetcher);
+  // Adds the product of a row of blocks and at most kFewRows FP32 rows without an index, in one pass. Sums are scaled,
+  // not weights, so these skip the rounding to BF16.
+  void (*multiply_codes)(const CodedBlocks& coded, const PanelProduct& product, Prefetcher& prefetcher);
 
   // Decodes each block, or its transpose, into `panel`, one after the other, in one pass. BF16 blocks that are not
   // transposed are a panel already, and must not be given.
@@ -257,6 +252,24 @@ struct Kernels {
     const float ones[] = {1, 1};
     sum_rows(both, ones, 2, columns, to);
   }
+};
+
+// Held by a thread while it multiplies. The thread may be the caller's, whose other libraries count on their own tile
+// configuration still being there.
+class KernelScope {
+ public:
+  explicit KernelScope(const Kernels& kernels) : kernels_(kernels) {
+    if (kernels_.enter != nullptr) kernels_.enter(found_);
+  }
+  KernelScope(const KernelScope&) = delete;
+  KernelScope& operator=(const KernelScope&) = delete;
+  ~KernelScope() {
+    if (kernels_.leave != nullptr) kernels_.leave(found_);
+  }
+
+ private:
+  ThreadState found_{};
+  const Kernels& kernels_;
 };
 
 }  // namespace kt

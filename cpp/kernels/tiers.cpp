@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 #include "base/process.h"
-#include "kernels/check.h"
 #include "kernels/portable/tier.h"
 
 #ifdef __x86_64__

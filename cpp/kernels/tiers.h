@@ -28,6 +28,10 @@ const char* products_of(const Kernels& tier);
 // An empty name returns to the default.
 void force_tier(std::string_view name);
 
+// Runs every kernel that computes a result on a few small inputs, and compares with the portable tier. Returns the name
+// of the first that differs, or null. It guards against a compiler, a CPU or a hypervisor that the tests never saw.
+const char* first_faulty_kernel(const Kernels& kernels);
+
 // A tier works if the system unlocks it and it agrees with the portable tier, which is checked once in a process.
 // Without a name this takes the first of `offered` that works, and warns of each that it passes over. A named tier
 // that is missing or does not work is an error.

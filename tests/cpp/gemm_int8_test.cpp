@@ -3,9 +3,9 @@
 #include <cmath>
 #include <cstring>
 
-#include "kernels/check.h"
 #include "kernels/int8.h"
 #include "kernels/portable/tier.h"
+#include "kernels/tiers.h"
 #include "support/products.h"
 
 namespace kt::test {

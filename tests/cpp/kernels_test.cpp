@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "kernels/portable/tier.h"
-#include "kernels/scope.h"
 #include "support/panel.h"
 #include "support/reference.h"
 #include "support/tiers.h"

@@ -7,7 +7,6 @@
 #include <list>
 
 #include "base/error.h"
-#include "kernels/check.h"
 #include "kernels/delta.h"
 #include "kernels/dense.h"
 #include "kernels/int8.h"

@@ -23,7 +23,7 @@ struct Fed : Strategy {
   static void multiply(Call& call, PanelProduct& product, Index /*first*/, const CodedBlocks& weights) {
     const auto pack = [blocks = weights.blocks, transpose = call.kernels.transpose_piece](Index depth, Index column,
                                                                                           Bf16* piece) {
-      const auto* block = reinterpret_cast<const Bf16*>(blocks.first + depth / kPanel * blocks.stride);
+      const auto* block = blocks.at<Bf16>(depth / kPanel);
       transpose(block + column * kPanel + 2 * (depth % kPanel), piece);
     };
     call.kernels.multiply_fed(product, Feeder::of(pack), call.prefetcher);

@@ -21,7 +21,7 @@ struct InRegisters : Strategy {
     for (Index row = 0; !product.accumulate && row < product.rows; ++row)
       std::fill_n(product.c.row<float>(row), kPanel, 0.0F);
     product.queue->fetch(product.queue->size());
-    call.kernels.multiply_codes(weights, {product.a, product.c, product.rows}, call.prefetcher);
+    call.kernels.multiply_codes(weights, product, call.prefetcher);
   }
 };
 

@@ -1,21 +1,13 @@
 #include "kernels/avx512_bf16/tier.h"
 #include "kernels/vector/int16_codes.h"
-#include "kernels/vector/int16_transposed.h"
 
 namespace kt {
 namespace {
 
 // Two of Zen 4's four vector pipes multiply, and all four add. With two sums of every three by Winograd's inner product
 // none is ever idle, and a tile runs at one and a half times the peak of either `vpdpwssd` or `vdpbf16ps`.
-struct Zen4 {
-  using Sum = vector::Words<16>;
-  static constexpr int kLanes = 16;
-  static constexpr int kRows = 6;
-  static constexpr int kVectors = 2;
-
+struct Zen4 : vector::Shape<16, 6, 2>, vector::Int16Vnni {
   static constexpr bool takes_sums(int number) { return number % 3 != 2; }
-
-  KT_INLINE static void dot(int number, Sum& sum, Sum a, Sum b) { vector::dot_add_int16(number, sum, a, b); }
 
   KT_INLINE static Sum plus_products(Sum sum, Sum a, Sum b) {
     asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

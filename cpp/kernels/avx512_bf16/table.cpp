@@ -6,14 +6,12 @@ namespace kt {
 namespace {
 
 // Zen 4 and later, and Cooper Lake: 24 sums, four pairs of weights and a broadcast.
-struct Avx512Bf16 {
+struct Avx512Bf16 : vector::Shape<16, 6, 4> {
   using Operand = Bf16;
-  static constexpr int kLanes = 16;
-  static constexpr int kRows = 6;
-  static constexpr int kVectors = 4;
 
-  KT_INLINE static void dot(int number, vector::Floats<16>& sum, vector::Words<16> a, vector::Words<16> b) {
-    vector::dot_add(number, sum, a, b);
+  template <class Sum>
+  KT_INLINE static void dot(int number, Sum& sum, vector::Words<16> a, vector::Words<16> b) {
+    KT_PINNED("vdpbf16ps")
   }
 };
 

@@ -57,17 +57,23 @@ KT_INLINE void multiply_add([[maybe_unused]] int number, Sum& sum, Sum a, Sum b)
 }
 
 #ifdef __AVX2__
-// The same for pairs of 16-bit integers, with VNNI.
-template <class Sum>
-KT_INLINE void dot_add_int16(int number, Sum& sum, Sum a, Sum b) {
-  KT_VNNI("vpdpwssd")
-}
+// The same for pairs of 16-bit integers. A tier with VNNI derives its arithmetic from one of these two.
+struct Int16Vnni {
+  template <class Sum>
+  KT_INLINE static void dot(int number, Sum& sum, Sum a, Sum b) {
+    KT_VNNI("vpdpwssd")
+  }
+};
 
 // The bytes of `a` are unsigned, and those of `b` signed.
-template <class Sum>
-KT_INLINE void dot_add_int8(int number, Sum& sum, Sum a, Sum b) {
-  KT_VNNI("vpdpbusd")
-}
+struct Int8Vnni {
+  static constexpr bool kVnni = true;
+
+  template <class Sum>
+  KT_INLINE static void dot(int number, Sum& sum, Sum a, Sum b) {
+    KT_VNNI("vpdpbusd")
+  }
+};
 
 template <class Sum>
 KT_INLINE void add_words(int number, Sum& sum, Sum a) {
@@ -80,14 +86,6 @@ template <class Sum>
 KT_INLINE void multiply_then_add_int16(int number, Sum& sum, Sum a, Sum b) {
   asm volatile("vpmaddwd %2, %1, %0" : "=x"(a) : "x"(a), "x"(b));
   add_words(number, sum, a);
-}
-#endif
-
-#ifdef __AVX512BF16__
-// The same for pairs of BF16 values.
-template <class Sum, class Pairs>
-KT_INLINE void dot_add(int number, Sum& sum, Pairs a, Pairs b) {
-  KT_PINNED("vdpbf16ps")
 }
 #endif
 

@@ -113,36 +113,18 @@ KT_INLINE void activate_backward_as(const Activation activation, const Activatio
   }
 }
 
-template <Kind K>
-using KindConstant = std::integral_constant<Kind, K>;
-
-template <class Body>
-KT_INLINE void with_kind(Kind kind, const Body& body) {
-  switch (kind) {
-    case Kind::kSilu:
-      return body(KindConstant<Kind::kSilu>());
-    case Kind::kGeluTanh:
-      return body(KindConstant<Kind::kGeluTanh>());
-    case Kind::kClampedSilu:
-      return body(KindConstant<Kind::kClampedSilu>());
-    case Kind::kClampedSwish:
-      return body(KindConstant<Kind::kClampedSwish>());
-    case Kind::kRelu2:
-      return body(KindConstant<Kind::kRelu2>());
-    case Kind::kSoftcapped:
-      return body(KindConstant<Kind::kSoftcapped>());
-  }
-}
-
 template <int N, class Operand>
 void activate(const Activation& activation, const ActivationForward& io) {
-  with_kind(activation.kind, [&]<Kind K>(KindConstant<K>) KT_LAMBDA { activate_as<K, N, Operand>(activation, io); });
+  with_constant<0, Activation::kKinds - 1>(static_cast<int>(activation.kind), [&]<int K>(Lanes<K>) KT_LAMBDA {
+    activate_as<Kind{K}, N, Operand>(activation, io);
+  });
 }
 
 template <int N, class Operand>
 void activate_backward(const Activation& activation, const ActivationBackward& io) {
-  with_kind(activation.kind,
-            [&]<Kind K>(KindConstant<K>) KT_LAMBDA { activate_backward_as<K, N, Operand>(activation, io); });
+  with_constant<0, Activation::kKinds - 1>(static_cast<int>(activation.kind), [&]<int K>(Lanes<K>) KT_LAMBDA {
+    activate_backward_as<Kind{K}, N, Operand>(activation, io);
+  });
 }
 
 }  // namespace

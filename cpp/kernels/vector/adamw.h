@@ -28,16 +28,6 @@ KT_INLINE Floats<N> rough_quotient(Floats<N> dividend, Floats<N> divisor) {
   return dividend / divisor;
 }
 
-template <int N>
-KT_INLINE std::uint32_t largest_word(Words<N> words) {
-  if constexpr (N == 1) {
-    return words[0];
-  } else {
-    const auto* lanes = reinterpret_cast<const std::uint32_t*>(&words);
-    return largest_word<N / 2>(larger(read<Words<N / 2>>(lanes), read<Words<N / 2>>(lanes + N / 2)));
-  }
-}
-
 // Adding random bits below a float's last kept one, and cutting them off, rounds it up or down without a bias.
 template <int N>
 KT_INLINE void store_at_random(Bf16* to, Floats<N> values, Words<N> random) {
@@ -98,7 +88,7 @@ KT_INLINE void adamw_block(const AdamWFactors& factors, const AdamWBlock<T>& blo
   }
 
   const auto exponent_for = [](Words<N> top) KT_LAMBDA {
-    return larger(largest_word<N>(top) >> kExponentShift, kTopBinade) - kTopBinade;
+    return larger(greatest_lane<N, std::uint32_t>(top) >> kExponentShift, kTopBinade) - kTopBinade;
   };
   const std::uint32_t root_exponent = block.exponents[0] = static_cast<std::uint8_t>(exponent_for(top_root));
   const std::uint32_t mean_exponent = block.exponents[1] = static_cast<std::uint8_t>(exponent_for(top_mean));

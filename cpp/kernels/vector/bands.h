@@ -28,8 +28,7 @@ class TransposingPacker {
   }
 
   KT_INLINE void with_band(std::size_t band, const auto& body) const {
-    const Bf16* from =
-        reinterpret_cast<const Bf16*>(blocks_.first + band / kBands * blocks_.stride) + band % kBands * kBandElements;
+    const Bf16* from = blocks_.at<Bf16>(band / kBands) + band % kBands * kBandElements;
     Bf16* to = panel_ + band / kBands * kBlockElements + band % kBands * kLineElements;
     body([&]() KT_LAMBDA {
       transpose_tile<N>(from, to);
@@ -43,9 +42,9 @@ class TransposingPacker {
 };
 
 template <bool Twice, int Quad>
-struct PickQuads {
-  static constexpr int of(int lane) { return (Twice ? lane / 8 : lane / 4) * 8 + 4 * Quad + lane % 4; }
-};
+constexpr int picked_quads(int lane) {
+  return (Twice ? lane / 8 : lane / 4) * 8 + 4 * Quad + lane % 4;
+}
 
 struct TwoQuads {
   Words<16> first;
@@ -61,7 +60,7 @@ KT_INLINE TwoQuads read_two_quads(const std::uint32_t* words) {
   };
   const Words<16> lower = lines(0);
   const Words<16> upper = Twice ? lower : lines(2);
-  return {shuffle<PickQuads<Twice, 0>>(lower, upper), shuffle<PickQuads<Twice, 1>>(lower, upper)};
+  return {shuffle<picked_quads<Twice, 0>>(lower, upper), shuffle<picked_quads<Twice, 1>>(lower, upper)};
 }
 
 // Calls `body(band, record)` for each band of some blocks, whose groups must be whole bands.
@@ -112,9 +111,7 @@ class DecodingPacker {
 
   KT_INLINE void with_band(std::size_t band, const auto& body) const {
     constexpr Index kPairs = Decoder::kPairs;
-    const Blocks& blocks = weights_.blocks;
-    const std::uint32_t* words = reinterpret_cast<const std::uint32_t*>(blocks.first + band / kBands * blocks.stride) +
-                                 band % kBands * kBandColumns / (2 * kPairs) * kPanel;
+    const std::uint32_t* words = weights_.words(band / kBands) + band % kBands * kBandColumns / (2 * kPairs) * kPanel;
     Bf16* to = first_tile_of<Transposed>(panel_, band);
     const Group& group = *group_of_band_[band];
     const float* scales = group.scales;
@@ -141,9 +138,7 @@ class DecodingPacker {
             to += (kPairs - 1) * kPanelRow;
           }
         }
-        opaque(words);
-        opaque(scales);
-        opaque(to);
+        opaque(words, scales, to);
       });
     });
   }
@@ -179,8 +174,7 @@ class DecodingPacker<N, Decoder, Transposed> {
   }
 
   KT_INLINE void with_band(std::size_t band, const auto& body) const {
-    const Blocks& blocks = weights_.blocks;
-    const auto* words = reinterpret_cast<const std::uint32_t*>(blocks.first + band / kBands * blocks.stride);
+    const auto* words = weights_.words(band / kBands);
     const Line* line = lines_of(weights_.code) + band % kBands * (kBandColumns / kLineInputs);
     if (const Source& source = sources_[band]; source.record != nullptr) {
       factors_.select(weights_.records.type, source.factors);
@@ -207,10 +201,7 @@ class DecodingPacker<N, Decoder, Transposed> {
           ++line;
         }
       }
-      opaque(words);
-      opaque(scales);
-      opaque(to);
-      opaque(line);
+      opaque(words, scales, to, line);
     });
   }
 

@@ -10,59 +10,19 @@
 #pragma once
 
 #include "kernels/table.h"
-#include "kernels/vector/pack.h"
 #include "kernels/vector/panel.h"
+#include "kernels/vector/shorts.h"
 
 namespace kt::vector {
 namespace {
 
-// It is as long as Words<N>.
-template <int N>
-using Bytes = typename VectorOf<std::uint8_t, 4 * N>::Type;
-
-#ifdef __AVX2__
-template <int N>
-constexpr bool kHasLookup = N >= 8;
-
-// Of a 512-bit vector, where AVX2 stands in for AVX-512.
-struct Halves {
-  Words<8> lower, upper;
-};
-
-// Within each 16 bytes, byte i becomes table[index[i]], or zero if the index is above 127.
-template <int N>
-KT_INLINE Bytes<N> lookup(Bytes<N> table, Bytes<N> index) {
-  if constexpr (N == 8) {
-    return bits<Bytes<N>>(_mm256_shuffle_epi8(bits<__m256i>(table), bits<__m256i>(index)));
-  } else {
-#ifdef __AVX512BW__
-    return bits<Bytes<N>>(_mm512_shuffle_epi8(bits<__m512i>(table), bits<__m512i>(index)));
-#else
-    const auto half = [](Words<8> of, Words<8> at)
-                          KT_LAMBDA { return bits<Words<8>>(lookup<8>(bits<Bytes<8>>(of), bits<Bytes<8>>(at))); };
-    const auto tables = bits<Halves>(table);
-    const auto indices = bits<Halves>(index);
-    return bits<Bytes<N>>(Halves{half(tables.lower, indices.lower), half(tables.upper, indices.upper)});
-#endif
-  }
-}
-#else
-template <int N>
-constexpr bool kHasLookup = false;
-
-template <int N>
-Bytes<N> lookup(Bytes<N> table, Bytes<N> index);
-#endif
+constexpr int in_first_four(int lane) { return lane % 4; }
 
 // The same 16 bytes throughout.
-template <int N, int... I>
-KT_INLINE Bytes<N> repeat(Words<4> words, std::integer_sequence<int, I...> /*lanes*/) {
-  return bits<Bytes<N>>(__builtin_shufflevector(words, words, (I % 4)...));
-}
-
 template <int N, class V>
 KT_INLINE Bytes<N> repeat(V sixteen) {
-  return repeat<N>(bits<Words<4>>(sixteen), std::make_integer_sequence<int, N>());
+  const auto words = bits<Words<4>>(sixteen);
+  return bits<Bytes<N>>(shuffle<in_first_four>(words, words, std::make_integer_sequence<int, N>()));
 }
 
 template <int N>
@@ -123,12 +83,11 @@ KT_INLINE Words<N> read_quads(const std::uint32_t* words, Index line = kPanel) {
 #endif
   if constexpr (N == 16) {
     const Words<8> upper = read_quads<8, Twice>(words + (Twice ? 1 : 2) * line);
-    return __builtin_shufflevector(read_quads<8, Twice>(words), upper, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14,
-                                   15);
+    return concatenate(read_quads<8, Twice>(words), upper);
   } else if constexpr (Twice) {
     return repeat_quad<N>(words);
   } else {
-    return __builtin_shufflevector(read<Words<4>>(words), read<Words<4>>(words + kPanel), 0, 1, 2, 3, 4, 5, 6, 7);
+    return concatenate(read<Words<4>>(words), read<Words<4>>(words + kPanel));
   }
 }
 
@@ -226,14 +185,14 @@ struct Fp4Decoder : Nibbles<N> {
 
 // Interleaves the lower or the upper halves of each 16 bytes of two vectors.
 template <int N, bool Upper>
-struct InterleaveBytes {
-  static constexpr int of(int lane) { return (lane & ~15) + (lane & 15) / 2 + (Upper ? 8 : 0) + (lane & 1) * 4 * N; }
-};
+constexpr int interleaved_bytes(int lane) {
+  return (lane & ~15) + (lane & 15) / 2 + (Upper ? 8 : 0) + (lane & 1) * 4 * N;
+}
 
 template <int N>
 KT_INLINE Words<N> interleave(Bytes<N> low, Bytes<N> high, int half) {
-  return bits<Words<N>>(half == 0 ? shuffle<InterleaveBytes<N, false>>(low, high)
-                                  : shuffle<InterleaveBytes<N, true>>(low, high));
+  return bits<Words<N>>(half == 0 ? shuffle<interleaved_bytes<N, false>>(low, high)
+                                  : shuffle<interleaved_bytes<N, true>>(low, high));
 }
 
 // Sixteen 16-bit integers, for a nibble to choose from.
@@ -246,7 +205,7 @@ struct ShortTable {
     const auto first = bits<Bytes<4>>(narrow<8>(first_eight));
     const auto last = bits<Bytes<4>>(narrow<8>(last_eight));
     const auto table = [](Bytes<4> bytes) KT_LAMBDA { return bits<Bytes<N>>(broadcast<N>(bits<Words<4>>(bytes))); };
-    return {table(shuffle<EveryOther<0>>(first, last)), table(shuffle<EveryOther<1>>(first, last))};
+    return {table(shuffle<every_other<0>>(first, last)), table(shuffle<every_other<1>>(first, last))};
   }
 
   KT_INLINE Words<N> pairs(Bytes<N> nibbles, int i) const {

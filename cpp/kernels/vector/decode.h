@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/pages.h"
-#include "kernels/vector/decode_planes.h"
-#include "kernels/vector/decode_reordered.h"
+#include "kernels/vector/planes.h"
+#include "kernels/vector/rounding.h"
 #include "kernels/vector/transpose.h"
 
 namespace kt::vector {
@@ -93,8 +93,7 @@ KT_INLINE void decode_stretch(const std::uint32_t* words, const Group& group, In
       }
       from += kPanel;
       to += kPairs * kPanelRow;
-      opaque(from);
-      opaque(to);
+      opaque(from, to);
     } while (from != end);
   }
 }
@@ -117,43 +116,130 @@ KT_INLINE void transpose_stretch(const std::uint32_t* words, const Group& group,
       }
       from += kWordsInLine / (2 * Decoder::kPairs) * kPanel;
       to += kWordsInLine * kColumnStep<T>;
-      opaque(from);
-      opaque(to);
+      opaque(from, to);
     } while (to != end);
+  }
+}
+
+// One line of planes, for N rows whose place in their group is `scales`. The products of values and scales are exact,
+// so fusing them changes no bit.
+template <int N, class Decoder, class T>
+KT_INLINE void decode_line(const std::uint32_t* words, const Line& line, const float* scales, T* to) {
+  const Floats<N> scale = load<N>(scales);
+  const Floats<N> offset = load<N>(Group::offset_of(scales));
+  const Int8Decoder<N> halves[2] = {Decoder::upright(words, line, 0), Decoder::upright(words, line, 1)};
+  KT_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const auto [even, odd] = halves[i / 2].pair(i % 2);
+    put<N>(to + i * kPanelRow, to_panel<N, T, false>(even * scale - offset, odd * scale - offset));
+  }
+}
+
+// N inputs of four rows, transposed.
+template <int N, class Decoder, class T>
+KT_INLINE void transpose_lines(const std::uint32_t* words, const Line* lines, const float* scales, T* to) {
+  const TransposedBytes<N> values = Decoder::transposed(words, lines);
+  const float* const offsets = Group::offset_of(scales);
+  KT_UNROLL
+  for (int row = 0; row < 4; row += 2) {
+    const auto [even, odd] = values.pair(row / 2);
+    put<N>(to + row * kPanel,
+           to_panel<N, T, false>(even * scales[row] - offsets[row], odd * scales[row + 1] - offsets[row + 1]));
+  }
+}
+
+// A stretch of planes, from `line` on. Both that and `to` move to its end.
+template <int N, class Decoder, bool Transposed, class T, class Pacing>
+KT_INLINE void decode_lines(const std::uint32_t* words, const Line*& line, const float* scales, Index depth, T*& to,
+                            Pacing& pacer) {
+  constexpr Index kAtOnce = 16;  // rows, or inputs if transposed
+  constexpr Index kInputs = Transposed ? kAtOnce : kLineInputs;
+  _Pragma("GCC unroll 1") for (; depth > 0; depth -= kInputs, line += kInputs / kLineInputs) {
+    _Pragma("GCC unroll 1") for (Index row = 0; row < kPanel; row += Transposed ? 4 : kAtOnce) {
+      pacer.fetch();
+      if constexpr (!Transposed) pacer.fetch();
+      KT_UNROLL
+      for (Index i = 0; i < kAtOnce; i += N) {
+        if constexpr (Transposed) {
+          transpose_lines<N, Decoder>(words + row, line + i / kLineInputs, scales + row,
+                                      to + row * kPanel + i * kColumnStep<T>);
+        } else {
+          decode_line<N, Decoder>(words + row + i, *line, scales + row + i, to + (row + i) * kColumnStep<T>);
+        }
+      }
+    }
+    to += kInputs * (Transposed ? kColumnStep<T> : kPanel);
   }
 }
 
 template <int N, class Decoder, bool Transposed, class Sink>
 [[gnu::noinline]] void decode_blocks(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
   using T = typename Sink::Element;
+  constexpr Index kLines = Transposed || kDecodesPlanes<Decoder> ? kPanel / 4 : kLinesOf<Decoder>;
   GroupWalk<N, true> walk(coded.records, Decoder::kUnit);
   for (Index block = 0; block < coded.blocks.count; ++block, sink.next()) {
     const auto* words = coded.words(block);
-    Pacer<(Transposed ? kPanel / 4 : kLinesOf<Decoder>)*kPanel / kWordsInLine> pacer(prefetcher);
+    const Line* line = lines_of(coded.code);
+    Pacer<kLines * kPanel / kWordsInLine> pacer(prefetcher);
     T* to = sink.block();
     walk.for_each_stretch([&](Index depth) KT_LAMBDA {
-      with_scaling<N, T, Decoder>(coded.records, walk.group(), [&](const auto& to_pairs) KT_LAMBDA {
-        if constexpr (Transposed) {
-          transpose_stretch<N, Decoder>(words, walk.group(), depth, to, to_pairs, pacer);
-        } else {
-          decode_stretch<N, Decoder>(words, walk.group(), depth, to, to_pairs, pacer);
-        }
-      });
-      words += depth / (2 * Decoder::kPairs) * kPanel;
-      to += depth * (Transposed ? kColumnStep<T> : kPanel);
+      if constexpr (kDecodesPlanes<Decoder>) {
+        decode_lines<N, Decoder, Transposed>(words, line, walk.group().scales, depth, to, pacer);
+      } else {
+        with_scaling<N, T, Decoder>(coded.records, walk.group(), [&](const auto& to_pairs) KT_LAMBDA {
+          if constexpr (Transposed) {
+            transpose_stretch<N, Decoder>(words, walk.group(), depth, to, to_pairs, pacer);
+          } else {
+            decode_stretch<N, Decoder>(words, walk.group(), depth, to, to_pairs, pacer);
+          }
+        });
+        words += depth / (2 * Decoder::kPairs) * kPanel;
+        to += depth * (Transposed ? kColumnStep<T> : kPanel);
+      }
     });
   }
 }
 
 template <int N, bool Transposed, class Sink>
 KT_INLINE void decode_in_order(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
-  with_decoder<N>(coded, [&]<class Decoder>(Decoder*) KT_LAMBDA {
-    if constexpr (kDecodesPlanes<Decoder>) {
-      decode_planes<N, Decoder, Transposed>(coded, sink, prefetcher);
-    } else {
-      decode_blocks<N, Decoder, Transposed>(coded, sink, prefetcher);
+  with_decoder<N>(coded, [&]<class Decoder>(Decoder*)
+                             KT_LAMBDA { decode_blocks<N, Decoder, Transposed>(coded, sink, prefetcher); });
+}
+
+// Integer codes whose groups are not runs of columns. Every column fetches its own scales.
+template <int N, class Decoder, class Sink>
+[[gnu::noinline]] void decode_reordered(const CodedBlocks& coded, Sink& sink, Prefetcher& prefetcher) {
+  using T = typename Sink::Element;
+  static constexpr std::uint32_t kNoZeroPoints[N] = {};
+  const Index size = size_of(coded.records.type);
+  const float usual_zero_point = coded.code == Code::kInt4 ? 8 : 0;
+  for (Index block = 0; block < coded.blocks.count; ++block, sink.next()) {
+    const Records records = coded.records.from(block);
+    const auto* words = coded.words(block);
+    const std::uint16_t* groups = records.column_groups + records.first_column;
+    const auto scaled = [&](Floats<N> values, Index row, Index group) KT_LAMBDA {
+      const std::byte* record = records.first + group * records.bytes;
+      const auto zero_points = records.zero_points ? to_floats<N>(load_bytes<N>(record + kPanel * size + row))
+                                                   : splat<Floats<N>>(usual_zero_point);
+      return (values * Decoder::kUnit - zero_points) * load_scales<N>(records.type, record + row * size);
+    };
+    Pacer<kLinesOf<Decoder> * kPanel / N> pacer(prefetcher);
+    T* to = sink.block();
+    for (Index line = 0; line < kLinesOf<Decoder>; ++line, words += kPanel) {
+      _Pragma("GCC unroll 1") for (Index row = 0; row < kPanel; row += N) {
+        pacer.fetch();
+        const auto decoder = Decoder::of(read<Words<N>>(words + row), kNoZeroPoints);
+        KT_UNROLL
+        for (Index i = 0; i < Decoder::kPairs; ++i) {
+          const auto [even, odd] = decoder.pair(i);
+          put<N>(to + i * kPanelRow + row * kColumnStep<T>,
+                 to_panel<N, T, false>(scaled(even, row, groups[2 * i]), scaled(odd, row, groups[2 * i + 1])));
+        }
+      }
+      groups += 2 * Decoder::kPairs;
+      to += Decoder::kPairs * kPanelRow;
     }
-  });
+  }
 }
 
 template <int N, class Sink>

@@ -1,4 +1,4 @@
-// The kernels of kernels/delta.h. A tier names `kLanes`, and its largest tile in `kRows` and `kVectors`.
+// The kernels of kernels/delta.h. A tier is a Shape of multiply.h.
 #pragma once
 
 #include "kernels/delta.h"
@@ -83,7 +83,7 @@ void multiply_blocks(const Block& a, const Block& b, const Block& to, const Scal
   const Tiling tiling(to.rows, Tier::kRows);
   cover_strips<Tier::kLanes, Tier::kVectors>(to.columns, [&]<int V>(Lanes<V>, Index column) KT_LAMBDA {
     tiling.for_each({0, tiling.count()}, [&](Tiles tiles) KT_LAMBDA {
-      with_height<1, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
+      with_constant<1, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
         multiply_strip<Tier::kLanes, R, V>(a, b, to, base, next, tiles, column);
       });
     });

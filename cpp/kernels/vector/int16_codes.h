@@ -3,7 +3,6 @@
 #pragma once
 
 #include "kernels/vector/int16_converters.h"
-#include "kernels/vector/int16_planes.h"
 
 namespace kt::vector {
 namespace {
@@ -223,7 +222,7 @@ class Fp8Codes {
       falls_short |= bits<Words<N>>((interleave<N>(reaches, reaches, 0) | interleave<N>(reaches, reaches, 1)) == 0);
       store(bounds + column, splat<Floats<N>>(bound));
     }
-    return sum_words<N>(falls_short) == 0;
+    return sum_lanes<N, std::uint32_t>(falls_short) == 0;
   }
 
   [[gnu::noinline]] void convert(Index column, const Floats<N>* inverse, Int16Panel<Tier>& to,

@@ -3,7 +3,6 @@
 
 #include "kernels/vector/decode.h"
 #include "kernels/vector/multiply.h"
-#include "kernels/vector/pack.h"
 
 namespace kt::vector {
 namespace {
@@ -54,7 +53,7 @@ KT_INLINE Words<N> pair_codes(Floats<N> low, Floats<N> high) {
   }
 #endif
   return bits<Words<N>>(
-      shuffle<OddFromSecond<N>>(bits<Shorts<2 * N>>(low), bits<Shorts<2 * N>>(bits<Words<N>>(high) << 16)));
+      shuffle<odd_from_second<N>>(bits<Shorts<2 * N>>(low), bits<Shorts<2 * N>>(bits<Words<N>>(high) << 16)));
 }
 
 // The codes of 2N neighbours.
@@ -66,18 +65,8 @@ KT_INLINE Words<N> load_codes(const Bf16* from, Floats<N> inverse) {
 
 template <int N>
 KT_INLINE Words<N> load_codes(const float* from, Floats<N> inverse) {
-  return bits<Words<N>>(shuffle<EveryOther<0>>(bits<Shorts<2 * N>>(with_rounder<N>(load<N>(from), inverse)),
-                                               bits<Shorts<2 * N>>(with_rounder<N>(load<N>(from + N), inverse))));
-}
-
-template <int N>
-KT_INLINE std::uint32_t sum_words(Words<N> words) {
-  if constexpr (N == 1) {
-    return words[0];
-  } else {
-    return sum_words<N / 2>(read<Words<N / 2>>(&words) +
-                            read<Words<N / 2>>(reinterpret_cast<std::uint32_t*>(&words) + N / 2));
-  }
+  return bits<Words<N>>(shuffle<every_other<0>>(bits<Shorts<2 * N>>(with_rounder<N>(load<N>(from), inverse)),
+                                                bits<Shorts<2 * N>>(with_rounder<N>(load<N>(from + N), inverse))));
 }
 
 // Whether most of the values that are not zero are below `least`.
@@ -88,7 +77,7 @@ bool are_mostly_below(float least, const T* from, Index depth) {
     const Floats<N> magnitude = magnitude_of<N>(load<N>(from + k));
     balance += 2 * (magnitude >= least) - (magnitude > 0);
   }
-  return static_cast<std::int32_t>(sum_words<N>(bits<Words<N>>(balance))) > 0;
+  return sum_lanes<N, std::int32_t>(balance) > 0;
 }
 
 // Of the magnitudes of some values.
@@ -113,7 +102,7 @@ KT_INLINE RowSizes measure_row(const T* from, Index depth) {
     }
   }
   return {sum_lanes<N>(sums[0] + sums[1]), sum_lanes<N>(squares[0] + squares[1]),
-          greatest_lane<N>(greatest[0] > greatest[1] ? greatest[0] : greatest[1])};
+          greatest_lane<N>(larger(greatest[0], greatest[1]))};
 }
 
 template <class Tier, class T>
@@ -124,9 +113,7 @@ KT_INLINE void pack_int16_row(const T* from, Index depth, const RowSizes& sizes,
     to = {.codes = {}, .scale = 0, .variance = sizes.sum == 0 ? 0 : __builtin_inff(), .start = 0};
     return;
   }
-  const float by_greatest = sizes.greatest / kLargestRowCode;
-  const float by_sum = sizes.sum / kRowCodeSum;
-  const float scale = by_sum > by_greatest ? by_sum : by_greatest;
+  const float scale = larger(sizes.sum / kRowCodeSum, sizes.greatest / kLargestRowCode);
   const float inverse = 1 / scale;
   Words<N> crossed{};
   SignedShorts<2 * N> large{};
@@ -138,13 +125,13 @@ KT_INLINE void pack_int16_row(const T* from, Index depth, const RowSizes& sizes,
     if constexpr (kWinograd<Tier>)
       crossed = Tier::plus_products(crossed, codes, bits<Words<N>>(bits<Quads>(codes) >> 32));
   }
-  const std::uint32_t counts = sum_words<N>(bits<Words<N>>(large));
+  const std::uint32_t counts = sum_lanes<N, std::uint32_t>(bits<Words<N>>(large));
   const bool is_coarse =
       2 * ((counts >> 16) + (counts & 0xffff)) < depth && are_mostly_below<N>(kLeastMedianCode * scale, from, depth);
   const float weights = static_cast<float>(depth) * (kLargestWeightCode * kLargestWeightCode / 4);
   to.scale = scale;
   to.variance = is_coarse ? __builtin_inff() : sizes.squares * inverse * inverse + weights;
-  to.start = -sum_words<N>(crossed);
+  to.start = -sum_lanes<N, std::uint32_t>(crossed);
 }
 
 // Several rows are measured before any is converted, since each step waits long for the one before.

@@ -1,4 +1,4 @@
-// The register-tiled product of 8-bit integers. A tier names kLanes, kRows and kVectors as in multiply.h, and:
+// The register-tiled product of 8-bit integers. A tier is a Shape of multiply.h with:
 //
 //   kVnni                     whether it multiplies with vpdpbusd, and so takes the weights as unsigned
 //   dot(i, sum, weights, a)   adds the products of each word's four bytes to a tile's sum number i
@@ -18,8 +18,7 @@ class Int8Target {
         stride_(product.c.stride),
         fresh_rows_(product.accumulate ? 0 : product.rows),
         scales_(panel.scales + column) {
-    opaque(c_);
-    opaque(scales_);
+    opaque(c_, scales_);
   }
 
   KT_INLINE float* of(const Int8Row& row) const { return c_ + row.target * stride_; }
@@ -30,8 +29,7 @@ class Int8Target {
     alignas(kCacheLine) static constexpr float kZeros[kPanel] = {};
     float* c = of(row);
     const float* before = index < fresh_rows_ ? kZeros : c;
-    opaque(c);
-    opaque(before);
+    opaque(c, before);
     const auto scale = splat<Floats<N>>(row.scale);
     KT_UNROLL
     for (int v = 0; v < V; ++v) {
@@ -130,7 +128,7 @@ void multiply_int8(const Int8Kernels& /*self*/, const PanelProduct& product, con
   const Tiling tiling(operands.a->count, Tier::kRows);
   for (Index column = 0; column < kPanel; column += Index{Tier::kVectors} * Tier::kLanes) {
     tiling.for_each({0, tiling.count()}, [&](Tiles tiles) KT_LAMBDA {
-      with_height<1, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
+      with_constant<1, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
         multiply_int8_tiles<Tier, R>(product, operands, column, tiles, prefetcher);
       });
     });

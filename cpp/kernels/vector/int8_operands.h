@@ -5,7 +5,6 @@
 #include "kernels/int8.h"
 #include "kernels/vector/groups.h"
 #include "kernels/vector/int16.h"
-#include "kernels/vector/shorts.h"
 
 namespace kt::vector {
 namespace {
@@ -24,8 +23,7 @@ KT_INLINE float scale_values(const T* from, const float* factors, Index columns,
     } else {
       to[k] = from[k] * factors[k];
     }
-    const std::int32_t magnitude = bits<std::int32_t>(to[k]) & 0x7fffffff;
-    greatest = magnitude > greatest ? magnitude : greatest;
+    greatest = larger(bits<std::int32_t>(to[k]) & 0x7fffffff, greatest);
   }
   return bits<float>(greatest);
 }
@@ -44,8 +42,8 @@ void quantise_rows(Rows a, Index rows, Index columns, const Int8Weights& weights
 
   auto count = static_cast<std::int32_t>(rows);
   for (std::int32_t row = 0; row < rows; ++row) {
-    float greatest = 0;
-    with_type(a.type, [&]<class T>(T) KT_LAMBDA { greatest = scale_values(a.row<T>(row), factors, columns, values); });
+    const float greatest =
+        with_type(a.type, [&]<class T>(T) KT_LAMBDA { return scale_values(a.row<T>(row), factors, columns, values); });
     if (!(greatest < __builtin_inff())) {
       to[row] = {.codes = {}, .scale = __builtin_nanf(""), .start = 0, .target = row, .count = 0};
       continue;
@@ -92,9 +90,7 @@ KT_INLINE Words<N> rescale(Words<N> codes, Words<N> multipliers) {
   return bits<Words<N>>((times(pairs << 8) & 0xff) | times(pairs & 0xff00) << 8);
 }
 
-struct TransposeQuad {
-  static constexpr int of(int lane) { return (lane & ~15) | (lane & 3) << 2 | (lane >> 2 & 3); }
-};
+constexpr int quad_transposed(int lane) { return (lane & ~15) | (lane & 3) << 2 | (lane >> 2 & 3); }
 
 // A block is 16 x 16 quads of 4 x 4 codes: both the quads and the block are transposed.
 template <int N>
@@ -111,7 +107,7 @@ KT_INLINE void transpose_codes(const std::uint32_t* from, std::uint32_t offset, 
         const Bytes<4> order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
         quads = lookup<N>(bits<Bytes<N>>(read_quads<N, false>(first)), repeat<N>(order));
       } else {
-        quads = shuffle<TransposeQuad>(read<Bytes<N>>(first), read<Bytes<N>>(first));
+        quads = shuffle<quad_transposed>(read<Bytes<N>>(first), read<Bytes<N>>(first));
       }
       write(to + column, bits<Words<N>>(quads) ^ offset);
     }
@@ -132,14 +128,14 @@ class Int8Packer {
       for (Index i = 0; i < kPanel; i += N)
         store(panel_.scales + i, weights_.transposed ? splat<Floats<N>>(kUnit) : load<N>(walk.group().scales + i));
     }
-    panel_.codes = to != nullptr ? to : words_of(0);
+    panel_.codes = to != nullptr ? to : weights_.coded.words(0);
     for (Index block = 0; to != nullptr && block < weights_.coded.blocks.count; ++block, to += kInt8BlockWords) {
       if (weights_.transposed && kLines == 1 && !Grouped) {
-        transpose_codes<N>(words_of(block), offset, to, prefetcher);
+        transpose_codes<N>(weights_.coded.words(block), offset, to, prefetcher);
         continue;
       }
       alignas(kCacheLine) std::uint32_t upright[kInt8BlockWords];
-      recode<Grouped>(walk, words_of(block), offset, weights_.transposed ? upright : to, prefetcher);
+      recode<Grouped>(walk, weights_.coded.words(block), offset, weights_.transposed ? upright : to, prefetcher);
       Prefetcher nothing;
       if (weights_.transposed) transpose_codes<N>(upright, 0, to, nothing);
     }
@@ -151,10 +147,6 @@ class Int8Packer {
   static constexpr Index kLines = Decoder::kPairs / 2;      // of a panel, for one of the weights
   static constexpr Index kLineDepth = 4 * kLines;
   static constexpr int kVectors = kPanel / N;
-
-  KT_INLINE const std::uint32_t* words_of(Index block) const {
-    return reinterpret_cast<const std::uint32_t*>(weights_.coded.blocks.first + block * weights_.coded.blocks.stride);
-  }
 
   // The magnitudes of a group's scales, but zero where all of a row's weights are: quantisers give those any scale. A
   // negative scale counts a little more, since -128 has no opposite.
@@ -184,7 +176,7 @@ class Int8Packer {
       Index first = 0;
       walk.for_each_stretch([&](Index depth) KT_LAMBDA {
         Floats<N> demands[kVectors];
-        find_demands(walk.group(), words_of(block) + first * (kPanel / kLineDepth), depth, demands);
+        find_demands(walk.group(), weights_.coded.words(block) + first * (kPanel / kLineDepth), depth, demands);
         if (weights_.transposed) {
           KT_UNROLL
           for (int v = 1; v < kVectors; ++v) demands[0] = larger(demands[0], demands[v]);

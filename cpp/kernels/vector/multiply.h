@@ -1,9 +1,4 @@
-// The register-tiled product. A tier names its shape and its arithmetic:
-//
-//   kLanes            floats in a vector
-//   kRows, kVectors   the largest tile
-//   Operand           float: BF16 weights are widened. Bf16: `Tier::dot(i, sum, a, b)` adds the products of
-//                     pairs to a tile's sum number i.
+// The register-tiled product.
 #pragma once
 
 #include "base/pages.h"
@@ -13,6 +8,18 @@
 
 namespace kt::vector {
 namespace {
+
+// What a tier tells the products: the lanes in a vector, and the rows and the vectors of its largest tile. It
+// multiplies floats, and widens BF16 weights, unless it derives from this to name `Operand = Bf16` and a `dot(i, sum,
+// a, b)` that adds the products of pairs to a tile's sum number i.
+template <int LaneCount, int RowCount, int VectorCount>
+struct Shape {
+  using Operand = float;
+  using Sum = Words<LaneCount>;  // of integers
+  static constexpr int kLanes = LaneCount;
+  static constexpr int kRows = RowCount;
+  static constexpr int kVectors = VectorCount;
+};
 
 // Adds steps `k` and `k + 1` of the depth to the sums.
 template <class Tier, int R, int V, class Weight>
@@ -88,16 +95,6 @@ class Tiling {
   Index height_;
   Index shorter_;
 };
-
-// Calls `body(Lanes<height>)`.
-template <int Least, int Most, class Body>
-KT_INLINE void with_height(Index height, const Body& body) {
-  if (height == Most) {
-    body(Lanes<Most>());
-  } else if constexpr (Most > Least) {
-    with_height<Least, Most - 1>(height, body);
-  }
-}
 
 // Whether the left side is worth prefetching. Tiers that multiply pairs outrun anything but L2, which it has often
 // left by the time that the next panel needs it. The others gain only once it is far beyond L2.
@@ -307,7 +304,7 @@ constexpr int kNarrowRows = kNarrowVectors<Tier> == 1 ? 8 : Tier::kRows;
 
 template <class Tier, class Weight, class Walk>
 KT_INLINE void multiply_wide(const PanelProduct& product, const Weight* panel, Tiles tiles, Walk walk) {
-  with_height<1, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
+  with_constant<1, Tier::kRows>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
     multiply_tiles<Tier, R, wide_vectors<Tier>(R)>(product, panel, tiles, walk);
   });
 }
@@ -334,7 +331,7 @@ void multiply(const PanelProduct& product, Prefetcher& prefetcher) {
   tiling.for_each({0, tiling.count()}, [&](Tiles tiles) KT_LAMBDA {
     const bool whole_blocks = product.depth % kPanel == 0;
     if (product.width < kPanel) {
-      with_height<1, kNarrowRows<Tier>>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
+      with_constant<1, kNarrowRows<Tier>>(tiles.height, [&]<int R>(Lanes<R>) KT_LAMBDA {
         if (whole_blocks) {
           multiply_tiles<Tier, R, kNarrowVectors<Tier>>(
               product, product.panel, tiles, PrefetchingWalk<Tier, 1, false>{prefetcher, product.stops_at_l2});

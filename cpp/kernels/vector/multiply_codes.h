@@ -9,7 +9,7 @@ namespace {
 // Sums codes times activations over a stretch, for R rows and V vectors, and scales the sums into c.
 template <int N, class Decoder, int R, int V, class Pacing>
 KT_INLINE void multiply_stretch(const std::uint32_t* words, const Group& group, Index depth,
-                                const CodedProduct& product, const float* a, Index column, Pacing& pacer) {
+                                const PanelProduct& product, const float* a, Index column, Pacing& pacer) {
   constexpr int kPairs = Decoder::kPairs;
   Floats<N> sums[R][V] = {};
   for (; depth > 0; depth -= 2 * kPairs, words += kPanel, a += 2 * kPairs) {
@@ -45,7 +45,7 @@ KT_INLINE void multiply_stretch(const std::uint32_t* words, const Group& group, 
 // The same for a format with offsets, which are multiplied by the sum of the activations.
 template <int N, class Decoder, int R, int V, class Pacing>
 KT_INLINE void multiply_lines(const std::uint32_t* words, const Line* line, const Group& group, Index depth,
-                              const CodedProduct& product, const float* a, Index column, Pacing& pacer) {
+                              const PanelProduct& product, const float* a, Index column, Pacing& pacer) {
   Floats<N> sums[R][V] = {};
   Floats<4> totals[R] = {};
   _Pragma("GCC unroll 1") for (; depth > 0; depth -= kLineInputs, ++line) {
@@ -79,9 +79,9 @@ KT_INLINE void multiply_lines(const std::uint32_t* words, const Line* line, cons
 }
 
 template <int N, class Decoder, int R>
-void multiply_blocks(const CodedBlocks& coded, const CodedProduct& arguments, Prefetcher& prefetcher) {
+void multiply_blocks(const CodedBlocks& coded, const PanelProduct& arguments, Prefetcher& prefetcher) {
   constexpr int kVectors = N == 16 ? 4 : 4 / R;
-  const CodedProduct product = arguments;  // a copy, which the stores cannot alias
+  const PanelProduct product = arguments;  // a copy, which the stores cannot alias
   GroupWalk<N, false> walk(coded.records, Decoder::kUnit);
   const auto* a = static_cast<const float*>(product.a.data);
   for (Index block = 0; block < coded.blocks.count; ++block) {
@@ -104,7 +104,7 @@ void multiply_blocks(const CodedBlocks& coded, const CodedProduct& arguments, Pr
 }
 
 template <int N>
-void multiply_codes(const CodedBlocks& coded, const CodedProduct& product, Prefetcher& prefetcher) {
+void multiply_codes(const CodedBlocks& coded, const PanelProduct& product, Prefetcher& prefetcher) {
   static_assert(kFewRows == 2);
   with_decoder<N>(coded, [&]<class Decoder>(Decoder*) KT_LAMBDA {
     (product.rows == 1 ? multiply_blocks<N, Decoder, 1> : multiply_blocks<N, Decoder, 2>)(coded, product, prefetcher);

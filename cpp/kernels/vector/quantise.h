@@ -120,8 +120,7 @@ bool quantise_groups(const Quantising& job) {
 template <int N>
 bool quantise(const Quantising& arguments) {
   const Quantising job = arguments;  // a copy, which the stores cannot alias
-  bool in_range = false;
-  with_type(job.source.type, [&]<class T>(T) KT_LAMBDA { in_range = quantise_groups<N, T>(job); });
+  const bool in_range = with_type(job.source.type, [&]<class T>(T) KT_LAMBDA { return quantise_groups<N, T>(job); });
   for (Index row = 0; bits_of(job.format.code) == 4 && row < job.rows; ++row) {
     auto* codes = job.codes.row<std::uint8_t>(row);
     codes[job.columns] = 0;

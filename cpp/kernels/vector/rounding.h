@@ -35,14 +35,9 @@ KT_INLINE Floats<N> rounded(Floats<N> values) {
 }
 
 template <int N>
-struct OddFromSecond {
-  static constexpr int of(int lane) { return lane + (lane & 1) * 2 * N; }
-};
-
-template <int N>
-struct ZipShorts {
-  static constexpr int of(int lane) { return lane / 2 + (lane & 1) * N; }
-};
+constexpr int odd_from_second(int lane) {
+  return lane + (lane & 1) * 2 * N;
+}
 
 // What `put` takes for a panel of T. `Exact` values are BF16 numbers already.
 template <int N, class T, bool Exact>
@@ -52,15 +47,12 @@ KT_INLINE auto to_panel(Floats<N> even, Floats<N> odd) {
     return Pair<N>{rounded<N>(even), rounded<N>(odd)};
   } else {
 #ifdef __AVX512BF16__
-    if constexpr (N == 16 && !Exact) {
-      const auto even_then_odd = bits<Shorts<2 * N>>(_mm512_cvtne2ps_pbh(odd, even));
-      return bits<Words<N>>(shuffle<ZipShorts<N>>(even_then_odd, even_then_odd));
-    }
+    if constexpr (N == 16 && !Exact) return convert_to_pairs(even, odd);
 #endif
     const Words<N> low = (Exact ? bits<Words<N>>(even) : round_upper_halves<N>(even)) >> 16;
     const Words<N> high = Exact ? bits<Words<N>>(odd) : round_upper_halves<N>(odd);
     if constexpr (kHasLookup<N>) {
-      return bits<Words<N>>(shuffle<OddFromSecond<N>>(bits<Shorts<2 * N>>(low), bits<Shorts<2 * N>>(high)));
+      return bits<Words<N>>(shuffle<odd_from_second<N>>(bits<Shorts<2 * N>>(low), bits<Shorts<2 * N>>(high)));
     } else {
       return low | (high & 0xffff0000);
     }

@@ -56,10 +56,11 @@ KT_INLINE void write(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof(V));
 }
 
-// Hides a value's origin from the optimiser, which then keeps it in one register instead of deriving several from it.
-template <class T>
-KT_INLINE void opaque(T& value) {
+// Hides each value's origin from the optimiser, which then keeps it in one register instead of deriving several from
+// it.
+KT_INLINE void opaque(auto& value, auto&... others) {
   asm volatile("" : "+r"(value));
+  (opaque(others), ...);
 }
 
 // Subtracting zero changes no value, so this compiles to a plain broadcast.
@@ -68,15 +69,33 @@ KT_INLINE V splat(T value) {
   return value - V{};
 }
 
-template <class Source, class V, int... I>
+template <auto Source, class V, int... I>
 KT_INLINE auto shuffle(V a, V b, std::integer_sequence<int, I...> /*lanes*/) {
-  return __builtin_shufflevector(a, b, Source::of(I)...);
+  return __builtin_shufflevector(a, b, Source(I)...);
 }
 
-// Lane i of the result is lane `Source::of(i)` of a followed by b.
-template <class Source, class V>
+// Lane i of the result is lane `Source(i)` of a followed by b.
+template <auto Source, class V>
 KT_INLINE V shuffle(V a, V b) {
   return shuffle<Source>(a, b, std::make_integer_sequence<int, kLanesOf<V>>());
+}
+
+constexpr int in_order(int lane) { return lane; }
+
+template <class V>
+KT_INLINE auto concatenate(V lower, V upper) {
+  return shuffle<in_order>(lower, upper, std::make_integer_sequence<int, 2 * kLanesOf<V>>());
+}
+
+template <int First>
+constexpr int every_other(int lane) {
+  return 2 * lane + First;
+}
+
+// Lanes of two vectors in turns, from the lower or the upper half of each.
+template <int Count, bool Upper>
+constexpr int zipped(int lane) {
+  return lane / 2 + (Upper ? Count / 2 : 0) + (lane & 1) * Count;
 }
 
 // GCC splits these two conversions into halves unless it is given the instruction.
@@ -143,9 +162,9 @@ KT_INLINE void store_flushing(T* to, V values) {
 }
 
 template <int N, int Block, bool Upper>
-struct Butterfly {
-  static constexpr int of(int lane) { return (lane & ~Block) + ((lane & Block) != 0 ? N : 0) + (Upper ? Block : 0); }
-};
+constexpr int butterfly(int lane) {
+  return (lane & ~Block) + ((lane & Block) != 0 ? N : 0) + (Upper ? Block : 0);
+}
 
 // Transposes a square of `Count` vectors, whose elements are as wide as it takes to have `Count` in a vector.
 template <class V, int Count, int Distance = Count / 2>
@@ -156,21 +175,11 @@ KT_INLINE void transpose_square(V (&rows)[Count]) {
     KT_UNROLL
     for (int i = 0; i < Count; ++i) {
       if ((i & Distance) != 0) continue;
-      const V lower = shuffle<Butterfly<kLanes, kBlock, false>>(rows[i], rows[i + Distance]);
-      rows[i + Distance] = shuffle<Butterfly<kLanes, kBlock, true>>(rows[i], rows[i + Distance]);
+      const V lower = shuffle<butterfly<kLanes, kBlock, false>>(rows[i], rows[i + Distance]);
+      rows[i + Distance] = shuffle<butterfly<kLanes, kBlock, true>>(rows[i], rows[i + Distance]);
       rows[i] = lower;
     }
     transpose_square<V, Count, Distance / 2>(rows);
-  }
-}
-
-template <int N>
-KT_INLINE float sum_lanes(Floats<N> values) {
-  if constexpr (N == 1) {
-    return values[0];
-  } else {
-    return sum_lanes<N / 2>(read<Floats<N / 2>>(&values) +
-                            read<Floats<N / 2>>(reinterpret_cast<float*>(&values) + N / 2));
   }
 }
 
@@ -179,15 +188,25 @@ KT_INLINE V larger(V a, V b) {
   return a > b ? a : b;
 }
 
-template <int N>
-KT_INLINE float greatest_lane(Floats<N> values) {
+// Combines the lower half of the lanes with the upper, until one is left.
+template <class T, int N>
+KT_INLINE T fold(typename VectorOf<T, N>::Type values, const auto& combine) {
   if constexpr (N == 1) {
     return values[0];
   } else {
-    const auto lower = read<Floats<N / 2>>(&values);
-    const auto upper = read<Floats<N / 2>>(reinterpret_cast<float*>(&values) + N / 2);
-    return greatest_lane<N / 2>(lower > upper ? lower : upper);
+    using Half = typename VectorOf<T, N / 2>::Type;
+    return fold<T, N / 2>(combine(read<Half>(&values), read<Half>(reinterpret_cast<T*>(&values) + N / 2)), combine);
   }
+}
+
+template <int N, class T = float>
+KT_INLINE T sum_lanes(typename VectorOf<T, N>::Type values) {
+  return fold<T, N>(values, [](auto a, auto b) KT_LAMBDA { return a + b; });
+}
+
+template <int N, class T = float>
+KT_INLINE T greatest_lane(typename VectorOf<T, N>::Type values) {
+  return fold<T, N>(values, [](auto a, auto b) KT_LAMBDA { return larger(a, b); });
 }
 
 // Remainders take narrower vectors, then single lanes, so no kernel needs a mask or reads past its input.
@@ -215,14 +234,20 @@ void cover_squares(Range rows, Range columns, const Body& body) {
   }
 }
 
+// Calls `body(Lanes<value>)`, if the value lies within the bounds.
+template <int Least, int Most, class Body>
+KT_INLINE void with_constant(Index value, const Body& body) {
+  if (value == Most) {
+    body(Lanes<Most>());
+  } else if constexpr (Most > Least) {
+    with_constant<Least, Most - 1>(value, body);
+  }
+}
+
 // Calls `body` with a value of the element type.
 template <class Body>
-KT_INLINE void with_type(DType type, const Body& body) {
-  if (type == DType::kBf16) {
-    body(Bf16{});
-  } else {
-    body(float{});
-  }
+KT_INLINE auto with_type(DType type, const Body& body) {
+  return type == DType::kBf16 ? body(Bf16{}) : body(float{});
 }
 
 }  // namespace

@@ -24,13 +24,7 @@ KT_INLINE Floats<N> softmax_weight(Floats<N> t) {
 template <int N>
 KT_INLINE Words<N> pair_rows(Floats<N> even, Floats<N> odd) {
 #ifdef __AVX512BF16__
-  if constexpr (N == 16) {
-    struct InTurns {
-      static constexpr int of(int lane) { return lane / 2 + (lane & 1) * N; }
-    };
-    const auto both = bits<Shorts<2 * N>>(_mm512_cvtne2ps_pbh(odd, even));
-    return bits<Words<N>>(shuffle<InTurns>(both, both));
-  }
+  if constexpr (N == 16) return convert_to_pairs(even, odd);
 #endif
   return (bits<Words<N>>(even) + 0x8000) >> 16 | ((bits<Words<N>>(odd) + 0x8000) & 0xffff0000);
 }

@@ -3,7 +3,6 @@
 
 #include "kernels/dense.h"
 #include "kernels/vector/exponential.h"
-#include "kernels/vector/pack.h"
 
 namespace kt::vector {
 namespace {
@@ -72,13 +71,13 @@ void rotate(const Rotating& arguments) {
       cover<N>({0, io.pairs}, [=]<int L>(Lanes<L>, Index i) KT_LAMBDA {
         const Floats<L> low = load<L>(from + (io.from_interleaved ? 2 * i : i));
         const Floats<L> high = load<L>(from + (io.from_interleaved ? 2 * i + L : io.pairs + i));
-        const Floats<L> a = io.from_interleaved ? shuffle<EveryOther<0>>(low, high) : low;
-        const Floats<L> b = io.from_interleaved ? shuffle<EveryOther<1>>(low, high) : high;
+        const Floats<L> a = io.from_interleaved ? shuffle<every_other<0>>(low, high) : low;
+        const Floats<L> b = io.from_interleaved ? shuffle<every_other<1>>(low, high) : high;
         const Floats<L> first = a * load<L>(io.cosines + i) - b * load<L>(io.sines + i);
         const Floats<L> second = b * load<L>(io.cosines + i) + a * load<L>(io.sines + i);
         if (io.to_interleaved && L > 1) {
-          store_flushing(to + 2 * i, shuffle<Zip<L, false>>(first, second));
-          store_flushing(to + 2 * i + L, shuffle<Zip<L, true>>(first, second));
+          store_flushing(to + 2 * i, shuffle<zipped<L, false>>(first, second));
+          store_flushing(to + 2 * i + L, shuffle<zipped<L, true>>(first, second));
         } else {
           store_flushing(to + (io.to_interleaved ? 2 * i : i), first);
           store_flushing(to + (io.to_interleaved ? 2 * i + 1 : io.pairs + i), second);
@@ -166,12 +165,10 @@ KT_INLINE Score score_row(const Scoring& io, T* logits) {
 template <int N>
 Score score(const Scoring& arguments) {
   const Scoring io = arguments;
-  Score result{};
-  with_type(io.logits.type, [&]<class T>(T) KT_LAMBDA {
+  return with_type(io.logits.type, [&]<class T>(T) KT_LAMBDA {
     T* logits = io.logits.row<T>(0);
-    result = io.cap != 0 ? score_row<N, true>(io, logits) : score_row<N, false>(io, logits);
+    return io.cap != 0 ? score_row<N, true>(io, logits) : score_row<N, false>(io, logits);
   });
-  return result;
 }
 
 }  // namespace

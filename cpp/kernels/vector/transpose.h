@@ -8,18 +8,12 @@
 namespace kt::vector {
 namespace {
 
-struct SwapMiddle {
-  static constexpr int of(int lane) { return (lane & ~3) | (lane & 1) << 1 | (lane >> 1 & 1); }
-};
+constexpr int middle_swapped(int lane) { return (lane & ~3) | (lane & 1) << 1 | (lane >> 1 & 1); }
 
 template <bool Upper>
-struct SwapMiddleAndQuarters {
-  static constexpr int of(int lane) { return Butterfly<32, 8, Upper>::of(SwapMiddle::of(lane)); }
-};
-
-struct InOrder {
-  static constexpr int of(int lane) { return lane; }
-};
+constexpr int middle_and_quarters_swapped(int lane) {
+  return butterfly<32, 8, Upper>(middle_swapped(lane));
+}
 
 template <int N>
 using Squares = typename VectorOf<std::uint64_t, N / 2>::Type;
@@ -43,14 +37,13 @@ KT_INLINE Squares<N> read_halves(const Bf16* lower, const Bf16* upper) {
         _mm256_inserti128_si256(_mm256_castsi128_si256(read<__m128i>(lower)), read<__m128i>(upper), 1));
   }
 #endif
-  return shuffle<InOrder>(read<Squares<N / 2>>(lower), read<Squares<N / 2>>(upper),
-                          std::make_integer_sequence<int, N / 2>());
+  return concatenate(read<Squares<N / 2>>(lower), read<Squares<N / 2>>(upper));
 }
 
 // Transposes each square.
 template <int N>
 KT_INLINE Words<N> swap_middle(Squares<N> squares) {
-  return bits<Words<N>>(shuffle<SwapMiddle>(bits<Shorts<2 * N>>(squares), bits<Shorts<2 * N>>(squares)));
+  return bits<Words<N>>(shuffle<middle_swapped>(bits<Shorts<2 * N>>(squares), bits<Shorts<2 * N>>(squares)));
 }
 
 // Before the CPUs with BF16 arithmetic, one shuffle of 16-bit lanes from two vectors costs more than two simpler ones.
@@ -69,8 +62,8 @@ KT_INLINE void transpose_patch(const Bf16* from, const Emit& emit) {
   for (int i = 0; i < kCount; ++i) patch[i] = read_halves<N>(from + i * kPanelRow, from + (i + kCount) * kPanelRow);
   KT_UNROLL
   for (int i = 0; i + 1 < kCount; i += 2) {
-    const auto lower = shuffle<Butterfly<N / 2, 1, false>>(patch[i], patch[i + 1]);
-    patch[i + 1] = shuffle<Butterfly<N / 2, 1, true>>(patch[i], patch[i + 1]);
+    const auto lower = shuffle<butterfly<N / 2, 1, false>>(patch[i], patch[i + 1]);
+    patch[i + 1] = shuffle<butterfly<N / 2, 1, true>>(patch[i], patch[i + 1]);
     patch[i] = lower;
   }
   const auto weights = [&patch](int i) KT_LAMBDA { return bits<Shorts<2 * N>>(patch[i]); };
@@ -79,11 +72,11 @@ KT_INLINE void transpose_patch(const Bf16* from, const Emit& emit) {
     if constexpr (N < 16) {
       emit(i, swap_middle<N>(patch[i]));
     } else if constexpr (kShufflesShorts) {
-      emit(i, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<false>>(weights(i), weights(i + 2))));
-      emit(i + 2, bits<Words<N>>(shuffle<SwapMiddleAndQuarters<true>>(weights(i), weights(i + 2))));
+      emit(i, bits<Words<N>>(shuffle<middle_and_quarters_swapped<false>>(weights(i), weights(i + 2))));
+      emit(i + 2, bits<Words<N>>(shuffle<middle_and_quarters_swapped<true>>(weights(i), weights(i + 2))));
     } else {
-      emit(i, swap_middle<N>(shuffle<Butterfly<N / 2, 2, false>>(patch[i], patch[i + 2])));
-      emit(i + 2, swap_middle<N>(shuffle<Butterfly<N / 2, 2, true>>(patch[i], patch[i + 2])));
+      emit(i, swap_middle<N>(shuffle<butterfly<N / 2, 2, false>>(patch[i], patch[i + 2])));
+      emit(i + 2, swap_middle<N>(shuffle<butterfly<N / 2, 2, true>>(patch[i], patch[i + 2])));
     }
   }
 }
@@ -123,8 +116,7 @@ template <class T>
 KT_INLINE void to_next_tile(const Bf16*& from, T*& to) {
   from += kPanelRow / kTilesInBand;
   to += 4 * kPanelRow;
-  opaque(from);
-  opaque(to);
+  opaque(from, to);
 }
 
 template <int N, class Sink>
@@ -135,7 +127,7 @@ void transpose_into(const Blocks& blocks, Sink& sink, Prefetcher& prefetcher) {
     // The product that follows takes at least half of the prefetching.
     Pacer<kBands * kTilesInBand * kLinesInTile / 2> pacer(prefetcher);
     for (Index band = 0; band < kBands; ++band) {
-      const Bf16* from = reinterpret_cast<const Bf16*>(blocks.first + block * blocks.stride) + band * kBandElements;
+      const Bf16* from = blocks.at<Bf16>(block) + band * kBandElements;
       T* to = sink.block() + band * (kPanel / kBands) * kColumnStep<T>;
       for (Index tile = 0; tile < kTilesInBand; ++tile) {
         for (Index line = 0; line < kLinesInTile / 2; ++line) pacer.fetch();

@@ -1,7 +1,6 @@
 // A second opinion on the products: oneDNN's matmul, on the same BF16 values.
 #include <dnnl.hpp>
 
-#include "kernels/scope.h"
 #include "support/panel.h"
 #include "support/tiers.h"
 

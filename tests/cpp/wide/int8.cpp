@@ -7,12 +7,8 @@
 namespace kt::test {
 namespace {
 
-struct WideVnni {
-  using Sum = vector::Words<16>;
+struct WideVnni : vector::Shape<16, 6, 4> {
   static constexpr bool kVnni = true;
-  static constexpr int kLanes = 16;
-  static constexpr int kRows = 6;
-  static constexpr int kVectors = 4;
 
   [[gnu::noinline]] static void dot(int /*number*/, Sum& sum, Sum weights, Sum a) {
     for (int shift = 0; shift < 32; shift += 8)

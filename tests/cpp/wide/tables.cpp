@@ -3,18 +3,12 @@
 #ifdef __x86_64__
 
 #include "kernels/vector/int16_codes.h"
-#include "kernels/vector/int16_transposed.h"
 #include "kernels/vector/table.h"
 
 namespace kt::test {
 namespace {
 
-struct Wide {
-  using Operand = float;
-  static constexpr int kLanes = 16;
-  static constexpr int kRows = 6;
-  static constexpr int kVectors = 4;
-};
+using Wide = vector::Shape<16, 6, 4>;
 
 struct WideBf16 : Wide {
   using Operand = Bf16;
@@ -28,12 +22,7 @@ struct WideBf16 : Wide {
   }
 };
 
-struct WideInt16 {
-  using Sum = vector::Words<16>;
-  static constexpr int kLanes = 16;
-  static constexpr int kRows = 12;
-  static constexpr int kVectors = 2;
-
+struct WideInt16 : vector::Shape<16, 12, 2> {
   [[gnu::noinline]] static void dot(int /*number*/, Sum& sum, Sum a, Sum b) {
     const auto high = [](Sum words) { return vector::bits<vector::Ints<kLanes>>(words) >> 16; };
     sum += vector::bits<Sum>(high(a) * high(b)) + vector::bits<Sum>(high(a << 16) * high(b << 16));

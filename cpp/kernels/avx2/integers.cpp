@@ -1,17 +1,14 @@
 #include "kernels/avx2/tier.h"
 #include "kernels/vector/int16_codes.h"
+#include "kernels/vector/int8.h"
 
 namespace kt {
 namespace {
 
 using vector::bits;
-using Sum = vector::Words<8>;
 
 // Eight sums, four broadcasts and the four factors of two products fill the sixteen registers.
-struct Avx2 {
-  static constexpr int kLanes = 8;
-  static constexpr int kRows = 2;
-  static constexpr int kVectors = 4;
+struct Avx2Int16 : vector::Shape<8, 2, 4> {
   static constexpr bool kOrdersItself = true;
 
   static constexpr bool takes_sums(int /*number*/) { return true; }
@@ -39,18 +36,26 @@ struct Avx2 {
   }
 };
 
-// Alder Lake and later.
-struct AvxVnni {
-  static constexpr int kLanes = 8;
-  static constexpr int kRows = 6;
-  static constexpr int kVectors = 2;
+// vpmaddubsw saturates beyond 2 x 128 x 127, so it takes the weights' magnitudes, and the rows take their signs.
+struct Avx2Int8 : vector::Shape<8, 4, 2> {
+  static constexpr bool kVnni = false;
 
-  KT_INLINE static void dot(int number, Sum& sum, Sum a, Sum b) { vector::dot_add_int16(number, sum, a, b); }
+  KT_INLINE static void dot(int number, Sum& sum, Sum weights, Sum a) {
+    const auto codes = bits<__m256i>(weights);
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(bits<__m256i>(a), codes));
+    vector::multiply_then_add_int16(number, sum, bits<Sum>(pairs), vector::splat<Sum>(0x10001U));
+  }
 };
+
+// Alder Lake and later.
+struct AvxVnniInt16 : vector::Shape<8, 6, 2>, vector::Int16Vnni {};
+struct AvxVnniInt8 : vector::Shape<8, 6, 2>, vector::Int8Vnni {};
 
 }  // namespace
 
-constinit const Int16Kernels kAvx2Int16Kernels = vector::make_int16_table<Avx2>();
-constinit const Int16Kernels kAvxVnniInt16Kernels = vector::make_int16_table<AvxVnni>();
+constinit const Int16Kernels kAvx2Int16Kernels = vector::make_int16_table<Avx2Int16>();
+constinit const Int16Kernels kAvxVnniInt16Kernels = vector::make_int16_table<AvxVnniInt16>();
+constinit const Int8Kernels kAvx2Int8Kernels = vector::make_int8_table<Avx2Int8>();
+constinit const Int8Kernels kAvxVnniInt8Kernels = vector::make_int8_table<AvxVnniInt8>();
 
 }  // namespace kt

@@ -1,21 +1,11 @@
-// A trial runs one kernel on small inputs. It runs once on the tier in question, and once on the portable tier.
 #pragma once
 
 #include <cmath>
-#include <span>
 #include <vector>
 
-#include "kernels/table.h"
+#include "kernels/portable/tier.h"
 
 namespace kt::check {
-
-inline constexpr DType kFloatTypes[] = {DType::kBf16, DType::kF32};
-// Each takes every width of vector and a single lane.
-inline constexpr Index kOddRows = 29;
-inline constexpr Index kOddColumns = 61;
-
-// For results that are inexact, and may be rounded to BF16 on one side only.
-inline constexpr float kBf16Step = 1.0F / 128;
 
 // Gives one tier its inputs, and keeps all of them, since some are written. Every tier gets the same values.
 class Bench {
@@ -24,17 +14,10 @@ class Bench {
 
   // Multiples of 1/32 from -4 to 4: BF16 holds them, and FP32 sums their products exactly, in any order.
   Rows matrix(DType type, Index rows, Index columns) {
-    const Index count = rows * columns;
-    Matrix& matrix = matrices_.emplace_back(Matrix{type, count, std::vector<float>(count)});
-    const Rows result{matrix.memory.data(), type, columns};
-    for (Index i = 0; i < count; ++i) {
-      const float value = static_cast<float>(next_byte() - 128) / 32;
-      if (type == DType::kBf16) {
-        result.row<Bf16>(0)[i] = to_bf16(value);
-      } else {
-        result.row<float>(0)[i] = value;
-      }
-    }
+    std::vector<float> values(rows * columns);
+    for (float& value : values) value = static_cast<float>(next_byte() - 128) / 32;
+    const Rows result{allocate(type, rows * columns), type, columns};
+    kPortableKernels.copy({values.data(), DType::kF32, columns}, result, rows, columns, columns, 1);
     return result;
   }
 
@@ -43,8 +26,7 @@ class Bench {
 
   // Each from `least` to `least + mask`.
   std::byte* bytes(Index count, int mask = 0xff, int least = 0) {
-    Matrix& matrix = matrices_.emplace_back(Matrix{DType::kU8, count, std::vector<float>(ceil_div(count, 4))});
-    auto* result = reinterpret_cast<std::byte*>(matrix.memory.data());
+    auto* result = static_cast<std::byte*>(allocate(DType::kU8, count));
     for (Index i = 0; i < count; ++i) result[i] = static_cast<std::byte>(least + (next_byte() & mask));
     return result;
   }
@@ -60,6 +42,7 @@ class Bench {
   }
 
   const Kernels& kernels;
+  Prefetcher nothing;
 
  private:
   struct Matrix {
@@ -73,6 +56,10 @@ class Bench {
     }
   };
 
+  void* allocate(DType type, Index count) {
+    return matrices_.emplace_back(Matrix{type, count, std::vector<float>(count)}).memory.data();
+  }
+
   int next_byte() {
     state_ = state_ * 1664525 + 1013904223;
     return static_cast<int>(state_ >> 24);
@@ -81,16 +68,5 @@ class Bench {
   std::vector<Matrix> matrices_;
   std::uint32_t state_ = 1;
 };
-
-// A call takes at most one argument from the bench outside braces, since only braces fix the order of evaluation. In
-// place of a kernel that the tier lacks, a trial computes the same with others.
-struct Trial {
-  const char* kernel;
-  void (*run)(Bench&);
-  float tolerance = 0;
-};
-
-std::span<const Trial> product_trials();
-std::span<const Trial> row_trials();
 
 }  // namespace kt::check
