@@ -30,9 +30,7 @@ METHODS = {
 class Contestant:
     def __init__(self, method: str, group_size: int | None, arguments: argparse.Namespace) -> None:
         hidden, intermediate, top_k = SHAPES[arguments.shape]
-        self.token_bytes = top_k * parse_method(method, group_size, None).weight_format.expert_bytes(
-            hidden, intermediate
-        )
+        self.token_bytes = top_k * parse_method(method, group_size, None)[0].expert_bytes(hidden, intermediate)
         experts = top_k * max(2, round(arguments.megabytes * 1e6 / self.token_bytes))
         sizes = (experts, top_k, hidden, intermediate)
         self.layer = KTMoEWrapper(

@@ -2,6 +2,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/process.h"
 #include "bindings.h"
 
 namespace kt::python {

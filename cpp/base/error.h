@@ -42,8 +42,4 @@ class OutOfMemory : public std::bad_alloc {
   std::runtime_error message_;  // copies without throwing, as an exception must
 };
 
-// Reports the first warning of each topic in a process: to the handler, on the calling thread, or else to stderr.
-void warn_once(std::string_view topic, const std::string& message);
-void set_warning_handler(void (*handler)(const std::string&));
-
 }  // namespace kt

@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <limits>
+#include <set>
 #include <string_view>
 
 #include "base/error.h"
@@ -25,6 +26,10 @@ std::atomic<int> forks = 0;
                                                             ++forks;
                                                             globals.unlock();
                                                           });
+
+void print_warning(const std::string& message) { std::fprintf(stderr, "kt-moe: %s\n", message.c_str()); }
+
+std::atomic<void (*)(const std::string&)> warning_handler = print_warning;
 
 // Empty if the file is missing. It starts with a line break, so that every line follows one.
 std::string read_text(const std::string& path) {
@@ -88,6 +93,19 @@ std::optional<Index> memory_left(const std::string& folder, const char* limit_fi
 std::unique_lock<std::mutex> lock_globals() { return std::unique_lock(globals); }
 
 int fork_generation() { return forks; }
+
+void warn_once(std::string_view topic, const std::string& message) {
+  {
+    const auto lock = lock_globals();
+    static std::set<std::string> reported;
+    if (!reported.emplace(topic).second) return;
+  }
+  warning_handler.load()(message);
+}
+
+void set_warning_handler(void (*handler)(const std::string&)) {
+  warning_handler = handler != nullptr ? handler : print_warning;
+}
 
 std::optional<Index> cgroup_memory_left(const std::string& root, const std::string& leaf) {
   return tightest(root, "memory", leaf, [](const std::string& v2, const std::string& v1) {

@@ -14,6 +14,10 @@ std::unique_lock<std::mutex> lock_globals();
 // Changes in a forked child, which has none of its parent's other threads.
 int fork_generation();
 
+// Reports the first warning of each topic in a process: to the handler, on the calling thread, or else to stderr.
+void warn_once(std::string_view topic, const std::string& message);
+void set_warning_handler(void (*handler)(const std::string&));
+
 // Bytes that can be touched without swapping, within the limits of the process's control groups.
 Index available_memory();
 

@@ -4,9 +4,9 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/random.h"
 #include "dense/shared_product.h"
 #include "dense/tensors.h"
-#include "gemm/dropout.h"
 
 namespace kt {
 namespace {

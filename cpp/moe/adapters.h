@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "gemm/dropout.h"
+#include "base/random.h"
 #include "moe/layer.h"
 #include "moe/restride.h"
 

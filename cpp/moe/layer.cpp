@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/process.h"
 #include "kernels/int8.h"
 #include "kernels/tiers.h"
 #include "moe/pass.h"

@@ -1,6 +1,9 @@
 #pragma once
 
-#include "base/buffer.h"
+#include <array>
+#include <cstdlib>
+#include <limits>
+
 #include "kernels/table.h"
 #include "moe/routing.h"
 
@@ -12,7 +15,13 @@ namespace kt {
 // by expert would take most of a step; such a tensor gets a copy that is transposed in blocks, once a call.
 class Restrided {
  public:
-  Restrided(const View& original, DType copy_type);
+  Restrided(const View& original, DType copy_type) : original_(original), view_(original) {
+    if (!original || original.has_unit_stride(2)) return;
+    const auto [experts, rows, columns] = original.shape;
+    const Index expert_bytes = odd_lines(rows * columns * size_of(copy_type));
+    copy_ = Buffer(experts * expert_bytes);
+    view_ = {copy_.as<void>(), copy_type, 3, original.shape, {expert_bytes / size_of(copy_type), columns, 1}};
+  }
 
   const View& view() const { return view_; }
 
@@ -25,10 +34,75 @@ class Restrided {
   void scatter(Runtime::Lease& lease, const Kernels& kernels) const { transfer(lease, kernels, nullptr); }
 
  private:
+  // Elements of each expert in one task. With a few hundred experts, the block stays in L2.
+  static constexpr Index kElementsPerTask = 256;
+  static constexpr Index kExpertsPerLine = 16;
+
+  static bool expert_is_fastest(const View& view) {
+    const Index reach = view.shape[1] * std::abs(view.stride[1]) + view.shape[2] * std::abs(view.stride[2]);
+    return view.stride[0] == 1 && reach <= std::numeric_limits<std::int32_t>::max();
+  }
+
+  // `original` is rows x columns, and `copy` its transpose.
+  static void transpose(const Kernels& kernels, bool gathers, Rows original, Rows copy, Index rows, Index columns) {
+    if (gathers) {
+      kernels.transpose(original, copy, rows, columns);
+    } else {
+      kernels.transpose(copy, original, columns, rows);  // NOLINT(readability-suspicious-call-argument)
+    }
+  }
+
   // With `routing` it gathers; without, it scatters.
-  void transfer(Runtime::Lease& lease, const Kernels& kernels, const Routing* routing) const;
-  void transfer_elements(const Kernels& kernels, const Routing* routing, Range elements) const;
-  void transfer_expert(const Kernels& kernels, bool gathers, Index expert) const;
+  void transfer(Runtime::Lease& lease, const Kernels& kernels, const Routing* routing) const {
+    if (view_.data == original_.data) return;
+    const char* stage = routing != nullptr ? "adapters.gather" : "adapters.scatter";
+    if (expert_is_fastest(original_)) {
+      lease.for_each(stage, even_tasks(view_.shape[1] * view_.shape[2], kElementsPerTask),
+                     [&](const Task& task) { transfer_elements(kernels, routing, task.rows); });
+    } else {
+      lease.for_each(stage, even_tasks(view_.shape[0], 1), [&](const Task& task) {
+        if (routing == nullptr || routing->rows_of_expert(task.item).size() > 0) {
+          transfer_expert(kernels, routing != nullptr, task.item);
+        }
+      });
+    }
+  }
+
+  void transfer_elements(const Kernels& kernels, const Routing* routing, Range elements) const {
+    std::array<std::int32_t, kElementsPerTask> offsets{};
+    for (Index i = 0, row = elements.begin / view_.shape[2], column = elements.begin % view_.shape[2];
+         i < elements.size(); ++i) {
+      offsets[i] = static_cast<std::int32_t>(row * original_.stride[1] + column * original_.stride[2]);
+      if (++column == view_.shape[2]) {
+        column = 0;
+        ++row;
+      }
+    }
+    const Rows original{original_.data, original_.type, 1, offsets.data()};
+    const auto has_rows = [&](Range experts) {
+      return routing == nullptr ||
+             routing->first_row_of_expert()[experts.end] > routing->first_row_of_expert()[experts.begin];
+    };
+    for (Index first = 0; first < view_.shape[0]; first += kExpertsPerLine) {
+      const Range experts{first, lesser(first + kExpertsPerLine, view_.shape[0])};
+      if (!has_rows(experts)) continue;
+      transpose(kernels, routing != nullptr, original.from(0, first), view_.rows().from(first, elements.begin),
+                elements.size(), experts.size());
+    }
+  }
+
+  void transfer_expert(const Kernels& kernels, bool gathers, Index expert) const {
+    const auto [experts, rows, columns] = view_.shape;
+    const Rows copy = view_.matrix(expert);
+    const Rows by_column{original_.matrix(expert).data, original_.type, original_.stride[2]};
+    if (original_.has_unit_stride(1)) {
+      transpose(kernels, gathers, by_column, copy, columns, rows);
+      return;
+    }
+    for (Index row = 0; row < rows; ++row) {
+      transpose(kernels, gathers, by_column.from(0, row * original_.stride[1]), copy.from(row), columns, 1);
+    }
+  }
 
   View original_;
   View view_;

@@ -33,9 +33,5 @@ struct Profile {
 // One profile for the whole process. While it is off no clock is read and no lock is taken.
 void start_profile();
 Profile stop_profile();
-bool is_profiling();
-
-void record_stage(const char* stage, double seconds, const Work& work);
-void record_scratch(Index bytes);
 
 }  // namespace kt

@@ -1,14 +1,34 @@
 #include "runtime/runtime.h"
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <optional>
+#include <stdexcept>
 #include <tuple>
 
 #include "base/process.h"
 #include "runtime/team.h"
 
 namespace kt {
+namespace {
+
+std::atomic<bool> is_profiling = false;
+Profile profile;  // guarded by lock_globals()
+
+}  // namespace
+
+void start_profile() {
+  const auto lock = lock_globals();
+  if (is_profiling.exchange(true)) throw std::runtime_error("a profile is already being recorded");
+  profile = {};
+}
+
+Profile stop_profile() {
+  const auto lock = lock_globals();
+  is_profiling = false;
+  return std::exchange(profile, {});
+}
 
 struct Runtime::State {
   int generation = fork_generation();
@@ -74,7 +94,10 @@ std::byte* Runtime::Lease::scratch(int pool, Index bytes) {
     require_memory("scratch", bytes);
     pages = runtime_.allocate(pool, bytes + bytes / 4);
   }
-  if (is_profiling()) record_scratch(bytes);
+  if (is_profiling) {
+    const auto lock = lock_globals();
+    profile.scratch_bytes = std::max(profile.scratch_bytes, bytes);
+  }
   return pages.data();
 }
 
@@ -84,7 +107,7 @@ void Runtime::Lease::run(const char* stage, const Queues& queues, const std::fun
   for (const auto& queue : queues) tasks += queue.size();
   if (tasks == 0) return;
 
-  const bool profiling = is_profiling();
+  const bool profiling = is_profiling;
   const auto start = profiling ? Clock::now() : Clock::time_point();
   std::vector<Work> work(profiling ? state_.worker_scratch.size() : 0);
   Dispatcher dispatcher(queues);
@@ -95,9 +118,11 @@ void Runtime::Lease::run(const char* stage, const Queues& queues, const std::fun
   };
   state_.team->run(std::cref(job), tasks == 1);  // NOLINT(bugprone-unchecked-optional-access): set by the constructor
   if (!profiling) return;
-  Work total;
-  for (const Work& part : work) total += part;
-  record_stage(stage, std::chrono::duration<double>(Clock::now() - start).count(), total);
+  const auto lock = lock_globals();
+  StageProfile& totals = profile.stages[stage];
+  ++totals.calls;
+  totals.seconds += std::chrono::duration<double>(Clock::now() - start).count();
+  for (const Work& part : work) totals.work += part;
 }
 
 void Runtime::Lease::for_each(const char* stage, const Queues& queues, const std::function<void(const Task&)>& body) {

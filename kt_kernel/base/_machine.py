@@ -1,12 +1,12 @@
-"""What the commands need to know about this machine."""
+"""This machine's CPU, and the defaults that follow from it."""
 
+import os
 import platform
 from pathlib import Path
 
 import torch
 
 from kt_kernel import _core
-from kt_kernel.base._printing import size
 
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 
@@ -49,6 +49,13 @@ def count_threads_and_pools(threads: int | None = None, pools: int | None = None
     return sum(pool["threads"] for pool in planned), len(planned)
 
 
-def require_memory(need: float, purpose: str, advice: str) -> None:
-    if need > (supply := _core.available_memory()):
-        raise MemoryError(f"{purpose} needs about {size(need)}, and {size(supply)} is free: {advice}")
+def fit_torch_to_quota() -> None:
+    """Under a CPU quota, as that of `docker --cpus`, PyTorch would take every core of the host, and get throttled.
+
+    It gets the kernels' default count instead. A lower count is kept, and so is one that the environment sets.
+    """
+    machine = _core.describe_machine()
+    if machine["cpu_quota"] and not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
+        allowed = sum(pool["threads"] for pool in machine["pools"])
+        if torch.get_num_threads() > allowed:
+            torch.set_num_threads(allowed)

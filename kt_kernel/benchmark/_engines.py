@@ -13,10 +13,9 @@ from kt_kernel.benchmark._shapes import Shape
 from kt_kernel.ops._adapters import Adapters, Lora
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._moe import moe
-from kt_kernel.ops._packed import PackedExperts, Projection
+from kt_kernel.ops._packed import PROJECTIONS, PackedExperts, Projection
 from kt_kernel.ops._store import Placement
 
-_PROJECTIONS: tuple[Projection, ...] = ("gate", "up", "down")
 _SCALE = 2.0
 
 
@@ -91,7 +90,7 @@ def pack(layer: Layer, placement: Placement, weights: str = "bf16", products: st
         products=products,
     )
     for expert in range(shape.experts):
-        for projection in _PROJECTIONS:
+        for projection in PROJECTIONS:
             packed.store(expert, projection, layer.matrix(expert, projection))
     return packed
 

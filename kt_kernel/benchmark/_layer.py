@@ -13,11 +13,12 @@ import torch
 from tqdm.auto import tqdm
 
 from kt_kernel import _core
-from kt_kernel.base._machine import choose_dtype, count_threads_and_pools, require_memory
+from kt_kernel.base._machine import choose_dtype, count_threads_and_pools
 from kt_kernel.benchmark import _engines
 from kt_kernel.benchmark._engines import Batch, Engine, Layer
 from kt_kernel.benchmark._shapes import Shape
 from kt_kernel.ops._formats import FORMATS
+from kt_kernel.ops._memory import require_memory
 from kt_kernel.ops._store import Placement
 
 OURS = "kt-moe"

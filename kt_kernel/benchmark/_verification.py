@@ -11,10 +11,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 import kt_kernel
 from kt_kernel import _core
-from kt_kernel.base._machine import require_memory
+from kt_kernel.base._machine import fit_torch_to_quota
 from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
 from kt_kernel.models._recognition import meta_model, offloadable
-from kt_kernel.ops._quota import fit_torch_to_quota
+from kt_kernel.ops._memory import require_memory
 
 _STEPS = ("prefill", "decode")
 REFERENCE, STOCK_BF16 = "stock FP32", "stock BF16"

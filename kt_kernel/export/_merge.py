@@ -13,6 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.logging import tqdm
 
 from kt_kernel.base._files import require_empty, staged_empty_folder
+from kt_kernel.base._machine import fit_torch_to_quota
 from kt_kernel.base._private import set_checkpoint_conversions
 from kt_kernel.checkpoint._experts import Source
 from kt_kernel.checkpoint._shard_writer import Pending, copied, write_shards
@@ -24,7 +25,6 @@ from kt_kernel.models._experts import offloaded_modules
 from kt_kernel.models._names import ModelNames
 from kt_kernel.models._unloaded import plain_tensors
 from kt_kernel.ops._adapters import Lora
-from kt_kernel.ops._quota import fit_torch_to_quota
 
 _NEW_ROWS = ".token_adapter.trainable_tokens_delta"
 

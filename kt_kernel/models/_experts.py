@@ -148,10 +148,6 @@ class PackedLinearExperts(HostModule):
         self.register_state_dict_post_hook(_leave_out_chosen)
         self.register_load_state_dict_pre_hook(_put_back_chosen)
 
-    def unpack(self) -> dict[str, Tensor]:
-        """The stock module's parameters."""
-        return {name: on_host(getattr(self, name)) for name in self.layout.shapes}
-
     def extra_repr(self) -> str:
         layout = self.layout
         return (

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from kt_kernel.backends._exchange import own_experts
+from kt_kernel.base._machine import fit_torch_to_quota
 from kt_kernel.base._ranks import neighbours, rank_and_world_size, ranks_on_this_host
 from kt_kernel.config import LoadOptions
 from kt_kernel.models._origins import Origin
 from kt_kernel.ops._formats import FORMATS, LayerFormat
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts
-from kt_kernel.ops._quota import fit_torch_to_quota
 from kt_kernel.ops._store import Placement
 from kt_kernel.weights._packed_cache import default_folder, reserve
 

@@ -15,14 +15,15 @@ from kt_kernel import _core
 _HUGE_PAGE = 2 << 20
 
 
-def require_memory(needed: int, what: str) -> None:
+def require_memory(needed: float, what: str, advice: str = "") -> None:
     if needed <= _core.available_memory():
         return
     # A model that was dropped sits in reference cycles, and its steps have left their buffers in the cache.
     gc.collect()
     _core.release_recycled_memory()
     if needed > (available := _core.available_memory()):
-        raise MemoryError(f"{what} needs {needed / 1e9:.3g} GB of memory, and {available / 1e9:.3g} GB is available")
+        cause = f"{what} needs {needed / 1e9:.3g} GB of memory, and {available / 1e9:.3g} GB is available"
+        raise MemoryError(f"{cause}: {advice}" if advice else cause)
 
 
 def lasting_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ from kt_kernel.ops._store import PackedWeights, Placement
 from kt_kernel.ops._tensors import share
 
 Projection = Literal["gate", "up", "down"]
+PROJECTIONS: tuple[Projection, ...] = ("gate", "up", "down")
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class PackedExperts(PackedWeights):
             threads=self.placement.threads,
             pools=self.placement.pools,
             numa_nodes=self.placement.numa_nodes,
-            formats=[self.weight_format.of(projection).for_core() for projection in ("gate", "up", "down")],
+            formats=[self.weight_format.of(projection).for_core() for projection in PROJECTIONS],
             plain=self.plain,
             int8_products=checked_products(self.products) == "int8",
         )
@@ -90,7 +91,7 @@ class PackedExperts(PackedWeights):
 
     @property
     def projections(self) -> tuple[Projection, ...]:
-        return ("gate", "up", "down") if self.activation.has_gate else ("up", "down")
+        return PROJECTIONS if self.activation.has_gate else PROJECTIONS[1:]
 
     def shape_of(self, projection: str) -> tuple[int, int]:
         hidden, intermediate = self.hidden_size, self.intermediate_size

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._memory import lasting_zeros
-from kt_kernel.ops._packed import Projection
+from kt_kernel.ops._packed import PROJECTIONS, Projection
 from kt_kernel.ops._tensors import CORE_DTYPES
-
-_PROJECTIONS: tuple[Projection, ...] = ("gate", "up", "down")
 
 
 def _outputs_first(layout: Layout, name: str, stack: Tensor) -> Tensor:
@@ -49,7 +47,7 @@ class TrainedCall(NamedTuple):
                 parts[projection] = value
                 if isinstance(value, Tensor):
                     parts[projection] = _outputs_first(self.layout, key, value.detach())[:, rows]
-        return [parts.get(projection) for projection in _PROJECTIONS]
+        return [parts.get(projection) for projection in PROJECTIONS]
 
 
 @dataclass(eq=False)

@@ -9,7 +9,6 @@ import torch
 from transformers import PreTrainedModel
 
 import kt_kernel
-from kt_kernel.base._machine import require_memory
 from kt_kernel.base._printing import say, size
 from kt_kernel.base._ranks import count_ranks, ranks_on_this_host
 from kt_kernel.data._store import Examples
@@ -20,6 +19,7 @@ from kt_kernel.models._small_files import load_config
 from kt_kernel.models._training import base_modules, resolve_choice
 from kt_kernel.ops._adamw import MOMENT_BYTES
 from kt_kernel.ops._layout import Layout
+from kt_kernel.ops._memory import require_memory
 from kt_kernel.train._folder import Run
 from kt_kernel.train._lora import count_values
 from kt_kernel.train._settings import Settings

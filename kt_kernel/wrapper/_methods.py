@@ -1,6 +1,6 @@
 """kt-kernel's method names. One picks the weight format and whether to skip, never the instruction set."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral
 
 from kt_kernel.ops._formats import FORMATS, WeightFormat
@@ -19,13 +19,8 @@ _FORMATS = {
 }
 
 
-@dataclass(frozen=True)
-class Method:
-    weight_format: WeightFormat
-    skips_lora: bool
-
-
-def parse_method(name: str, group_size: int | None, zero_point: bool | None) -> Method:
+def parse_method(name: str, group_size: int | None, zero_point: bool | None) -> tuple[WeightFormat, bool]:
+    """The format, and whether backward skips the adapters."""
     if not isinstance(name, str) or (weight_format := _FORMATS.get(name.removesuffix(_SKIP_SUFFIX))) is None:
         raise ValueError(f"unknown method {name!r}; choose from {', '.join(_FORMATS)}, with or without {_SKIP_SUFFIX}")
     if group_size:
@@ -39,4 +34,4 @@ def parse_method(name: str, group_size: int | None, zero_point: bool | None) -> 
             raise ValueError(f"group_size must be a positive multiple of 8, up to 131072, not {group_size}") from None
     if zero_point is not None and bool(zero_point) != weight_format.zero_points:
         raise ValueError(f"zero_point={zero_point} contradicts {name}: only the methods with _1 have zero points")
-    return Method(weight_format, name.endswith(_SKIP_SUFFIX))
+    return weight_format, name.endswith(_SKIP_SUFFIX)

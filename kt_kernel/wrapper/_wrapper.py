@@ -15,11 +15,11 @@ from kt_kernel import _core
 from kt_kernel.backends._layer import HybridLayer, State
 from kt_kernel.backends._overlap import Overlap
 from kt_kernel.backends._pools import Pools
+from kt_kernel.base._machine import fit_torch_to_quota
 from kt_kernel.ops import _step
 from kt_kernel.ops._adapters import Adapters
 from kt_kernel.ops._formats import checked_products
 from kt_kernel.ops._packed import PackedExperts
-from kt_kernel.ops._quota import fit_torch_to_quota
 from kt_kernel.ops._store import Placement
 from kt_kernel.ops._tensors import CORE_DTYPES, as_core_float, empty_like, require_host_tensor, restored
 from kt_kernel.wrapper._bound_adapters import LORA_NAMES, BoundAdapters, bind_adapters
@@ -107,7 +107,7 @@ class KTMoEWrapper:
         self.moe_intermediate_size = _count("moe_intermediate_size", moe_intermediate_size, 1)
         _count("chunked_prefill_size", chunked_prefill_size or 0)  # a hint: scratch grows with the batch
         self._resident_slots = _resident_slots(self.num_experts, gpu_experts_mask, num_gpu_experts)
-        self._method = parse_method(method, group_size, zero_point)
+        self._weight_format, self._skips_lora = parse_method(method, group_size, zero_point)
         self._products = checked_products(products)
         self._weight_path = weight_path
         nodes = numa_nodes if isinstance(numa_nodes, Iterable) else [numa_nodes] if numa_nodes else []
@@ -187,7 +187,7 @@ class KTMoEWrapper:
             self.hidden_size,
             self.moe_intermediate_size,
             placement=self._placement,
-            weight_format=self._method.weight_format,
+            weight_format=self._weight_format,
             products=self._products,
         )
 
@@ -249,7 +249,7 @@ class KTMoEWrapper:
     def __call__(self, hidden_states: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         """The autograd form: gradients reach `hidden_states`, `weights` and the adapters."""
         layer, adapters = self._require_ready(expert_ids)
-        rule: _step.Rule = "skip" if self._method.skips_lora else "exact"
+        rule: _step.Rule = "skip" if self._skips_lora else "exact"
         return layer(hidden_states, expert_ids, weights, adapters, rule, self._dropout * self.training)
 
     def forward(
@@ -345,7 +345,7 @@ class KTMoEWrapper:
             raise ValueError(f"grad_output must have the output's shape {list(record.x_shape)}, not {list(grad.shape)}")
         rows = grad if grad.dim() == 2 else grad.reshape(call.x.shape)
         returns_dict = record.bound is not None and buffers is None
-        rule = "skip" if self._method.skips_lora else "contract" if self._follows_contract and returns_dict else "exact"
+        rule = "skip" if self._skips_lora else "contract" if self._follows_contract and returns_dict else "exact"
         grads = [
             buffer if buffer is not None and buffer.dtype in CORE_DTYPES else None if t is None else empty_like(t)
             for t, buffer in zip(call.adapters, buffers or [None] * len(LORA_NAMES), strict=True)

@@ -7,6 +7,7 @@
 #include <list>
 
 #include "base/error.h"
+#include "base/process.h"
 #include "kernels/delta.h"
 #include "kernels/dense.h"
 #include "kernels/int8.h"

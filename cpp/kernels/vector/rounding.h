@@ -12,7 +12,9 @@ namespace {
 template <int N>
 KT_INLINE Floats<N> rounded_product(Floats<N> values, const Scale<N>& scale) {
   Floats<N> result = values * scale.rounding[0];
+#ifdef __x86_64__  // Only x86 tiers call this, but Clang checks the constraints of any template.
   asm("vfmsub231ps %2, %1, %0" : "+v"(result) : "v"(values), "v"(scale.rounding[1]));
+#endif
   return result;
 }
 

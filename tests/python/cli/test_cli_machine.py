@@ -155,7 +155,7 @@ def test_bench_publishes_no_time_for_a_wrong_answer(kt_moe, fixed_ceilings, monk
         (["qwen"], "qwen3-30b"),
         (["2,3,8,8"], "has only 2"),
         (["4,2,0,8"], "EXPERTS,TOP_K"),
-        (["50000,2,60000,60000"], "is free"),
+        (["50000,2,60000,60000"], "GB is available"),
         (["--engines", "jax"], "pytorch"),
         (["--threads", "1,,2"], "--threads"),
         (["--plot", "a.txt"], ".png"),

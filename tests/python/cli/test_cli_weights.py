@@ -87,7 +87,7 @@ def test_a_run_that_cannot_fit_is_refused_with_the_need_and_the_supply(train, mo
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert re.search(r"need [\d.]+ kB, and 5.0 kB is free", train("--method full").cause)
     monkeypatch.setattr(_core, "available_memory", lambda: 100_000)
-    assert re.search(r"--method full needs about [\d.]+ kB, and 100.0 kB is free", train("--method full").cause)
+    assert re.search(r"--method full needs 0\.000\d+ GB .* 0.0001 GB is available: kt", train("--method full").cause)
 
 
 def test_a_quantised_checkpoint_is_refused(train, cli_checkpoint):

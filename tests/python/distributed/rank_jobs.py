@@ -197,7 +197,7 @@ def by_hand(folder):
         mixed = DistributedDataParallel(adapted(folder).to("meta"), init_sync=False)
         results["mixed"] = sorted({parameter.device.type for parameter in mixed.parameters()})
         merged = spread.merge_and_unload()
-        results["unpack"] = _error(lambda: next(iter(offloaded_modules(merged).values())).unpack())
+        results["unpack"] = _error(lambda: next(iter(offloaded_modules(merged).values())).down_proj.unpack())
     merged = spread.merge_and_unload() if WORLD_SIZE == 1 else merged
     return results | {"merged": merged(input_ids=tokens).logits.detach()}
 

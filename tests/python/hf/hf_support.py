@@ -24,6 +24,10 @@ def relative_error(actual, expected):
     return float((actual.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
 
 
+def unpacked(experts):
+    return {name: getattr(experts, name).unpack() for name in experts.layout.shapes}
+
+
 class _Choices(TorchFunctionMode):
     """For each of TOKENS, the sets of experts that routers pick for it."""
 

@@ -18,6 +18,7 @@ from hf_support import (
     randomise_adapters,
     relative_error,
     token_errors,
+    unpacked,
 )
 from tiny_models import tiny_config, tiny_model, write_tiny_checkpoint
 from torch import nn
@@ -95,7 +96,7 @@ def test_experts_loaded_from_disk_match_stock_in_output_and_all_gradients(family
     modules = offloaded_modules(ours)
     assert modules.keys() == {finding.name for finding in find_experts(stock) if finding.on_interface}
     for name, experts in modules.items():
-        for key, tensor in experts.unpack().items():
+        for key, tensor in unpacked(experts).items():
             assert torch.equal(tensor, stock.get_parameter(f"{name}.{key}")), f"{name}.{key}"
 
     ours.save_pretrained(tmp_path / "again")

@@ -110,7 +110,7 @@ def test_the_text_model_of_a_multimodal_checkpoint_loads_as_in_transformers(fami
     model = kt_kernel.from_pretrained(tmp_path)
     assert type(model) is type(stock)
     for name, experts in offloaded_modules(model).items():
-        assert torch.equal(experts.unpack()["down_proj"], stock.get_parameter(f"{name}.down_proj").bfloat16().float())
+        assert torch.equal(experts.down_proj.unpack(), stock.get_parameter(f"{name}.down_proj").bfloat16().float())
 
 
 def test_experts_of_layers_that_the_model_lacks_are_never_read(sharded_checkpoint, monkeypatch):

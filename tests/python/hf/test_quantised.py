@@ -15,6 +15,7 @@ from hf_support import (
     lora_config,
     randomise_adapters,
     relative_error,
+    unpacked,
 )
 from quantised_checkpoints import compressed, deepseek_v4_fp4, fp8_blocks, gpt_oss_mxfp4, write_quantised
 from tiny_models import tiny_model
@@ -63,7 +64,7 @@ def formats(model):
 def weights_of(model):
     tensors = model.state_dict()
     for name, module in offloaded_modules(model).items():
-        tensors |= {f"{name}.{key}": tensor for key, tensor in module.unpack().items()}
+        tensors |= {f"{name}.{key}": tensor for key, tensor in unpacked(module).items()}
     return tensors
 
 

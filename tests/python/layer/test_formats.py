@@ -142,7 +142,7 @@ def test_an_option_that_a_method_cannot_honour_is_refused(method, options, messa
 @pytest.mark.parametrize("pools", [1, 4])
 @pytest.mark.parametrize(("hidden", "intermediate"), [(2048, 768), (2048, 1408), (7168, 2048), (4096, 14336)])
 def test_memory_is_within_a_twentieth_of_the_codes_and_scales(hidden, intermediate, pools):
-    for weight_format in [*FORMATS.values(), *(parse_method(name, None, None).weight_format for name, *_ in METHODS)]:
+    for weight_format in [*FORMATS.values(), *(parse_method(name, None, None)[0] for name, *_ in METHODS)]:
         packed = PackedExperts(2, hidden, intermediate, placement=Placement(1, pools), weight_format=weight_format)
         assert 1 <= packed.nbytes / (2 * weight_format.expert_bytes(hidden, intermediate)) < 1.05
     assert FORMATS["int4"].expert_bytes(hidden, intermediate) == 3 * hidden * intermediate * (1 / 2 + 2 / 32)
