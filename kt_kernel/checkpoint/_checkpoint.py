@@ -78,8 +78,6 @@ class StoredModel:
 class Checkpoint(ABC):
     """Every kind answers as a folder of transformers would. Nothing is read or downloaded before it is asked for."""
 
-    gguf: GgufFile | None = None  # for what only such a file has: a tokenizer, and llama.cpp's names and types
-
     def __init__(self, name: str, hub: Hub) -> None:
         self.name, self._hub = name, hub
 
@@ -87,6 +85,11 @@ class Checkpoint(ABC):
     def hub(self) -> Hub:
         """The options with which all its files come from one commit."""
         return self._hub
+
+    @property
+    def gguf(self) -> GgufFile | None:
+        """For what only such a file has: a tokenizer, and llama.cpp's names and types."""
+        return None
 
     def small_file(self, file: str, needed: bool = False) -> Path | None:
         """One that lies beside the weights, as `fetch` finds it."""
