@@ -1,7 +1,7 @@
 """Fine-tuning of Mixture-of-Experts models on CPUs."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kt_kernel._core import isa, products
 from kt_kernel.experts import KTMoEWrapper
@@ -37,7 +37,7 @@ _HUGGING_FACE = {
 __all__ = ["AdamW", "KTMoEWrapper", "enable", "isa", "products", "profile", *_HUGGING_FACE]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HUGGING_FACE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"kt_kernel.{_HUGGING_FACE[name]}"), name)

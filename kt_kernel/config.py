@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from types import NoneType
 from typing import Any, get_args, get_origin
 
-from kt_kernel.base._arguments import Option, count, declared, option, path, whole
+from kt_kernel.base._arguments import Option, OptionsDecorator, count, declared, option, path, whole
 
 # The formats to which float weights can be quantised: the type of a scale, and the rows and columns that share one.
 # Zero columns stand for a whole row.
@@ -90,7 +90,7 @@ def load_keywords(holder: object) -> dict[str, Any]:
     return {name: value for name, value in vars(holder).items() if name in load_options("training")}
 
 
-def takes_options(kind: type[LoadOptions], *scopes: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def takes_options(kind: type[LoadOptions], *scopes: str) -> OptionsDecorator:
     """Replaces a function's parameter `options` with the load options, which reach it as one checked `kind`."""
     taken = load_options(*scopes)
     added = [one for one in inspect.signature(LoadOptions).parameters.values() if one.name in taken]

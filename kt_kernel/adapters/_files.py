@@ -57,7 +57,7 @@ _KINDS: dict[str, Any] = {
 _LARGEST_RANK = 2**16
 
 
-def finish_save(folder: Path, config: Any) -> None:
+def finish_save(folder: Path, config: LoraConfig) -> None:
     """Stock PEFT refuses `lora_dropout` beside `target_parameters`, so it moves to a file of our own."""
     file = folder / CONFIG_NAME
     if not file.is_file():  # not among the selected adapters
@@ -326,7 +326,7 @@ class SavedAdapter:
                     f"{self.file} adapts more of {name} than {adapter_name!r}, which has only {halves[name]}: {advice}"
                 )
 
-    def load_into(self, model: Any, adapter_name: str) -> Any:
+    def load_into(self, model: peft.PeftModel, adapter_name: str) -> object:
         """All or nothing. PEFT would leave a tensor that the file lacks at its random start."""
         needed = get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=False)
         # A file may also hold whole embeddings, under the names that they have with and without a wrapper.

@@ -1,7 +1,6 @@
 """The modules on which an adapter would fail, or would learn nothing from text. "all-linear" leaves them out."""
 
 import re
-from typing import Any
 
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
@@ -27,7 +26,7 @@ def _part_of(ancestors: list[nn.Module]) -> type | None:
     return next((type(module.config) for module in ancestors if isinstance(module, PreTrainedModel)), None)
 
 
-def unlearnable(model: Any, modules: dict[str, nn.Module]) -> dict[str, str]:
+def unlearnable(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, str]:
     """The reason for each such module among `modules`, which are those of `model` without adapters."""
     modules = {"": model} | modules
     experts = [name for name, module in modules.items() if isinstance(module, PackedLinearExperts)]

@@ -139,7 +139,7 @@ class ParamWrapper(layer.ParamWrapper):
         a, b = self.lora_A[adapter_name].weight, self.lora_B[adapter_name].weight
         return Lora(*stacked_views(self.experts.layout, a, b, self.mirrored), self.scaling[adapter_name])
 
-    def get_delta_weight(self, adapter_name: str, *args: Any, **kwargs: Any) -> Tensor:
+    def get_delta_weight(self, adapter_name: str, *args: object, **kwargs: object) -> Tensor:
         lora = self.lora(adapter_name)
         delta = (lora.scale * lora.b @ lora.a).to(self.get_param())
         return delta.mT if self.experts.layout.transposed else delta

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from peft import PeftModel
+from torch import nn
 
 from kt_kernel.base._private import mark_adapter_loaded
 
@@ -18,7 +19,7 @@ def keep_as_own(wrapped: PeftModel) -> None:
     mark_adapter_loaded(model, True)
 
 
-def _save_adapter(model: Any, *args: Any, **kwargs: Any) -> None:
+def _save_adapter(model: nn.Module, *args: Any, **kwargs: Any) -> None:
     """Trained experts are saved beside it, which transformers would not do for a model that has the mark."""
     mark_adapter_loaded(model, False)
     try:
@@ -27,11 +28,11 @@ def _save_adapter(model: Any, *args: Any, **kwargs: Any) -> None:
         mark_adapter_loaded(model, True)
 
 
-def has_own_adapter(model: Any) -> bool:
+def has_own_adapter(model: nn.Module) -> bool:
     return _WRAPPER in vars(model)
 
 
-def drop_own_adapter(model: Any) -> None:
+def drop_own_adapter(model: nn.Module) -> None:
     """Leaves the plain base, if the model came with an adapter."""
     if has_own_adapter(model):
         wrapped, vars(model)["save_pretrained"] = vars(model).pop(_WRAPPER)

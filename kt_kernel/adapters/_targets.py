@@ -72,7 +72,7 @@ def stock_modules(model: nn.Module) -> dict[str, nn.Module]:
     return modules
 
 
-def _linear_names(model: Any, config: LoraConfig, modules: dict[str, nn.Module]) -> list[str]:
+def _linear_names(model: nn.Module, config: LoraConfig, modules: dict[str, nn.Module]) -> list[str]:
     """What PEFT means by "all-linear", less the routers that it cannot adapt as modules."""
     head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
     if isinstance(head, BaseTunerLayer):
@@ -119,14 +119,14 @@ class Patterns:
         self.config = config
         self.unused = {*(config.rank_pattern or ()), *(config.alpha_pattern or ())}
 
-    def _find(self, patterns: Mapping[str, Any] | None, names: list[str], default: Any) -> Any:
+    def _find(self, patterns: Mapping[str, int] | None, names: list[str], default: int) -> int:
         patterns = patterns or {}
         keys = [key for name in names for key in patterns if re.match(rf"(.*\.)?({key})$", name)]
         self.unused.difference_update(keys)
         return patterns[keys[0]] if keys else default
 
     def mention(self, names: list[str]) -> bool:
-        return any(self._find(p, names, None) for p in (self.config.rank_pattern, self.config.alpha_pattern))
+        return any(self._find(p, names, 0) for p in (self.config.rank_pattern, self.config.alpha_pattern))
 
     def size(self, names: list[str]) -> Size:
         config = self.config

@@ -9,16 +9,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import date
-from typing import Any, Literal, TypeVar
+from typing import Any, Concatenate, Literal, Protocol, TypeVar, overload
 
 Value = TypeVar("Value")
+_First = TypeVar("_First")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
 class Option:
     """All that is known about an option, other than its name and its type, which are those of its field."""
 
-    default: Any
+    default: object
     help: str
     parse: Callable[[str], object] | None = None  # It makes the value from the text on a command line.
     metavar: str | None = None
@@ -32,13 +34,22 @@ class Option:
     needs: str | None = None  # Another setting, without which this one would do nothing.
     methods: Sequence[str] = ()  # The values of --method that have it, unless all do.
     may_change: bool = False  # Whether a resumed run may be given another value.
-    earlier: Any = ...  # What a run that was stored without this setting did, if that is not the default.
+    earlier: object = ...  # What a run that was stored without this setting did, if that is not the default.
 
 
 def option(default: object, help: str, *details: Any, **named_details: Any) -> Any:
     """A dataclass field. The arguments are those of `Option`."""
     metadata = {"option": Option(default, help, *details, **named_details)}
     return field(default_factory=lambda: copy.copy(default), metadata=metadata)
+
+
+class OptionsDecorator(Protocol):
+    """Type checkers see the function's result, and the parameter before `options` if there is one."""
+
+    @overload
+    def __call__(self, function: Callable[[Any], _Result]) -> Callable[..., _Result]: ...
+    @overload
+    def __call__(self, function: Callable[[_First, Any], _Result]) -> "Callable[Concatenate[_First, ...], _Result]": ...
 
 
 def declared(holder: Any) -> dict[str, Option]:

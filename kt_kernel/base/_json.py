@@ -18,6 +18,6 @@ def read_object(file: Path) -> dict[str, Any]:
     return value
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     with staged_file(path) as draft:
         draft.write_text(json.dumps(value, indent=2) + "\n")

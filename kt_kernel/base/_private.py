@@ -1,6 +1,6 @@
 """Every private name of another library that we use. tests/python/test_private_names.py has a test for each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,13 @@ CONVERSION = torch.ops.aten._to_copy.default  # what `Tensor.to` reaches
 
 def tensor_without_data(cls: type, like: Tensor, device: torch.device) -> Any:
     """An instance of a tensor subclass that has the shape, strides and dtype of `like`."""
-    make: Any = Tensor._make_wrapper_subclass
-    return make(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
+    return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
 class HostModule(nn.Module):
     """`to`, `cuda` and `half` change the dtype of its own ordinary tensors, but never their device."""
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         def stay(tensor: Tensor) -> Tensor:
             if type(tensor) not in (Tensor, nn.Parameter) or (moved := fn(tensor.new_empty(0))).is_cpu:
                 return fn(tensor)
@@ -53,7 +52,7 @@ def post_expert_norm(experts: nn.Module) -> Callable[[nn.Module, Tensor, Tensor]
     return type(experts)._apply_post_expert_norm  # type: ignore[attr-defined]
 
 
-def set_checkpoint_conversions(model: nn.Module, rules: list[Any]) -> None:
+def set_checkpoint_conversions(model: nn.Module, rules: Sequence[object]) -> None:
     """The rules that transformers undoes when it saves `model`."""
     vars(model)["_weight_conversions"] = rules
 

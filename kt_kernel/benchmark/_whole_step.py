@@ -136,8 +136,8 @@ def measure_steps(sweep: Sweep, name: str | None, shapes: list[Shape]) -> Iterat
     dtype, placement = choose_dtype(sweep.dtype)[0], (sweep.weights, threads, pools)
     gc.collect()
     if name:
-        model = kt_kernel.from_pretrained(name, *placement, products=sweep.products, dtype=dtype)
-        yield from _measure(name, model, sweep, threads, pools)
+        loaded = kt_kernel.from_pretrained(name, *placement, products=sweep.products, dtype=dtype)
+        yield from _measure(name, loaded, sweep, threads, pools)
         return
     for shape in shapes:
         try:

@@ -94,7 +94,7 @@ class StoredTensor:
         return self.read()[key]
 
 
-def _entry(path: Path, name: str, entry: Any, start: int, stamp: Stamp) -> StoredTensor:
+def _entry(path: Path, name: str, entry: dict[str, Any], start: int, stamp: Stamp) -> StoredTensor:
     (begin, end), code, shape = entry["data_offsets"], entry["dtype"], (*entry["shape"],)
     if type(code) is not str or any(type(number) is not int or number < 0 for number in (begin, end - begin, *shape)):
         raise ValueError

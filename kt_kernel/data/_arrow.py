@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from io import BufferedReader
 from pathlib import Path
-from typing import Any
 
 import datasets
 import pyarrow as pa
@@ -27,7 +26,7 @@ def _columns(source: str, schema: pa.Schema, is_known: Callable[[str], bool]) ->
     raise ValueError(f"{source} has no known column among {', '.join(schema.names)}; name them with --columns")
 
 
-def _without_padding(value: Any, feature: Any) -> Any:
+def _without_padding(value: object, feature: object) -> object:
     """A column gives each object the keys of all, with nulls: one tool's arguments would appear in another's call."""
     if isinstance(value, dict) and isinstance(feature, dict):
         return {key: _without_padding(item, feature[key]) for key, item in value.items() if item is not None}

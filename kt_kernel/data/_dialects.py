@@ -1,7 +1,6 @@
 """The ways in which ms-swift, LLaMA-Factory, Axolotl and OpenAI write turns and pairs, brought to transformers' way."""
 
 import json
-from typing import Any
 
 from kt_kernel.data._meaning import is_negative, require_no_media
 from kt_kernel.data._turns import (
@@ -60,10 +59,10 @@ def _is_switched_off(fields: Fields) -> bool:
     return any(is_negative(fields.get(name)) for name in SWITCHES)
 
 
-def _joined_parts(parts: list[Any]) -> tuple[str, list[Any]]:
+def _joined_parts(parts: list[object]) -> tuple[str, list[object]]:
     """The text, with any reasoning before it in tags, and the calls."""
     said, thought = "", ""
-    calls: list[Any] = []
+    calls: list[object] = []
     for part in parts:
         fields = {"text": part} if isinstance(part, str) else fields_of(part) if isinstance(part, dict) else {}
         kind = fields.get("type", "text")

@@ -34,8 +34,8 @@ def starts_as_json(text: str) -> bool:
     return bool(_JSON_START.match(text, _skip_gap(text, 0)))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    fields: dict[str, object] = {}
     for key, value in pairs:
         if fields.setdefault(key, value) is not value and fields[key] != value:
             raise ValueError(f'the key "{key}" appears twice, with different values')

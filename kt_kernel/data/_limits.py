@@ -1,6 +1,6 @@
 """How large a record may be, and errors that say where a record is."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 LONGEST, DEEPEST = 10_000_000, 100
 TOO_LONG = f"the record is longer than the limit of {LONGEST:,} characters"
@@ -21,7 +21,7 @@ class DataError(ValueError):
         super().__init__(f"{place}: {cause}")
 
 
-def within_limits(value: Any) -> Any:
+def within_limits(value: object) -> object:
     level, length = [value], 0
     for _ in range(DEEPEST + 1):
         length += sum(len(item) for item in level if isinstance(item, str))

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
 
 from kt_kernel.data._keys import ANSWERS, MAIN, QUESTIONS, READ, SIDES, TURNS
 from kt_kernel.data._limits import Place, within_limits
@@ -97,7 +96,7 @@ class Layouts:
         is_answered = fields & {*self._questions, "input"} and fields & {*ANSWERS}
         return bool(is_answered or fields & {*TURNS, "text"} or fields >= {*SIDES})
 
-    def parse(self, place: Place, value: Any) -> Record:
+    def parse(self, place: Place, value: object) -> Record:
         if isinstance(within_limits(value), list):
             value = {"messages": value}
         if isinstance(value, str):

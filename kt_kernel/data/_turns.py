@@ -59,7 +59,7 @@ def filled(name: str, value: object) -> str:
     return text
 
 
-def _nested(name: str, value: Any, kind: type, opener: str) -> Any:
+def _nested(name: str, value: object, kind: type, opener: str) -> Any:
     """Tables keep lists as JSON inside a string, and OpenAI's files keep a call's arguments so."""
     if isinstance(value, str) and value.lstrip().startswith(opener):
         try:
@@ -134,7 +134,7 @@ def full_turn(item: object) -> Fields:
     return plain_turn(fields)
 
 
-def tool(entry: Any) -> Fields:
+def tool(entry: object) -> Fields:
     """It keeps its form, which the template prints. Only a schema inside a string is decoded."""
     entry = _object("tools", entry)
     if isinstance(entry.get("function"), dict | str):

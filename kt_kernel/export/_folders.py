@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from torch import Tensor
@@ -85,8 +84,8 @@ class _Folder:
         yield Pending(PREFIX + keys.format("A"), lora.a.dtype, shapes[0], lambda: [pad(lora.a, (0, 0, 0, missing))])
         yield Pending(PREFIX + keys.format("B"), lora.b.dtype, shapes[1], b)
 
-    def write(self, folder: str | os.PathLike[str], rest: dict[str, Tensor], **settings: Any) -> None:
-        config: Any = copy.deepcopy(self.update.config)
+    def write(self, folder: str | os.PathLike[str], rest: dict[str, Tensor], **settings: object) -> None:
+        config = copy.deepcopy(self.update.config)
         config.r = config.lora_alpha = self.rank
         config.rank_pattern, config.alpha_pattern, config.target_parameters = {}, {}, None
         config.use_rslora, config.lora_dropout, config.inference_mode = False, 0.0, True

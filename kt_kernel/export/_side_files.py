@@ -1,6 +1,5 @@
 """The files of a merged checkpoint other than its weights: the base's own, so that whatever read those reads these."""
 
-import json
 import os
 import re
 import shutil
@@ -11,7 +10,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from kt_kernel.base._json import read_object
+from kt_kernel.base._json import read_object, write_json
 from kt_kernel.checkpoint._hub import fetch
 from kt_kernel.export._base import Base
 from kt_kernel.models._configs import read_generation_config
@@ -52,16 +51,12 @@ def _read(file: Path) -> dict[str, Any]:
     return read_object(file) if file.is_file() else {}
 
 
-def _write(file: Path, settings: dict[str, Any]) -> None:
-    file.write_text(json.dumps(settings, indent=2) + "\n")
-
-
 def _keep_end_token(stage: Path, adapter: Path) -> None:
     """The base's older file of special tokens would overrule the adapter's tokenizer."""
     end, older = _read(adapter / _TOKENIZER_CONFIG).get("eos_token"), _read(stage / _SPECIAL_TOKENS)
     before = older.get("eos_token", end)
     if isinstance(end, str) and end != (before.get("content") if isinstance(before, dict) else before):
-        _write(stage / _SPECIAL_TOKENS, older | {"eos_token": end})
+        write_json(stage / _SPECIAL_TOKENS, older | {"eos_token": end})
 
 
 def _keep_stop_tokens(stage: Path, adapter: Path, text_config: dict[str, Any], config: dict[str, Any]) -> None:
@@ -71,7 +66,7 @@ def _keep_stop_tokens(stage: Path, adapter: Path, text_config: dict[str, Any], c
     own, taught = (token_ids(one.get(_EOS)) for one in (generation, _read(adapter / GENERATION_CONFIG_NAME)))
     if set(taught) <= set(own):
         return
-    _write(stage / GENERATION_CONFIG_NAME, generation | {_EOS: token_ids(taught, own)})
+    write_json(stage / GENERATION_CONFIG_NAME, generation | {_EOS: token_ids(taught, own)})
     if taught[0] not in own:
         for part in (config, text_config):
             if part is text_config or part.get(_EOS) is not None:
@@ -95,4 +90,4 @@ def write_side_files(stage: Path, base: Base, adapter: str, config_changes: dict
         part.pop("quantization_config", None)
         part |= {key: value for key, value in config_changes.items() if part is text or key != "vocab_size"}
     _keep_stop_tokens(stage, tuned, text, config)
-    _write(stage / CONFIG_NAME, config)
+    write_json(stage / CONFIG_NAME, config)

@@ -70,14 +70,14 @@ class GradientSync:
         model.register_forward_pre_hook(self._before_forward)
         model.register_forward_hook(self._after_forward, always_call=True)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_agreed": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _agreed=weakref.WeakValueDictionary())
 
     @torch.compiler.disable
-    def _before_forward(self, model: nn.Module, inputs: Any) -> None:
+    def _before_forward(self, model: nn.Module, inputs: object) -> None:
         if _outermost.is_around(model):
             return
         group = host_group(getattr(model, "process_group", None))
@@ -88,7 +88,7 @@ class GradientSync:
                 self._agreed[id(parameter)] = parameter
 
     @torch.compiler.disable
-    def _after_forward(self, model: nn.Module, inputs: Any, outputs: Any) -> None:
+    def _after_forward(self, model: nn.Module, inputs: object, outputs: object) -> None:
         if _outermost.sync is not self:
             return
         _outermost.sync = None

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from kt_kernel.adapters._files import holds_lora
 from kt_kernel.checkpoint._checkpoint import Checkpoint
@@ -26,7 +26,7 @@ from kt_kernel.models._quiet import errors_only
 from kt_kernel.models._recognition import find_experts
 
 
-def _obstacle(skeleton: Any) -> str | None:
+def _obstacle(skeleton: PreTrainedModel) -> str | None:
     """Why the model's experts must stay in PyTorch, or None if we can take them."""
     findings = find_experts(skeleton)
     if any(finding.layout for finding in findings):
@@ -51,15 +51,15 @@ def _gguf_config(checkpoint: Checkpoint, given: PreTrainedConfig) -> PreTrainedC
 def from_pretrained(
     stock: Callable[..., Any],
     settings: dict[str, Any],
-    cls: Any,
-    pretrained_model_name_or_path: Any,
+    cls: type[PreTrainedModel],
+    pretrained_model_name_or_path: str | os.PathLike[str] | None,
     *args: Any,
     **kwargs: Any,
-) -> Any:
+) -> object:
     def as_stock() -> Any:
         return stock(cls, pretrained_model_name_or_path, *args, **kwargs)
 
-    def build(config: Any) -> Any:
+    def build(config: PreTrainedConfig) -> PreTrainedModel:
         with torch.device("meta"):
             return cls(copy.deepcopy(config))
 

@@ -43,13 +43,13 @@ class Patch(Enum):
     TRL_HEAD = "trl.kernels:ChunkedLogProbFunction.apply"
 
     @property
-    def place(self) -> tuple[Any, str]:
+    def place(self) -> tuple[object, str]:
         """The module or class that has the function, and its name there."""
         module, _, path = self.value.partition(":")
         owner, _, name = path.rpartition(".")
         return pkgutil.resolve_name(f"{module}:{owner}"), name
 
-    def install(self, ours: Callable[..., Any]) -> None:
+    def install(self, ours: Callable[..., object]) -> None:
         """From now on, the function's calls go to `ours`."""
         owner, name = self.place
         found = inspect.getattr_static(owner, name)
@@ -58,16 +58,16 @@ class Patch(Enum):
         stock = found.__func__ if isinstance(found, classmethod | staticmethod) else found
 
         @functools.wraps(stock)
-        def patched(*args: Any, **kwargs: Any) -> Any:
+        def patched(*args: object, **kwargs: object) -> object:
             return ours(stock, *args, **kwargs)
 
         setattr(owner, name, patched if stock is found else type(found)(patched))
 
 
-def _redirect(function: Any, ours: Callable[..., Any]) -> None:
+def _redirect(function: Any, ours: Callable[..., object]) -> None:
     """Changes the function itself. Scripts import it by name before they load a model, and must get the same norm."""
 
-    def redirected(*args: Any, _kt_moe_target: Callable[..., Any], **kwargs: Any) -> Any:
+    def redirected(*args: object, _kt_moe_target: Callable[..., object], **kwargs: object) -> object:
         return _kt_moe_target(*args, **kwargs)
 
     stock = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
@@ -75,7 +75,7 @@ def _redirect(function: Any, ours: Callable[..., Any]) -> None:
     function.__code__, function.__kwdefaults__ = redirected.__code__, {"_kt_moe_target": functools.partial(ours, stock)}
 
 
-def override(target: object, **methods: Callable[..., Any]) -> None:
+def override(target: object, **methods: Callable[..., object]) -> None:
     """Gives one object methods that survive copying and pickling. Each gets the bound stock one, then the object."""
     done = vars(target).setdefault("_kt_moe_overrides", set())
     for name in methods.keys() - done:

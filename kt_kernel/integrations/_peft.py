@@ -42,11 +42,11 @@ _MOOT |= {"low_cpu_mem_usage", "strict_adapter_check"}
 _MOOT |= {"dtype", "torch_dtype", "trust_remote_code", "use_safetensors", "weights_only"}
 
 
-def _takes_lora(model: Any, config: PeftConfig | PeftModel) -> bool:
+def _takes_lora(model: nn.Module, config: PeftConfig | PeftModel) -> bool:
     return config.peft_type == peft.PeftType.LORA and bool(offloaded_modules(model))
 
 
-def _convert_as_peft(model: Any, config: LoraConfig) -> LoraConfig:
+def _convert_as_peft(model: nn.Module, config: LoraConfig) -> LoraConfig:
     """A copy in which PEFT, from 0.19 on, has turned some families' old names of modules into those of parameters."""
     config = copy.deepcopy(config)
     if Version(peft.__version__).release >= (0, 19) and hasattr(getattr(model, "config", None), "model_type"):
@@ -85,7 +85,7 @@ def _experts_hidden(model: nn.Module, configs: list[LoraConfig]) -> Iterator[Non
 
 def _wrapper_of(model: nn.Module, module: str, parameter: str) -> ParamWrapper:
     """PEFT nests one wrapper for each parameter, the last outermost."""
-    wrapper: Any = model.get_submodule(module)
+    wrapper = model.get_submodule(module)
     while isinstance(wrapper, ParamWrapper):
         if wrapper.parameter_name == parameter:
             return wrapper
@@ -147,7 +147,7 @@ def _inject_on_experts(inject_on_others: Callable[[], None], tuner: Any, model: 
     announce_adapter(model, adapter_name)
 
 
-def open_adapter(model: Any, saved: SavedAdapter, adapter_name: str = "default", **options: Any) -> PeftModel:
+def open_adapter(model: nn.Module, saved: SavedAdapter, adapter_name: str = "default", **options: Any) -> PeftModel:
     saved.config.base_model_name_or_path = None
     wrapped: Any = peft.get_peft_model(model, saved.config, adapter_name, **options)
     try:
@@ -165,11 +165,11 @@ def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def open_saved(
-    model: Any,
+    model: nn.Module,
     model_id: str | os.PathLike[str],
     adapter_name: str = "default",
     is_trainable: bool = False,
-    config: Any = None,
+    config: LoraConfig | None = None,
     autocast_adapter_dtype: bool = True,
     **options: Any,
 ) -> PeftModel:
@@ -180,7 +180,7 @@ def open_saved(
     return open_adapter(model, saved, adapter_name, autocast_adapter_dtype=autocast_adapter_dtype)
 
 
-def from_pretrained(stock: Stock, cls: type, model: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
+def from_pretrained(stock: Stock, cls: type, model: nn.Module, model_id: str, *args: Any, **kwargs: Any) -> PeftModel:
     if offloaded_modules(model) and holds_lora(model_id, {name: kwargs.get(name) for name in HUB_OPTIONS}):
         return open_saved(model, model_id, *args, **kwargs)
     return stock(cls, model, model_id, *args, **kwargs)
@@ -194,7 +194,7 @@ def load_adapter(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
         torch_device: str | None = None,
         autocast_adapter_dtype: bool = True,
         **options: Any,
-    ) -> Any:
+    ) -> object:
         key_mapping = options.pop("key_mapping", None)
         saved = SavedAdapter(model.get_base_model(), model_id, is_trainable, _hub_options(options), None, key_mapping)
         if is_new := adapter_name not in model.peft_config:
@@ -226,7 +226,7 @@ def load_through_transformers(stock: Stock, model: Any, peft_model_id: Any = Non
 
 
 @contextmanager
-def _gguf_vocabulary_checked(model: Any, options: dict[str, Any]) -> Iterator[None]:
+def _gguf_vocabulary_checked(model: PeftModel, options: dict[str, Any]) -> Iterator[None]:
     """PEFT saves embeddings that were resized. To tell, it wants the base's config.json, and warns without one."""
     base = getattr(model, "name_or_path", "")
     with warnings.catch_warnings():

@@ -22,7 +22,9 @@ def _require_plain_offloaded(model: nn.Module, instead: str) -> None:
         raise ValueError("this model has no offloaded experts: use kt_kernel.from_pretrained or offload_experts first")
 
 
-def get_peft_model(model: Any, lora_config: LoraConfig, skip_lora: bool = False, **peft_kwargs: Any) -> Any:
+def get_peft_model(
+    model: nn.Module, lora_config: LoraConfig, skip_lora: bool = False, **peft_kwargs: Any
+) -> PeftModel | peft.PeftMixedModel:
     """`peft.get_peft_model`, which gets the other keywords. `lora_config` is not changed.
 
     `skip_lora` freezes the experts' adapters, and leaves them out of the gradient that passes through the experts.

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from peft.utils import CONFIG_NAME as ADAPTER_CONFIG
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from kt_kernel.adapters._files import SavedAdapter, holds_base, named_base
 from kt_kernel.adapters._own_adapter import keep_as_own
@@ -33,12 +33,16 @@ def base_and_adapter(source: Checkpoint, has_config: bool = False) -> tuple[Chec
     return open_checkpoint(base, source.hub | {"revision": revision, "subfolder": ""}), source
 
 
-def add_own_adapter(model: Any, adapter: Checkpoint, adapter_name: str) -> None:
+class CausalLM(PreTrainedModel, GenerationMixin):
+    """What type checkers know of a loaded model, whose real class is its family's."""
+
+
+def add_own_adapter(model: PreTrainedModel, adapter: Checkpoint, adapter_name: str) -> None:
     keep_as_own(open_adapter(model, SavedAdapter(model, adapter.name, False, adapter.hub), adapter_name))
 
 
 @takes_options(Options, "training")
-def from_pretrained(name_or_folder: str | os.PathLike[str], options: Options, **hf_kwargs: Any) -> Any:
+def from_pretrained(name_or_folder: str | os.PathLike[str], options: Options, **hf_kwargs: Any) -> CausalLM:
     """Loads a transformers MoE model whose routed experts go straight from the files into packed host memory.
 
     Keywords other than the options below, such as `dtype`, `revision` and `gguf_file`, mean what they mean to

@@ -17,7 +17,7 @@ from kt_kernel.models._training import train_spread_experts
 from kt_kernel.weights._unfreezing import unfreeze_if_trainable
 
 
-def load_checkpoint(stock: Stock, model: Any, folder: str, *args: Any, **kwargs: Any) -> Any:
+def load_checkpoint(stock: Stock, model: torch.nn.Module, folder: str, *args: object, **kwargs: object) -> object:
     if not (isinstance(model, PreTrainedModel) and offloaded_modules(model)):
         return stock(model, folder, *args, **kwargs)
     unfreeze_if_trainable(model.parameters())
@@ -46,7 +46,7 @@ class _LoadOwnState(TrainerCallback):
     def __init__(self, file: Path) -> None:
         self._file = file
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_train_begin(self, args: object, state: object, control: object, **parts: Any) -> None:
         parts["optimizer"].state.clear()
         parts["optimizer"].load_state_dict(torch.load(self._file, map_location="cpu", weights_only=True))
 

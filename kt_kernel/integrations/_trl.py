@@ -45,7 +45,7 @@ def watch_labels(model: nn.Module) -> None:
         model.register_forward_pre_hook(_note_labels, with_kwargs=True)
 
 
-def _note_labels(model: Any, _: Any, kwargs: dict[str, Any]) -> None:
+def _note_labels(model: Any, _: object, kwargs: dict[str, Any]) -> None:
     if kwargs.get("fused_lm_head") and not torch.compiler.is_compiling() and _patch_trl():
         shifted = kwargs.get("shift_labels")
         _head_and_labels.set((model.get_output_embeddings(), kwargs["labels"][:, 1:] if shifted is None else shifted))
@@ -86,7 +86,7 @@ class _Entropy(torch.autograd.Function):
     """Trainers mostly just log it. One that adds it to its loss gets the gradient from TRL's function."""
 
     @staticmethod
-    def forward(ctx: Any, entropy: Tensor, stock: Stock, others: Any, *tensors: Tensor | None) -> Tensor:
+    def forward(ctx: Any, entropy: Tensor, stock: Stock, others: object, *tensors: Tensor | None) -> Tensor:
         ctx.save_for_backward(*tensors)
         ctx.stock, ctx.others = stock, others
         ctx.autocast = torch.autocast("cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
@@ -94,7 +94,7 @@ class _Entropy(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[3:]
         leaves = [t.detach().requires_grad_() if want else t for t, want in zip(ctx.saved_tensors, wanted, strict=True)]
         with torch.enable_grad(), ctx.autocast:

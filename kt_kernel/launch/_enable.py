@@ -22,7 +22,7 @@ def patch_loading(options: dict[str, Any]) -> None:
         Patch.READ_CONFIG.install(_get_config_dict)
 
 
-def _get_config_dict(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+def _get_config_dict(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> object:
     """The Auto classes choose between transformers' code and a checkpoint's by what this returns."""
     from kt_kernel.models._configs import blaming_config, mentions_experts, native_settings, require_sane
 
@@ -33,7 +33,7 @@ def _get_config_dict(stock: Callable[..., Any], cls: type, *args: Any, **kwargs:
     return native_settings(settings) or settings, rest
 
 
-def _from_pretrained(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+def _from_pretrained(stock: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> object:
     from kt_kernel.integrations._enabled_loading import from_pretrained
 
     return from_pretrained(stock, _options or {}, cls, *args, **kwargs)
@@ -59,7 +59,7 @@ def options_from_environment() -> dict[str, Any]:
     return given
 
 
-def environment(options: dict[str, Any]) -> dict[str, str]:
+def environment(options: dict[str, object]) -> dict[str, str]:
     """This process's, but such that every Python started in it runs as after `enable(**options)`."""
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders)), OPTIONS_VARIABLE: json.dumps(options)}

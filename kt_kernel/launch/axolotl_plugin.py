@@ -16,7 +16,7 @@ class KtMoePlugin(BasePlugin):
     def get_input_args(self) -> str:
         return f"{__name__}.KtMoeArgs"
 
-    def get_training_args(self, cfg: Any) -> dict[str, Any]:
+    def get_training_args(self, cfg: Any) -> dict[str, bool]:
         """Axolotl has no `use_cpu`, and without it transformers refuses BF16 on a machine that has no GPU."""
         return {"use_cpu": True} if cfg.kt_moe and cfg.device == "cpu" else {}
 

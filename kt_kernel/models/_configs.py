@@ -104,7 +104,7 @@ def blaming_config(name: str) -> Iterator[None]:
 
 def read_config(
     checkpoint: Checkpoint, reader: Any = AutoConfig, trust_remote_code: bool | None = False, /, **hf_kwargs: Any
-) -> tuple[Any, dict[str, Any]]:
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """The config with the overrides among `hf_kwargs`, and the rest of those."""
     dtypes = {key: hf_kwargs.pop(key) for key in ("dtype", "torch_dtype") if key in hf_kwargs}
     name, hub, overrides = checkpoint.name, checkpoint.hub, hf_kwargs | {"return_unused_kwargs": True}

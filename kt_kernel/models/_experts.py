@@ -129,7 +129,7 @@ class PackedLinearExperts(HostModule):
 
         self.load(fill, partial(origin_of_module, stock, self.layout), stock.down_proj.device)
 
-    def tie_to(self, other: Any) -> None:
+    def tie_to(self, other: "PackedLinearExperts") -> None:
         self.layer, self.stacks = other.layer, other.stacks
         for name in self.layout.shapes:
             setattr(self, name, getattr(other, name))
@@ -156,12 +156,12 @@ class PackedLinearExperts(HostModule):
         )
 
 
-def _leave_out_chosen(experts: Any, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _leave_out_chosen(experts: PackedLinearExperts, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
     for name in experts.layout.shapes:
         del state_dict[prefix + CHOSEN + name]
 
 
-def _put_back_chosen(experts: Any, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _put_back_chosen(experts: PackedLinearExperts, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
     """As they are: the stacks bring their new values."""
     for name in experts.layout.shapes:
         state_dict[prefix + CHOSEN + name] = getattr(experts, CHOSEN + name)

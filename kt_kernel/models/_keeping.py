@@ -1,6 +1,6 @@
 """`keep_experts`: marks the forward of the module that runs a model's layers, which is outside their checkpoints."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +26,12 @@ def _stack_of(model: nn.Module, name: str) -> nn.Module:
     return model
 
 
-def _begin(stack: nn.Module, _inputs: Any) -> None:
+def _begin(stack: nn.Module, _inputs: object) -> None:
     if not torch.compiler.is_compiling():
         begin_forward([experts.layer.pools.packed for experts in offloaded_modules(stack).values()])
 
 
-def _end(_module: nn.Module, _inputs: Any, output: Any) -> None:
+def _end(_module: nn.Module, _inputs: object, output: Tensor | Sequence[Tensor] | None) -> None:
     """`output` is None after an exception."""
     if not torch.compiler.is_compiling():
         end_forward(output if isinstance(output, Tensor | None) else output[0])

@@ -15,7 +15,7 @@ def sparse_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     return block.shared_expert(hidden_states) + routed, logits
 
 
-def name_backbone(model: Any) -> None:
+def name_backbone(model: object) -> None:
     """Llama-4's `base_model_prefix` names no module, and TRL calls the backbone through it."""
     if not isinstance(model, PreTrainedModel) or model.base_model is not model:
         return
@@ -26,6 +26,6 @@ def name_backbone(model: Any) -> None:
         backbone.register_forward_pre_hook(_refuse_pictures, with_kwargs=True)
 
 
-def _refuse_pictures(_: Any, __: Any, kwargs: dict[str, Any]) -> None:
+def _refuse_pictures(_: object, __: object, kwargs: dict[str, object]) -> None:
     if kwargs.get("pixel_values") is not None:
         raise ValueError("Llama-4's backbone would ignore the pictures: use transformers' Trainer in place of TRL's")

@@ -50,7 +50,7 @@ class _Swap(HfQuantizer):
 
     quantization_config: Any
 
-    def preprocess_model(self, model: PreTrainedModel, dtype: Any = None, **kwargs: Any) -> None:
+    def preprocess_model(self, model: PreTrainedModel, dtype: object = None, **kwargs: object) -> None:
         layouts = self.quantization_config.layouts
         for name, layout in layouts.items():
             install(
@@ -60,7 +60,7 @@ class _Swap(HfQuantizer):
         tied = model.all_tied_weights_keys
         self.tied = {key: tied.pop(key) for key in list(tied) if key.rpartition(".")[0] in layouts}
 
-    def postprocess_model(self, model: PreTrainedModel, **kwargs: Any) -> None:
+    def postprocess_model(self, model: PreTrainedModel, **kwargs: object) -> None:
         model.all_tied_weights_keys |= self.tied
         self.remove_quantization_config(model)
 
@@ -191,7 +191,7 @@ def load(
 
 
 @bars_on_terminals_only()
-def restore(model: Any, folder: str | os.PathLike[str]) -> None:
+def restore(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
     """The trained experts, a matrix at a time, and all that is not a routed expert. `model` may have adapters.
 
     `load_state_dict` would not do: the checkpoint has the published names, and Trainer passes over them in silence.

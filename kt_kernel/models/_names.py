@@ -1,7 +1,6 @@
 """What a checkpoint's tensors are called in the model. transformers has the rules."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -17,7 +16,7 @@ class ModelNames:
         self._prefix = type(model).base_model_prefix  # what the checkpoints have: we correct Llama-4's on the model
         self._known = {name.replace(".base_layer", ""): True for name in model.state_dict()}
 
-    def rules_for(self, checkpoint_names: Iterable[str]) -> list[Any]:
+    def rules_for(self, checkpoint_names: Iterable[str]) -> Sequence[object]:
         """The rules that these names need. Undoing just those gives the checkpoint's names again."""
         for name in checkpoint_names:
             self(name)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from kt_kernel.backends._exchange import own_experts
 from kt_kernel.base._machine import fit_torch_to_quota
@@ -32,7 +31,7 @@ class Options(LoadOptions):
             wanted = ranks_on_this_host() > 1 and not self.expert_parallel
         return default_folder() if wanted is True else Path(wanted).expanduser() if wanted else None
 
-    def cache_name(self, origin: Origin, layout: Layout, rank: int | None = None) -> list[Any]:
+    def cache_name(self, origin: Origin, layout: Layout, rank: int | None = None) -> list[object]:
         """What tells a rank's file for a layer from all others."""
         return [origin.name, self.weights, self.own_experts(layout, rank).start]
 

@@ -1,7 +1,7 @@
 """Says where a layer's weights come from, exactly enough that a packed file of other weights is never taken."""
 
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -15,8 +15,8 @@ from kt_kernel.ops._layout import Layout
 class Origin(NamedTuple):
     """See `map_or_pack`."""
 
-    name: Any
-    source: Any
+    name: object
+    source: object
     model: str
 
 

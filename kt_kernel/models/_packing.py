@@ -72,7 +72,7 @@ def _parameters_of(backbone: nn.Module) -> list[str]:
     return list(inspect.signature(type(backbone).forward).parameters)[1:]
 
 
-def _complete_marks(backbone: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+def _complete_marks(backbone: nn.Module, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
     given = dict(zip(_parameters_of(backbone), args, strict=False)) | kwargs if len(args) > 1 else kwargs
     if all(given.get(name) is None for name in _MARKS):
         return None

@@ -19,7 +19,7 @@ class TerminalBar(tqdm):
 def bars_on_terminals_only() -> Iterator[None]:
     """In a file, a progress bar leaves every state that it has had."""
 
-    def make(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def make(factory: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         kwargs = kwargs | {"disable": kwargs.get("disable") or None}  # With None, tqdm asks the stream.
         return previous(factory, args, kwargs) if previous else factory(*args, **kwargs)
 

@@ -39,12 +39,12 @@ def has_adapters(model: nn.Module) -> bool:
     return any(isinstance(module, BaseTunerLayer) for module in model.modules())
 
 
-def skeleton_of(model: Any) -> Any:
+def skeleton_of(model: PreTrainedModel) -> PreTrainedModel:
     with torch.device("meta"):
         return type(model)(copy.deepcopy(model.config))
 
 
-def stock_state(model: Any) -> dict[str, Tensor]:
+def stock_state(model: PreTrainedModel) -> dict[str, Tensor]:
     """The `state_dict` that the model would have without its adapters."""
     if not has_adapters(model):
         return model.state_dict()
@@ -80,7 +80,7 @@ def _send(stack: Any) -> None:
         dist.send(_own_part(stack, expert), 0, group=host_group())
 
 
-def _write_experts(model: Any, tensors: dict[str, Tensor], original_format: bool, file: Path) -> None:
+def _write_experts(model: PreTrainedModel, tensors: dict[str, Tensor], original_format: bool, file: Path) -> None:
     tensors = revert_weight_conversion(model, tensors) if original_format else tensors
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
 
@@ -105,7 +105,7 @@ def _number_shards(stage: Path, folder: Path) -> None:
 
 @bars_on_terminals_only()
 def save_checkpoint(
-    model: Any,
+    model: PreTrainedModel,
     folder: str | os.PathLike[str],
     is_main_process: bool,
     state_dict: dict[str, Tensor] | None = None,
@@ -145,7 +145,7 @@ def name_as_base(stage: Path, folder: str | os.PathLike[str]) -> None:
 
 
 def _save_pretrained(
-    model: Any,
+    model: PreTrainedModel,
     save_directory: str | os.PathLike[str],
     is_main_process: bool = True,
     state_dict: dict[str, Tensor] | None = None,

@@ -1,8 +1,6 @@
 """A model's small files, with errors that name the model."""
 
-from typing import Any
-
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from kt_kernel.checkpoint._hub import gguf_advice
 from kt_kernel.checkpoint._open import open_checkpoint
@@ -30,7 +28,7 @@ def load_tokenizer(
     trust: bool = False,
     rules: int = 3,
     template: str | None = None,
-) -> Any:
+) -> PreTrainedTokenizerBase:
     """The model's, or the one that was saved with `adapter`. Only with `trust` is code of its own run.
 
     `template` replaces its chat template. For `rules`, see `gguf_tokenizer`.

@@ -21,6 +21,7 @@ from kt_kernel.weights._unfreezing import waiting_stacks
 
 Model = TypeVar("Model", bound=nn.Module)
 Layer = int | str
+Batch = Tensor | Mapping[str, Any]  # input ids, or the model's keywords
 Choice = Mapping[Layer, Iterable[int] | None] | Iterable[Layer] | None
 
 # By id, the parameters in whose place other ranks have other experts.
@@ -29,7 +30,7 @@ own_parameters: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 def base_modules(model: nn.Module) -> dict[str, PackedLinearExperts]:
     """By their names in the stock model, with or without PEFT around it."""
-    base: Any = getattr(model, "get_base_model", lambda: model)()
+    base = getattr(model, "get_base_model", lambda: model)()
     if not (modules := offloaded_modules(base)):
         raise ValueError("this model has no offloaded experts: use kt_kernel.from_pretrained or offload_experts first")
     return modules
@@ -140,11 +141,11 @@ def train_spread_experts(model: nn.Module) -> None:
                 getattr(spread[name], CHOSEN + key).requires_grad_((name, key) in waiting)
 
 
-def _measure_use(model: nn.Module, batches: Iterable[Any], by: str) -> dict[str, Tensor]:
+def _measure_use(model: nn.Module, batches: Iterable[Batch], by: str) -> dict[str, Tensor]:
     modules, mask, thread = base_modules(model), None, threading.get_ident()
     use = {name: torch.zeros(module.num_experts + 2, dtype=torch.float64) for name, module in modules.items()}
 
-    def count(name: str, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def count(name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         if threading.get_ident() != thread:  # another's call of the same model
             return
         given = dict(zip(("hidden_states", "top_k_index", "top_k_weights"), args, strict=False)) | kwargs
@@ -171,7 +172,7 @@ def _measure_use(model: nn.Module, batches: Iterable[Any], by: str) -> dict[str,
 
 
 def choose_experts(
-    model: nn.Module, batches: Iterable[Any], share: float = 0.2, by: Literal["tokens", "gate"] = "tokens"
+    model: nn.Module, batches: Iterable[Batch], share: float = 0.2, by: Literal["tokens", "gate"] = "tokens"
 ) -> dict[str, list[int]]:
     """For each layer, the fewest experts that together get `share` of its use on `batches`, the busiest first.
 

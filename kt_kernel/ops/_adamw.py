@@ -1,13 +1,14 @@
 """The lean AdamW. docs/training.md describes its arithmetic."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from kt_kernel import _core
 from kt_kernel.ops._in_backward import NO_ACCUMULATION, Spent, set_updater
@@ -55,7 +56,7 @@ class AdamW(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: ParamsT,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,

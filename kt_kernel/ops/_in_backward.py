@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from kt_kernel import _core
 from kt_kernel.base._private import tensor_without_data
 
 NO_ACCUMULATION = (
@@ -20,7 +21,7 @@ _NO_CLIPPING = (
 
 
 class Updater(Protocol):
-    def begin_update(self, parameter: Tensor) -> Any:
+    def begin_update(self, parameter: Tensor) -> _core.AdamWStep:
         """The core's step, which the caller must run."""
 
     def update(self, parameter: Tensor) -> None: ...
@@ -43,18 +44,18 @@ class Spent(Tensor):
     """A parameter's `grad` from its update until `step`. With None there, clipping would quietly do nothing."""
 
     @staticmethod
-    def __new__(cls: type, parameter: Tensor) -> Any:
+    def __new__(cls: type, parameter: Tensor) -> "Spent":
         return tensor_without_data(cls, parameter, parameter.device)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op.overloadpacket is torch.ops.aten.linalg_vector_norm:
             return torch.full((), math.nan, device=args[0].device).as_subclass(_UnknownNorm)
         if op.overloadpacket is torch.ops.aten.mul_ and args[1] == 1:
             return args[0]
         raise RuntimeError(NO_ACCUMULATION if op.overloadpacket is torch.ops.aten.add_ else _NO_CLIPPING)
 
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return "<a gradient that an update in backward has used up>"
 
 

@@ -31,7 +31,7 @@ class _Tape:
 
     def __init__(self) -> None:
         # With whether each can be trained. A kept number is a place in the `Call`: the repeat brings those tensors.
-        self.results: dict[tuple[Any, ...], tuple[Result, bool]] = {}
+        self.results: dict[tuple[object, ...], tuple[Result, bool]] = {}
 
     def play(self, _: Tensor) -> None:
         """A backward has reached the forward's output."""
@@ -60,7 +60,7 @@ def end_forward(output: Tensor | None) -> None:
         output.register_hook(tape.play)
 
 
-def _key(experts: PackedExperts, call: Call) -> tuple[Any, ...]:
+def _key(experts: PackedExperts, call: Call) -> tuple[object, ...]:
     digest = xxhash.xxh3_128()
     for tensor in (call.x, call.expert_ids, call.routing_weights, call.seed):
         if tensor is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kt_kernel.ops._tensors import empty
 
-Kernel = Callable[..., Iterator[Any]]
+Kernel = Callable[..., Iterator[object]]
 
 
 def op(name: str, schema: str) -> Callable[[Kernel], Kernel]:
@@ -20,11 +20,11 @@ def op(name: str, schema: str) -> Callable[[Kernel], Kernel]:
     """
 
     def define(kernel: Kernel) -> Kernel:
-        def run(*arguments: Any) -> Any:
+        def run(*arguments: object) -> object:
             (results,) = kernel(empty, *arguments)
             return results
 
-        def fake(*arguments: Any) -> Any:
+        def fake(*arguments: object) -> object:
             like = next(argument for argument in arguments if isinstance(argument, Tensor))
             return next(kernel(partial(_fake_empty, like), *arguments))
 
@@ -48,7 +48,7 @@ def set_derivative(name: str, keep: Callable[..., Sequence[Any]], backward: Call
     `backward(grad, wanted, *keep(results, *arguments))` gives the gradients of the first arguments.
     """
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[object, ...], output: Tensor | tuple[Tensor, ...]) -> None:
         save(ctx, *keep(output, *inputs))
         ctx.set_materialize_grads(False)
         if not isinstance(output, Tensor):
@@ -61,11 +61,11 @@ def set_derivative(name: str, keep: Callable[..., Sequence[Any]], backward: Call
     torch.library.register_autograd(f"kt_moe::{name}", differentiate, setup_context=setup_context)
 
 
-def refuse_second_derivative(*_: Any) -> NoReturn:
+def refuse_second_derivative(*_: object) -> NoReturn:
     raise RuntimeError("kt-moe's dense layers have no second derivative: load the model with dense_kernels=False")
 
 
-def save(ctx: Any, *values: Any) -> None:
+def save(ctx: Any, *values: object) -> None:
     """`save_for_backward` for tensors and other values alike."""
     ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
     ctx.others = [None if isinstance(value, Tensor) else value for value in values]

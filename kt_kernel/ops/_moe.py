@@ -32,7 +32,7 @@ def _call(arguments: tuple[Any, ...]) -> Call:
     return Call(x, expert_ids, routing_weights, adapters, scales, layout, dropout, seed)
 
 
-def _arguments(call: Call) -> tuple[Any, ...]:
+def _arguments(call: Call) -> tuple[object, ...]:
     """The inverse of `_call`, less the handle."""
     inputs = call.x, call.expert_ids, call.routing_weights
     return *inputs, *call.adapters, call.seed, call.scales, call.layout, call.dropout
@@ -99,7 +99,7 @@ class _Layer(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> Any:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[object, ...]:
         scales, layout, dropout, trained = ctx.options
         stacks = trained.stacks if trained else ()
         if stacks and any(isinstance(stack.grad, Spent) for stack in stacks):
@@ -116,7 +116,7 @@ class _Layer(torch.autograd.Function):
         return *[None] * 5, grad_x, None, grad_routing, *grads, None, *targets
 
 
-def refuse_second_derivative(*_: Any) -> None:
+def refuse_second_derivative(*_: object) -> None:
     raise RuntimeError("the expert layer has no second derivative")
 
 

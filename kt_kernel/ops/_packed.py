@@ -113,5 +113,5 @@ class PackedExperts(PackedWeights):
         pools = len(self.core_store.segments()) - 1
         return super()._settings() | {"placement": Placement(self.placement.threads, pools)}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return (partial(PackedExperts, **self._settings()), ()) if self.plain else super().__reduce__()

@@ -1,7 +1,7 @@
 """The layer's forward and backward on plain tensors, beneath autograd."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -88,27 +88,27 @@ def _rounded(rows: torch.Tensor) -> torch.Tensor:
     return empty(rows.shape, torch.bfloat16).copy_(rows.detach())
 
 
-def _factors(tensors: Sequence[torch.Tensor | None], layout: int) -> list[tuple[Any, Any]]:
+def _factors(tensors: Sequence[torch.Tensor | None], layout: int) -> list[tuple[object, object]]:
     """A and B, for gate, up and down."""
     capsules = [share(tensor) for tensor in by_projection(tensors, layout)]
     return list(zip(capsules[::2], capsules[1::2], strict=True))
 
 
-def _stacks(trained: TrainedCall, values: Sequence[Any]) -> list[tuple[Any, Any]]:
+def _stacks(trained: TrainedCall, values: Sequence[object]) -> list[tuple[object, object]]:
     """The weights and the bias, for gate, up and down."""
     tensors = [value if isinstance(value, torch.Tensor) else None for value in values]
     weights, biases = (map(share, trained.by_projection(tensors, suffix)) for suffix in ("", "_bias"))
     return list(zip(weights, biases, strict=True))
 
 
-def _stack_gradients(trained: TrainedCall | None) -> Sequence[Any]:
+def _stack_gradients(trained: TrainedCall | None) -> Sequence[object]:
     if trained is None or not len(trained.slots):
         return None, None, None
     updates = trained.by_projection([None if isinstance(one, torch.Tensor) else one for one in trained.targets])
     return [(*stack, update) for stack, update in zip(_stacks(trained, trained.targets), updates, strict=True)]
 
 
-def _inputs(call: Call) -> tuple[Any, ...]:
+def _inputs(call: Call) -> tuple[object, ...]:
     """The fields of `kt::Inputs`."""
     (first, up, down), trained = call.scales, call.trained
     return (

@@ -17,7 +17,7 @@ from kt_kernel.ops._tensors import as_core_float, share
 
 SEGMENT_ALIGNMENT = 2 << 20  # in a file that a layer maps: a huge page
 
-_cores: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_cores: weakref.WeakValueDictionary[int, _core.Layer | _core.WeightStore] = weakref.WeakValueDictionary()
 _core_ids = itertools.count()
 
 
@@ -120,14 +120,14 @@ class PackedWeights:
         twin.share_weights_of(self)
         return twin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeights":
+    def __deepcopy__(self, memo: dict[int, object]) -> "PackedWeights":
         return self.__copy__()
 
     def _settings(self) -> dict[str, Any]:
         """The constructor's arguments for a layer with the same packed bytes."""
         return {one.name: getattr(self, one.name) for one in fields(self)}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """The packed bytes as they are, for another process of the same version."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack
@@ -13,12 +12,12 @@ CORE_DTYPES = {torch.bfloat16: "bfloat16", torch.float32: "float32"}
 Allocate = Callable[..., torch.Tensor]  # `empty`, or what stands for it while an op is traced
 
 
-def share(tensor: torch.Tensor | None) -> Any:
+def share(tensor: torch.Tensor | None) -> object:
     """A DLPack capsule: the extension sees dtype, shape and strides without linking torch."""
     return None if tensor is None else to_dlpack(tensor)
 
 
-def share_rows(*tensors: torch.Tensor | None) -> list[Any]:
+def share_rows(*tensors: torch.Tensor | None) -> list[object]:
     """The dense kernels take any strides but the last."""
     return [share(t if t is None or t.stride(-1) == 1 else t.contiguous()) for t in tensors]
 

@@ -38,7 +38,7 @@ class TrainedCall(NamedTuple):
     stacks: Sequence[Tensor]
     targets: Sequence[Any] = ()
 
-    def by_projection(self, values: Sequence[Any], suffix: str = "") -> list[Any]:
+    def by_projection(self, values: Sequence[object], suffix: str = "") -> list[Any]:
         """Of a value for each stack, those of the weights or of the "_bias", for gate, up and down. Tensors are cut."""
         named, parts = dict(zip(self.layout.shapes, values, strict=True)), {}
         for name in self.layout.parameters:

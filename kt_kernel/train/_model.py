@@ -33,7 +33,7 @@ def load_model(name: str, run: Run, device: torch.device, examples: Examples) ->
     say("tier", f"{kt_kernel.isa()} (threads: {threads}, pools: {pools})")
     say("dense layers", reason)
     cache = settings.packed_cache or (False if settings.trains_every_expert else None)
-    model = kt_kernel.from_pretrained(
+    model: Any = kt_kernel.from_pretrained(
         name,
         revision=run.revision,
         **load_keywords(settings) | {"threads": threads, "pools": pools, "packed_cache": cache},

@@ -121,7 +121,7 @@ class Trainer(SFTTrainer):
         for start in tqdm(range(0, len(examples), size), desc="evaluating", leave=False, delay=2, disable=None):
             yield self.batch([examples[i] for i in range(start, min(start + size, len(examples)))])
 
-    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor | int | None = None) -> Tensor:
         self.state.num_input_tokens_seen += int(self.accelerator.reduce(inputs.pop(_TOKENS), "sum"))
         self._last_batch = dict(inputs)
         return super().training_step(model, inputs, num_items_in_batch)

@@ -22,7 +22,7 @@ class LinearSource(Source):
     def read_into(self, target: Tensor) -> Tensor:
         return target.copy_(self.packed.unpack(0, "linear"))
 
-    def version(self) -> tuple[Any, ...]:
+    def version(self) -> tuple[object, ...]:
         return None, self.packed.handle
 
     def snapshot(self) -> "LinearSource":

@@ -42,7 +42,7 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kt-moe", "packed")
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
@@ -58,7 +58,7 @@ class _Image:
             self.size = self.offsets[-1] + len(segment)
 
     @property
-    def layout(self) -> dict[str, Any]:
+    def layout(self) -> dict[str, object]:
         return {
             "version": _core.PACKED_LAYOUT_VERSION,
             "format": repr(self.packed.weight_format),
@@ -115,7 +115,7 @@ def read_header(file: BinaryIO) -> Header:
     raise ValueError("has another format")
 
 
-def _map(path: Path, image: _Image, key: dict[str, Any]) -> str | None:
+def _map(path: Path, image: _Image, key: dict[str, object]) -> str | None:
     """What is wrong with the file, or None if `image` now holds its weights. After a fault, `image` is of no use."""
     try:
         file = path.open("rb")
@@ -134,7 +134,7 @@ def _map(path: Path, image: _Image, key: dict[str, Any]) -> str | None:
     return None if image.checksum() == checksum else "is damaged"
 
 
-def _write(path: Path, image: _Image, key: dict[str, Any], model: str) -> None:
+def _write(path: Path, image: _Image, key: dict[str, object], model: str) -> None:
     image.store.require_complete()
     with staged_file(path) as draft, draft.open("wb", buffering=0) as file:
 
@@ -152,7 +152,7 @@ def _inode(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_ino, path.stat().st_ctime_ns) if path.exists() else None
 
 
-def _path(folder: Path, name: Any, image: _Image) -> Path:
+def _path(folder: Path, name: object, image: _Image) -> Path:
     return folder / f"{digest([name, image.layout])}{SUFFIX}"
 
 
@@ -186,7 +186,7 @@ def remove(path: Path) -> None:
         path.with_name(f"{path.name}.lock").unlink(missing_ok=True)  # A killed writer leaves its draft's.
 
 
-def reserve(folder: Path, model: str, layers: Iterable[tuple[Any, PackedExperts]]) -> None:
+def reserve(folder: Path, model: str, layers: Iterable[tuple[object, PackedExperts]]) -> None:
     """Says what a model's layers will add to `folder`, or refuses a disk that cannot hold it. See `map_or_pack`."""
     images = ((name, _Image(packed)) for name, packed in layers)
     sizes = {_path(folder, name, image): image.size for name, image in images}
@@ -205,8 +205,8 @@ def reserve(folder: Path, model: str, layers: Iterable[tuple[Any, PackedExperts]
 
 def map_or_pack(
     folder: Path,
-    name: Any,
-    source: Any,
+    name: object,
+    source: object,
     allocate: Callable[[], PackedExperts],
     fill: Callable[[PackedExperts], object],
     model: str,

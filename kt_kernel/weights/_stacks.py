@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 import xxhash
@@ -170,7 +169,7 @@ class StackSource(Source):
     def read_part(self, index: int, dtype: torch.dtype) -> Tensor:
         return self.stacks.read(self.key, index).to(dtype)
 
-    def version(self) -> tuple[Any, ...]:
+    def version(self) -> tuple[object, ...]:
         digest = None
         if trained := self.stacks.trained:  # an optimizer writes these without our knowing
             content = in_memory_order(trained.stacks[self.key]).flatten().view(torch.uint8)
@@ -180,7 +179,7 @@ class StackSource(Source):
     def snapshot(self) -> "StackSource":
         return StackSource(self.stacks.snapshot(), self.key)
 
-    def write(self, op: Op, dtype: torch.dtype, other: Any, *args: Any, **kwargs: Any) -> None:
+    def write(self, op: Op, dtype: torch.dtype, other: Tensor, *args: object, **kwargs: object) -> None:
         if (source := stack_source_of(other)) and source.shape == self.shape:
             operand: Callable[[int], Tensor] = partial(source.read_part, dtype=other.dtype)
         else:

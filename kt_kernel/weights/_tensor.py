@@ -6,7 +6,7 @@ import operator
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
@@ -17,9 +17,9 @@ from kt_kernel.base._private import CONVERSION, tensor_without_data
 
 aten = torch.ops.aten
 Op = Any  # an overload of an ATen op, or the packet of all its overloads
-Handler = TypeVar("Handler", bound=Callable[..., Any])
+Handler = TypeVar("Handler", bound=Callable[..., object])
 
-_HANDLERS: dict[Op, Callable[..., Any]] = {}
+_HANDLERS: dict[Op, Callable[..., object]] = {}
 
 
 class Source:
@@ -39,7 +39,7 @@ class Source:
         """`values[index]`, if that costs less than reading them all."""
         return None
 
-    def version(self) -> tuple[Any, ...]:
+    def version(self) -> tuple[object, ...]:
         """Changes whenever the values may have. The first entry is compared by value, and the rest by identity."""
         raise NotImplementedError
 
@@ -47,7 +47,7 @@ class Source:
         """A source of the same values, which later writes do not reach."""
         raise NotImplementedError
 
-    def write(self, op: Op, dtype: torch.dtype, other: Any, *args: Any, **kwargs: Any) -> None:
+    def write(self, op: Op, dtype: torch.dtype, other: Tensor, *args: object, **kwargs: object) -> None:
         """Takes the result of `op(values in dtype, other, ...)`."""
         raise NotImplementedError
 
@@ -66,7 +66,7 @@ class _View(Source):
     def __init__(self, values: Tensor, refusal: str) -> None:
         self.values, self.shape, self.refusal = values, values.shape, refusal
 
-    def version(self) -> tuple[Any, ...]:
+    def version(self) -> tuple[object, ...]:
         return None, self.values
 
 
@@ -82,7 +82,7 @@ class FrozenWeight(Tensor):
     _awaits_training = False
 
     @staticmethod
-    def __new__(cls: type, source: Source, dtype: torch.dtype, device: torch.device | str = "cpu") -> Any:
+    def __new__(cls: type, source: Source, dtype: torch.dtype, device: torch.device | str = "cpu") -> "FrozenWeight":
         like = source.values if isinstance(source, _View) else torch.empty(source.shape, dtype=dtype, device="meta")
         self = tensor_without_data(cls, like, torch.device(device))
         self.source = source
@@ -98,11 +98,11 @@ class FrozenWeight(Tensor):
         values.flags.writeable = False
         return values
 
-    def tolist(self) -> Any:
+    def tolist(self) -> list[Any]:
         return self.unpack().tolist()
 
     @classmethod
-    def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Op, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, handler = kwargs or {}, _HANDLERS.get(op) or _HANDLERS.get(op.overloadpacket)
         is_packed = isinstance(args[0], FrozenWeight) and not isinstance(args[0].source, _View)
         result = handler(op, *args, **kwargs) if handler and is_packed else None
@@ -154,7 +154,7 @@ class FrozenWeight(Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         return super().untyped_storage() if isinstance(self, nn.Parameter) else self._saved().untyped_storage()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         """A model's parameter stays packed. A `state_dict` entry becomes a plain tensor, which any program can load."""
         if isinstance(self, nn.Parameter):
             return frozen_parameter, (self.source, self.dtype, self.device, self.requires_grad)
@@ -164,7 +164,7 @@ class FrozenWeight(Tensor):
         twin = FrozenWeight(copy.deepcopy(self.source, memo), self.dtype, self.device)
         return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
 
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
         if isinstance(self.source, _View):
             return repr(self.source.values)
         return f"FrozenWeight({list(self.shape)}, {self.source}, dtype={self.dtype})"
@@ -176,7 +176,7 @@ def frozen_parameter(
     return nn.Parameter(FrozenWeight(source, dtype, device), requires_grad)
 
 
-def _same(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+def _same(one: tuple[object, ...], other: tuple[object, ...]) -> bool:
     return one[0] == other[0] and all(map(operator.is_, one[1:], other[1:]))
 
 
@@ -195,7 +195,7 @@ def _on_plain_values(op: Op, args: Any, kwargs: Any) -> Any:
     def unpack(value: Any) -> Any:
         return value.unpack() if isinstance(value, FrozenWeight) else value
 
-    def refuse(value: Any) -> None:
+    def refuse(value: object) -> None:
         if isinstance(value, FrozenWeight):
             raise RuntimeError(f"{op} cannot write {value.source.refusal}")
 

@@ -5,7 +5,6 @@ An optimizer that is given them is such a thing. So is a forward pass in trainin
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 from kt_kernel.ops._memory import require_memory
 from kt_kernel.weights._stacks import stack_source_of
@@ -17,7 +16,7 @@ _HOW_TO_FREEZE = (
 )
 
 
-def waiting_stacks(parameters: Iterable[Any]) -> list[FrozenWeight]:
+def waiting_stacks(parameters: Iterable[object]) -> list[FrozenWeight]:
     """Those that require a gradient and are still packed."""
     return [one for one in parameters if isinstance(one, FrozenWeight) and one.requires_grad]
 
@@ -39,7 +38,7 @@ def unfreeze(waiting: list[FrozenWeight], copies: int = 1) -> None:
         stack.requires_grad_()
 
 
-def unfreeze_if_trainable(parameters: Iterable[Any]) -> None:
+def unfreeze_if_trainable(parameters: Iterable[object]) -> None:
     """For when no optimizer has them yet. If they cannot be trained, the one that is given them will say so."""
     if waiting := waiting_stacks(parameters):
         with suppress(ValueError, TypeError):

@@ -55,7 +55,7 @@ def _exact_by_default() -> bool:
     return value == "1"
 
 
-def _resident_slots(num_experts: int, mask: Any, count: int | None) -> list[int]:
+def _resident_slots(num_experts: int, mask: Tensor | None, count: int | None) -> list[int]:
     if (count := _count("num_gpu_experts", count or 0)) > num_experts:
         raise ValueError(f"num_gpu_experts must be at most num_experts={num_experts}, not {count}")
     if mask is None:

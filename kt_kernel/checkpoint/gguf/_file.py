@@ -74,7 +74,7 @@ class _Header:
         self._within = f"the {kind} {name[:100]!r}"
         return name
 
-    def _value(self, kind: int) -> Any:
+    def _value(self, kind: int) -> object:
         if kind == gguf.GGUFValueType.STRING:
             return self._string()
         if kind == gguf.GGUFValueType.FLOAT32:  # as it was written in a config: 1e-05, not 9.999999747e-06
@@ -179,7 +179,7 @@ class GgufFile:
             raise ValueError(f"{self} lacks the tensor {name}")
         return self.tensors[name]
 
-    def get(self, key: str, kind: type, default: Any = ..., of: type | None = None) -> Any:
+    def get(self, key: str, kind: type, default: object = ..., of: type | None = None) -> Any:
         """A setting of that `kind`, which is required unless it has a default. A list's elements are `of` one kind."""
         if key not in self.metadata:
             if default is ...:

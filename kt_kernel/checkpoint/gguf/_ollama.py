@@ -61,14 +61,14 @@ def _gate_and_up(whole: GgufTensor) -> list[GgufTensor]:
     return [_Alternate(whole.file, name, *place, whole=whole, first=first) for first, name in enumerate(names)]
 
 
-def _usual_name(name: str, architecture: Any) -> str:
+def _usual_name(name: str, architecture: object) -> str:
     if architecture == "gptoss" and not name.endswith(".attn_sinks.weight"):
         for own, usual in _OF_GPT_OSS.items():
             name = name.replace(own, usual)
     return re.sub(r"\.ssm_dt$", ".ssm_dt.bias", name)
 
 
-def _usual_tensors(tensors: Tensors, architecture: Any) -> Tensors:
+def _usual_tensors(tensors: Tensors, architecture: object) -> Tensors:
     usual: Tensors = {}
     for name, tensor in tensors.items():
         if name.startswith(_BESIDE_THE_MODEL):

@@ -31,13 +31,13 @@ class _Model:
         self.head_dim = self.size("attention.key_length", self.hidden // self.heads)
         self.has_attention_bias = self.has("attn_q.bias", "attn_qkv.bias")
 
-    def get(self, key: str, kind: type, default: Any = ..., of: type | None = None) -> Any:
+    def get(self, key: str, kind: type, default: object = ..., of: type | None = None) -> Any:
         value = self.file.get(self.prefix + key, kind, default, of)
         if isinstance(value, float) and not math.isfinite(value):
             raise ValueError(f"the setting {self.prefix}{key} in {self.file} is {value}")
         return value
 
-    def size(self, key: str, default: Any = ..., least: int = 1, most: int = _MAX_SIZE) -> Any:
+    def size(self, key: str, default: object = ..., least: int = 1, most: int = _MAX_SIZE) -> Any:
         value = self.get(key, int, default)
         if value is not default and not least <= value <= most:
             raise ValueError(

@@ -176,7 +176,7 @@ def experts_view(
 
 
 def prediction_views(
-    file: GgufFile, config: Any, shapes: Mapping[str, Sequence[int]], layouts: Mapping[Any, Layout]
+    file: GgufFile, config: Any, shapes: Mapping[str, Sequence[int]], layouts: Mapping[int, Layout]
 ) -> dict[str, StoredTensor]:
     """Of the layer with which Qwen3-Next and Qwen3.5 predict further tokens, if the file has it.
 

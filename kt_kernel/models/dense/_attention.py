@@ -38,7 +38,7 @@ class Attention(KernelModule):
         has_config = isinstance(getattr(module, "config", None), PreTrainedConfig)
         return type(module).__name__.endswith(("Attention", "MLA")) and is_on_interface and has_config
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> object:
         if torch.compiler.is_compiling():
             return self.compiled_forward(*args, **kwargs)
         return call_with_globals(self.stock_class.forward, self._our_functions, self, *args, **kwargs)
@@ -56,7 +56,7 @@ def _our_interface(names: Names) -> Names:
     return {"ALL_ATTENTION_FUNCTIONS": ours}
 
 
-def _attend_eagerly(stock: Function, module: Any, *args: Any, **kwargs: Any) -> Any:
+def _attend_eagerly(stock: Function, module: Any, *args: Any, **kwargs: Any) -> object:
     """Whoever chooses "eager" wants the weights. Sinks leave no choice, as "sdpa" has none."""
     if kwargs.get("s_aux") is None or len(args) != 4:
         return stock(module, *args, **kwargs)
@@ -73,7 +73,7 @@ def _attend(
     attention_mask: Tensor | None,
     *args: Any,
     **kwargs: Any,
-) -> Any:
+) -> tuple[Tensor, Tensor | None]:
     if not args and _covers(stock, is_eager, module, query, key, value, kwargs):
         is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
         if visible := _visible(attention_mask, is_causal and not is_eager, len(query), query.shape[2], key.shape[2]):
@@ -91,7 +91,7 @@ def _visible(mask: Tensor | None, is_causal: bool, batch: int, queries: int, key
 
 
 def _covers(
-    stock: Function, is_eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, options: Any
+    stock: Function, is_eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, object]
 ) -> bool:
     if product_dtype(query, key, value) != torch.bfloat16 or query.shape[2] < LEAST_QUERIES or query.numel() == 0:
         return False
@@ -116,7 +116,7 @@ def _other_parameters(stock: Function) -> frozenset[str]:
 _verdicts: dict[Function, bool] = {}
 
 
-def _has_plain_sinks(stock: Function, module: Any) -> bool:
+def _has_plain_sinks(stock: Function, module: nn.Module) -> bool:
     """Every family has its own eager function, so it is recognised by what it computes, on small and large scores."""
     if stock not in _verdicts:
         trial, sinks = copy.copy(module), torch.tensor([1.5, -0.5], device="cpu")

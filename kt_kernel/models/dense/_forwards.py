@@ -47,7 +47,7 @@ class ModelForward(functools.partial[Any]):
         vars(self).update(forward=forward, __func__=function, __self__=model, __name__="forward")
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ModelForward, (vars(self)["forward"], *self.args)
 
 

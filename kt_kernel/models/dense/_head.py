@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from kt_kernel.models.dense._forwards import ModelForward
@@ -13,7 +14,7 @@ from kt_kernel.models.dense._logits import deferring, joined_to_logits, scores_o
 from kt_kernel.ops.dense._head import IGNORED
 
 
-def fuse_head_and_loss(model: Any) -> bool:
+def fuse_head_and_loss(model: PreTrainedModel) -> bool:
     """False unless `model` is a causal language model with transformers' own loss."""
     if not model.can_generate():
         return False
@@ -28,7 +29,7 @@ def fuse_head_and_loss(model: Any) -> bool:
     return True
 
 
-def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(model: PreTrainedModel, *args: object, **kwargs: object) -> object:
     """A hook would not do: PEFT calls `forward` itself."""
     stock = type(model).forward
     if not torch.compiler.is_compiling() and model.loss_function is causal_loss:
@@ -43,7 +44,7 @@ def causal_loss(
     logits: Tensor,
     labels: Tensor,
     vocab_size: int,
-    num_items_in_batch: Any = None,
+    num_items_in_batch: Tensor | None = None,
     ignore_index: int = IGNORED,
     shift_labels: Tensor | None = None,
     **kwargs: Any,

@@ -59,7 +59,7 @@ class _Recipe:
     cap: float = 0.0
     gradient: _Gradient = field(default_factory=_Gradient)
 
-    def after(self, op: Any, *operands: Any) -> "_Recipe | None":
+    def after(self, op: object, *operands: object) -> "_Recipe | None":
         if op is aten.tanh.default and not self.cap:
             return replace(self, cap=1.0)
         if op in (aten.mul.Tensor, aten.div.Tensor) and isinstance(operands[0], int | float) and operands[0] > 0:
@@ -74,13 +74,13 @@ class Logits(Deferred):
     recipe: _Recipe | None = None  # it holds the graph, so a detached tensor has none
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func in _WATCHING:
             map_aggregate((args, kwargs or {}), _watch)
         return Tensor.__torch_function__(func, (), args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         self, kwargs = args[0], kwargs or {}
         if not isinstance(self, Logits) or self.contents.cached is not None:
             return super().__torch_dispatch__(op, types, args, kwargs)
@@ -97,7 +97,7 @@ class Logits(Deferred):
         return result
 
 
-def _watch(value: Any) -> None:
+def _watch(value: object) -> None:
     if isinstance(value, Logits) and value.recipe is not None:
         value.recipe.gradient.is_watched = True
 
@@ -112,7 +112,7 @@ class _Fork(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.gradient.is_watched:
             return grad, None, None
         logits = ctx.saved_tensors[0].add(0).requires_grad_()
@@ -176,7 +176,7 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         x, *fields = saved(ctx)

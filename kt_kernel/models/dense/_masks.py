@@ -26,11 +26,11 @@ _NO_SKIP: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirection
 class Mask(Deferred):
     """What `stock`, a function of transformers' mask interface, returns for `arguments`."""
 
-    stock: Callable[..., Any]
+    stock: Function
     arguments: dict[str, Any]
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is torch.ops.aten.detach.default:  # as gradient checkpointing does to its arguments
             alias = cls(args[0].shape, args[0].dtype, args[0].contents)
             vars(alias).update(vars(args[0]))
@@ -45,7 +45,7 @@ class Mask(Deferred):
         batch, _, queries, keys = self.shape
         first_query, first_key = int(self.arguments.get("q_offset", 0)), int(self.arguments.get("kv_offset", 0))
 
-        def rows(first: int, count: int) -> Any:
+        def rows(first: int, count: int) -> Tensor:
             part: dict[str, Any] = {"q_length": count, "q_offset": first_query + first, "attention_mask": None}
             mask: Any = sdpa_mask(**self.arguments | _NO_SKIP | part)
             return mask[:, 0]
@@ -64,7 +64,7 @@ def defer_masks(model: PreTrainedModel) -> None:
     vars(model)["forward"] = ModelForward(_forward, model)
 
 
-def _forward(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+def _forward(model: PreTrainedModel, *args: object, **kwargs: object) -> object:
     stock = type(model).forward
     return (stock if torch.compiler.is_compiling() else _deferring(stock))(model, *args, **kwargs)
 

@@ -6,7 +6,7 @@ mixin, and a converted module's class derives from both it and the stock class, 
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ class KernelModule(nn.Module):
     kernel_threads: Threads
 
     @staticmethod
-    def recognises(module: Any) -> bool:
+    def recognises(module: nn.Module) -> bool:
         raise NotImplementedError
 
     @classmethod
@@ -34,7 +34,7 @@ class KernelModule(nn.Module):
         converted.kernel_threads = threads
         return converted
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return _empty, (self.mixin, self.stock_class), self.__getstate__()
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ class _Form(NamedTuple):
     keeps_dtype: bool  # even when the weight's is wider
 
 
-def _form_of(module: Any) -> _Form | None:
+def _form_of(module: nn.Module) -> _Form | None:
     shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
     epsilon = next((name for name in ("variance_epsilon", "eps") if isinstance(vars(module).get(name), float)), None)
     if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or epsilon is None:

@@ -18,7 +18,7 @@ class _OurLinear(TorchFunctionMode):
         super().__init__()
         self.threads = threads
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         return (self._linear if func is F.linear else func)(*args, **kwargs or {})
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -34,7 +34,7 @@ class Router(KernelModule):
         has_matrix = any(parameter.dim() == 2 for parameter in module.parameters(recurse=False))
         return has_matrix and type(module).__name__.endswith(("Router", "Gate", "Gating"))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling():
             return super().forward(*args, **kwargs)
         with _OurLinear(self.kernel_threads):

@@ -194,7 +194,7 @@ def _begin_chats_with_bos(tokenizer: PreTrainedTokenizerBase) -> None:
         tokenizer.chat_template = _with_bos(tokenizer, templates)
 
 
-def gguf_tokenizer(file: GgufFile, rules: int = 3, template: str | None = None) -> Any:
+def gguf_tokenizer(file: GgufFile, rules: int = 3, template: str | None = None) -> PreTrainedTokenizerFast:
     """`rules` is the version of the rules by which a stored run made its tokens.
 
     Before version 3, only the file's types keep a token whole, and a chat has BOS only if its template prints it.
@@ -226,7 +226,7 @@ def gguf_tokenizer(file: GgufFile, rules: int = 3, template: str | None = None) 
 
 def load_gguf_tokenizer(
     name_or_file: str | os.PathLike[str], gguf_file: str | os.PathLike[str] | None = None, **hub_options: Any
-) -> Any:
+) -> PreTrainedTokenizerFast:
     """The tokenizer and chat template of a GGUF file, which is named as for `from_pretrained`."""
     if (file := open_checkpoint(name_or_file, hub_options, gguf_file).gguf) is None:
         raise FileNotFoundError(f"there is no file {name_or_file}")

@@ -27,7 +27,7 @@ _CALL = (
 )
 
 
-def _for_core(*call: Any) -> tuple[_core.Runtime, tuple[Any, ...]]:
+def _for_core(*call: Any) -> tuple[_core.Runtime, tuple[object, ...]]:
     queries, keys, values, spans, present, sinks, scale, threads = call
     flags = None if present is None else present.contiguous().view(torch.uint8)
     return runtime_of(threads), (*share_rows(queries, keys, values, spans.contiguous(), flags, sinks), scale)

@@ -36,14 +36,14 @@ class Deferred(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         def plain(value: Any) -> Any:
             return value.contents.get() if isinstance(value, Deferred) else value
 
         return op(*map_aggregate(args, plain), **map_aggregate(kwargs or {}, plain))
 
 
-def _on_plain_values(self: Deferred, method: str, *args: Any, **kwargs: Any) -> Any:
+def _on_plain_values(self: Deferred, method: str, *args: object, **kwargs: object) -> object:
     return getattr(self.contents.get().detach().requires_grad_(self.requires_grad), method)(*args, **kwargs)
 
 

@@ -35,7 +35,7 @@ _CALL = (
 )
 
 
-def _states(states: Tensor | None) -> Any:
+def _states(states: Tensor | None) -> object:
     return None if states is None else share(states.contiguous().flatten(0, 1))
 
 
@@ -60,13 +60,13 @@ class _Call:
         parts = mixed.split([self.key_heads * width for width in (key, key, values)], -1)
         return [self.by_head(part) for part in (*parts, gate)]
 
-    def shared(self, tensors: Sequence[Tensor | None]) -> list[Any]:
+    def shared(self, tensors: Sequence[Tensor | None]) -> list[object]:
         """The inputs or their gradients, in the order of `kt::delta::Tensors`."""
         mixed: Any
         mixed, gate, *others, state = (None if tensor is None else tensor.contiguous() for tensor in tensors)
         return [*map(share, (*self._split(mixed, gate), *others)), _states(state)]
 
-    def for_core(self, saved: Tensor | None) -> tuple[_core.Runtime, list[Any], str, float, Any]:
+    def for_core(self, saved: Tensor | None) -> tuple[_core.Runtime, list[object], str, float, object]:
         inputs = self.inputs._replace(taps=self.inputs.taps[None], norm_weight=self.inputs.norm_weight[None])
         return runtime_of(self.threads), self.shared(inputs), self.activation, self.epsilon, _states(saved)
 
@@ -107,7 +107,7 @@ def _backward(new: Allocate, *arguments: Any) -> Iterator[list[Tensor]]:
             grad.copy_(sum(part[1:], part[0]))
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _keep(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:_COUNT], output[2])
     ctx.options, ctx.output_shape = inputs[_COUNT:-2], output[0].shape
     ctx.mark_non_differentiable(*output[2 if inputs[-2] else 1 :])

@@ -52,8 +52,8 @@ def _new_scores(labels: Tensor) -> Scores:
 def _score(layer: Layer, logits: Tensor, labels: Tensor, softmax: Sequence[float], weights: Tensor | None) -> Scores:
     """With `weights`, the logits become the gradient of the weighted log-probabilities."""
     scores = _new_scores(labels)
-    (logits, labels, weights), (scale, cap) = share_rows(logits, labels, weights), softmax
-    _core.score_tokens(runtime_of(layer.threads), logits, labels, scale, cap, weights, share_rows(*scores))
+    (rows, targets, factors), (scale, cap) = share_rows(logits, labels, weights), softmax
+    _core.score_tokens(runtime_of(layer.threads), rows, targets, scale, cap, factors, share_rows(*scores))
     return scores
 
 

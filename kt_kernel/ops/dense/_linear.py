@@ -48,7 +48,7 @@ class Layer(NamedTuple):
     def rank(self) -> int:
         return 0 if self.a is None else self.a.shape[0]
 
-    def _for_core(self) -> tuple[_core.Runtime, tuple[Any, ...]]:
+    def _for_core(self) -> tuple[_core.Runtime, tuple[object, ...]]:
         seed = 0 if self.seed is None else int(self.seed)
         plain, packed = (None, core_of(self.weight)) if self.packed_shape else (self.weight, None)
         settings = packed, self.scale, self.dropout, seed, self.int8_products
@@ -118,7 +118,7 @@ def _backward(new: Allocate, x: Tensor | None, *arguments: Any) -> Iterator[list
     layer.backward(x, projected, grad_y, grads)
 
 
-def _keep(results: tuple[Tensor, Tensor], x: Tensor, *fields: Any) -> Sequence[Any]:
+def _keep(results: tuple[Tensor, Tensor], x: Tensor, *fields: Any) -> Sequence[object]:
     layer = Layer(*fields)
     reads_x = layer.weight.requires_grad or (layer.a is not None and layer.a.requires_grad)
     return x if reads_x else None, *layer, results[1], x.dtype

@@ -1,7 +1,6 @@
 """Where the dense ops run."""
 
 from collections.abc import Sequence
-from typing import Any
 from weakref import WeakValueDictionary
 
 from kt_kernel import _core
@@ -27,5 +26,5 @@ class Threads:
         self.products = products
         self._runtime = runtime_of(self.key)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Threads, (*self.key, self.products)
