@@ -21,13 +21,13 @@ def locked(file: Path, busy: str | None = None) -> Iterator[None]:
 
     `file` is removed afterwards. The system frees the lock of a process that dies, so a stale file does no harm.
     """
-    lock = FileLock(file)
+    lock = FileLock(file, fallback_to_soft=False)  # A killed job's marker file would keep out every other host.
     try:
         lock.acquire(blocking=busy is None)
     except TimeoutError:
         raise ValueError(busy) from None
     except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):  # as on some network file systems
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # as on some network file systems
             raise
         message = f"{file.parent} has no locks ({error.strerror}), so a second writer there would go unnoticed"
         warnings.warn(message, RuntimeWarning, stacklevel=1)

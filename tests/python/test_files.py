@@ -57,9 +57,10 @@ def test_writers_of_one_file_take_turns(tmp_path):
     assert contents(tmp_path) == {"count": "40"}
 
 
-def test_a_file_system_without_locks_is_written_to_with_a_warning(tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP], ids=errno.errorcode.get)
+def test_a_file_system_without_locks_is_written_to_with_a_warning(code, tmp_path, monkeypatch):
     def refuse(*_):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+        raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     with pytest.warns(RuntimeWarning, match="has no locks"), staged_file(tmp_path / "file") as draft:
