@@ -53,8 +53,8 @@ class Patch(Enum):
         """From now on, the function's calls go to `ours`."""
         owner, name = self.place
         found = inspect.getattr_static(owner, name)
-        if self is Patch.TOTAL_NORM:
-            return _redirect(inspect.unwrap(found), ours)
+        if self in (Patch.TOTAL_NORM, Patch.OPEN_ADAPTER) and not inspect.unwrap(found).__closure__:
+            return _redirect(inspect.unwrap(found), ours)  # `PeftModel.from_pretrained(load())` looks it up first
         stock = found.__func__ if isinstance(found, classmethod | staticmethod) else found
 
         @functools.wraps(stock)

@@ -27,7 +27,7 @@ def train(load):
     SFTTrainer(load(folder + "/qwen3_moe"), SFTConfig(folder, **settings), peft_config=lora(), **texts).train()
 
 def code_of(one):
-    return getattr(inspect.unwrap(one), "__code__", None) if type(one) is type(code_of) else None
+    return getattr(inspect.unwrap(one), "__code__", None) if type(one) in (type(code_of), classmethod) else None
 
 def functions():
     tables = {"pickle": copyreg.dispatch_table, "attention": AttentionInterface(), "mask": AttentionMaskInterface()}
@@ -49,7 +49,7 @@ def changes():
             old, old_code = before[table].get(key, (None, None))
             is_lazy_import = old is None and table in sys.modules
             if code is not old_code and one is old:
-                found.add(inspect.unwrap(one).__name__.lstrip("_"))  # it may have several names
+                found.add(inspect.unwrap(one).__qualname__.lstrip("_"))  # it may have several names
             elif one is not old and not is_lazy_import:
                 found.add(f"{table.rpartition('.')[2]}.{key}")
     return sorted(found)
@@ -82,3 +82,23 @@ def test_imports_change_nothing_and_training_changes_only_the_functions_of_the_t
     assert len(stages["enable"]) == len(Patch) <= 12
     for patch in Patch:
         assert any(name.endswith(patch.value.partition(":")[2]) for name in stages["enable"]), patch
+
+
+LOOKED_UP_EARLY = """
+import kt_kernel, torch
+from peft import LoraConfig, PeftModel
+from torch.nn.utils import get_total_norm
+
+open_adapter, (base, adapter) = PeftModel.from_pretrained, sys.argv[1:]
+trained = lambda model: [name for name, one in model.named_parameters() if one.requires_grad]
+config = LoraConfig(target_modules=["q_proj", "up_proj"])
+(saved := kt_kernel.get_peft_model(kt_kernel.from_pretrained(base), config, skip_lora=True)).save_pretrained(adapter)
+assert trained(open_adapter(kt_kernel.from_pretrained(base), adapter, is_trainable=True)) == trained(saved)
+assert get_total_norm([torch.ones(2**20, dtype=torch.bfloat16)]).dtype == torch.float32
+"""
+
+
+def test_a_function_that_was_looked_up_before_the_first_load_is_patched_too(tmp_path):
+    write_tiny_checkpoint(tmp_path / "base", "qwen3_moe")
+    result = run_python(LOOKED_UP_EARLY, tmp_path / "base", tmp_path / "adapter")
+    assert result.returncode == 0, result.stderr
