@@ -10,6 +10,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from kt_kernel.ops.dense._threads import Threads
 
@@ -22,17 +23,20 @@ class KernelModule(nn.Module):
     stock_class: ClassVar[type[nn.Module]]
     kernel_threads: Threads
 
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        """`type(module)(...)` builds a stock module, as it does for a model that is not ours."""
+        self.__class__ = self.stock_class  # type: ignore[assignment]
+        type(self).__init__(self, *args, **kwargs)
+
     @staticmethod
     def recognises(module: nn.Module) -> bool:
         raise NotImplementedError
 
     @classmethod
-    def of(cls, module: nn.Module, threads: Threads) -> "KernelModule":
-        """The two share all attributes, so hooks, tied weights and references to `module` stay good."""
-        converted = _empty(cls, type(module))
-        converted.__dict__ = vars(module)
-        converted.kernel_threads = threads
-        return converted
+    def adopt(cls, module: nn.Module, threads: Threads) -> None:
+        """Only the class changes, so hooks and all other references to `module` stay good."""
+        vars(module)["kernel_threads"] = threads
+        module.__class__ = _class_of(cls, type(module))
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return _empty, (self.mixin, self.stock_class), self.__getstate__()
@@ -52,17 +56,14 @@ def stock_class(module: nn.Module) -> type[nn.Module]:
 
 
 def convert(model: nn.Module, mixins: Sequence[type[KernelModule]], threads: Threads) -> None:
-    """Replaces each module inside `model` that one of `mixins` recognises, children first.
+    """Converts each module of `model` that one of `mixins` recognises, children first.
 
-    Modules on a device are left alone, and so are those to which another library has given a `forward`.
+    Modules on a device are left alone, and so are those to which another library has given a `forward` or a class.
     """
-    converted: dict[nn.Module, nn.Module] = {}
-    for name, module in reversed(list(model.named_modules(remove_duplicate=False))[1:]):
-        is_free = not (module in converted or isinstance(module, KernelModule) or "forward" in vars(module))
+    for module in reversed(list(model.modules())):
+        is_free = not (isinstance(module, KernelModule) or "forward" in vars(module) or is_parametrized(module))
         if is_free and is_on_host(module) and (mixin := next((one for one in mixins if one.recognises(module)), None)):
-            converted[module] = mixin.of(module, threads)
-        if module in converted:
-            model.set_submodule(name, converted[module])
+            mixin.adopt(module, threads)
 
 
 def is_on_host(module: nn.Module) -> bool:

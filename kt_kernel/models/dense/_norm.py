@@ -47,9 +47,9 @@ class RMSNorm(KernelModule):
         return type(module).__name__.endswith("RMSNorm") and not list(module.children()) and bool(_form_of(module))
 
     @classmethod
-    def of(cls, module: nn.Module, threads: Threads) -> KernelModule:
+    def adopt(cls, module: nn.Module, threads: Threads) -> None:
         vars(module)["kernel_form"] = _form_of(module)
-        return super().of(module, threads)
+        super().adopt(module, threads)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         weight, form, (x,) = self.weight, self.kernel_form, (*args, *kwargs.values())

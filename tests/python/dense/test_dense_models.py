@@ -6,6 +6,7 @@ So that rounding cannot tip a router, every token goes to every expert, or the r
 import copy
 import inspect
 import io
+import weakref
 from collections import Counter
 from functools import partial
 
@@ -17,6 +18,7 @@ from dense_support import BATCHES, BF16, TOKENS, adapted, model_of, outcome, sta
 from hf_support import relative_error, token_errors
 from test_families import END_TO_END, FAMILIES, model_type, quick_only
 from tiny_models import tiny_config
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 import kt_kernel
@@ -201,6 +203,26 @@ def test_modules_keep_their_names_kinds_hooks_and_tied_weights():
     hook.remove()
     model(TOKENS)
     assert seen == [True]
+
+
+def test_modules_stay_the_same_objects_so_that_weak_references_to_them_live():
+    model, seen = model_of("qwen3_moe", kernels=None), []
+    before = {name: weakref.ref(module) for name, module in model.named_modules() if ".experts" not in name}
+    model.lm_head.register_load_state_dict_pre_hook(lambda module, *_: seen.append(module))
+    kt_kernel.offload_experts(model, threads=1).load_state_dict(model.state_dict())
+    assert all(model.get_submodule(name) is module() for name, module in before.items())
+    assert seen == [model.lm_head]
+
+
+def test_a_modules_class_builds_stock_modules_and_a_parametrization_can_still_be_removed():
+    model = model_of("qwen3_moe", kernels=None)
+    attention, kind = model.model.layers[0].self_attn, type(model.model.norm)
+    parametrize.register_parametrization(attention.q_proj, "weight", torch.nn.Tanh())
+    wanted = kt_kernel.offload_experts(model, threads=1)(TOKENS).logits
+    parametrize.remove_parametrizations(attention.q_proj, "weight")
+    assert torch.equal(model(TOKENS).logits, wanted)
+    for layer, stock in ((type(attention.k_proj)(4, 4), torch.nn.Linear), (type(model.model.norm)(4), kind)):
+        assert type(layer) is stock and layer(torch.ones(4)).shape == (4,)
 
 
 def test_a_later_change_to_a_familys_rotary_function_is_obeyed(monkeypatch):
