@@ -45,7 +45,7 @@ void ExpertWeights::borrow(Projection projection, const View& stack) {
   require(shape_.plain, "this layer packs its weights, and cannot borrow them");
   require(projection != kGate || shape_.has_gate, "this layer's activation has no gate");
   check_stack(concat("the ", kProjectionNames[projection]), shape_, shape_.experts, projection, {stack});
-  const auto lock = lock_for_writing();
+  const std::scoped_lock lock(mutex());
   borrowed_[projection] = stack;
 }
 

@@ -24,6 +24,11 @@ WeightStore::WeightStore(LayerSpec spec, std::shared_ptr<Runtime> runtime, const
   mark_all_stored(false);
 }
 
+std::shared_mutex& WeightStore::mutex() const {
+  const auto lock = lock_globals();
+  return (*mutexes_)[fork_generation()];
+}
+
 Index WeightStore::bytes() const {
   Index total = std::ssize(biases_) * size_of(DType::kF32);
   for (const Pages& pages : slot_) total += pages.bytes();
@@ -47,7 +52,7 @@ Slot WeightStore::exchange(Slot slot) {
   require(std::ssize(slot) == layout_.slice_count(), "this layer needs a slot of ", layout_.slice_count(), " slices");
   for (int pool = 0; pool < layout_.slice_count(); ++pool)
     require(slot[pool].bytes() >= layout_.slice_bytes(pool), "slice ", pool, " of the slot is too small");
-  const auto lock = lock_for_writing();
+  const std::scoped_lock lock(mutex());
   mark_all_stored(false);
   return std::exchange(slot_, std::move(slot));
 }
@@ -79,7 +84,7 @@ void WeightStore::store(Index expert, int projection, const View& matrix) {
   require(matrix.has_unit_stride(0) || matrix.has_unit_stride(1), target.name,
           " must have a unit stride in one dimension");
 
-  const auto lock = lock_for_writing();
+  const std::scoped_lock lock(mutex());
   Runtime::Lease lease(runtime_->loader());
   if (target.spec.format.code != Code::kBf16) {
     pack_codes(lease, target, quantise(lease, *kernels_, target.name, target.spec.format, matrix).matrix);
@@ -90,13 +95,12 @@ void WeightStore::store(Index expert, int projection, const View& matrix) {
     if (!store_weights(*kernels_, slice, row, matrix)) finite = false;
   });
   mark_stored(target, finite);
-  require(finite, target.name, " has a value that is not finite");
 }
 
 void WeightStore::store_codes(Index expert, int projection, const CodedMatrix& matrix) {
   const Part target = part(expert, projection, false);
   require(target.spec.format.code != Code::kBf16, "this layer holds BF16 weights, not codes");
-  const auto lock = lock_for_writing();
+  const std::scoped_lock lock(mutex());
   Runtime::Lease lease(runtime_->loader());
   require_valid(lease, target.name, target.spec.format, matrix, target.spec.out, target.spec.in);
   pack_codes(lease, target, matrix);
@@ -122,7 +126,7 @@ void WeightStore::pack_codes(Runtime::Lease& lease, const Part& part, const Code
 void WeightStore::unpack(Index expert, int projection, const View& matrix) const {
   const Part source = part(expert, projection, false);
   require_dense("the unpacked matrix", matrix, DType::kBf16, {source.spec.out, source.spec.in});
-  const std::shared_lock lock(*mutex_);
+  const std::shared_lock lock(mutex());
   require_stored(source);
   Runtime::Lease lease(runtime_->loader());
   for_each_block_row(lease, "unpack", source, [&](const Matrix& slice, Index row, std::byte*) {
@@ -134,17 +138,15 @@ void WeightStore::store_bias(Index expert, int projection, const View& bias) {
   const Part target = part(expert, projection, true);
   require_shape(target.name, bias, {target.spec.out});
   require_float(target.name, bias);
-  const auto lock = lock_for_writing();
+  const std::scoped_lock lock(mutex());
   float* const values = &biases_[layout_.bias_offset(expert, projection)];
   kernels_->copy(bias.rows(), {values, DType::kF32, 1}, bias.shape[0], 1, 1, 1);
-  const bool finite = !any_reaches<std::uint32_t>(values, bias.shape[0], 0x7fffffff, 0x7f800000);
-  mark_stored(target, finite);
-  require(finite, target.name, " has a value that is not finite");
+  mark_stored(target, !any_reaches<std::uint32_t>(values, bias.shape[0], 0x7fffffff, 0x7f800000));
 }
 
 std::vector<float> WeightStore::unpack_bias(Index expert, int projection) const {
   const Part source = part(expert, projection, true);
-  const std::shared_lock lock(*mutex_);
+  const std::shared_lock lock(mutex());
   require_stored(source);
   return {bias(expert, projection), bias(expert, projection) + source.spec.out};
 }
@@ -163,7 +165,7 @@ void WeightStore::map(int file, std::span<const Index> offsets) {
   const auto require_system = [](bool succeeded) {
     if (!succeeded) throw std::system_error(errno, std::generic_category(), "the packed file cannot be mapped");
   };
-  const auto lock = lock_for_writing();
+  const std::scoped_lock lock(mutex());
   const auto parts = segments();
   require(offsets.size() == parts.size(), "these weights have ", parts.size(), " segments, not ", offsets.size());
   struct stat status{};
@@ -205,9 +207,9 @@ void WeightStore::require_stored(const Part& part) const {
   if (!stored_[part.number]) throw std::runtime_error(part.name + " was never loaded");
 }
 
-void WeightStore::mark_stored(const Part& part, bool is_stored) {
-  if (stored_[part.number] != is_stored) missing_ += is_stored ? -1 : 1;
-  stored_[part.number] = is_stored;
+void WeightStore::mark_stored(const Part& part, bool is_finite) {
+  stored_[part.number] = is_finite;
+  require(is_finite, part.name, " has a value that is not finite");
 }
 
 void WeightStore::mark_all_stored(bool is_stored) {
@@ -218,13 +220,12 @@ void WeightStore::mark_all_stored(bool is_stored) {
       for (const bool is_held : {!layer.plain, layer.has_bias}) stored_.push_back(is_stored || spec.absent || !is_held);
     }
   }
-  missing_ = std::count(stored_.begin(), stored_.end(), false);
 }
 
 std::shared_lock<std::shared_mutex> WeightStore::lock_complete() const {
-  std::shared_lock lock(*mutex_);
-  if (missing_ > 0) {
-    const Index first = std::find(stored_.begin(), stored_.end(), false) - stored_.begin();
+  std::shared_lock lock(mutex());
+  const Index first = std::find(stored_.begin(), stored_.end(), false) - stored_.begin();
+  if (first < std::ssize(stored_)) {
     const Index projections = std::ssize(layout_.spec().projections);
     require_stored(part(first / 2 / projections, static_cast<int>(first / 2 % projections), first % 2 == 1));
   }

@@ -1,6 +1,7 @@
 // The one copy of a layer's frozen weights, whether they are experts or a linear layer.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <shared_mutex>
 #include <span>
@@ -62,7 +63,7 @@ class WeightStore {
   Index bytes() const;
 
  protected:
-  [[nodiscard]] std::unique_lock<std::shared_mutex> lock_for_writing() { return std::unique_lock(*mutex_); }
+  std::shared_mutex& mutex() const;  // of the weights; a forked child gets its own, as the parent's may be held
 
  private:
   // One matrix or bias, checked.
@@ -80,17 +81,16 @@ class WeightStore {
   void pack_codes(Runtime::Lease& lease, const Part& part, const CodedMatrix& matrix);
   void require_packed() const;
   void require_stored(const Part& part) const;
-  void mark_stored(const Part& part, bool is_stored);
+  void mark_stored(const Part& part, bool is_finite);
   void mark_all_stored(bool is_stored);
 
   WeightLayout layout_;
   std::shared_ptr<Runtime> runtime_;
   const Kernels* kernels_;
-  std::unique_ptr<std::shared_mutex> mutex_ = std::make_unique<std::shared_mutex>();  // of all below
+  std::unique_ptr<std::map<int, std::shared_mutex>> mutexes_ = std::make_unique<std::map<int, std::shared_mutex>>();
   Slot slot_;
   std::vector<float> biases_;
   std::vector<bool> stored_;  // [expert][projection][matrix, bias]; true of those that the layer does not hold
-  Index missing_ = 0;
 };
 
 }  // namespace kt

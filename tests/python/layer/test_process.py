@@ -156,6 +156,31 @@ def test_a_child_forked_in_the_middle_of_a_step_can_train():
     assert_passed(run(script))
 
 
+def test_a_child_can_write_the_weights_that_its_parent_was_reading_as_it_forked():
+    script = """
+        torch.set_num_threads(1)
+        packed, running = case.pack(threads=2), True
+        matrix, want = packed.unpack(0, "up"), case.run(packed)
+
+        def read():
+            while running:
+                packed.unpack(0, "up")
+
+        (reader := threading.Thread(target=read, daemon=True)).start()
+        for _ in range(10):
+            time.sleep(0.002)
+            if (child := os.fork()) == 0:
+                signal.alarm(30)
+                packed.store(0, "up", matrix)
+                assert_same_bits(case.run(packed), want)
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        running = False
+        reader.join()
+    """
+    assert_passed(run(script))
+
+
 def test_ctrl_c_in_a_step_leaves_the_layer_working_and_exit_waits_for_work_in_flight():
     script = """
         signal.signal(signal.SIGINT, signal.default_int_handler)
