@@ -36,7 +36,7 @@ class KernelModule(nn.Module):
     def adopt(cls, module: nn.Module, threads: Threads) -> None:
         """Only the class changes, so hooks and all other references to `module` stay good."""
         vars(module)["kernel_threads"] = threads
-        module.__class__ = _class_of(cls, type(module))
+        module.__class__ = _class_of(cls, type(module))  # type: ignore[arg-type]
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return _empty, (self.mixin, self.stock_class), self.__getstate__()
