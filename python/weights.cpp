@@ -51,6 +51,31 @@ py::list segments(const WeightStore& store) {
   return views;
 }
 
+// An expert's bytes in each segment, and the fields of Python's `Slice` for each pool's part of each matrix.
+py::tuple expert_layout(const WeightStore& store) {
+  const WeightLayout& layout = store.layout();
+  const auto& projections = layout.spec().projections;
+  std::vector<Index> sizes(layout.slice_count());
+  py::list slices;
+  Index start = 0;
+  for (int pool = 0; pool < layout.slice_count(); ++pool) {
+    for (int projection = 0; projection < std::ssize(projections); ++projection) {
+      if (projections[projection].absent) continue;
+      const Matrix matrix = store.matrix(pool, 0, projection);
+      const auto pair = [](Range range) { return std::pair(range.begin, range.end); };
+      const Index first = matrix.out_blocks().begin;
+      slices.append(
+          py::make_tuple(projections[projection].name, start, pair(matrix.out_blocks()), pair(matrix.in_blocks()),
+                         pair(matrix.groups()), pair(matrix.spans()), matrix.row_stride(), matrix.record_bytes(),
+                         matrix.record(first + 1, 0) - matrix.record(first, 0), layout.bias_offset(0, projection)));
+      sizes[pool] += matrix.bytes();
+      start += matrix.bytes();
+    }
+  }
+  sizes.push_back(layout.bias_offset(1, 0) * size_of(DType::kF32));
+  return py::make_tuple(sizes, slices);
+}
+
 void map_file(WeightStore& store, int file, const std::vector<Index>& offsets) { store.map(file, offsets); }
 
 void require_complete(const WeightStore& store) { const auto lock = store.lock_complete(); }
@@ -73,6 +98,7 @@ void bind_weights(py::module_& module) {
       .def("unpack", by_name<View>(&WeightStore::unpack), WithoutGil())
       .def("unpack_bias", by_name<>(&WeightStore::unpack_bias), WithoutGil())
       .def("segments", segments)
+      .def("expert_layout", expert_layout)
       .def("map", map_file, WithoutGil())
       .def("require_complete", require_complete, WithoutGil());
 }

@@ -110,6 +110,18 @@ class PackedWeights:
     def unpack_bias(self, expert: int, projection: str) -> Tensor:
         return torch.tensor(self.core_store.unpack_bias(expert, projection), dtype=torch.float32, device="cpu")
 
+    @property
+    def expert_bytes(self) -> int:
+        return sum(self.core_store.expert_layout()[0])
+
+    def read_packed(self, experts: Sequence[int], into: Tensor) -> None:
+        """Fills a row of `into` for each expert, with its bytes from every segment in turn."""
+        self.core_store.require_complete()
+        sizes, _ = self.core_store.expert_layout()
+        for segment, part in zip(self.core_store.segments(), into.split(sizes, 1), strict=True):
+            for expert, row in zip(experts, part.numpy(), strict=True):
+                row[:] = segment[expert * len(row) : (expert + 1) * len(row)]
+
     def share_weights_of(self, other: "PackedWeights") -> None:
         """Lets go of this layer's weights for those of `other`. Copies and earlier graphs keep the old ones."""
         vars(self).update(vars(other))
