@@ -8,9 +8,9 @@ from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial, wraps
 from numbers import Integral, Real
 from types import NoneType
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
-from kt_kernel.base._arguments import Option, OptionsDecorator, count, declared, option, path, whole
+from kt_kernel.base._arguments import Option, OptionsDecorator, count, declared, option, path, whole_or_auto
 
 # The formats to which float weights can be quantised: the type of a scale, and the rows and columns that share one.
 # Zero columns stand for a whole row.
@@ -37,7 +37,9 @@ class LoadOptions:
     weights: str = _option("auto", "the experts' format in memory; auto keeps the checkpoint's", choices=_WEIGHTS)
     threads: int | None = _placement(None, "threads in all (default: one for each usable core)", count, "N")
     pools: int | None = _placement(None, "tensor-parallel pools (default: one for each NUMA node)", count, "N")
-    gpu_experts: int = _training(0, "experts of each layer that run on the GPU too", whole, "N", methods=["lora"])
+    gpu_experts: int | Literal["auto"] = _training(
+        0, "experts of each layer that stay on the GPU; auto streams them", whole_or_auto, "N|auto", methods=["lora"]
+    )
     _: KW_ONLY
     expert_parallel: bool = _training(False, "under torchrun, each process holds its share of the experts")
     packed_cache: str | os.PathLike[str] | bool | None = _placement(
@@ -68,8 +70,9 @@ def _checked(name: str, annotation: object, declaration: Option, value: Any) -> 
         is_valid, wanted = value in declaration.choices, f"one of {', '.join(declaration.choices)}"
     elif (is_whole := int in kinds) or float in kinds:
         is_number = isinstance(value, Integral if is_whole else Real) and not isinstance(value, bool)
-        is_valid = value is None or (is_number and value >= 0)
-        wanted = f"a {'whole ' * is_whole}number that is not negative"
+        names = [name for kind in get_args(annotation) if get_origin(kind) is Literal for name in get_args(kind)]
+        is_valid = value >= 0 if is_number else value in (None, *names)
+        wanted = ", or ".join([f"a {'whole ' * is_whole}number that is not negative", *map(repr, names)])
         value = kinds[0](value) if is_valid and is_number else value
     else:
         words: dict[type, str] = {bool: "True or False", str: "a string", os.PathLike: "a path", NoneType: "None"}

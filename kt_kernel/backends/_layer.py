@@ -1,4 +1,4 @@
-"""Shares a layer's step out: resident experts run on the input's device while the pools or other ranks run the rest."""
+"""Shares a layer's step out: some experts run on the input's device while the pools or other ranks run the rest."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kt_kernel.backends._device import DevicePass
 from kt_kernel.backends._overlap import Overlap
 from kt_kernel.backends._pools import Pools
-from kt_kernel.backends._resident import ResidentPass, Residents
+from kt_kernel.backends._split import Planner, Split
 from kt_kernel.backends._transfer import host_buffer, to_device, to_host
+from kt_kernel.backends._trials import require_agreement
+from kt_kernel.backends._upload import Upload
 from kt_kernel.ops._adapters import Adapters
 from kt_kernel.ops._kept import Result
 from kt_kernel.ops._moe import moe, refuse_second_derivative
@@ -19,16 +22,16 @@ from kt_kernel.ops._step import Call, Rule, empty_gradients
 from kt_kernel.ops._tensors import empty, snapshot
 from kt_kernel.ops._trained import Trained
 
-NO_TRAINED_RESIDENTS = "the experts' own weights cannot be trained with gpu_experts: the resident copies would go stale"
+NO_TRAINED_RESIDENTS = "the experts' own weights cannot be trained with gpu_experts: the device's copies would go stale"
 
 
 class State(NamedTuple):
     """What a forward leaves for its backward. Every tensor is on the host."""
 
-    call: Call  # the residents' slots have the id -1
-    positions: Tensor | None  # see `Residents.positions`
+    call: Call  # the device's slots have the id -1
+    device_ids: Tensor | None  # see `DevicePass`
     saved: Sequence[Tensor]
-    residents: Residents | None
+    uploads: Sequence[Upload]  # those that this step uses
     device: torch.device
     dtype: torch.dtype
     routing_device: torch.device
@@ -38,27 +41,62 @@ def _fetch(tensor: Tensor, private: bool, dtype: torch.dtype | None = None) -> T
     return snapshot(tensor) if private and tensor.is_cpu else to_host(tensor, dtype)
 
 
-def _sum(from_host: Tensor, from_residents: Tensor | None, device: torch.device) -> Tensor:
+def _sum(from_host: Tensor, from_device: Tensor | None, device: torch.device) -> Tensor:
     result = to_device(from_host, device)
-    return result if from_residents is None else (from_residents + result).to(result.dtype)
+    return result if from_device is None else (from_device + result).to(result.dtype)
 
 
 class HybridLayer:
+    """With a `planner`, the first call chooses the split, unless one has been given to `use`."""
+
+    planner: Planner | None = None
+    split: Split | None = None
+    uploads: Sequence[Upload] = ()
+
     def __init__(self, pools: Pools, resident_ids: Sequence[int] = ()) -> None:
         self.pools = pools
-        self.keep_resident(resident_ids)
+        if resident_ids:
+            self.use(Split(tuple(resident_ids)))
+        self._forget_routing()
 
     @property
-    def resident_ids(self) -> tuple[int, ...]:
-        return self.residents.ids if self.residents else ()
+    def uses_device(self) -> bool:
+        return bool(self.planner or self.uploads)
 
-    def keep_resident(self, ids: Sequence[int]) -> None:
-        self.residents = Residents(self.pools.packed, ids, self.pools.own.start) if ids else None
-        self.routed = np.zeros(self.pools.num_experts, np.int64)  # slots of each expert, while there are residents
+    def use(self, split: Split) -> None:
+        """The pools keep their copies, so the split can change between any two steps."""
+        packed, first, parts = self.pools.packed, self.pools.own.start, {True: split.resident, False: split.streamed}
+        self.uploads = [Upload(packed, [one - first for one in ids], stays) for stays, ids in parts.items() if ids]
+        self.split = split
 
-    def hottest(self) -> list[int]:
-        """As many as are resident, the busiest first. Neighbours then need little padding."""
-        return sorted(self.pools.own, key=lambda expert: -self.routed[expert])[: len(self.resident_ids)]
+    def choose(self) -> None:
+        """By the routing since the last choice. Without a planner, the number of resident experts stays."""
+        busiest = sorted(self.pools.own, key=lambda expert: -self.routed[expert])
+        if self.planner:
+            self.use(self.planner.split(self.pools.packed, busiest, self.routed[busiest] / self._calls, self._device))
+        elif self.split:
+            self.use(Split(tuple(busiest[: len(self.split.resident)])))
+        self._forget_routing()
+
+    def _forget_routing(self) -> None:
+        self.routed, self._calls = np.zeros(self.pools.num_experts, np.int64), 0  # counted while a device is used
+
+    def _note_routing(self, ids: np.ndarray, device: torch.device) -> None:
+        self.routed += np.bincount(ids[(ids >= 0) & (ids < len(self.routed))], minlength=len(self.routed))
+        self._calls, self._device = self._calls + 1, device
+
+    def _uploads_for(self, ids: np.ndarray, device: torch.device) -> list[Upload]:
+        require_agreement(self.pools.packed, device)
+        if self.split is None:
+            self._note_routing(ids, device)
+            self.choose()
+        self._note_routing(ids, device)
+        assert self.split is not None
+        return [upload for upload in self.uploads if upload.stays or ids.size >= self.split.least_rows]
+
+    def _pass(self, state: State) -> DevicePass:
+        assert state.device_ids is not None
+        return DevicePass(state.uploads, state.call, state.device_ids, self.pools.own.start, state.device)
 
     def __call__(
         self,
@@ -72,9 +110,9 @@ class HybridLayer:
     ) -> Tensor:
         """`moe`, with each input on any device. The adapters are on the host, and the result is where `x` is."""
         inputs, packed = (x, expert_ids, routing_weights), self.pools.packed
-        if trained and self.residents:
+        if trained and self.uses_device:
             raise ValueError(NO_TRAINED_RESIDENTS)
-        on_host = self.residents is None and all(getattr(t, "is_cpu", True) for t in inputs)
+        on_host = not self.uses_device and all(getattr(t, "is_cpu", True) for t in inputs)
         if on_host and type(self.pools) is Pools and trained is None:
             return moe(packed, *inputs, adapters, rule=rule, dropout=dropout)
         # What follows branches on the routing and starts a thread, so a compiled model leaves its graph for it.
@@ -89,42 +127,38 @@ class HybridLayer:
         """A `Runner` that keeps the host's copies of the inputs, so nothing stays on the device for backward."""
         output, state = self.start_forward(call, trains).result()
         placement: tuple[Any, ...] = state[3:]
+        uploads = self.uploads
 
         def backward(call: Call, kept: Sequence[Any], grad: Tensor, rule: Rule, wanted: list[bool]) -> list[Any]:
             state = State(call, kept[3], kept[4:], *placement)
-            if state.residents is not self.residents:
-                raise RuntimeError("the resident experts changed between a forward and its backward")
+            if uploads is not self.uploads:
+                raise RuntimeError("the device's experts changed between a forward and its backward")
             if torch.is_grad_enabled():
                 refuse_second_derivative()
             grads = empty_gradients(call, wanted)
             return [*self.start_backward(state, grad, rule, grads).result(), *grads]
 
-        return output, (*state.call[:3], state.positions, *state.saved), backward
+        return output, (*state.call[:3], state.device_ids, *state.saved), backward
 
     def start_forward(
         self, call: Call, saves: bool, copies: bool = False, detached: bool = False
     ) -> Overlap[tuple[Tensor, State]]:
         """With `copies` the caller may reuse its inputs at once. With `detached` the pools start without `result`."""
-        x, residents, positions = call.x, self.residents, None
-        ids = _fetch(call.expert_ids, copies)
-        if residents:
-            residents.weights(x.device)  # a first use needs the pools, so it comes before they are busy
-            positions, known = residents.positions(ids), ids.numpy()
-            self.routed += np.bincount(known[(known >= 0) & (known < len(self.routed))], minlength=len(self.routed))
-            ids = torch.from_numpy(np.where(positions.numpy() < 0, known, -1))
+        x, ids, device_ids = call.x, _fetch(call.expert_ids, copies), None
+        if uploads := self._uploads_for(ids.numpy(), x.device) if self.uses_device else []:
+            packed_ids = ids.numpy() - self.pools.own.start
+            is_there = np.isin(packed_ids, [expert for upload in uploads for expert in upload.experts])
+            device_ids = torch.from_numpy(np.where(is_there, packed_ids, -1))
+            ids = torch.from_numpy(np.where(is_there, -1, ids.numpy()))
         on_host = call._replace(
             x=_fetch(x, copies, torch.bfloat16), expert_ids=ids, routing_weights=_fetch(call.routing_weights, copies)
         )
         output = host_buffer(x.shape, x.dtype, x.device)
-        state = State(on_host, positions, (), residents, x.device, x.dtype, call.routing_weights.device)
-
-        def resident() -> Tensor:
-            return _resident_pass(state).forward(x)
-
+        state = State(on_host, device_ids, (), uploads, x.device, x.dtype, call.routing_weights.device)
         return Overlap(
             "forward",
             lambda: self.pools.forward(on_host, output, saves),
-            resident if residents else None,
+            (lambda: self._pass(state).forward(x)) if uploads else None,
             lambda saved, part: (_sum(output, part, state.device), state._replace(saved=saved)),
             x.device,
             detached,
@@ -139,37 +173,30 @@ class HybridLayer:
         detached: bool = False,
     ) -> Overlap[tuple[Tensor, Tensor]]:
         """The gradients of x and the routing weights, each on its own device. Overwrites `adapter_grads`."""
-        call, residents, device = state.call, state.residents, state.device
-        if residents:
-            residents.weights(device)
+        call, device = state.call, state.device
         grad_on_host = _fetch(grad_output, detached, torch.bfloat16)
         grad_x = host_buffer(call.x.shape, state.dtype, device)
         grad_routing = empty(call.routing_weights.shape, torch.float32)
 
-        def resident() -> tuple[Tensor, Tensor, list[Tensor | None]]:
-            wanted = [grad is not None for grad in adapter_grads]
-            return _resident_pass(state).backward(to_device(call.x, device), grad_output.to(device), rule, wanted)
+        def on_device() -> tuple[Any, ...]:
+            step, wanted = self._pass(state), [grad is not None for grad in adapter_grads]
+            return step.index, *step.backward(to_device(call.x, device), grad_output.to(device), rule, wanted)
 
         def join(_: None, parts: Any) -> tuple[Tensor, Tensor]:
-            if residents is None:
+            if parts is None:
                 return to_device(grad_x, device), to_device(grad_routing, state.routing_device)
-            x_part, routing_part, adapter_parts = parts
+            index, x_part, routing_part, adapter_parts = parts
             for total, part in zip(adapter_grads, adapter_parts, strict=True):
                 if total is not None and part is not None:
-                    total[residents.index] += to_host(part)
+                    total[index] += to_host(part)
             routing_part = routing_part.to(state.routing_device)
             return _sum(grad_x, x_part, device), _sum(grad_routing, routing_part, state.routing_device)
 
         return Overlap(
             "backward",
             lambda: self.pools.backward(call, state.saved, grad_on_host, rule, (grad_x, grad_routing, *adapter_grads)),
-            resident if residents else None,
+            on_device if state.uploads else None,
             join,
             device,
             detached,
         )
-
-
-def _resident_pass(state: State) -> ResidentPass:
-    assert state.residents is not None and state.positions is not None
-    return ResidentPass(state.residents, state.call, state.positions, state.device)

@@ -2,9 +2,9 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, TypeVar, cast
 
 import torch
@@ -20,9 +20,17 @@ def _executor(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, thread_name_prefix="kt-moe")
 
 
-def _without_autocast(device_type: str) -> AbstractContextManager[Any]:
-    is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-    return torch.autocast(device_type, enabled=False) if is_on else nullcontext()
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Keeps the caller's inference mode, autocast and checkpointing from the work on a device, and its small graphs."""
+    has_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False) if has_autocast else nullcontext(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
+    ):
+        yield
 
 
 class Overlap(Generic[T]):
@@ -52,12 +60,7 @@ class Overlap(Generic[T]):
         if resident is None:
             return
         try:
-            with (
-                torch.inference_mode(False),
-                torch.no_grad(),
-                _without_autocast(device.type),
-                record_function(f"kt_moe::{name}.resident"),
-            ):
+            with isolated(device), record_function(f"kt_moe::{name}.resident"):
                 self._from_resident = resident()
         except BaseException:
             self.wait()  # the host's half may be writing into the caller's tensors

@@ -97,6 +97,9 @@ def checked(
 
 count = checked(int, "a whole number above 0", lambda value: value > 0)
 whole = checked(int, "a whole number from 0 to 2^32 - 1", lambda value: 0 <= value < 2**32)
+whole_or_auto = checked(
+    lambda text: text if text == "auto" else int(text), "auto or a whole number", lambda value: "-" not in str(value)
+)
 positive = checked(float, "a number above 0", lambda value: 0 < value < math.inf)
 not_negative = checked(float, "a number from 0 up", lambda value: 0 <= value < math.inf)
 fraction = checked(float, "a fraction from 0 to below 1", lambda value: 0 <= value < 1)

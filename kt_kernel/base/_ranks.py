@@ -73,6 +73,13 @@ def on_any_rank(condition: bool) -> bool:
     return bool(count)
 
 
+def from_every_rank(value: _Result) -> list[_Result]:
+    values = [value] * count_ranks()
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=host_group())
+    return values
+
+
 def from_first_rank(work: Callable[[], _Result]) -> _Result:
     """The first rank does the work. Every rank gets its result, or its error."""
     if count_ranks() == 1:

@@ -113,9 +113,9 @@ class PackedLinearExperts(HostModule):
             key = options.cache_name(found := origin(), self.layout)
             packed = map_or_pack(folder, key, found.source, allocate, fill, found.model)
         pools = ExchangingPools(packed, self.num_experts) if options.spreads_experts else Pools(packed)
-        self.layer = HybridLayer(pools, self.own[: options.gpu_experts or 0])
+        self.layer = HybridLayer(pools, self.own[: options.resident_count])
         self.stacks = Stacks(self.layout, packed, self.own)
-        self.stacks.obstacle = NO_TRAINED_RESIDENTS if self.layer.residents else None
+        self.stacks.obstacle = NO_TRAINED_RESIDENTS if options.gpu_experts else None
         for name, requires_grad in self._requires_grad.items():
             dtype = vars(self).pop(name).dtype
             setattr(self, name, frozen_parameter(StackSource(self.stacks, name), dtype, device, requires_grad))

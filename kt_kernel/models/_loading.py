@@ -31,6 +31,7 @@ from kt_kernel.models._origins import origin_of_stored
 from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
 from kt_kernel.models._recognition import offloadable
 from kt_kernel.models._saving import skeleton_of, stock_state
+from kt_kernel.models.dense._streaming import device_too_small, move_and_stream
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._memory import require_memory
 
@@ -156,9 +157,12 @@ def load(
     others = decoded(others, stored.scheme, dtype, is_used=names)
 
     needed = sum(options.packed_bytes(layouts[module]) for module in sources)
+    dense_bytes = dtype.itemsize * (skeleton.num_parameters() - sum(layouts[one].num_weights for one in sources))
+    small_device = options.gpu_experts == "auto" and device_too_small(hf_kwargs.get("device_map"), dense_bytes, dtype)
+    if small_device:
+        hf_kwargs["device_map"] = None
     if hf_kwargs.get("device_map") in (None, "cpu"):
-        num_others = skeleton.num_parameters() - sum(layouts[module].num_weights for module in sources)
-        needed += num_others * dtype.itemsize
+        needed += dense_bytes
     require_memory(needed, name)
     options.reserve_cache((origin_of_stored(name, layer), layouts[module]) for module, layer in sources.items())
 
@@ -186,6 +190,8 @@ def load(
         else:
             experts.tie_to(model.get_submodule(owner))
     vars(model)["_kt_moe_checkpoint"] = stored
+    if small_device:
+        move_and_stream(model, small_device)
     prepare_dense_layers(model, options)
     return (model, report) if wants_report else model
 

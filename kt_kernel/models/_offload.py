@@ -15,6 +15,7 @@ from kt_kernel.models._options import Options
 from kt_kernel.models._origins import origin_of_module
 from kt_kernel.models._packing import keep_examples_apart
 from kt_kernel.models._recognition import offloadable
+from kt_kernel.models._residents import plan_automatically
 from kt_kernel.models._saving import save_experts_too
 from kt_kernel.models.dense._quantising import quantise
 from kt_kernel.ops._layout import Layout
@@ -38,6 +39,8 @@ def install(model: nn.Module, name: str, experts: PackedLinearExperts) -> None:
 
 def prepare_dense_layers(model: nn.Module, options: Options) -> None:
     """All that is done to the rest of a model, once its experts are in place."""
+    if options.gpu_experts == "auto":
+        plan_automatically(model)
     name_backbone(model)
     keep_examples_apart(model)
     threads = Threads(options.threads or 0, options.pools or 0, options.products)

@@ -25,6 +25,11 @@ class Options(LoadOptions):
         return self.expert_parallel and rank_and_world_size()[1] > 1
 
     @property
+    def resident_count(self) -> int:
+        """Of each layer's experts, at first."""
+        return self.gpu_experts if isinstance(self.gpu_experts, int) else 0
+
+    @property
     def cache_folder(self) -> Path | None:
         wanted = self.packed_cache
         if wanted is None:
@@ -49,7 +54,7 @@ class Options(LoadOptions):
     def own_experts(self, layout: Layout, rank: int | None = None) -> range:
         """Those that a rank packs, by default this one."""
         own = own_experts(layout.num_experts, rank) if self.expert_parallel else range(layout.num_experts)
-        if (self.gpu_experts or 0) > len(own):
+        if self.resident_count > len(own):
             raise ValueError(f"gpu_experts is {self.gpu_experts}, but this process has {len(own)} experts in a layer")
         return own
 

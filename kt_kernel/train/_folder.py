@@ -26,7 +26,7 @@ _LOCK = ".kt-moe.lock"
 class Run:
     """`digest` identifies the examples, and is None until the run has begun. `model_files` has the base's checksums,
     and `revision` its commit on the Hub. `loss_before` is the held-out loss before the first step, and
-    `experts` those that --expert-share chose.
+    `experts` those that --expert-share chose. `splits` has each rank's choice for --gpu-experts, by module.
     """
 
     folder: Path
@@ -37,6 +37,7 @@ class Run:
     model_files: dict[str, str] | None = None
     revision: str | None = None
     experts: dict[str, list[int]] | None = None
+    splits: list[dict[str, dict[str, Any]]] | None = None
 
     @property
     def result(self) -> Path:
@@ -81,7 +82,9 @@ def read_run(given: dict[str, Any]) -> Run:
         raise ValueError(f"{path} is damaged: {error}") from error
     if version not in _READABLE:
         raise ValueError(f"{path} has version {version}, and this kt-moe reads versions up to {_VERSION}")
-    run.settings = resumed_settings(run.settings, given)
+    began, run.settings = run.settings, resumed_settings(run.settings, given)
+    if any(getattr(began, name) != getattr(run.settings, name) for name in ("gpu_experts", "expert_parallel")):
+        run.splits = None
     return run
 
 

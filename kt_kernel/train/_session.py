@@ -12,12 +12,13 @@ import kt_kernel
 from kt_kernel.base._checksums import checksums
 from kt_kernel.base._files import UNFINISHED, staged_folder
 from kt_kernel.base._printing import say
-from kt_kernel.base._ranks import from_first_rank, is_first_rank, on_any_rank
+from kt_kernel.base._ranks import from_every_rank, from_first_rank, is_first_rank, on_any_rank, rank_and_world_size
 from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.data._sources import Records
 from kt_kernel.data._store import Examples, PackedRows
 from kt_kernel.data._text import read_chunks
 from kt_kernel.models._loading import restore
+from kt_kernel.models._residents import splits_of, use_splits
 from kt_kernel.models._small_files import load_tokenizer
 from kt_kernel.models._stop_tokens import add_stop_tokens, save_generation_config
 from kt_kernel.train import _dry_run
@@ -49,10 +50,10 @@ def train(run: Run, name: str, records: list[Records], device: torch.device, is_
     model = load_model(name, run, device, training)
     trainer = (PreferenceTrainer if settings.dpo else Trainer)(run, model, tokenizer, rows)
     add_stop_tokens(model, tokenizer, stops)  # The trainer has now chosen its padding, which may be the end token.
+    if settings.gpu_experts:
+        _split_experts(run, trainer, training)
     if settings.packing:
         trainer.require_packed_examples_apart()
-    if settings.gpu_experts:
-        trainer.choose_gpu_experts(training)
     if settings.trains_weights:
         trainer.create_optimizer()  # It refuses what cannot fit, now that the experts are known.
     if is_dry:
@@ -77,6 +78,16 @@ def train(run: Run, name: str, records: list[Records], device: torch.device, is_
         return 130
     _finish(run, trainer, tokenizer, held_out)
     return 0
+
+
+def _split_experts(run: Run, trainer: Trainer, examples: Examples) -> None:
+    """A resumed run takes its stored split: new timings could give another, which would round differently."""
+    if run.splits is None:
+        trainer.choose_gpu_experts(examples)
+        run.splits = from_every_rank(splits_of(trainer.model))
+    use_splits(trainer.model, splits := run.splits[rank_and_world_size()[0]])
+    resident, streamed = (sum(len(split[kind]) for split in splits.values()) for kind in ("resident", "streamed"))
+    say("GPU experts", f"{resident:,} resident and {streamed:,} streamed, in {len(splits)} layers")
 
 
 def identify_base(name: str, run: Run) -> dict[str, str]:

@@ -157,7 +157,7 @@ class Trainer(SFTTrainer):
 
     @torch.no_grad()
     def choose_gpu_experts(self, examples: Examples) -> None:
-        """By the routing of a few batches spread over the data. Without adapters, so a resumed run chooses alike."""
+        """By the routing of a few batches spread over the data."""
         with self._without_adapters():
             for batch in self.batches(examples.sample(4 * self.settings.batch_size)):
                 log_probs(self.model, batch)

@@ -26,7 +26,7 @@ class LinearSource(Source):
         return None, self.packed.handle
 
     def snapshot(self) -> "LinearSource":
-        return LinearSource(self.packed)
+        return type(self)(self.packed)
 
     def write(self, op: Op, dtype: torch.dtype, other: Tensor, *args: Any, **kwargs: Any) -> None:
         """The same values leave the codes alone, even in a format that nothing quantises to."""

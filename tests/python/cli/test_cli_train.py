@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from cli_support import adapter, loss_table, losses
+from cli_support import adapter, assert_same_adapter, loss_table, losses
 from peft import PeftModel
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -12,6 +12,7 @@ from tiny_models import write_tiny_checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kt_kernel
+from kt_kernel.backends import _split
 from kt_kernel.train import _preparation, _settings
 from kt_kernel.weights._linear import packed_linear_of
 
@@ -122,8 +123,22 @@ def test_resident_experts_are_chosen_and_the_run_learns_alike_with_the_cpu_stand
     assert found == pytest.approx(expected, rel=0.01)
 
 
+def test_a_resumed_run_keeps_its_automatic_split_whatever_the_rates_are_then(train, kt_moe, monkeypatch):
+    options = ("--gpu-experts", "auto", "--schedule", "constant", "--warmup", 0, "--dropout", 0.1)
+    monkeypatch.setattr(_settings, "_checked", lambda settings, given: settings)
+    monkeypatch.setattr(_split, "measure", lambda *_: _split.Rates((1, 0), (1, 0), 1e-3))
+    split = train(*options, "--steps", 2, "--output", "whole").line("GPU experts")
+    assert re.match("0 resident and [1-9] streamed", split)
+    train(*options, "--steps", 1, "--output", "run")
+    monkeypatch.setattr(_split, "measure", lambda *_: _split.Rates((1e-3, 0), (1, 0), 1))
+    assert kt_moe("train", "--resume", "run", "--steps", 2).line("GPU experts") == split
+    assert_same_adapter("run", "whole")
+    changed = kt_moe("train", "--resume", "run", "--steps", 3, "--gpu-experts", 1)
+    assert changed.line("GPU experts") == "2 resident and 0 streamed, in 2 layers"
+
+
 @needs_cuda
-@pytest.mark.parametrize("gpu_experts", [0, 2])
+@pytest.mark.parametrize("gpu_experts", [0, 2, "auto"])
 def test_a_run_on_a_gpu_follows_one_on_the_cpu_and_resumes(train, kt_moe, gpu_experts):
     options = ("--schedule", "constant", "--warmup", 0, "--gradient-checkpointing")
     expected = losses(train(*options, "--steps", 6))

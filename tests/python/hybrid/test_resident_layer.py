@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from reference import CONTRACT, Case, assert_all_close, assert_close, assert_same_bits
 from torch.utils.checkpoint import checkpoint
 
-from kt_kernel.backends import _resident, _transfer
+from kt_kernel.backends import _device, _transfer
 from kt_kernel.backends._layer import HybridLayer
 from kt_kernel.backends._pools import Pools
 from kt_kernel.ops._adapters import Adapters, Lora
@@ -99,7 +99,7 @@ def test_any_routing_choice_and_grouping_gives_the_layer(device, monkeypatch):
         case.ids = torch.randint(-1, 6, case.ids.shape, generator=torch.Generator().manual_seed(seed))
         left_out = ["gate", "up", "down", "none"][seed % 4]
         case.lora = {name: factor for name, factor in case.lora.items() if not name.startswith(left_out)}
-        monkeypatch.setattr(_resident, "_GROUP_ELEMENTS", 40 * rows_of_a_group)
+        monkeypatch.setattr(_device, "_GROUP_ELEMENTS", 40 * rows_of_a_group)
         got, want = run(case, layer_of(case, resident), device), case.oracle()
         assert_close(got, want, 0.05)
         pairs.append(({name: got[name] for name in ("output", "grad_input", "grad_routing")}, want))
@@ -165,21 +165,22 @@ def test_the_hottest_are_the_most_routed_and_cannot_change_within_a_step(device)
     case.ids = torch.tensor([[4, 2], [4, 2], [4, 2], [4, 0], [-1, 5], [-1, 5]])
     layer = layer_of(case, (0, 1))
     output = layer(case.x.to(device).requires_grad_(), case.ids, case.routing, Adapters(), "exact", 0.0)
-    assert layer.hottest() == [4, 2]
-    layer.keep_resident(layer.hottest())
+    layer.choose()
+    assert layer.split.resident == (4, 2)
     with pytest.raises(RuntimeError, match="changed between a forward and its backward"):
         output.sum().backward()
 
 
 def test_a_trace_shows_both_halves_at_once(device, monkeypatch):
     """Each half waits for the other to have begun, so running them in turn would fail whatever the machine's load."""
+    run(Case(), layer_of(Case(), SOME), device)  # The check at first use runs its halves in turn.
     meeting = threading.Barrier(2, timeout=60)
 
     def meet_in(owner, name):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *arguments: (meeting.wait(), original(*arguments))[1])
 
-    for owner in (Pools, _resident.ResidentPass):
+    for owner in (Pools, _device.DevicePass):
         meet_in(owner, "forward")
         meet_in(owner, "backward")
     try:
