@@ -95,10 +95,13 @@ def pack(layer: Layer, placement: Placement, weights: str = "bf16", products: st
     return packed
 
 
-def kt_moe(layer: Layer, placement: Placement, weights: str, products: str = "auto") -> Engine:
-    packed = pack(layer, placement, weights, products)
+def trained_adapters(layer: Layer) -> tuple[Adapters, list[Tensor]]:
     trained = [tensor.clone().requires_grad_() for tensor in layer.adapters]
-    adapters = Adapters(gate_up=Lora(trained[0], trained[1], _SCALE), down=Lora(trained[2], trained[3], _SCALE))
+    return Adapters(gate_up=Lora(trained[0], trained[1], _SCALE), down=Lora(trained[2], trained[3], _SCALE)), trained
+
+
+def kt_moe(layer: Layer, placement: Placement, weights: str, products: str = "auto") -> Engine:
+    packed, (adapters, trained) = pack(layer, placement, weights, products), trained_adapters(layer)
     return Engine(partial(moe, packed, adapters=adapters), trained, torch.bfloat16)
 
 

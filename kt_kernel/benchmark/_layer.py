@@ -5,9 +5,9 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from tqdm.auto import tqdm
@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from kt_kernel import _core
 from kt_kernel.base._machine import choose_dtype, count_threads_and_pools
 from kt_kernel.benchmark import _engines
-from kt_kernel.benchmark._engines import Batch, Engine, Layer
+from kt_kernel.benchmark._engines import Batch, Layer
 from kt_kernel.benchmark._shapes import Shape
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._memory import require_memory
@@ -65,11 +65,16 @@ def limit(
     return max((compute, "compute"), (memory, "memory"))
 
 
-def _median_seconds(engine: Engine, batch: Batch, rounds: int) -> float:
+def require_right(error: float, shape: Shape, weights: str) -> None:
+    if not error <= _LARGEST_ERROR[weights]:
+        raise RuntimeError(f"kt-moe's answer on {shape.name} is wrong: its relative error is {error:.3g}")
+
+
+def median_seconds(step: Callable[[], object], rounds: int) -> float:
     def timed(repeats: int) -> float:
         start = time.perf_counter()
         for _ in range(repeats):
-            engine.step(batch)
+            step()
         return (time.perf_counter() - start) / repeats
 
     repeats = math.ceil(_SHORTEST_ROUND / timed(1))
@@ -131,8 +136,8 @@ class Sweep:
         for tokens in self.tokens:
             batch = Batch.draw(shape, tokens, engine.dtype)
             error = _engines.relative_error(layer, batch, engine.step(batch))
-            if name == OURS and not error <= _LARGEST_ERROR[self.weights]:
-                raise RuntimeError(f"kt-moe's answer on {shape.name} is wrong: its relative error is {error:.3g}")
-            seconds = _median_seconds(engine, batch, self.rounds)
+            if name == OURS:
+                require_right(error, shape, self.weights)
+            seconds = median_seconds(partial(engine.step, batch), self.rounds)
             floor = min(limit(shape, layer.rank, batch.ids, self.expert_bytes(shape), rate) for rate in rates)
             yield Result(shape.name, tokens, name, threads, pools, seconds, *floor, error)

@@ -10,10 +10,12 @@ from kt_kernel import _core
 from kt_kernel.base._json import write_json
 from kt_kernel.base._machine import cpu_name
 from kt_kernel.base._printing import print_table, say
+from kt_kernel.benchmark._device import DeviceResult, describe, open_device, time_placements
 from kt_kernel.benchmark._layer import OURS, Result, Sweep
-from kt_kernel.benchmark._shapes import parse_shape
+from kt_kernel.benchmark._shapes import Shape, parse_shape
 from kt_kernel.benchmark._stopwatch import PARTS
 from kt_kernel.benchmark._whole_step import StepResult, measure_steps
+from kt_kernel.cli._options import ENGINES
 from kt_kernel.models._small_files import load_config
 
 _VERSION = 1
@@ -48,10 +50,29 @@ def _print_steps(results: list[StepResult]) -> None:
     print_table(("model", "layers", "vocabulary", "tokens", "ms", "tokens/s", *PARTS), rows)
 
 
+def _on_device(options: Namespace, sweep: Sweep, shapes: list[Shape]) -> list[DeviceResult]:
+    say("device", describe(device := open_device(options.device)))
+    results = [result for shape in shapes for result in time_placements(sweep, shape, device)]
+    header = ("shape", "experts on", "tokens", "resident", "streamed", "ms", "tokens/s", "error")
+    rows = [
+        (
+            *(r.shape, r.placement, r.tokens, r.resident, r.streamed),
+            *(f"{1e3 * r.seconds:,.2f}", f"{r.tokens / r.seconds:,.0f}", f"{r.error:.2%}"),
+        )
+        for r in results
+    ]
+    print_table(header, rows, text_columns=2)
+    return results
+
+
 def run(options: Namespace) -> int:
     shapes = [parse_shape(text) for text in dict.fromkeys(options.shapes)]
     if options.model and OURS not in options.engines:
         raise ValueError(f"--model needs {OURS} among the --engines")
+    if options.device:
+        if options.plot or options.engines != ENGINES or options.dtype != "auto":
+            raise ValueError("--device times only kt-moe's layer, so it takes no --engines, --dtype or --plot")
+        options.engines = [OURS]
     # Whatever can fail does so before the long part.
     if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot writes .png, .svg or .pdf, not {options.plot}")
@@ -79,15 +100,16 @@ def run(options: Namespace) -> int:
 
     results: list[Result] = []
     steps: list[StepResult] = []
+    placements = _on_device(options, sweep, shapes) if options.device else []
     torch_threads = torch.get_num_threads()
     try:
         try:
-            for shape in shapes:
+            for shape in [] if options.device else shapes:
                 results += sweep.measure(shape)
         finally:  # What was measured before an error or an interruption is printed too.
             if results:
                 _print_results(results)
-        if options.step and OURS in options.engines:
+        if options.step and not options.device and OURS in options.engines:
             counts = f"threads: {max(sweep.threads)}, pools: {max(sweep.pools)}"
             say("whole step", f"rank {options.rank} on every linear layer and expert ({counts})")
             steps += measure_steps(sweep, options.model, shapes)
@@ -111,6 +133,7 @@ def run(options: Namespace) -> int:
             "ceilings": [{"threads": t, "pools": p, **rates} for (t, p), rates in sweep.ceilings.items()],
             "results": rows,
             "steps": [asdict(step) for step in steps],
+            "placements": [asdict(result) for result in placements],
         }
         write_json(options.json, report)
         say("figures", str(options.json))

@@ -97,6 +97,7 @@ def _verify_options(parser: argparse.ArgumentParser) -> None:
     add("--prompt", type=filled, default="The three largest planets of the solar system are Jupiter, Saturn and")
     add("--layers", type=count, metavar="N", help="keep the first N layers, for a model too large to hold in FP32")
     add("--tolerance", type=positive, metavar="X", help="relative error (default: twice stock BF16's, 0.02 to 0.1)")
+    add("--device", type=filled, help="check the experts' outputs and gradients on this device instead: cuda, xpu, cpu")
     _borrow(parser, "trust_remote_code")
     add_options(parser, load_options())
 
@@ -115,6 +116,7 @@ def _bench_options(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group().add_argument
     either("--model", type=model_name, help=f"time the whole step on this model: {MODEL_HELP}")
     either("--no-step", dest="step", action="store_false", help="time only the layer")
+    either("--device", type=filled, help="time the layer on the CPU, on this device and split instead: cuda, xpu, cpu")
     add("--json", type=Path, metavar="FILE", help="also write the figures here")
     add("--plot", type=Path, metavar="FILE", help="also draw them here: .png, .svg or .pdf")
 
