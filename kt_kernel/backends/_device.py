@@ -18,10 +18,9 @@ from kt_kernel.backends._dropout import dropped, row_keys
 from kt_kernel.backends._transfer import to_device
 from kt_kernel.backends._upload import Upload
 from kt_kernel.ops._adapters import SEPARATE, by_projection
-from kt_kernel.ops._packed import PackedExperts, Projection
+from kt_kernel.ops._packed import PROJECTIONS, PackedExperts, Projection
 from kt_kernel.ops._step import Call
 
-_PROJECTIONS: tuple[Projection, ...] = ("gate", "up", "down")
 # These bound the temporaries of a group of several experts: its rows of activations, and its decoded weights.
 _GROUP_ELEMENTS, _GROUP_WEIGHTS = 2**23, 2**26
 
@@ -119,7 +118,7 @@ class DevicePass:
 
         def project(projection: Projection, inputs: Tensor) -> Tensor:
             nonlocal narrow
-            number = _PROJECTIONS.index(projection)
+            number = PROJECTIONS.index(projection)
             (matrices, biases), (a, b) = decode(self._packed, data, projection), factors[2 * number : 2 * number + 2]
             outputs = _product(inputs, matrices)
             if biases is not None:

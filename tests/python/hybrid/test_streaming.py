@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import sys
 
@@ -87,17 +88,30 @@ def test_every_format_has_every_activation_in_a_mixed_split(name, device):
         assert_close(run(case, layer_with(packed, MIXED), device), case.oracle())
 
 
-@pytest.mark.parametrize("rule", slow_unless(["exact", "skip", "contract"], ["skip"]))
-@pytest.mark.parametrize("split", [MIXED, pytest.param(STREAMED, marks=pytest.mark.slow)])
-def test_dropout_and_checkpointing_give_float64s_results_under_every_rule(split, rule, device):
+def assert_dropout_and_checkpointing_give_float64s_results(case, packed, split, rule, device):
     """With an expert for each row, the CPU kernels' gradients of A show the masks, which depend on no expert."""
-    probe, case = Case(experts=74), Case()
+    probe = Case(experts=74, hidden=case.hidden, intermediate=case.intermediate)
     probe.ids = torch.arange(74).view(37, 2)
     shown = run(probe, HybridLayer(Pools(probe.pack(threads=1))), torch.device("cpu"), dropout=0.25)
     masks = {name: shown[f"grad_{name}_lora_a"].ne(0).any(1).view(37, 2, -1) / 0.75 for name in case.weights}
-    layer = layer_with(case.pack(threads=1), split)
+    layer = layer_with(packed, split)
     found = run(case, layer, device, rule, 0.25, around=lambda *call: checkpoint(*call, use_reentrant=False))
     assert_close(found, case.oracle(rule, masks))
+
+
+@pytest.mark.parametrize("rule", slow_unless(["exact", "skip", "contract"], ["skip"]))
+@pytest.mark.parametrize("split", [MIXED, pytest.param(STREAMED, marks=pytest.mark.slow)])
+def test_dropout_and_checkpointing_give_float64s_results_under_every_rule(split, rule, device):
+    case = Case()
+    assert_dropout_and_checkpointing_give_float64s_results(case, case.pack(threads=1), split, rule, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "activation"), list(zip(EVERY_FORMAT, itertools.cycle(ACTIVATIONS))))
+def test_every_format_and_activation_has_dropout_checkpointing_and_skip_lora(name, activation, device):
+    case, packed = in_format(name, activation=ACTIVATIONS[activation])
+    for split, rule in ((STREAMED, "exact"), (MIXED, "skip")):
+        assert_dropout_and_checkpointing_give_float64s_results(case, packed, split, rule, device)
 
 
 def test_layers_that_share_the_slots_have_the_bits_of_resident_ones(device, monkeypatch):
