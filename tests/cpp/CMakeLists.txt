@@ -50,7 +50,8 @@ endif()
 # the sanitizers run the real tiers instead.
 add_executable(kt_tests wide/tables.cpp wide/int8.cpp)
 if(KT_X86)
-  kt_add_tier(kt_tests wide -O1 -mavx2 -mfma -fno-sanitize=all)
+  # The real tiers name their fused multiply-add. Left free to choose, Clang fuses it in only some of a stand-in's tiles.
+  kt_add_tier(kt_tests wide -O1 -mavx2 -mfma -fno-sanitize=all $<$<CXX_COMPILER_ID:Clang>:-ffp-contract=on>)
 endif()
 target_link_libraries(kt_tests PRIVATE -Wl,--whole-archive ${suites_library} -Wl,--no-whole-archive ${libraries})
 
