@@ -45,8 +45,10 @@ def test_there_are_at_most_nine_and_all_in_one_module():
     assert 1 <= len(foreign_private_names(SOURCES[Path(_private.__file__)])) <= 9
 
 
-def test_the_product_neither_mocks_nor_swaps_classes():
-    assert [file.name for file, source in SOURCES.items() if re.search(r"unittest|__class__ *=[^=]", source)] == []
+def test_the_product_mocks_nothing_and_changes_classes_only_for_the_dense_modules():
+    """Those get a subclass in place, as from PyTorch's `parametrize`, since hooks and callers hold the very object."""
+    assert [file.name for file, source in SOURCES.items() if "unittest" in source] == []
+    assert [file.name for file, source in SOURCES.items() if re.search(r"__class__ *=[^=]", source)] == ["_modules.py"]
 
 
 def test_tensor_to_reaches_the_conversion_op():
