@@ -228,7 +228,7 @@ class Gemm::Loops {
     }
     const CodedBlocks all = call.term.b.blocks(call.term.direction, at.panel, depth);
     const Region region = at.term < streamed_ ? region_after(at) : Region();
-    const CodedBlocks next = region.is_packed() ? region.blocks() : CodedBlocks();
+    const CodedBlocks next = region.blocks();
     const Index passes = M::passes(kernels_, block.rows, kPanel);
     const Index walks = M::walks(call, all, passes);
     prefetch_scales(next);

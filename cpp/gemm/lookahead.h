@@ -13,8 +13,10 @@ struct Region {
   Range depth{};
 
   bool is_packed() const { return b != nullptr && !b->is_plain(); }
-  // Of the first panel of a packed matrix.
-  CodedBlocks blocks() const { return b->blocks(direction, panels.begin, depth); }
+  // Of the first panel of a packed matrix. Any other region has none.
+  CodedBlocks blocks() const {
+    return b != nullptr && !b->is_plain() ? b->blocks(direction, panels.begin, depth) : CodedBlocks();
+  }
 };
 
 void enqueue(LineQueue& queue, const Submatrix& part);

@@ -17,6 +17,9 @@ constexpr Index kBandColumns = kPanel / kBands;
 static_assert(kBandColumns == kPipelinedGroupMultiple);
 constexpr std::size_t kMaxBands = kMaxPipelinedStep / kBandColumns;
 
+// Bands are unsigned, so that this is a shift.
+KT_INLINE Index block_of(std::size_t band) { return static_cast<Index>(band / kBands); }
+
 template <int N>
 class TransposingPacker {
  public:
@@ -28,7 +31,7 @@ class TransposingPacker {
   }
 
   KT_INLINE void with_band(std::size_t band, const auto& body) const {
-    const Bf16* from = blocks_.at<Bf16>(band / kBands) + band % kBands * kBandElements;
+    const Bf16* from = blocks_.at<Bf16>(block_of(band)) + band % kBands * kBandElements;
     Bf16* to = panel_ + band / kBands * kBlockElements + band % kBands * kLineElements;
     body([&]() KT_LAMBDA {
       transpose_tile<N>(from, to);
@@ -111,7 +114,7 @@ class DecodingPacker {
 
   KT_INLINE void with_band(std::size_t band, const auto& body) const {
     constexpr Index kPairs = Decoder::kPairs;
-    const std::uint32_t* words = weights_.words(band / kBands) + band % kBands * kBandColumns / (2 * kPairs) * kPanel;
+    const std::uint32_t* words = weights_.words(block_of(band)) + band % kBands * kBandColumns / (2 * kPairs) * kPanel;
     Bf16* to = first_tile_of<Transposed>(panel_, band);
     const Group& group = *group_of_band_[band];
     const float* scales = group.scales;
@@ -174,7 +177,7 @@ class DecodingPacker<N, Decoder, Transposed> {
   }
 
   KT_INLINE void with_band(std::size_t band, const auto& body) const {
-    const auto* words = weights_.words(band / kBands);
+    const auto* words = weights_.words(block_of(band));
     const Line* line = lines_of(weights_.code) + band % kBands * (kBandColumns / kLineInputs);
     if (const Source& source = sources_[band]; source.record != nullptr) {
       factors_.select(weights_.records.type, source.factors);
