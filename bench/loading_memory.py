@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import transformers.trainer  # noqa: F401 (the first load imports it, with pandas, and that is no memory of the model's)
 from random_checkpoint import EXPERT_BYTES, write_checkpoint
 
 from kt_kernel import from_pretrained
