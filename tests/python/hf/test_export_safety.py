@@ -128,6 +128,8 @@ def test_a_merge_into_an_empty_folder_can_be_retried_wherever_it_stopped(saved, 
     replace, moments = os.replace, []
 
     def moving(source, target):
+        if ".unfinished" in str(target):  # A draft is itself written atomically, and no file has moved yet.
+            return replace(source, target)
         moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
         if not is_killed and len(moments) == 3:
             raise KeyboardInterrupt
