@@ -1,8 +1,8 @@
 // The layers around the experts. Each call uses the tier that is active then.
 #include "bindings.h"
 #include "dense/attention.h"
-#include "dense/delta_rule.h"
 #include "dense/linear.h"
+#include "dense/scan.h"
 #include "dense/tokens.h"
 #include "kernels/tiers.h"
 #include "weights/store.h"
@@ -30,7 +30,7 @@ KT_FROM_FIELDS(kt::AttentionGradients, 4);
 KT_FROM_FIELDS(kt::RmsNorm, 3);
 KT_FROM_FIELDS(kt::Rotation, 4);
 KT_FROM_FIELDS(kt::Scores, 4);
-KT_FROM_FIELDS(kt::delta::Tensors, 10);
+KT_FROM_FIELDS(kt::scan::Tensors, 14);
 
 namespace kt::python {
 namespace {
@@ -52,11 +52,12 @@ auto on_active_tier(void (*function)(Runtime&, const Kernels&, const Linear&, Re
 }
 
 template <class... Rest>
-auto on_active_tier(void (*function)(Runtime&, const Kernels&, const delta::Call&, Rest...)) {
-  return [function](Runtime& runtime, const delta::Tensors& inputs, std::string_view gate, float epsilon,
-                    const View& saved, Rest... rest) {
-    const auto kind = parse<delta::Gate>("gate", gate, std::array{"silu", "sigmoid"});
-    function(runtime, active_tier(), {inputs, kind, epsilon, saved}, rest...);
+auto on_active_tier(void (*function)(Runtime&, const Kernels&, const scan::Call&, Rest...)) {
+  return [function](Runtime& runtime, const scan::Tensors& inputs, std::string_view rule, std::string_view gate,
+                    float epsilon, const View& saved, Rest... rest) {
+    const scan::Call call{inputs, parse<scan::Rule>("rule", rule, std::array{"delta", "mamba"}),
+                          parse<scan::Gate>("gate", gate, std::array{"silu", "sigmoid"}), epsilon, saved};
+    function(runtime, active_tier(), call, rest...);
   };
 }
 
@@ -68,7 +69,7 @@ std::shared_ptr<Runtime> get_runtime(int threads, int pools) {
 
 void bind_dense(py::module_& module) {
   module.attr("MAX_HEAD_WIDTH") = kMaxHeadWidth;
-  module.attr("DELTA_SAVED_EVERY") = delta::kSavedEvery;
+  module.attr("SCAN_SAVED_EVERY") = scan::kSavedEvery;
   py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime").def(py::init(&get_runtime));
   module.def("linear", on_active_tier(linear_forward), WithoutGil());
   module.def("linear_backward", on_active_tier(linear_backward), WithoutGil());
@@ -77,8 +78,8 @@ void bind_dense(py::module_& module) {
   module.def("rms_norm", on_active_tier(rms_norm), WithoutGil());
   module.def("rotate", on_active_tier(rotate), WithoutGil());
   module.def("score_tokens", on_active_tier(score_tokens), WithoutGil());
-  module.def("delta_rule", on_active_tier(delta::forward), WithoutGil());
-  module.def("delta_rule_backward", on_active_tier(delta::backward), WithoutGil());
+  module.def("scan", on_active_tier(scan::forward), WithoutGil());
+  module.def("scan_backward", on_active_tier(scan::backward), WithoutGil());
 }
 
 }  // namespace kt::python

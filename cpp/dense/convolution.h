@@ -3,24 +3,27 @@
 #include <algorithm>
 #include <array>
 
-#include "dense/delta_workspace.h"
+#include "dense/scan_workspace.h"
 
-namespace kt::delta {
+namespace kt::scan {
 
-// One key head's channels of a caller's tensor: the query's, the key's and the values'.
+// One slice's channels of a caller's tensor: the query's, the key's and the values'.
 using Channels = std::array<Rows, 3>;
 
-// The causal depthwise convolution and its SiLU, for one key head of one sequence, a chunk of tokens at a time.
+// The causal depthwise convolution and its SiLU, for one slice of one sequence, a chunk of tokens at a time.
 class Convolution {
  public:
   explicit Convolution(const Toolkit& kit) : kit_(kit) {}
 
-  // `history` has the taps - 1 tokens before the first. Without data they are zeros.
-  void start(const Channels& input, const Channels& history, const Channels& taps) {
+  // `history` has the taps - 1 tokens before the first. It and `bias` are zeros if they have no data.
+  void start(const Channels& input, const Channels& history, const Channels& taps, const Channels& bias) {
     input_ = input;
     history_ = history;
     gather(taps, 0, taps_);
+    has_bias_ = bias[0].data != nullptr;
+    gather(bias, 0, bias_);
     kit_.clear(grad_taps_);
+    kit_.clear(grad_bias_);
     kit_.clear(carried_);
     kit_.clear(grad_sums_.down(0, reach()));
   }
@@ -28,16 +31,18 @@ class Convolution {
   // Unless it is empty, `derivatives` gets those of the SiLU.
   void forward(Range tokens, const Block& output, const Block& derivatives) const {
     kit_.filter(window(tokens), taps_, output);
+    if (has_bias_) kit_.add_to(bias_.repeated(output.rows), output);
     kit_.activate(Gate::kSilu, output, derivatives);
   }
 
   // Chunks must come from the last to the first, since each passes gradients on to the tokens before it.
   void backward(Range tokens, const Block& grad_output, const Block& derivatives, const Channels& grad_input,
-                bool trains_taps) const {
+                bool trains_taps, bool trains_bias) const {
     const Index count = tokens.size();
     const Block grad_sums = grad_sums_.down(reach(), count);
     kit_.times(grad_output, derivatives, grad_sums, false);
     kit_.clear(grad_sums_.down(reach() + count, reach()));
+    if (trains_bias) kit_.add_to(grad_sums, grad_bias_.repeated(count));
     if (trains_taps) {
       const Block seen = window(tokens);
       for (Index tap = 0; tap < shape_.taps; ++tap) {
@@ -46,16 +51,16 @@ class Convolution {
     }
     const Block grad_window = window_.down(0, reach() + count);
     kit_.filter(grad_sums_, taps_.upside_down(), grad_window);
-    const Block last = grad_window.down(count, reach());
-    kit_.add(unscaled(last), unscaled(carried_), last);
+    kit_.add_to(carried_, grad_window.down(count, reach()));
     kit_.read(grad_window.as_rows(), carried_);
     scatter(grad_window.down(reach(), count), grad_input, tokens.begin);
   }
 
-  // After the first chunk's backward. Either may have no data.
-  void finish_backward(const Channels& grad_history, const Channels& grad_taps) const {
+  // After the first chunk's backward. Each may have no data.
+  void finish_backward(const Channels& grad_history, const Channels& grad_taps, const Channels& grad_bias) const {
     scatter(carried_, grad_history, 0);
     scatter(grad_taps_, grad_taps, 0);
+    scatter(grad_bias_, grad_bias, 0);
   }
 
  private:
@@ -88,6 +93,9 @@ class Convolution {
   HeadShape shape_ = kit_.shape();
   Channels input_{};
   Channels history_{};
+  bool has_bias_ = false;
+  Block bias_ = kit_.block(1, shape_.channels());
+  Block grad_bias_ = kit_.block(1, shape_.channels());
   Block taps_ = kit_.block(shape_.taps, shape_.channels());
   Block window_ = kit_.block(kChunk + reach(), shape_.channels());
   Block grad_taps_ = kit_.block(shape_.taps, shape_.channels());
@@ -96,4 +104,4 @@ class Convolution {
   Block carried_ = kit_.block(reach(), shape_.channels());
 };
 
-}  // namespace kt::delta
+}  // namespace kt::scan

@@ -2,18 +2,20 @@
 
 #include <cmath>
 
-#include "dense/delta_chunk.h"
+#include "dense/scan_workspace.h"
 
-namespace kt::delta {
+namespace kt::scan {
 
-// The RMS norm of a value head's outputs, times its weight and a gate, a chunk of tokens at a time.
+// The RMS norm of a value head's outputs, times its weight and a gate, a chunk of tokens at a time. Without a weight
+// there is no norm, and only the gate.
 class GatedNorm {
  public:
   GatedNorm(const Toolkit& kit, Gate gate, float epsilon)
       : kit_(kit), gate_(gate), norm_{std::sqrt(static_cast<float>(width_)), epsilon * static_cast<float>(width_)} {}
 
-  void start(Rows weight) const {
-    kit_.read(weight, weight_);
+  void start(Rows weight) {
+    normalises_ = weight.data != nullptr;
+    kit_.read_or_clear(weight, weight_);
     kit_.clear(grad_weight_);
   }
 
@@ -25,8 +27,10 @@ class GatedNorm {
     const Block gates = gates_.down(0, tokens);
     kit_.read(gate, gates);
     kit_.activate(gate_, gates, {});
-    norm_.forward(kit_, values, values, factors_);
-    kit_.times(values, weight_.repeated(tokens), values, false);
+    if (normalises_) {
+      norm_.forward(kit_, values, values, factors_);
+      kit_.times(values, weight_.repeated(tokens), values, false);
+    }
     kit_.times(values, gates, values, false);
     kit_.write(values, output);
   }
@@ -39,14 +43,15 @@ class GatedNorm {
     kit_.read(gate, gates);
     kit_.read(grad_output, grad_input);
     kit_.activate(gate_, gates, derivatives);
-    norm_.forward(kit_, values, values, factors_);
+    if (normalises_) norm_.forward(kit_, values, values, factors_);
 
     kit_.times(derivatives, grad_input, derivatives, false);
     kit_.times(derivatives, values, derivatives, false);
-    kit_.times(derivatives, weight_.repeated(tokens), derivatives, false);
+    if (normalises_) kit_.times(derivatives, weight_.repeated(tokens), derivatives, false);
     kit_.write(derivatives, grad_gate);
 
     kit_.times(grad_input, gates, grad_input, false);
+    if (!normalises_) return;
     if (trains_weight) kit_.times(grad_input, values, grad_weight_.repeated(tokens), true);
     kit_.times(grad_input, weight_.repeated(tokens), grad_input, false);
     norm_.backward(kit_, values, factors_, grad_input, grad_input);
@@ -60,6 +65,7 @@ class GatedNorm {
   Index width_ = kit_.shape().value;
   Gate gate_;
   RowNorm norm_;
+  bool normalises_ = true;
   PerToken factors_{};
   Block weight_ = kit_.block(1, width_);
   Block grad_weight_ = kit_.block(1, width_);
@@ -68,4 +74,4 @@ class GatedNorm {
   Block derivatives_ = kit_.block(kChunk, width_);
 };
 
-}  // namespace kt::delta
+}  // namespace kt::scan

@@ -4,8 +4,8 @@
 #include <array>
 
 #include "kernels/check_bench.h"
-#include "kernels/delta.h"
 #include "kernels/dense.h"
+#include "kernels/scan.h"
 #include "kernels/tiers.h"
 
 namespace kt {
@@ -86,15 +86,15 @@ void try_activations(Bench& bench) {
   }
 }
 
-void try_delta(Bench& bench) {
+void try_scan(Bench& bench) {
   constexpr Index kRows = 7;
   constexpr Index kColumns = 15 * kWidthMultiple;  // takes every width of strip
-  const delta::Algebra& algebra = *bench.kernels.dense->delta;
-  const auto block = [&bench] { return delta::Block{bench.floats(kRows * kColumns), kRows, kColumns, kColumns}; };
-  const delta::Block a = block();
-  const delta::Block b = block();
-  const delta::Scaled scaled{b, bench.floats(kRows)};
-  delta::NextRows nothing;
+  const scan::Algebra& algebra = *bench.kernels.dense->scan;
+  const auto block = [&bench] { return scan::Block{bench.floats(kRows * kColumns), kRows, kColumns, kColumns}; };
+  const scan::Block a = block();
+  const scan::Block b = block();
+  const scan::Scaled scaled{b, bench.floats(kRows)};
+  scan::NextRows nothing;
   for (Index rows = 1; rows <= kRows; ++rows) {
     algebra.multiply(a.across(0, rows).transposed(), b, block().down(0, rows), scaled, nothing);
   }
@@ -104,8 +104,15 @@ void try_delta(Bench& bench) {
   algebra.dots(a, b, bench.floats(kRows));
   *bench.floats(1) = algebra.dot(a, b);
   algebra.filter(a, b.down(0, 4), block().down(0, 4));
-  const delta::Block derivatives = block();
-  algebra.activate(delta::Gate::kSilu, block(), derivatives);
+  const scan::Block derivatives = block();
+  algebra.activate(scan::Gate::kSilu, block(), derivatives);
+  const scan::Block decays = block();
+  algebra.softplus(block(), decays);  // its derivatives lie between 0 and 1
+  algebra.exponentiate(block());
+  const scan::Block decayed = block().down(0, 6);
+  const scan::Block probes{bench.floats(12 * kColumns), 12, kColumns, kColumns};
+  algebra.decayed_dots(probes, decays, decayed, {bench.floats(12 * 6), 12, 6, 6});
+  algebra.decayed_multiply(a.transposed(), b, decays, block());
 }
 
 void try_softmax(Bench& bench) {
@@ -408,7 +415,7 @@ constexpr Trial kTrials[] = {
     {"softmax", try_softmax, kBf16Step},
     {"tokens", try_tokens, kBf16Step},
     {"thin", try_thin, kBf16Step},
-    {"delta", try_delta, kBf16Step},
+    {"scan", try_scan, kBf16Step},
     {"multiply", try_multiply},
     {"pack_blocks", try_pack_blocks},
     {"multiply_pipelined", try_multiply_pipelined},

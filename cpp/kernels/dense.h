@@ -103,7 +103,7 @@ struct Exponentials {
   float sum;
 };
 
-namespace delta {
+namespace scan {
 struct Algebra;
 }
 
@@ -127,7 +127,7 @@ struct DenseKernels {
   void (*add_thin)(const ThinTerm& term, Index rows, Index columns, Rows sums);
   Exponentials (*exponentiate)(float* values, Index count);
 
-  const delta::Algebra* delta;
+  const scan::Algebra* scan;
 };
 
 }  // namespace kt

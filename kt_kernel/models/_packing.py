@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from kt_kernel.models.dense._delta_rule import DeltaRule, is_delta_layer
+from kt_kernel.models.dense._delta_rule import is_delta_layer
 from kt_kernel.models.dense._modules import stock_class
+from kt_kernel.models.dense._recurrent import Recurrent
 
 _MARKS = ("position_ids", "seq_idx", "cu_seq_lens_q")
 CACHES = ("cache", "past_key_values", "cache_params")
@@ -68,7 +69,7 @@ def _follows_marks(backbone: nn.Module, tokens: Tensor, has_seq_idx: bool) -> bo
     if not all(inspect.getfullargspec(inspect.unwrap(stock_class(mixer).forward)).varkw for mixer in mixers):
         return False
     if tokens.is_cpu:
-        return all(isinstance(mixer, DeltaRule) for mixer in mixers)
+        return all(isinstance(mixer, Recurrent) for mixer in mixers)
     return has_seq_idx or all(map(is_delta_layer, mixers))
 
 

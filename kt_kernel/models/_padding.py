@@ -22,6 +22,7 @@ from kt_kernel.models._positions import Positions, layer_positions, model_call, 
 from kt_kernel.models.dense._attention import Attention
 from kt_kernel.models.dense._delta_rule import is_delta_layer
 from kt_kernel.models.dense._modules import KernelModule
+from kt_kernel.models.dense._recurrent import Recurrent
 from kt_kernel.ops._selection import Selection
 from kt_kernel.ops.dense._head import IGNORED
 from kt_kernel.ops.dense._threads import Threads
@@ -171,12 +172,16 @@ def _up_to_last(flags: Tensor) -> Tensor:
 def _lets_padding_leak(backbone: nn.Module, batch: int) -> bool:
     """Whether a position may depend on the padding before it, as through a convolution or a pooled block of keys.
 
-    The delta layers set their padding to zero, though in older versions of transformers not for a single row.
+    The layers of our scan set their padding to zero, though in older versions of transformers not for a single row.
     """
     mixers, kinds = mixers_of(backbone), unusual_kinds(backbone)
-    if mixers and batch > 1 and all(map(is_delta_layer, mixers)):
+    if mixers and batch > 1 and all(map(_stops_padding, mixers)):
         return bool(kinds - {"linear_attention"})
     return bool(mixers or kinds)
+
+
+def _stops_padding(mixer: nn.Module) -> bool:
+    return not mixer.passes_padding_on() if isinstance(mixer, Recurrent) else is_delta_layer(mixer)
 
 
 def _blind_queries_see_all(backbone: Any) -> bool:

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from kt_kernel.models import dense
 from kt_kernel.models._recognition import find_experts
+from kt_kernel.models.dense._recurrent import Recurrent
 from kt_kernel.ops._formats import FORMATS
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops.dense._threads import Threads
@@ -25,15 +26,15 @@ def _describe(layout: Layout) -> str:
 
 
 def _dense_homes(model: Any) -> dict[str, str]:
-    """Converts the model. The head's part is its model's, and the delta rule does its convolution and norm too."""
+    """Converts the model. The head's part is its model's, and a recurrent layer does its convolution and norm too."""
     parts = dense.use_kernels(model, Threads(1))
     names = {module: name for name, module in model.named_modules()}
     for name, part in list(parts.items()):
         if part == "head and loss":
             del parts[name]
             parts[names[model.get_submodule(name).get_output_embeddings()]] = part
-        elif part == "delta rule":
-            parts |= {f"{name}.conv1d": part, f"{name}.norm": part}
+        elif isinstance(layer := model.get_submodule(name), Recurrent):
+            parts |= {names[inner]: part for inner in layer.inner_modules()}
     return {name: f"kt-moe: {part}" for name, part in parts.items()}
 
 

@@ -8,10 +8,10 @@
 
 #include "base/error.h"
 #include "base/process.h"
-#include "kernels/delta.h"
 #include "kernels/dense.h"
 #include "kernels/int8.h"
 #include "kernels/portable/tier.h"
+#include "kernels/scan.h"
 #include "support/tiers.h"
 
 namespace kt::test {
@@ -37,7 +37,7 @@ TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelThatDoesNothing) {
 }
 
 TEST(FirstUseCheckOfABrokenTier, NoticesAnyDenseKernelThatDoesNothing) {
-  for (std::size_t at = 0; at < offsetof(DenseKernels, delta); at += sizeof(void (*)())) {
+  for (std::size_t at = 0; at < offsetof(DenseKernels, scan); at += sizeof(void (*)())) {
     DenseKernels dense = *kPortableKernels.dense;
     if (at == offsetof(DenseKernels, score)) {
       dense.score = [](const Scoring&) { return Score{}; };
@@ -51,20 +51,20 @@ TEST(FirstUseCheckOfABrokenTier, NoticesAnyDenseKernelThatDoesNothing) {
   }
 }
 
-TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelOfTheDeltaRuleThatDoesNothing) {
-  for (std::size_t at = 0; at < sizeof(delta::Algebra); at += sizeof(void (*)())) {
-    delta::Algebra algebra = *kPortableKernels.dense->delta;
-    if (at == offsetof(delta::Algebra, dot)) {
-      algebra.dot = [](const delta::Block&, const delta::Block&) { return 0.0F; };
+TEST(FirstUseCheckOfABrokenTier, NoticesAnyKernelOfTheScanThatDoesNothing) {
+  for (std::size_t at = 0; at < sizeof(scan::Algebra); at += sizeof(void (*)())) {
+    scan::Algebra algebra = *kPortableKernels.dense->scan;
+    if (at == offsetof(scan::Algebra, dot)) {
+      algebra.dot = [](const scan::Block&, const scan::Block&) { return 0.0F; };
     } else {
       const auto idle = do_nothing;
       std::memcpy(reinterpret_cast<char*>(&algebra) + at, static_cast<const void*>(&idle), sizeof(idle));
     }
     DenseKernels dense = *kPortableKernels.dense;
-    dense.delta = &algebra;
+    dense.scan = &algebra;
     Kernels broken = kPortableKernels;
     broken.dense = &dense;
-    EXPECT_STREQ(first_faulty_kernel(broken), "delta") << "the entry at byte " << at;
+    EXPECT_STREQ(first_faulty_kernel(broken), "scan") << "the entry at byte " << at;
   }
 }
 

@@ -71,6 +71,16 @@ _SPECIAL_CASES = {
     "step3p5": _SPARSE | {"swiglu_limits": [0, 7]},
     "zaya": {"num_experts_per_tok": 1},
 }
+# The families with KDA or Mamba-2, in sizes that the scan takes. Older versions of their layers run stock.
+SCANNED = {
+    "kimi_linear": {},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"], "chunk_size": 16}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 32, "n_groups": 2},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], "mamba_chunk_size": 16}
+    | {"hidden_size": 48, "mamba_expand": 8, "mamba_n_heads": 6, "mamba_d_state": 16},
+}
+if not hasattr(transformers.Cache, "get_recurrent_states_to_keep"):
+    SCANNED = {}
 
 
 def tiny_config(model_type="qwen3_moe", **overrides):

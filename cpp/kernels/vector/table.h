@@ -4,13 +4,13 @@
 #include "kernels/vector/activation.h"
 #include "kernels/vector/adamw.h"
 #include "kernels/vector/decode.h"
-#include "kernels/vector/delta.h"
 #include "kernels/vector/multiply.h"
 #include "kernels/vector/multiply_codes.h"
 #include "kernels/vector/multiply_packing.h"
 #include "kernels/vector/panel.h"
 #include "kernels/vector/quantise.h"
 #include "kernels/vector/rows.h"
+#include "kernels/vector/scan.h"
 #include "kernels/vector/softmax.h"
 #include "kernels/vector/thin.h"
 #include "kernels/vector/tokens.h"
@@ -31,7 +31,7 @@ constexpr DenseKernels kDenseTable{
     .multiply_thin = multiply_thin<N>,
     .add_thin = add_thin<N>,
     .exponentiate = exponentiate<N>,
-    .delta = &kAlgebra<Tier>,
+    .scan = &kAlgebra<Tier>,
 };
 
 // The table of a tier that has only vectors. See multiply.h for what `Tier` holds.

@@ -5,7 +5,7 @@ import torch
 from cli_support import PAIRS, SUMS, adapter, assert_same_adapter, loss_table, losses, slow
 from datasets import Dataset
 from peft import PeftModel
-from tiny_models import tiny_tokenizer, write_tiny_checkpoint
+from tiny_models import SCANNED, tiny_tokenizer, write_tiny_checkpoint
 from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer
 
@@ -21,9 +21,9 @@ MARKED = ["qwen3_next", "qwen3_5_moe_text"]
 RECURRENT = ["granitemoehybrid", "lfm2_moe", "deepseek_v4", "deepseek_v32"]
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", *slow(*ATTENDING, *MARKED)])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", *slow(*ATTENDING, *MARKED, *SCANNED)])
 def test_packed_and_padded_batches_give_each_example_the_same_loss(tmp_path, family):
-    folder = write_tiny_checkpoint(tmp_path / "model", family)
+    folder = write_tiny_checkpoint(tmp_path / "model", family, **SCANNED.get(family, {}))
     run, draw = Run(tmp_path, Settings(rank=3, dtype="float32")), torch.Generator().manual_seed(0)
     examples = [torch.randint(3, 256, (length,), generator=draw).tolist() for length in (9, 150, 14, 30, 5)]
     examples = [{"input_ids": ids, "labels": ids} for ids in examples]

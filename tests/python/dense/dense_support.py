@@ -3,7 +3,7 @@
 import peft
 import torch
 from hf_support import randomise_adapters
-from tiny_models import EXPERTS, tiny_config, tiny_model
+from tiny_models import EXPERTS, SCANNED, tiny_config, tiny_model
 
 import kt_kernel
 from kt_kernel.models.dense._modules import stock_class
@@ -70,7 +70,7 @@ def linear_reference(x, weight, bias, a, b, kept=1):
 
 def model_of(family, dtype=BF16, kernels=True, **options):
     """Each token goes to all its experts. With `kernels` None the model is stock, experts and all."""
-    config = tiny_config(family)
+    config, options = tiny_config(family), SCANNED.get(family, {}) | options
     if getattr(config, "n_group", 1) == 1:
         options = {name: EXPERTS for name in ("num_experts_per_tok", "top_k_experts") if name in vars(config)} | options
     model = tiny_model(family, dtype=dtype, **options)
@@ -81,9 +81,9 @@ def model_of(family, dtype=BF16, kernels=True, **options):
 
 
 def adapted(model, **settings):
-    """LoRA on the linear layers of attention."""
+    """LoRA on the linear layers of attention, and on Mamba's input."""
     linear = [name for name, module in model.named_modules() if stock_class(module) is torch.nn.Linear]
-    linear = [name for name in linear if "attn." in name or name.endswith("mixer.q_proj")]
+    linear = [name for name in linear if "attn." in name or name.endswith(("mixer.q_proj", ".in_proj"))]
     config = peft.LoraConfig(**{"r": 3, "lora_alpha": 3, "target_modules": linear} | settings)
     return randomise_adapters(peft.get_peft_model(model, config), only=".weight")
 

@@ -1,5 +1,7 @@
 """Examples that share a row stay apart in models with recurrent layers. The reference runs each example alone."""
 
+from itertools import product
+
 import pytest
 import torch
 import transformers
@@ -9,12 +11,14 @@ from dense_support import TOKENS, model_of
 from hf_support import relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import tiny_config, tiny_model, tiny_tokenizer
+from tiny_models import SCANNED, tiny_config, tiny_model, tiny_tokenizer
 
 import kt_kernel
 
 DELTA = ["qwen3_next", "qwen3_5_moe_text"]
-CARRYING = ["granitemoehybrid", "jamba", "lfm2_moe", "kimi_linear", "minimax", "zaya", "deepseek_v4", "inkling_text"]
+# The tiny Granite has a state that is too narrow for the scan.
+CARRYING = ["granitemoehybrid", "jamba", "lfm2_moe", "minimax", "zaya", "deepseek_v4", "inkling_text"]
+RECURRENT_PARTS = "linear_attn", "layers.0.self_attn", "layers.0.mixer", "mamba"
 LENGTHS = [70, 1, 2, 17]
 ALL_MARKS = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
 MARKS = {
@@ -40,12 +44,11 @@ def alone(model, examples):
 
 def gradients(model, logits):
     weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))
-    dense = [one for name, one in model.named_parameters() if "linear_attn" in name]
+    dense = [one for name, one in model.named_parameters() if any(part in name for part in RECURRENT_PARTS)]
     return torch.cat([one.flatten() for one in torch.autograd.grad((logits * weights).sum(), dense)])
 
 
-@pytest.mark.parametrize("marks", MARKS)
-@pytest.mark.parametrize("family", DELTA)
+@pytest.mark.parametrize(("family", "marks"), [*product(DELTA, MARKS), *product(SCANNED, ["positions"])])
 def test_each_example_has_the_logits_and_gradients_that_stock_gives_it_alone(family, marks):
     ours, stock = (model_of(family, torch.float32, kernels) for kernels in (True, None))
     found, expected = ours(**packed(examples_of(LENGTHS), marks)).logits, alone(stock, examples_of(LENGTHS))
@@ -94,6 +97,25 @@ def test_other_layers_that_ignore_the_positions_get_marks_that_they_follow(famil
         assert relative_error(model(**packed(examples, "positions")).logits, alone(model, examples)) < 0.003
 
 
+@pytest.mark.skipif(not SCANNED, reason="older versions of transformers lack them")
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("bailing_hybrid", {"head_dim": 16}),
+        # With few heads, many of the indexer's scores would tie at zero.
+        (
+            "glm5_next_text",
+            {"layer_types": ["linear_attention", "indexed_attention"], "index_topk": 16, "index_n_heads": 32},
+        ),
+    ],
+)
+def test_the_other_families_with_kda_keep_packed_examples_apart(family, options):
+    model, examples = model_of(family, torch.float32, **options), examples_of([37, 1, 2, 50])
+    with torch.no_grad():
+        apart = torch.cat([model(torch.tensor([one["input_ids"]]), use_cache=False)[0] for one in examples], 1)
+        assert relative_error(model(**packed(examples, "positions"))[0], apart) < 0.003
+
+
 @pytest.mark.parametrize("marks", ["positions", "all"])
 @pytest.mark.parametrize("family", ["ernie4_5_vl_moe", "glm4v_moe", "qwen3_vl_moe", "qwen3_5_moe"])
 def test_models_that_take_pictures_keep_packed_texts_apart(family, marks):
@@ -114,7 +136,9 @@ def test_what_would_let_attention_join_the_examples_is_refused():
 
 
 @pytest.mark.parametrize("way", [{"packing": True}, {"padding_free": True, "max_length": None}], ids=str)
-@pytest.mark.parametrize("family", [DELTA[1], pytest.param(DELTA[0], marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family", [DELTA[1], *(pytest.param(one, marks=pytest.mark.slow) for one in (DELTA[0], *SCANNED))]
+)
 def test_a_packed_step_of_trl_is_stocks_padded_step(family, way, tmp_path):
     def first_step(kernels, **options):
         options |= {"use_cpu": True, "bf16": False, "max_steps": 1, "logging_steps": 1, "save_strategy": "no"}

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from dense_support import BF16, adapted, model_of
 from hf_support import relative_error
+from tiny_models import SCANNED
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from trl.trainer import add_fused_lm_head
 
@@ -74,6 +75,25 @@ def test_padded_positions_that_have_labels_are_computed(mask, implementation):
     for model in (ours, stock):
         model.set_attn_implementation(implementation)
     assert_as_stock(ours, stock, lambda model: model(**batch(mask, (PLACES % 9 == 0).expand(3, -1))).loss)
+
+
+@pytest.mark.parametrize("family", SCANNED)
+def test_kda_and_mamba_skip_the_padding_on_both_sides_also_under_checkpointing(family):
+    ours, stock = pair(family)
+    ours.gradient_checkpointing_enable()
+    rows, mask = rows_of_experts(ours), torch.stack([RIGHT[1], LEFT[1], (PLACES < 70) & (PLACES % 20 < 15)])
+    assert "scan.backward" in assert_as_stock(ours, stock, lambda model: model(**batch(mask)).loss)
+    assert set(rows) == {30 + 31 + 58}
+
+
+@pytest.mark.skipif(not SCANNED, reason="older versions of Mamba-2 run stock")
+def test_a_bias_on_mambas_input_carries_the_padding_into_the_tokens_after_it():
+    ours, stock = pair("nemotron_h", use_bias=True)
+    for model in (ours, stock):
+        model.get_decoder().layers[0].mixer.in_proj.bias.data.fill_(2)
+    rows = rows_of_experts(ours)
+    assert_as_stock(ours, stock, lambda model: model(**batch(LEFT)).loss)
+    assert rows == [480, 480]
 
 
 def test_a_convolution_still_gets_the_padding_before_a_row_but_not_after_it():

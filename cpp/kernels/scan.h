@@ -1,10 +1,10 @@
-// The micro-kernels of the gated delta rule: FP32 algebra on small matrices that stay in a core's caches.
+// The micro-kernels of the recurrent layers' scan: FP32 algebra on small matrices that stay in a core's caches.
 #pragma once
 
 #include "base/pages.h"
 #include "kernels/table.h"
 
-namespace kt::delta {
+namespace kt::scan {
 
 // Kernels work on whole vectors: they round `columns` up to kWidthMultiple, and the stride must leave room for that.
 // What they write past the last column means nothing.
@@ -57,7 +57,7 @@ class NextRows {
   }
 
  private:
-  static constexpr int kCapacity = 6;
+  static constexpr int kCapacity = 7;
 
   struct Span {
     const std::byte* first;
@@ -72,7 +72,8 @@ class NextRows {
 
 enum class Gate : std::uint8_t { kSilu, kSigmoid };
 
-// `to` gives the shape, and may be any operand that is read element by element.
+// `to` gives the shape, and may be any operand that is read element by element. `add` and `times` go down the rows, so
+// an operand that begins one row above `to` gives running sums or products.
 struct Algebra {
   // to = a b + base
   void (*multiply)(const Block& a, const Block& b, const Block& to, const Scaled& base, NextRows& next);
@@ -90,6 +91,19 @@ struct Algebra {
   void (*filter)(const Block& from, const Block& taps, const Block& to);
   // In place. `derivatives` is written too, unless it is empty.
   void (*activate)(Gate gate, const Block& values, const Block& derivatives);
+  // The same for log(1 + e^x).
+  void (*softplus)(const Block& values, const Block& derivatives);
+  // In place, for values up to 88.
+  void (*exponentiate)(const Block& values);
+
+  // These two are products in which every column has decays of its own. They multiply the decays up, row by row, and so
+  // are exact however small those are.
+  //
+  // `probes` has n queries above n keys, and so has `to`. With w the key j times decays[j + 1] ... decays[i], to[i, j]
+  // is query i . w and to[n + i, j] is key i . w, for j <= i. `decayed` gets the w of the last i.
+  void (*decayed_dots)(const Block& probes, const Block& decays, const Block& decayed, const Block& to);
+  // to[i] += the sum over j < i of lower[i, j] b[j] * decays[j] ... decays[i - 1]. `lower` may have any step.
+  void (*decayed_multiply)(const Block& lower, const Block& b, const Block& decays, const Block& to);
 };
 
-}  // namespace kt::delta
+}  // namespace kt::scan

@@ -1,16 +1,16 @@
-// The kernels of kernels/delta.h. A tier is a Shape of multiply.h.
+// The kernels of kernels/scan.h. A tier is a Shape of multiply.h.
 #pragma once
 
-#include "kernels/delta.h"
+#include "kernels/scan.h"
 #include "kernels/vector/exponential.h"
 #include "kernels/vector/multiply.h"
 
 namespace kt::vector {
 namespace {
 
-using delta::Block;
-using delta::NextRows;
-using delta::Scaled;
+using scan::Block;
+using scan::NextRows;
+using scan::Scaled;
 
 // Calls `body(Lanes<vectors>, column)` on strips of at most `Most` vectors that cover the columns.
 template <int N, int Most, class Body>
@@ -182,8 +182,8 @@ void filter_rows(const Block& given_from, const Block& given_taps, const Block& 
 }
 
 template <int N>
-void activate_block(delta::Gate gate, const Block& values, const Block& derivatives) {
-  const bool silu = gate == delta::Gate::kSilu;
+void activate_block(scan::Gate gate, const Block& values, const Block& derivatives) {
+  const bool silu = gate == scan::Gate::kSilu;
   for_each_vector<N>(values, [=](Index row, Index column) KT_LAMBDA {
     const Floats<N> x = load<N>(values.row(row) + column);
     const Floats<N> s = sigmoid(x);
@@ -192,8 +192,97 @@ void activate_block(delta::Gate gate, const Block& values, const Block& derivati
   });
 }
 
+template <int N>
+void softplus_block(const Block& values, const Block& derivatives) {
+  for_each_vector<N>(values, [=](Index row, Index column) KT_LAMBDA {
+    const Floats<N> x = load<N>(values.row(row) + column);
+    const Floats<N> small = power_of_two((x > 0 ? -x : x) * kLog2E);
+    // log(1 + small) is 2 artanh(z), and z is at most a third.
+    const Floats<N> z = small / (2 + small);
+    const Floats<N> zz = z * z;
+    const Floats<N> series = 2 + zz * (2.0F / 3 + zz * (2.0F / 5 + zz * (2.0F / 7 + zz * (2.0F / 9 + zz * 0.2F))));
+    store(values.row(row) + column, (x > 0 ? x : Floats<N>{}) + z * series);
+    if (derivatives.data != nullptr) {
+      store(derivatives.row(row) + column, (x > 0 ? splat<Floats<N>>(1.0F) : small) / (1 + small));
+    }
+  });
+}
+
+template <int N>
+void exponentiate_block(const Block& values) {
+  for_each_vector<N>(values, [=](Index row, Index column) KT_LAMBDA {
+    store(values.row(row) + column, power_of_two(load<N>(values.row(row) + column) * kLog2E));
+  });
+}
+
+template <int N>
+void decayed_dots(const Block& given_probes, const Block& given_decays, const Block& given_decayed,
+                  const Block& given_to) {
+  const Block probes = given_probes;
+  const Block decays = given_decays;
+  const Block decayed = given_decayed;
+  const Block to = given_to;
+  const Index n = decayed.rows;
+  for (Index i = 0; i < n; ++i) {
+    const float* const query = probes.row(i);
+    const float* const key = probes.row(n + i);
+    cover_strips<1, kIndependentSums / 2>(i, [=]<int R>(Lanes<R>, Index j) KT_LAMBDA {
+      Floats<N> sums[2][R]{};
+      for (Index column = 0; column < decayed.columns; column += N) {
+        const Floats<N> decay = load<N>(decays.row(i) + column);
+        const Floats<N> q = load<N>(query + column);
+        const Floats<N> k = load<N>(key + column);
+        KT_UNROLL
+        for (int r = 0; r < R; ++r) {
+          const Floats<N> w = decay * load<N>(decayed.row(j + r) + column);
+          store(decayed.row(j + r) + column, w);
+          sums[0][r] += q * w;
+          sums[1][r] += k * w;
+        }
+      }
+      KT_UNROLL
+      for (int r = 0; r < R; ++r) {
+        to.row(i)[j + r] = sum_lanes<N>(sums[0][r]);
+        to.row(n + i)[j + r] = sum_lanes<N>(sums[1][r]);
+      }
+    });
+    Floats<N> own[2]{};
+    for (Index column = 0; column < decayed.columns; column += N) {
+      const Floats<N> k = load<N>(key + column);
+      store(decayed.row(i) + column, k);
+      own[0] += load<N>(query + column) * k;
+      own[1] += k * k;
+    }
+    to.row(i)[i] = sum_lanes<N>(own[0]);
+    to.row(n + i)[i] = sum_lanes<N>(own[1]);
+  }
+}
+
+template <int N>
+void decayed_multiply(const Block& given_lower, const Block& given_b, const Block& given_decays,
+                      const Block& given_to) {
+  const Block lower = given_lower;
+  const Block b = given_b;
+  const Block decays = given_decays;
+  const Block to = given_to;
+  cover_strips<N, kIndependentSums>(to.columns, [=]<int V>(Lanes<V>, Index column) KT_LAMBDA {
+    for (Index i = 1; i < to.rows; ++i) {
+      Floats<N> sums[V]{};
+      for (Index j = 0; j < i; ++j) {
+        KT_UNROLL
+        for (int v = 0; v < V; ++v) {
+          sums[v] += lower.at(i, j) * load<N>(b.row(j) + column + v * N);
+          sums[v] *= load<N>(decays.row(j) + column + v * N);
+        }
+      }
+      KT_UNROLL
+      for (int v = 0; v < V; ++v) store(to.row(i) + column + v * N, load<N>(to.row(i) + column + v * N) + sums[v]);
+    }
+  });
+}
+
 template <class Tier, int N = Tier::kLanes>
-constexpr delta::Algebra kAlgebra{
+constexpr scan::Algebra kAlgebra{
     .multiply = multiply_blocks<Tier>,
     .solve = solve_block<N>,
     .add = add_blocks<N>,
@@ -202,6 +291,10 @@ constexpr delta::Algebra kAlgebra{
     .dot = dot_blocks<N>,
     .filter = filter_rows<N>,
     .activate = activate_block<N>,
+    .softplus = softplus_block<N>,
+    .exponentiate = exponentiate_block<N>,
+    .decayed_dots = decayed_dots<N>,
+    .decayed_multiply = decayed_multiply<N>,
 };
 
 }  // namespace
