@@ -112,6 +112,42 @@ py::capsule decode_attention(Runtime& runtime, const py::handle& queries, const 
   return result;
 }
 
+// The keys and values of these dictionaries and the items of these lists, with a None after each table.
+void for_each_item(const py::list& tables, const auto& visit) {
+  const std::span all(PySequence_Fast_ITEMS(tables.ptr()), tables.size());
+  for (const PyObject* table : all) __builtin_prefetch(table);
+  for (PyObject* table : all) {
+    if (PyList_Check(table)) {
+      for (Py_ssize_t i = 0; i < PyList_GET_SIZE(table); ++i) visit(PyList_GET_ITEM(table, i));
+    } else {
+      require(PyDict_Check(table), "a table must be a dict or a list");
+      PyObject* key = nullptr;
+      PyObject* value = nullptr;
+      for (Py_ssize_t place = 0; PyDict_GET_SIZE(table) > 0 && PyDict_Next(table, &place, &key, &value) != 0;) {
+        visit(key);
+        visit(value);
+      }
+    }
+    visit(Py_None);
+  }
+}
+
+py::list contents_of(const py::list& tables) {
+  py::list items;
+  for_each_item(tables, [&](PyObject* item) { items.append(py::handle(item)); });
+  return items;
+}
+
+// A layer's weights push all else out of the caches, so Python would wait for memory at each of the objects. This
+// reads only their addresses.
+bool still_hold(const py::list& tables, const py::list& contents) {
+  const std::span before(PySequence_Fast_ITEMS(contents.ptr()), contents.size());
+  std::size_t next = 0;
+  bool is_same = true;
+  for_each_item(tables, [&](PyObject* item) { is_same &= next < before.size() && before[next++] == item; });
+  return is_same && next == before.size();
+}
+
 }  // namespace
 
 void bind_decoding(py::module_& module) {
@@ -119,6 +155,8 @@ void bind_decoding(py::module_& module) {
   module.def("decode_norm", decode_norm);
   module.def("decode_rotary", decode_rotary);
   module.def("decode_attention", decode_attention);
+  module.def("contents_of", contents_of);
+  module.def("still_hold", still_hold);
 }
 
 }  // namespace kt::python

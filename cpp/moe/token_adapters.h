@@ -56,19 +56,21 @@ class TokenAdapters {
   }
 
  private:
-  // Adds one expert's matrix times `x` to `y`, for some of its rows.
-  static void add_strided(const View& stack, Index expert, Range outputs, const float* x, float* y) {
-    const auto add = [&]<class T>(const T* matrix, const auto& widen) {
-      const Index stride = stack.stride[1];
-      for (Index j = 0; j < stack.shape[2]; ++j) {
-        const T* column = matrix + j * stack.stride[2];
-        const float factor = x[j];
-        for (Index i = outputs.begin; i < outputs.end; ++i) y[i] += widen(column[i * stride]) * factor;
+  // Calls `use` with the stack's values in their own type, and a function that makes a float of one.
+  static void with_values(const View& stack, const auto& use) {
+    const Rows first = stack.matrix(0);
+    if (stack.type == DType::kBf16) return use(first.row<Bf16>(0), [](Bf16 value) { return to_float(value); });
+    use(first.row<float>(0), [](float value) { return value; });
+  }
+
+  // Adds one expert's matrix times `x` to `y`.
+  static void add_strided(const View& a, Index expert, const float* x, float* y) {
+    with_values(a, [&](const auto* stack, const auto& widen) {
+      for (Index j = 0; j < a.shape[2]; ++j) {
+        const auto* column = stack + expert * a.stride[0] + j * a.stride[2];
+        for (Index i = 0; i < a.shape[1]; ++i) y[i] += widen(column[i * a.stride[1]]) * x[j];
       }
-    };
-    const Rows matrix = stack.matrix(expert);
-    if (stack.type == DType::kBf16) return add(matrix.row<Bf16>(0), [](Bf16 value) { return to_float(value); });
-    add(matrix.row<float>(0), [](float value) { return value; });
+    });
   }
 
   void multiply_by_a(Index projection, Index row, Rows input, float* scratch) {
@@ -77,21 +79,26 @@ class TokenAdapters {
     const Rows x{scratch, DType::kF32, 0};
     float* const product = &products_[projection][row * rank];
     pass_.kernels.copy(input.from(row), x, 1, in, in, inputs_.scales[projection]);
-    if (!a.has_unit_stride(2)) return add_strided(a, experts_[row], {0, rank}, scratch, product);
+    if (!a.has_unit_stride(2)) return add_strided(a, experts_[row], scratch, product);
     pass_.kernels.dense->multiply_thin({{{x, a.matrix(experts_[row]), in}, {}}, 1, rank, {product, DType::kF32, 0}});
   }
 
-  // PEFT's B has the expert as its fastest index, so all rows read the same few lines of a block of outputs.
+  // PEFT's B has the expert as its fastest index. With the outputs as the outer loop, it is read in its own order.
   void multiply_by_b(Index projection, Range outputs) {
-    constexpr Index kBlock = 32;
-    const auto& [a, b] = inputs_.adapters[projection];
-    const float* products = products_[a ? projection : Index{kGate}].data();
-    for (Index first = outputs.begin; first < outputs.end; first += kBlock) {
-      for (Index row = 0; row < std::ssize(experts_); ++row) {
-        add_strided(b, experts_[row], {first, lesser(first + kBlock, outputs.end)}, products + row * b.shape[2],
-                    &terms_[projection][row * b.shape[1]]);
+    const View& b = inputs_.adapters[projection].b;
+    const float* products = products_[inputs_.adapters[projection].a ? projection : Index{kGate}].data();
+    float* const terms = terms_[projection].data();
+    const Index rank = b.shape[2];
+    with_values(b, [&](const auto* stack, const auto& widen) {
+      for (Index i = outputs.begin; i < outputs.end; ++i) {
+        for (Index row = 0; row < std::ssize(experts_); ++row) {
+          const auto* weights = stack + experts_[row] * b.stride[0] + i * b.stride[1];
+          float sum = 0;
+          for (Index j = 0; j < rank; ++j) sum += widen(weights[j * b.stride[2]]) * products[row * rank + j];
+          terms[row * b.shape[1] + i] = sum;
+        }
       }
-    }
+    });
   }
 
   Pass& pass_;

@@ -18,7 +18,7 @@ from kt_kernel.models._options import Options
 from kt_kernel.models._origins import Origin, origin_of_module
 from kt_kernel.models._positions import selection_for
 from kt_kernel.ops._adapters import Adapters, Lora, summed
-from kt_kernel.ops._decoding import is_decoding
+from kt_kernel.ops._decoding import is_decoding, one_op
 from kt_kernel.ops._layout import Layout
 from kt_kernel.ops._packed import PackedExperts
 from kt_kernel.ops._recomputation import Recomputation
@@ -79,6 +79,7 @@ class PackedLinearExperts(HostModule):
         """Slot 0 holds the first of `own`."""
         return self.stacks.packed
 
+    @one_op
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, tuning: Tuning | None = None
     ) -> Tensor:

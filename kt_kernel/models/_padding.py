@@ -19,6 +19,7 @@ from kt_kernel.models._beginnings import shared_origins
 from kt_kernel.models._experts import PackedLinearExperts, offloaded_modules
 from kt_kernel.models._packing import CACHES, backbones_of, layers_of, mixers_of, named_arguments, unusual_kinds
 from kt_kernel.models._positions import Positions, layer_positions, model_call, setting
+from kt_kernel.models._replay import run_layer
 from kt_kernel.models.dense._attention import Attention
 from kt_kernel.models.dense._delta_rule import is_delta_layer
 from kt_kernel.models.dense._modules import KernelModule
@@ -43,8 +44,11 @@ class DecoderLayer(KernelModule):
     part = "decoder layer"
 
     def forward(self, *args: object, **kwargs: Any) -> object:
-        if (positions := kwargs.pop(_POSITIONS, None)) is None or torch.compiler.is_compiling():
+        positions = kwargs.pop(_POSITIONS, None)
+        if torch.compiler.is_compiling():
             return super().forward(*args, **kwargs)
+        if positions is None:
+            return run_layer(self, super().forward, args, kwargs)
         with setting(layer_positions, positions):
             return super().forward(*args, **kwargs)
 

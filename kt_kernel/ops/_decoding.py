@@ -5,10 +5,36 @@ so the layers call those directly. Attention and the experts' adapters of a sing
 The others give the same bits either way.
 """
 
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, ParamSpec, Protocol, TypeVar
+
 import torch
 from torch import Tensor, nn
 
 _MOST_ROWS = 64
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class _Recorder(Protocol):
+    def call(self, function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> Any: ...
+
+
+recorder: ContextVar[_Recorder | None] = ContextVar("recorder", default=None)
+
+
+def one_op(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Marks a function that a replay of the step calls as a whole. PyTorch does not see what the core does in it."""
+
+    @functools.wraps(function)
+    def marked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if torch.compiler.is_compiling() or (recording := recorder.get()) is None:
+            return function(*args, **kwargs)
+        return recording.call(function, args, kwargs)
+
+    return marked
 
 
 def needs_no_graph() -> bool:

@@ -21,7 +21,7 @@ from kt_kernel.models.dense._forwards import Function, Names, reused_copy, with_
 from kt_kernel.models.dense._masks import LEAST_QUERIES, Mask, causal_spans, visible_through
 from kt_kernel.models.dense._modules import KernelModule, product_dtype
 from kt_kernel.models.dense._rotary import ROTARY_FUNCTIONS, apply_rotary
-from kt_kernel.ops._decoding import is_plain_bf16, needs_no_graph
+from kt_kernel.ops._decoding import is_plain_bf16, needs_no_graph, one_op
 from kt_kernel.ops.dense._attention import Visible, attention
 from kt_kernel.ops.dense._one_token import attend_one_query
 from kt_kernel.ops.dense._threads import Threads
@@ -87,6 +87,7 @@ def _attend_eagerly(stock: Function, module: Any, *args: Any, **kwargs: Any) -> 
     return _attend(stock, True, module, *args, **kwargs)
 
 
+@one_op
 def _attend(
     stock: Function,
     is_eager: bool,

@@ -12,7 +12,7 @@ from kt_kernel.models.dense._hooks import has_hooks
 from kt_kernel.models.dense._logits import defer_logits, is_deferring
 from kt_kernel.models.dense._memo import Memo
 from kt_kernel.models.dense._modules import KernelModule, product_dtype
-from kt_kernel.ops._decoding import is_decoding
+from kt_kernel.ops._decoding import is_decoding, one_op
 from kt_kernel.ops._step import draw_seed
 from kt_kernel.ops._tensors import CORE_DTYPES
 from kt_kernel.ops.dense._linear import Layer, decode_plain, linear
@@ -85,6 +85,10 @@ class Linear(KernelModule):
                 memo.keep(self, decoding_arguments(layer), width)
             if memo.result:
                 return decode_plain(input, self.kernel_threads, *memo.result)
+        return self._project(input)
+
+    @one_op
+    def _project(self, input: Tensor) -> Tensor:
         output = _run(self, input, plain_layer(input, self.weight, self.bias, self.kernel_threads))
         return project_selected(self, super().forward, input) if output is None else output
 
@@ -154,6 +158,10 @@ class LoraLinear(KernelModule):
         is_plain = not (args or kwargs or torch.compiler.is_compiling())
         if is_plain and is_plain_step(self, x) and (output := _decode_adapted(self, x)) is not None:
             return output
+        return self._project(is_plain, x, *args, **kwargs)
+
+    @one_op
+    def _project(self, is_plain: bool, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         if is_plain and (output := _run(self, x, _adapted_layer(self, x))) is not None:
             return output
         if torch.compiler.is_compiling() or not self.lora_variant:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kt_kernel.ops._decoding import is_plain_bf16, needs_no_graph
+from kt_kernel.ops._decoding import is_plain_bf16, needs_no_graph, one_op
 from kt_kernel.ops._tensors import CORE_DTYPES
 from kt_kernel.ops.dense._one_token import rotate_token
 from kt_kernel.ops.dense._threads import Threads
@@ -29,11 +29,17 @@ def apply_rotary(stock: Callable[..., Any], threads: Threads, *args: Any, **kwar
     if (form := _form_of(stock, q.shape[-1], cos.shape[-1])) is None:
         return stock(*args)
     if q.shape[2] == 1 and needs_no_graph() and all(map(is_plain_bf16, args)):
-        return rotate_token(q, k, cos, sin, *form, threads) or stock(*args)
+        return _rotate_token(stock, form, threads, *args)
     cosines, sines = cos.chunk(form.copies, -1), sin.chunk(form.copies, -1)
     if form.copies > 1 and not (torch.equal(*cosines) and torch.equal(*sines)):
         return stock(*args)
     return tuple(rotate(heads, cosines[0], sines[0], form.interleaved, threads) for heads in (q, k))
+
+
+@one_op
+def _rotate_token(stock: Callable[..., Any], form: _Form, threads: Threads, *args: Tensor) -> Any:
+    q, k, cos, sin = args
+    return rotate_token(q, k, cos, sin, *form, threads) or stock(*args)
 
 
 def _are_plain(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:

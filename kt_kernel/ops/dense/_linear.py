@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from kt_kernel import _core
-from kt_kernel.ops._decoding import is_decoding
+from kt_kernel.ops._decoding import is_decoding, one_op
 from kt_kernel.ops._library import in_places, op, set_derivative
 from kt_kernel.ops._plain import PlainMatrix
 from kt_kernel.ops._store import held
@@ -158,6 +158,7 @@ def _differentiate(grad_y: Tensor, wanted: Sequence[bool], *kept: Any) -> Sequen
 set_derivative("linear", _keep, _differentiate)
 
 
+@one_op
 def decode_plain(
     x: Tensor, threads: Threads, weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor | None, scale: float
 ) -> Tensor:

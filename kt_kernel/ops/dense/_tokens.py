@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from kt_kernel import _core
+from kt_kernel.ops._decoding import one_op
 from kt_kernel.ops._library import op, refuse_second_derivative, set_derivative
 from kt_kernel.ops._tensors import Allocate, share_rows
 from kt_kernel.ops.dense._attention import by_token
@@ -59,6 +60,7 @@ def rms_norm(x: Tensor, weight: Tensor, offset: float, epsilon: float, threads: 
     return torch.ops.kt_moe.rms_norm(rows, None, weight, offset, epsilon, threads.key).view(x.shape)
 
 
+@one_op
 def decode_norm(x: Tensor, weight: Tensor, offset: float, epsilon: float, threads: Threads) -> Tensor:
     """`rms_norm` for an `x` that `is_decoding`, and a contiguous weight."""
     return from_dlpack(_core.decode_norm(threads.runtime, to_dlpack(x), to_dlpack(weight), offset, epsilon))

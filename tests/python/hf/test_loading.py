@@ -212,7 +212,7 @@ def test_counts_may_be_numpy_integers(sharded_checkpoint):
 @pytest.mark.slow
 def test_loading_peaks_near_the_final_memory_and_leaves_no_file_mapped():
     script = Path(__file__).parents[3] / "bench" / "loading_memory.py"
-    output = subprocess.run([sys.executable, script, "--gigabytes", "0.2"], capture_output=True, text=True, check=True)
+    output = subprocess.run([sys.executable, script, "--gigabytes", "1"], capture_output=True, text=True, check=True)
     result = json.loads(output.stdout)
     assert result["experts_gb"] < result["final_gb"] < 1.3 * result["experts_gb"]
     assert result["peak_over_final"] < 1.1
