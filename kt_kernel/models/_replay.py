@@ -21,6 +21,7 @@ from kt_kernel.models.dense._hooks import has_hooks, hook_tables
 from kt_kernel.ops._decoding import is_decoding
 
 _KEY = "_kt_moe_replay"
+_MOST_REPLAYS = 6  # An evaluation goes back and forth between batch sizes, with the adapter and without it.
 # Another library's code may rest on things that no snapshot shows.
 _KNOWN_PACKAGES = frozenset({"kt_kernel", "transformers", "kernels", "peft", "torch"})
 _forward_of = attrgetter("forward")
@@ -91,7 +92,7 @@ class _Replay:
 class _Holder:
     """It stays the same object, so the layer's snapshot does not see a new replay as a change."""
 
-    replay: _Replay | None = None
+    replays: tuple[_Replay, ...] = ()  # the newest first
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy of the layer starts afresh."""
@@ -127,15 +128,16 @@ def run_layer(layer: nn.Module, forward: Function, args: tuple[Any, ...], kwargs
     """`forward(*args, **kwargs)`, where `forward` is the layer's stock method."""
     if not (args and is_decoding(x := args[0]) and x.dim() == 3 and x.shape[1] == 1):
         if torch.is_grad_enabled() and _KEY in vars(layer):
-            vars(layer)[_KEY].replay = None  # It would keep parameters alive that training has replaced.
+            vars(layer)[_KEY].replays = ()  # They would keep parameters alive that training has replaced.
         return forward(*args, **kwargs)
     inputs, kind = _inputs_and_kind(x, dict(enumerate(args[1:])) | kwargs)
     if kind is None:
         return forward(*args, **kwargs)
     holder = vars(layer).get(_KEY) or vars(layer).setdefault(_KEY, _Holder())
-    if (replay := holder.replay) is None or replay.kind != kind or not replay.snapshot.holds(layer):
+    replay = next((one for one in holder.replays if one.kind == kind and one.snapshot.holds(layer)), None)
+    if replay is None:
         result = forward(*args, **kwargs)  # The modules make their memos in it, so the snapshot comes after.
-        holder.replay = _Replay(layer, kind)
+        holder.replays = _Replay(layer, kind), *holder.replays[: _MOST_REPLAYS - 1]
         return result
     if replay.function is not None:
         return replay.function(*inputs)

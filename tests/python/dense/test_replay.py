@@ -112,6 +112,17 @@ def test_a_replay_follows_a_change_to_its_layer(change, original):
     assert not torch.equal(assert_has_stock_bits(model), before)
 
 
+@pytest.mark.slow
+def test_replays_with_and_without_the_adapter_are_both_kept(original, replays):
+    model = copy.deepcopy(original)
+    for _ in range(3):
+        replays.clear()
+        tuned = assert_has_stock_bits(model)
+        with model.disable_adapter():
+            assert not torch.equal(assert_has_stock_bits(model), tuned)
+    assert len(replays) == 2 * STEPS * model.config.num_hidden_layers
+
+
 def test_another_librarys_forward_is_never_skipped(original, monkeypatch):
     """It may read anything, as this one reads a list."""
     decoded(model := copy.deepcopy(original))
