@@ -52,8 +52,9 @@ def test_packing_is_refused_where_a_layer_carries_state_between_examples(train, 
     assert f"--packing cannot be used with {family}" in train("--model", folder, "--packing", "--batch-size", 2).cause
 
 
-def test_a_packed_step_is_the_step_of_its_examples(train, tmp_path):
-    folder = write_tiny_checkpoint(tmp_path / "model", router_aux_loss_coef=0.0)
+@pytest.mark.parametrize("family", ["qwen3_moe", *slow(*SCANNED)])
+def test_a_packed_step_is_the_step_of_its_examples(train, tmp_path, family):
+    folder = write_tiny_checkpoint(tmp_path / "model", family, router_aux_loss_coef=0.0, **SCANNED.get(family, {}))
     options = ("--model", folder, "--batch-size", 38, "--steps", 2, "--warmup", 0)
     assert train(*options, "--output", "padded").status == 0
     assert train(*options, "--packing", "--max-length", 64, "--output", "packed").line("packing").startswith("12 rows")

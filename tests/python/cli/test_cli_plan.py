@@ -12,7 +12,7 @@ import pytest
 import torch
 from cli_support import PAIRS, adapter, assert_same_adapter, loss_table, slow
 from test_cli_families import FAMILIES
-from tiny_models import LAYERS, write_complete_checkpoint, write_tiny_checkpoint
+from tiny_models import LAYERS, SCANNED, write_complete_checkpoint, write_tiny_checkpoint
 
 import kt_kernel
 from kt_kernel.train._activations import Activations, Shape, count_activations, decoder_layers
@@ -179,6 +179,17 @@ def test_the_count_works_for_every_way_of_training_and_grows_with_the_batch(fami
     for dtype in (torch.bfloat16, torch.float32):
         small, large = (count_activations(sizes, settings, Shape(rows, 32, True), dtype) for rows in (1, 4))
         assert 0 < sum(small.kept) < sum(large.kept)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", SCANNED)
+def test_the_count_knows_that_the_scan_keeps_less_than_stocks_recurrence(family, tmp_path):
+    sizes = Sizes(str(write_tiny_checkpoint(tmp_path, family, **SCANNED[family])))
+    ours, stock = (
+        count_activations(sizes, Settings(threads=1, dense_kernels=kernels), Shape(2, 64, True), torch.bfloat16).kept[0]
+        for kernels in (True, False)
+    )
+    assert 0 < ours < stock / 2
 
 
 def planned_memory(*options):
