@@ -3,7 +3,7 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -46,7 +46,7 @@ def trial_values(*shape: int, phase: float = 0.0) -> Tensor:
     return ((places + phase).sin() * (2 + (places / 50).cos())).view(shape)
 
 
-def computes(module: nn.Module, attributes: dict[str, object], inputs: tuple[Tensor, ...], expected: Tensor) -> bool:
+def computes(module: nn.Module, attributes: Mapping[str, object], inputs: tuple[Tensor, ...], expected: Tensor) -> bool:
     """Whether a copy of `module` with these attributes gives `expected`. The module may be on `meta`."""
     vars(trial := copy.copy(module)).update(attributes)
     found = trial.forward(*inputs)

@@ -164,8 +164,8 @@ def _backward(new: Allocate, *arguments: Any) -> Iterator[list[Tensor]]:
     }
     heads = call.split(*grads[:2])
     results = call.shared([*sliced, *heads[len(sliced) :]], [*grads[2:_BY_TOKEN], *map(parts.get, weights), grads[-1]])
-    given = *share_rows(_by_head(grad_output, call.slices)), _states(grad_final_state)
-    _core.scan_backward(*call.for_core(saved), *given, results)
+    (given,) = share_rows(_by_head(grad_output, call.slices))
+    _core.scan_backward(*call.for_core(saved), given, _states(grad_final_state), results)
 
     for grad, part in zip(heads, sliced, strict=False):
         grad.copy_(call.sum_slices(part))
