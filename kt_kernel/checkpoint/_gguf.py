@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from kt_kernel.checkpoint._checkpoint import CONFIG_FILE, Checkpoint, Names, Sto
 from kt_kernel.checkpoint._experts import find_blocks
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.checkpoint.gguf._file import GgufFile
-from kt_kernel.checkpoint.gguf._settings import settings_of, special_ids
+from kt_kernel.checkpoint.gguf._metadata import special_ids
+from kt_kernel.checkpoint.gguf._names import layer_of
+from kt_kernel.checkpoint.gguf._settings import settings_of
 from kt_kernel.checkpoint.gguf._views import GgufScheme, dense_view, expert_tensor, experts_view, prediction_views
 from kt_kernel.ops._layout import Layout
 
@@ -23,6 +26,11 @@ _SAMPLING = {
     "xtc_threshold": ("xtc_threshold", float), "mirostat": ("mirostat", int), "mirostat_tau": ("mirostat_tau", float),
     "mirostat_eta": ("mirostat_eta", float),
 }  # fmt: skip
+# What a file may hold beside the model's tensors: Gemma's rotary frequencies, which become a setting, the indexers of
+# GLM-5's layers that use an earlier layer's, and the bias with which DeepSeek-V4 routes the tokens of a picture.
+_SPARE = {"gemma4": r"rope_freqs\.weight", "glm-dsa": r".*\.indexer\..*", "deepseek4": r".*\.exp_probs_b_vl\.bias"}
+# transformers would save Kimi-Linear's dense layer under the name of a MoE block, where no other program looks for it.
+_DENSE_AS_MOE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
 
 
 def _generation_settings(file: GgufFile) -> dict[str, Any]:
@@ -39,17 +47,13 @@ def _generation_settings(file: GgufFile) -> dict[str, Any]:
     return special_ids(file) | sampling
 
 
-def _layer_of(name: str) -> int | None:
-    match = re.search(r"(?:^|\.)(?:layers|blk)\.(\d+)\.", name)
-    return int(match[1]) if match else None
-
-
 def _require_all_used(file: GgufFile, used: set[str], config: Any) -> None:
     """But for layers that predict further tokens, or that the config was told to leave out, and a replaced head."""
-    stated = file.get(f"{file.get('general.architecture', str)}.block_count", int)
+    architecture = file.get("general.architecture", str)
+    stated, spare = file.get(f"{architecture}.block_count", int), _SPARE.get(architecture, "")
     for name, tensor in file.tensors.items():
-        is_left_out = config.num_hidden_layers <= (_layer_of(name) or 0) < stated
-        if name not in used and name != "output.weight" and not is_left_out:
+        is_left_out = config.num_hidden_layers <= (layer_of(name) or 0) < stated
+        if name not in used and name != "output.weight" and not is_left_out and not re.fullmatch(spare, name):
             raise ValueError(f"{tensor} has no place in transformers' {config.model_type} model")
 
 
@@ -68,16 +72,15 @@ class GgufCheckpoint(Checkpoint):
     def stored(self, names: Names, layouts: Mapping[str, Layout], quantisation: object = None) -> StoredModel:
         """The model says which tensors there must be, and each becomes a view of the file's."""
         file, config = self.gguf, names.config
-        by_layer: dict[Any, Layout] = {_layer_of(module): layout for module, layout in layouts.items()}
+        by_layer: dict[Any, Layout] = {layer_of(module): layout for module, layout in layouts.items()}
         for layer, layout in by_layer.items():  # Wrong sizes end here, before anything grows with them.
-            for projection in ("gate", "up", "down"):
+            for projection in chain.from_iterable(layout.parameters.values()):
                 expert_tensor(file, layer, layout, projection, False)
-        wanted = {
-            name: StoredTensor(file.path, name, "BF16", shape, 0, 0) for name, shape in names.shapes(True).items()
-        }
+        shapes = {_DENSE_AS_MOE.sub(".mlp.", name): shape for name, shape in names.shapes(True).items()}
+        wanted = {name: StoredTensor(file.path, name, "BF16", shape, 0, 0) for name, shape in shapes.items()}
         views = {}
         for block in find_blocks(wanted, str(file)):
-            layer = _layer_of(f"{block.name}.")
+            layer = layer_of(f"{block.name}.")
             if block.name.endswith("shared_mlp") or layer is None:
                 continue
             for (expert, role), stored in block.stored.items():

@@ -10,7 +10,7 @@ from kt_kernel.export._gguf import write_gguf
 from kt_kernel.export._update import Update
 from kt_kernel.models._experts import offloaded_modules
 
-_WRITERS = {"per-expert": write_per_expert, "gguf": write_gguf, "vllm": write_vllm, "sglang": write_sglang}
+_FOLDER_WRITERS = {"per-expert": write_per_expert, "vllm": write_vllm, "sglang": write_sglang}
 
 
 def export_adapter(
@@ -24,18 +24,20 @@ def export_adapter(
     """Writes an adapter for an inference server, and returns the rank that the server must allow.
 
     `model` is a model, whose active adapter is taken, or a saved adapter. That is for the model that it names, or for
-    `base` at `revision`, whose weights are not read. `layout` is "vllm", "sglang", "per-expert", or "gguf", for which
-    `folder` is a file. `save_pretrained` writes the layout for stock PEFT.
+    `base` at `revision`, whose weights are not read, but for Gemma 4's scales in GGUF. `layout` is "vllm", "sglang",
+    "per-expert", or "gguf", for which `folder` is a file. `save_pretrained` writes the layout for stock PEFT.
 
     Only an earlier export is replaced. A model's "per-expert" export is a save, and also replaces a saved adapter.
     """
-    if layout not in _WRITERS:
-        known = ", ".join(map(repr, _WRITERS))
+    if layout not in (layouts := ("per-expert", "gguf", "vllm", "sglang")):
+        known = ", ".join(map(repr, layouts))
         raise ValueError(f"layout must be one of {known}, not {layout!r}; model.save_pretrained writes PEFT's layout")
+    checkpoint = None
     if isinstance(model, str | os.PathLike):
         if os.path.realpath(model) == os.path.realpath(folder):
             raise ValueError(f"the export would replace the adapter in {model}: choose another place")
-        update = Update.of_folder(Base.of(os.fspath(model), base, revision).model, os.fspath(model))
+        source = Base.of(os.fspath(model), base, revision)
+        update, checkpoint = Update.of_folder(source.model, os.fspath(model)), source.checkpoint
     elif not isinstance(model, PeftModel) or not offloaded_modules(model):
         raise TypeError(
             "export_adapter takes a saved adapter, or a model from kt_kernel.get_peft_model or load_adapter"
@@ -44,6 +46,7 @@ def export_adapter(
         raise ValueError("base and revision are for a saved adapter: a model has its base already")
     else:
         update = Update.of_model(model)
-    if layout != "gguf":
-        require_replaceable_folder(folder, is_save=layout == "per-expert" and isinstance(model, PeftModel))
-    return _WRITERS[layout](update, folder)
+    if layout == "gguf":
+        return write_gguf(update, folder, checkpoint)
+    require_replaceable_folder(folder, is_save=layout == "per-expert" and isinstance(model, PeftModel))
+    return _FOLDER_WRITERS[layout](update, folder)

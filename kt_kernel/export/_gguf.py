@@ -16,10 +16,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kt_kernel.base._files import staged_file
+from kt_kernel.checkpoint._checkpoint import Checkpoint
 from kt_kernel.checkpoint._open import open_checkpoint
-from kt_kernel.checkpoint.gguf._names import architecture_of, experts_name, pieces_of
+from kt_kernel.checkpoint.gguf._names import architecture_of, experts_name
+from kt_kernel.checkpoint.gguf._pieces import pieces_of
 from kt_kernel.export._servers import SERVERS, Published, aborts_llama_cpp, require_served
 from kt_kernel.export._update import Update, cannot_hold
+from kt_kernel.models._names import ModelNames
 from kt_kernel.ops._adapters import Lora, summed
 
 
@@ -38,12 +41,40 @@ def _dense(update: Update, present: Container[str]) -> Iterator[tuple[str, Lora]
             yield piece.name, part
 
 
-def _experts(update: Update, present: Container[str]) -> Iterator[tuple[str, Lora]]:
+def _expert_scales(update: Update, base: Checkpoint) -> dict[str, Tensor]:
+    """Gemma 4 scales each expert's output, and llama.cpp scales only the base's share of it.
+
+    So the adapter must take in these scales. They are keyed by the experts modules whose down projection is adapted.
+    """
+    if architecture_of(update.model.config) != "gemma4":
+        return {}
+    adapted = [module for module in update.layouts if "down" in dict(update.projections(module))]
+    names = {module: module.removesuffix("experts") + "router.per_expert_scale" for module in adapted}
+    scales: dict[str, Tensor] = {module: update.model.get_parameter(name).detach() for module, name in names.items()}
+    if any(scale.is_meta for scale in scales.values()):
+        homes = ModelNames(update.model)
+        tensors = base.stored(homes, update.layouts).tensors
+        stored = {home: tensor for name, tensor in tensors.items() if "per_expert" in name for home in homes(name)}
+        for name in sorted({*names.values()} - stored.keys()):
+            raise ValueError(f"{base.name} lacks {name}")
+        scales = {module: stored[name].read() for module, name in names.items()}
+    if (most := max((float((scale.float() - 1).abs().max()) for scale in scales.values()), default=0)) > 0:
+        cause = "llama.cpp build 9222 applies Gemma 4's per_expert_scale to this adapter a second time"
+        effect = f"which changes an expert's update by up to {most:.1%}"
+        warnings.warn(f"{cause}, {effect}: use a later build, or `kt-moe merge`", stacklevel=4)
+    return {module: scale.float().cpu() for module, scale in scales.items()}
+
+
+def _experts(update: Update, present: Container[str], scales: dict[str, Tensor]) -> Iterator[tuple[str, Lora]]:
     for module, layout in update.layouts.items():
         layer, size = int(re.findall(r"layers\.(\d+)", module)[0]), layout.intermediate_size
         joined = f"{experts_name(layer, 'gate_up')}.weight"
         parts = dict(update.projections(module))
-        if joined in present and (halves := [parts.pop(half, None) for half in ("gate", "up")]) != [None, None]:
+        if module in scales:
+            parts["down"] = Lora((down := parts["down"]).a, down.b * scales[module][:, None, None], down.scale)
+        # Gemma 4's converter always joins gate and up.
+        is_joined = joined in present if present else architecture_of(update.model.config) == "gemma4"
+        if is_joined and (halves := [parts.pop(half, None) for half in ("gate", "up")]) != [None, None]:
             some = next(filter(None, halves))
             b = torch.cat([torch.zeros(len(some.b), size, some.b.shape[2]) if h is None else h.b for h in halves], 1)
             yield joined, Lora(some.a, b, some.scale)
@@ -87,15 +118,15 @@ def require_replaceable_file(file: str | os.PathLike[str]) -> None:
         raise FileExistsError(f"{file} exists and is not a GGUF adapter that kt-moe exported, so it is not replaced")
 
 
-def write_gguf(update: Update, path: str | os.PathLike[str]) -> int:
+def write_gguf(update: Update, path: str | os.PathLike[str], base: Checkpoint | None = None) -> int:
     """Converters may join some tensors. If the base is a GGUF file, the adapter follows that one."""
-    base = open_checkpoint(update.model.config.name_or_path or "").gguf
-    present = base.tensors if base else {}
+    base = base or open_checkpoint(update.model.config.name_or_path or "")
+    present = base.gguf.tensors if base.gguf else {}
     architecture = architecture_of(update.model.config)
     require_served("gguf", update, Published(update.model))
     require_replaceable_file(path)
     loras: dict[str, list[Lora]] = {}
-    for name, lora in (*_dense(update, present), *_experts(update, present)):
+    for name, lora in (*_dense(update, present), *_experts(update, present, _expert_scales(update, base))):
         if present and name not in present:
             raise ValueError(f"the base's GGUF file has no {name}, which {update.origin} adapts")
         loras.setdefault(name, []).append(lora)

@@ -12,7 +12,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from kt_kernel.adapters._targets import Targets, stock_modules
 from kt_kernel.checkpoint._experts import PER_EXPERT_NAMES
-from kt_kernel.checkpoint.gguf._names import ARCHITECTURES, pieces_of
+from kt_kernel.checkpoint.gguf._names import ARCHITECTURES
+from kt_kernel.checkpoint.gguf._pieces import pieces_of
 from kt_kernel.export._update import Update, cannot_hold
 from kt_kernel.models._names import ModelNames
 from kt_kernel.models._saving import skeleton_of
@@ -42,7 +43,15 @@ _INDEXER_IN_SGLANG = (".indexer.wq_b", ".indexer.wk", ".indexer.weights_proj")
 # Small layers that would be all that keeps a family from SGLang.
 _SMALL = r".*\.(shared_expert_gate|in_proj_(a|b|ba)|per_layer_\w+)"
 # llama.cpp loads adapters for these modules, and then multiplies by the bare weights.
-_IGNORED = {"deepseek2": r"(.*\.)?(q_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj|lm_head)"}
+_AROUND_THE_LATENT = r"(.*\.)?(q_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj|lm_head)"
+_IGNORED = {
+    "deepseek2": _AROUND_THE_LATENT,
+    "glm-dsa": rf"{_AROUND_THE_LATENT}|.*\.indexer\..*",
+    "kimi-linear": rf"{_AROUND_THE_LATENT}|.*\.(k|v|b|[fg]_[ab])_proj",
+    "deepseek4": r".*\.o_a_proj|lm_head",
+    "nemotron_h_moe": r".*\.fc[12]_latent_proj",
+    "gemma4": r".*\.(per_layer_model_projection|embed_tokens_per_layer)",
+}
 # Its build 9222 aborts on an adapter for these. Newer source has fixed that.
 _FRAGILE = {"glm4moe": r".*\.(o_proj|mlp\.down_proj|shared_experts\.down_proj)"}
 
@@ -104,18 +113,26 @@ def values_are_keys(published: Published, module: str) -> bool:
     return has_such_layers and keys in published.modules and values not in published.modules
 
 
-def _matches(patterns: dict[str, str], config: PreTrainedConfig, module: str) -> bool:
-    return bool(re.fullmatch(patterns.get(ARCHITECTURES.get(config.model_type, ""), ""), module))
+def _ignored(config: PreTrainedConfig) -> str:
+    """A pattern. In Kimi-Linear, llama.cpp applies an adapter to `o_proj` only in the layers of full attention."""
+    pattern = _IGNORED.get(architecture := ARCHITECTURES.get(config.model_type, ""), "")
+    if architecture != "kimi-linear":
+        return pattern
+    linear = "|".join(str(layer) for layer, kind in enumerate(config.layer_types) if kind == "linear_attention")
+    return rf"{pattern}|.*\.({linear})\.self_attn\.o_proj"
+
+
+def _fragile(config: PreTrainedConfig) -> str:
+    return _FRAGILE.get(ARCHITECTURES.get(config.model_type, ""), "")
 
 
 def aborts_llama_cpp(config: PreTrainedConfig, module: str) -> bool:
-    return _matches(_FRAGILE, config, module)
+    return bool(re.fullmatch(_fragile(config), module))
 
 
 def unserved_modules(config: PreTrainedConfig) -> str:
     """A pattern for the modules that a run leaves out by default, so that its adapter can go to every server."""
-    own = (_IGNORED | _FRAGILE).get(ARCHITECTURES.get(config.model_type, ""))
-    return "|".join(filter(None, (own, r".*\.kv_b_proj", _SMALL)))
+    return "|".join(filter(None, (_ignored(config), _fragile(config), r".*\.kv_b_proj", _SMALL)))
 
 
 def _in_llama_cpp(published: Published, module: str) -> str | None:
@@ -123,8 +140,9 @@ def _in_llama_cpp(published: Published, module: str) -> str | None:
     is_end = isinstance(published.modules[module], nn.Embedding) or module == "lm_head"
     if is_end and config.get_text_config(decoder=True).tie_word_embeddings:
         return f"an adapter to {module} alone, as the head shares the embedding"
-    has_place = pieces_of(config, f"{module}.weight", published.shape(module)) and not re.search("vis(ual|ion)", module)
-    return None if has_place and not _matches(_IGNORED, config, module) else f"an adapter to {module}"
+    is_text = not re.search("vis(ual|ion)|audio", module)
+    has_place = is_text and pieces_of(config, f"{module}.weight", published.shape(module))
+    return None if has_place and not re.fullmatch(_ignored(config), module) else f"an adapter to {module}"
 
 
 def _stored_otherwise(published: Published, module: str) -> str | None:

@@ -114,7 +114,8 @@ def _leave_meta(module: nn.Module, dtype: torch.dtype) -> None:
         delattr(module, name)
         module.register_parameter(name, nn.Parameter(values, requires_grad=False))
     for name, buffer in list(module.named_buffers(recurse=False)):
-        setattr(module, name, torch.zeros(buffer.shape, dtype=buffer.dtype))  # Some hold indices.
+        fill = torch.zeros if buffer.is_floating_point() else torch.ones  # Integers are indices, or divisors.
+        setattr(module, name, fill(buffer.shape, dtype=buffer.dtype))
 
 
 def _first_layers(sizes: Sizes, count: int, settings: Settings, dtype: torch.dtype) -> PreTrainedModel:

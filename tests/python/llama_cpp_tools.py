@@ -50,18 +50,25 @@ def convert(folder, file, outtype="bf16", *options):
 
 _CONVERT_EACH = """
 import json, runpy, sys
-script, jobs = sys.argv[1:]
+script, jobs, pre_tokenizer = sys.argv[1:]
+if pre_tokenizer:
+    import conversion.base
+    conversion.base.TextModel.get_vocab_base_pre = lambda *_: pre_tokenizer
 for folder, options in json.loads(jobs).items():
     sys.argv = [script, folder, "--outfile", folder + ".gguf", *options]
     runpy.run_path(script, run_name="__main__")
 """
 
 
-def convert_each(options_of_folder):
-    """To FOLDER.gguf, in one process, since starting takes longer than a tiny model does."""
+def convert_each(options_of_folder, pre_tokenizer=""):
+    """To FOLDER.gguf, in one process, since starting takes longer than a tiny model does.
+
+    The converter cannot know a tiny tokenizer by its fingerprint, and must be told its kind.
+    """
     path = os.pathsep.join(str(home() / part) for part in ("source", "packages"))
     jobs = json.dumps({str(folder): options for folder, options in options_of_folder.items()})
-    _call(sys.executable, "-c", _CONVERT_EACH, home() / "source/convert_hf_to_gguf.py", jobs, PYTHONPATH=path)
+    script = home() / "source/convert_hf_to_gguf.py"
+    _call(sys.executable, "-c", _CONVERT_EACH, script, jobs, pre_tokenizer, PYTHONPATH=path)
 
 
 def last_logits(model, prompt, folder, *options):

@@ -52,9 +52,9 @@ def write_file(path, settings, tensors, **splitting):
     for key, value in settings.items():
         if value is not None and key != "general.architecture":
             is_count = type(value) is int and value >= 0  # llama.cpp wants these unsigned.
-            writer.add_key_value(
-                key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
-            )
+            is_wide = type(value) is list and any(type(one) is int and one >= 1 << 31 for one in value)
+            kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind, gguf.GGUFValueType.UINT64 if is_wide else None)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()

@@ -1,12 +1,7 @@
-"""What llama.cpp calls each tensor of a transformers model, and how its converter rearranges the values."""
+"""What llama.cpp calls each tensor of a transformers model."""
 
 import re
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from kt_kernel.ops._packed import Projection
 
@@ -17,11 +12,28 @@ ARCHITECTURES = {
     "deepseek_v2": "deepseek2", "deepseek_v3": "deepseek2", "kimi_k2": "deepseek2", "glm4_moe_lite": "deepseek2",
     "glm4_moe": "glm4moe", "gpt_oss": "gpt-oss", "mixtral": "llama", "olmoe": "olmoe",
     "granitemoe": "granitemoe", "granitemoeshared": "granitemoe",
+    "nemotron_h": "nemotron_h_moe", "gemma4": "gemma4", "gemma4_text": "gemma4", "glm_moe_dsa": "glm-dsa",
+    "kimi_linear": "kimi-linear", "deepseek_v4": "deepseek4",
+    "qwen4_exp": "qwen4exp", "qwen4_exp_text": "qwen4exp", "qwen4_moe": "qwen4exp", "qwen4_moe_text": "qwen4exp",
 }  # fmt: skip
 
-_OUTSIDE_LAYERS = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
-# Modules, whose `.weight` and `.bias` keep those endings. The MoE block counts as `mlp`.
-_MODULES = {
+# Qwen4's table of n-grams has this name too, although it belongs to one layer.
+PER_LAYER_EMBEDDING = "per_layer_token_embd.weight"
+
+# A key of these tables is a module, whose `.weight` and `.bias` keep those endings, or else the whole name of a tensor.
+_OUTSIDE_LAYERS = {
+    "embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output",
+    "embeddings": "token_embd", "norm_f": "output_norm",
+    "embed_tokens_per_layer": "per_layer_token_embd", "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm",
+    "hc_head.hc_fn": "output_hc_fn.weight", "hc_head.hc_base": "output_hc_base.weight",
+    "hc_head.hc_scale": "output_hc_scale.weight",
+    "hyper_connection_mixer.hc_norm": "output_hc_norm",
+    "hyper_connection_mixer.input_mix_weight_down": "output_hc_down",
+    "hyper_connection_mixer.input_mix_weight_up": "output_hc_up",
+}  # fmt: skip
+# The MoE block counts as `mlp`.
+_IN_LAYERS = {
     "input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm",
     "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v",
     "self_attn.o_proj": "attn_output", "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm",
@@ -34,67 +46,74 @@ _MODULES = {
     "mlp.gate": "ffn_gate_inp", "mlp.router": "ffn_gate_inp", "mlp.router.layer": "ffn_gate_inp",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     "shared_mlp.input_linear": "ffn_gate_up_shexp", "shared_mlp.output_linear": "ffn_down_shexp",
+    "self_attn.sinks": "attn_sinks.weight", "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt.bias",
 } | {
     f"mlp.{module}{projection}_proj": f"ffn_{projection}{ending}"
     for module, ending in (("", ""), ("shared_expert.", "_shexp"), ("shared_experts.", "_shexp"))
     for projection in ("gate", "up", "down")
 }  # fmt: skip
-_BARE_TENSORS = {
-    "self_attn.sinks": "attn_sinks.weight",
-    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
-    "linear_attn.A_log": "ssm_a",
-    "linear_attn.dt_bias": "ssm_dt.bias",
-}
-_RENAMES_SECOND_NORM = ("glm4moe", "gpt-oss", "qwen3next", "qwen35moe")
-_INTERLEAVES_ROTARY_HALVES = ("llama", "granitemoe")
-_QWEN_HYBRIDS = ("qwen3next", "qwen35moe")
 
 
-@dataclass(frozen=True)
-class Piece:
-    """The file's tensor `name`, made from a tensor of the model by these steps, in order."""
+def _within(module: str, prefix: str, names: dict[str, str]) -> dict[str, str]:
+    return {f"{module}.{name}": prefix + own for name, own in names.items()}
 
-    name: str
-    rows: Tensor | None = None  # row i is the model's row `rows[i]`
-    columns: Tensor | None = None  # likewise
-    heads: int = 0  # if any, the rows are cut into so many matrices
-    transposed: bool = False  # each of those is transposed
-    plus_one: bool = False
-    negated_exponential: bool = False
-    first_row: int | None = None  # if the file's tensor joins q, k and v: where it lies there
-    joined_rows: int = 0
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether the values are the model's, in the same order."""
-        return self.rows is None and self.columns is None and not self.plus_one and not self.negated_exponential
-
-    def shape(self, whole: Sequence[int]) -> tuple[int, ...]:
-        """Given the model's shape. The converter may drop dimensions of one."""
-        rows, *rest = whole if self.rows is None else (len(self.rows), *whole[1:])
-        if not self.heads:
-            return rows, *rest
-        matrix = rows // self.heads, *rest
-        return self.heads, *(matrix[::-1] if self.transposed else matrix)
-
-    def block_order(self, block: int) -> Tensor | None:
-        """Where the file has each of the model's runs of `block` columns. None if it has taken a run apart."""
-        assert self.columns is not None
-        runs = self.columns.argsort().view(-1, block)
-        order = runs[:, 0] // block
-        return order if torch.equal(runs, order[:, None] * block + torch.arange(block, device="cpu")) else None
-
-    def restore(self, values: Tensor, whole: Tensor) -> None:
-        """Puts the file's values, which have `shape`, in their places in the model's tensor."""
-        if self.negated_exponential:
-            values = values.neg().log()
-        if self.plus_one:
-            values = values - 1
-        if self.heads:
-            values = (values.mT if self.transposed else values).flatten(0, 1)
-        if self.columns is not None:
-            values = values[:, self.columns.argsort()]
-        whole[slice(None) if self.rows is None else self.rows] = values.to(whole.dtype)
+_NEMOTRON = {"norm": "attn_norm"} | _within("mixer", "", {
+    "in_proj": "ssm_in", "conv1d": "ssm_conv1d", "dt_bias": "ssm_dt.bias", "A_log": "ssm_a", "D": "ssm_d",
+    "norm": "ssm_norm", "out_proj": "ssm_out",
+    "q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v", "o_proj": "attn_output",
+    "gate": "ffn_gate_inp", "gate.e_score_correction_bias": "exp_probs_b.bias",
+    "shared_experts.up_proj": "ffn_up_shexp", "shared_experts.down_proj": "ffn_down_shexp",
+    "fc1_latent_proj": "ffn_latent_down", "fc2_latent_proj": "ffn_latent_up",
+})  # fmt: skip
+_GEMMA = {
+    "post_attention_layernorm": "post_attention_norm", "layer_scalar": "layer_output_scale.weight",
+    "pre_feedforward_layernorm": "ffn_norm", "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm": "post_ffw_norm", "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    "router.proj": "ffn_gate_inp", "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "per_layer_input_gate": "inp_gate", "per_layer_projection": "proj", "post_per_layer_input_norm": "post_norm",
+}  # fmt: skip
+_GLM_INDEXER = {"wq_b": "attn_q_b", "wk": "attn_k", "k_norm": "k_norm", "weights_proj": "proj"}
+# The model joins the three convolutions, so these go by the names that its checkpoints have.
+_KIMI = _within("self_attn", "ssm_", {
+    "q_conv1d": "conv1d_q", "k_conv1d": "conv1d_k", "v_conv1d": "conv1d_v",
+    "forget_gate.f_a_proj": "f_a", "forget_gate.f_b_proj": "f_b", "forget_gate.dt_bias": "dt.bias",
+    "forget_gate.A_log": "a", "b_proj": "beta", "g_a_proj": "g_a", "g_b_proj": "g_b", "o_norm": "norm",
+})  # fmt: skip
+_COMPRESSOR = {"kv_proj": "kv", "gate_proj": "gate", "position_bias": "ape.weight", "kv_norm": "norm"}
+_DEEPSEEK_MIXING = {part: f"{part}.weight" for part in ("fn", "base", "scale")}
+_DEEPSEEK4 = {
+    "self_attn.q_a_norm": "attn_q_a_norm", "self_attn.kv_proj": "attn_kv", "self_attn.kv_norm": "attn_kv_a_norm",
+    "self_attn.o_a_proj": "attn_output_a", "self_attn.o_b_proj": "attn_output_b",
+    "self_attn.compressor.indexer.q_b_proj": "indexer.attn_q_b",
+    "self_attn.compressor.indexer.scorer.weights_proj": "indexer.proj",
+    "mlp.gate.tid2eid": "ffn_gate_tid2eid.weight",
+    **_within("self_attn.compressor", "attn_compressor_", _COMPRESSOR),
+    **_within("self_attn.compressor.indexer", "indexer_compressor_", _COMPRESSOR),
+    **_within("attn_hc", "hc_attn_", _DEEPSEEK_MIXING),
+    **_within("ffn_hc", "hc_ffn_", _DEEPSEEK_MIXING),
+}  # fmt: skip
+_QWEN_MIXING = {
+    "hc_norm": "norm", "input_mix_weight_down": "down", "input_mix_weight_up": "up", "block_inject_weight": "inject",
+}  # fmt: skip
+_QWEN4 = {
+    "self_attn.indexer.index_qk_proj": "indexer.qk_proj",
+    "self_attn.indexer.q_layernorm": "indexer.q_norm", "self_attn.indexer.k_layernorm": "indexer.k_norm",
+    "ple.key_proj": "ple_key", "ple.value_proj": "ple_value", "ple.conv1d": "ple_conv1d",
+    "ple.norm_key": "ple_norm_key", "ple.norm_query": "ple_norm_query", "ple.norm_conv": "ple_norm_conv",
+    **_within("attn_hyper_connection", "hc_attn_", _QWEN_MIXING),
+    **_within("mlp_hyper_connection", "hc_ffn_", _QWEN_MIXING),
+}  # fmt: skip
+_SECOND_NORM = {"post_attention_layernorm": "post_attention_norm"}
+# What an architecture adds to `_IN_LAYERS`, or names otherwise.
+_OWN_NAMES = {
+    "glm4moe": _SECOND_NORM, "gpt-oss": _SECOND_NORM, "qwen3next": _SECOND_NORM, "qwen35moe": _SECOND_NORM,
+    "nemotron_h_moe": _NEMOTRON, "gemma4": _GEMMA, "glm-dsa": _within("self_attn.indexer", "indexer.", _GLM_INDEXER),
+    "kimi-linear": _KIMI, "deepseek4": _DEEPSEEK4, "qwen4exp": _QWEN4,
+}  # fmt: skip
 
 
 def architecture_of(config: Any) -> str:
@@ -109,83 +128,23 @@ def experts_name(layer: int, projection: Projection | str) -> str:
     return f"blk.{layer}.ffn_{projection}_exps"
 
 
-def _swapped(count: int, outer: int, inner: int) -> Tensor:
-    """The indices of `[.., outer, inner]` elements, in the order `[.., inner, outer]`."""
-    return torch.arange(count, device="cpu").view(-1, outer, inner).mT.flatten()
+def layer_of(name: str) -> int | None:
+    """Of a tensor of the model, or of the file."""
+    match = re.search(r"(?:^|\.)(?:layers|blk)\.(\d+)\.", name)
+    return int(match[1]) if match else None
 
 
-def _split(count: int, heads: int, sizes: Sequence[int]) -> list[Tensor]:
-    """The rows of each part, where every head has parts of these sizes."""
-    return [part.flatten() for part in torch.arange(count, device="cpu").view(heads, -1).split(list(sizes), 1)]
-
-
-def _tile_value_heads(piece: Piece, kind: str, config: Any, shape: Sequence[int]) -> Piece:
-    """Qwen3.5 keeps the value heads of a key head together. llama.cpp takes one from each key head in turn."""
-    keys, values = config.linear_num_key_heads, config.linear_num_value_heads
-    width = 1 if kind in ("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt") else config.linear_value_head_dim
-    heads = _swapped(values, keys, values // keys)
-    order = torch.arange(values * width, device="cpu").view(values, width)[heads].flatten()
-    if kind == "ssm_out":
-        return replace(piece, columns=order)
-    before = shape[0] - len(order)  # the queries and the keys
-    return replace(piece, rows=torch.cat([torch.arange(before, device="cpu"), before + order]))
+def _look_up(table: dict[str, str], name: str) -> str | None:
+    module, _, ending = name.rpartition(".")
+    return table.get(name) or (
+        f"{table[module]}.{ending}" if module in table and ending in ("weight", "bias") else None
+    )
 
 
 def usual_name(config: Any, name: str) -> str | None:
     """Of the model's tensor `name`, before any is split or joined."""
-    if not (match := re.search(r"(?:^|\.)layers\.(\d+)\.(.*)", name)):
-        module, _, ending = name.rpartition(".")
-        own = _OUTSIDE_LAYERS.get(module.rpartition(".")[2])
-        return own and f"{own}.{ending}"
-    inner = match[2].replace("block_sparse_moe.", "mlp.")
-    if inner in _BARE_TENSORS:
-        return f"blk.{match[1]}.{_BARE_TENSORS[inner]}"
-    module, _, ending = inner.rpartition(".")
-    own = _MODULES.get(module)
-    if own == "ffn_norm" and architecture_of(config) in _RENAMES_SECOND_NORM:
-        own = "post_attention_norm"
-    return own and f"blk.{match[1]}.{own}.{ending}"
-
-
-def pieces_of(config: Any, name: str, shape: Sequence[int], present: Container[str] = ()) -> list[Piece]:
-    """Where the model's tensor `name` goes, unless it is a routed expert's. Empty if llama.cpp has no place for it.
-
-    Converters have stored some tensors in several ways. The names that are `present` in a file choose among those; by
-    default, it is the usual way of today's.
-    """
-    architecture, config = architecture_of(config), config.get_text_config(decoder=True)
-    if (own := usual_name(config, name)) is None:
-        return []
-    kind = own.split(".")[2 if own.startswith("blk.") else 0]
-    piece = Piece(own, negated_exponential=kind == "ssm_a")
-
-    def named(other: str, rows: Tensor, **steps: Any) -> Piece:
-        return Piece(own.replace(kind, other), rows, **steps)
-
-    if kind == "attn_kv_b" and own not in present:
-        heads = config.num_attention_heads
-        keys, values = _split(shape[0], heads, (config.qk_nope_head_dim, config.v_head_dim))
-        return [named("attn_k_b", keys, heads=heads, transposed=True), named("attn_v_b", values, heads=heads)]
-    if kind == "ssm_in" and own not in present:
-        heads, key = config.linear_num_key_heads, config.linear_key_head_dim
-        value = config.linear_num_value_heads // heads * config.linear_value_head_dim
-        *qkv, gate = _split(shape[0], heads, (key, key, value, value))
-        return [named("attn_qkv", torch.cat(qkv)), named("attn_gate", gate)]
-    if kind == "ffn_gate_up_shexp":
-        gate, up = _split(shape[0], 1, 2 * [shape[0] // 2])
-        return [named("ffn_gate_shexp", gate), named("ffn_up_shexp", up)]
-    if kind.endswith("norm") and kind != "ssm_norm":
-        return [replace(piece, plus_one=architecture in _QWEN_HYBRIDS)]
-    if architecture == "qwen35moe" and ".linear_attn." in name and kind != "ssm_norm":
-        return [_tile_value_heads(piece, kind, config, shape)]
-    if kind in ("attn_q", "attn_k") and architecture in _INTERLEAVES_ROTARY_HALVES:
-        heads = config.num_attention_heads if kind == "attn_q" else config.num_key_value_heads
-        piece = replace(piece, rows=_swapped(shape[0], 2, shape[0] // heads // 2))
-    if kind in ("attn_q", "attn_k", "attn_v") and own not in present and own.replace(kind, "attn_qkv") in present:
-        hidden, heads = config.hidden_size, config.num_attention_heads
-        head_dim = getattr(config, "head_dim", None) or hidden // heads
-        # Qwen's hybrids have a gate with each query.
-        queries, keys = (1 + (architecture in _QWEN_HYBRIDS)) * heads * head_dim, config.num_key_value_heads * head_dim
-        first = {"attn_q": 0, "attn_k": queries, "attn_v": queries + keys}[kind]
-        piece = replace(piece, name=own.replace(kind, "attn_qkv"), first_row=first, joined_rows=queries + 2 * keys)
-    return [piece]
+    if (layer := layer_of(name)) is None:
+        return _look_up(_OUTSIDE_LAYERS, re.sub(r"^(model\.|language_model\.)*", "", name))
+    inner = name.partition(f"layers.{layer}.")[2].replace("block_sparse_moe.", "mlp.")
+    own = _look_up(_OWN_NAMES.get(architecture_of(config), {}), inner) or _look_up(_IN_LAYERS, inner)
+    return own and f"blk.{layer}.{own}"

@@ -2,130 +2,48 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+
+import torch
 
 from kt_kernel.checkpoint.gguf._file import GgufFile
-from kt_kernel.checkpoint.gguf._vocabulary import Vocabulary
+from kt_kernel.checkpoint.gguf._metadata import (
+    Metadata,
+    Settings,
+    partial_rotary,
+    rotary,
+    shared_settings,
+    usual_settings,
+)
+from kt_kernel.checkpoint.gguf._names import PER_LAYER_EMBEDDING
 
-_MAX_SIZE = 1 << 20
-_MAX_EXPERTS = 1 << 12
 # Keys, or their beginnings, that change what llama.cpp computes in a way that these models in transformers cannot.
 _UNMATCHED = ("attention.temperature_", "rope.scaling.yarn_ext_factor", "attention.clamp_kqv", "attention.causal")
-
-Settings = dict[str, Any]
-
-
-class _Model:
-    """Reads the settings that begin with the architecture's name."""
-
-    def __init__(self, file: GgufFile, architecture: str) -> None:
-        self.file, self.prefix = file, f"{architecture}."
-        self.layers = self.size("block_count") - self.size("nextn_predict_layers", 0, least=0)
-        for layer in range(self.layers):
-            file.tensor(f"blk.{layer}.attn_norm.weight")
-        self.sparse = [layer for layer in range(self.layers) if f"blk.{layer}.ffn_gate_inp.weight" in file.tensors]
-        if not self.sparse:
-            raise ValueError(f"{file} holds a {architecture} model without routed experts: it has no ffn_gate_inp")
-        self.experts = self.size("expert_count", most=_MAX_EXPERTS)
-        self.hidden, self.heads = self.size("embedding_length"), self.size("attention.head_count")
-        self.head_dim = self.size("attention.key_length", self.hidden // self.heads)
-        self.has_attention_bias = self.has("attn_q.bias", "attn_qkv.bias")
-
-    def get(self, key: str, kind: type, default: object = ..., of: type | None = None) -> Any:
-        value = self.file.get(self.prefix + key, kind, default, of)
-        if isinstance(value, float) and not math.isfinite(value):
-            raise ValueError(f"the setting {self.prefix}{key} in {self.file} is {value}")
-        return value
-
-    def size(self, key: str, default: object = ..., least: int = 1, most: int = _MAX_SIZE) -> Any:
-        value = self.get(key, int, default)
-        if value is not default and not least <= value <= most:
-            raise ValueError(
-                f"the setting {self.prefix}{key} in {self.file} is {value:,}, not from {least} to {most:,}"
-            )
-        return value
-
-    def has(self, *tensors: str) -> bool:
-        """Whether any layer has one of these."""
-        return any(f"blk.{layer}.{name}" in self.file.tensors for layer in range(self.layers) for name in tensors)
-
-    def width(self, key: str, tensor: str) -> int:
-        """Early files lack some sizes, which the inputs of a down projection show."""
-        return self.size(key, None) or self.file.tensor(f"blk.{self.sparse[0]}.{tensor}.weight").shape[-1]
-
-    @property
-    def expert_width(self) -> int:
-        return self.width("expert_feed_forward_length", "ffn_down_exps")
+_SOFTMAX, _SIGMOID, _ROOT_OF_SOFTPLUS = 1, 2, 4  # the values of `expert_gating_func`
+# The kind of a DeepSeek-V4 layer, by the number of keys that it compresses into one.
+_COMPRESSING = {0: "sliding_attention", 4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
 
 
-def _rope(model: _Model) -> Settings:
-    kind = model.get("rope.scaling.type", str, "none")
-    rope = {"rope_type": "default" if kind == "none" else kind, "rope_theta": model.get("rope.freq_base", float, 1e4)}
-    if kind not in ("none", "linear", "yarn"):
-        raise ValueError(f"{model.file} scales its rotary embedding by {kind!r}; only linear and yarn can be read")
-    if kind != "none":
-        rope["factor"] = model.get("rope.scaling.factor", float)
-    if kind == "yarn":
-        original = model.size("rope.scaling.original_context_length", 0, least=0, most=1 << 31)
-        rope["original_max_position_embeddings"] = original or model.size("context_length", most=1 << 31)
-        names = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attention_factor": "attn_factor"}
-        found = {name: model.get(f"rope.scaling.yarn_{key}", float, None) for name, key in names.items()}
-        found["truncate"] = model.get("rope.scaling.yarn_truncate", bool, None)
-        rope |= {name: value for name, value in found.items() if value is not None}
-    return rope
-
-
-def _partial_rope(model: _Model) -> Settings:
-    share = model.size("rope.dimension_count", most=model.head_dim) / model.head_dim
-    return _rope(model) | {"partial_rotary_factor": share}
-
-
-def special_ids(file: GgufFile) -> Settings:
-    vocabulary = Vocabulary(file, file.tensor("token_embd.weight").shape[0])
-    ends = vocabulary.endings()
-    eos = ends[0] if len(ends) == 1 else ends or None
-    return {"bos_token_id": vocabulary.named("bos"), "eos_token_id": eos, "pad_token_id": vocabulary.named("padding")}
-
-
-def _common(model: _Model) -> Settings:
-    if model.heads % (key_heads := model.size("attention.head_count_kv", model.heads)):
-        raise ValueError(f"{model.file} has {model.heads} attention heads, which {key_heads} key heads cannot share")
-    return special_ids(model.file) | {
-        "dtype": "bfloat16",
-        "vocab_size": model.file.tensor("token_embd.weight").shape[0],
-        "tie_word_embeddings": "output.weight" not in model.file.tensors,
-        "num_hidden_layers": model.layers,
-        "max_position_embeddings": model.size("context_length", most=1 << 31),
-        "hidden_size": model.hidden,
-        "num_attention_heads": model.heads,
-        "num_key_value_heads": key_heads,
-        "num_experts_per_tok": model.size("expert_used_count", most=model.experts),
-        "rms_norm_eps": model.get("attention.layer_norm_rms_epsilon", float),
-        "rope_parameters": _rope(model),
-    }
-
-
-def _qwen(model: _Model, has_shared_expert: bool = True) -> Settings:
+def _qwen(model: Metadata, has_shared_expert: bool = True) -> Settings:
     sizes = {"head_dim": model.head_dim, "num_experts": model.experts, "moe_intermediate_size": model.expert_width}
     if has_shared_expert:
         sizes["shared_expert_intermediate_size"] = model.width("expert_shared_feed_forward_length", "ffn_down_shexp")
-    return sizes
+    return usual_settings(model) | sizes
 
 
-def _qwen2(model: _Model) -> Settings:
+def _qwen2(model: Metadata) -> Settings:
     return _qwen(model) | {"model_type": "qwen2_moe", "qkv_bias": model.has_attention_bias, "norm_topk_prob": False}
 
 
-def _qwen3(model: _Model) -> Settings:
+def _qwen3(model: Metadata) -> Settings:
     own = {"model_type": "qwen3_moe", "attention_bias": model.has_attention_bias, "norm_topk_prob": True}
     return _qwen(model, has_shared_expert=False) | own
 
 
-def _qwen_hybrid(model: _Model) -> Settings:
+def _qwen_hybrid(model: Metadata) -> Settings:
     keys = model.size("ssm.group_count")
     if (values := model.size("ssm.time_step_rank")) % keys:
         raise ValueError(f"{model.file} has {values} value heads, which {keys} key heads cannot share")
-    linear = [f"blk.{layer}.ssm_out.weight" in model.file.tensors for layer in range(model.layers)]
+    linear = model.in_each_layer("ssm_out.weight")
     return _qwen(model) | {
         "full_attention_interval": [*linear, False].index(False) + 1,  # llama.cpp's converter reads this.
         "layer_types": ["linear_attention" if is_linear else "full_attention" for is_linear in linear],
@@ -135,15 +53,15 @@ def _qwen_hybrid(model: _Model) -> Settings:
         "linear_key_head_dim": model.size("ssm.state_size"),
         "linear_value_head_dim": model.size("ssm.inner_size", least=values) // values,
         "attention_bias": model.has_attention_bias,
-        "rope_parameters": _partial_rope(model),
+        "rope_parameters": partial_rotary(model),
     }
 
 
-def _qwen3_next(model: _Model) -> Settings:
+def _qwen3_next(model: Metadata) -> Settings:
     return _qwen_hybrid(model) | {"model_type": "qwen3_next", "norm_topk_prob": True}
 
 
-def _qwen3_5(model: _Model) -> Settings:
+def _qwen3_5(model: Metadata) -> Settings:
     if not model.get("ssm.v_head_reordered", bool, True):
         raise ValueError(f"{model.file} does not have its value heads in llama.cpp's order: see ssm.v_head_reordered")
     settings: Settings = _qwen_hybrid(model) | {"model_type": "qwen3_5_moe_text"}
@@ -152,13 +70,58 @@ def _qwen3_5(model: _Model) -> Settings:
     return settings
 
 
-def _deepseek_routing(model: _Model) -> Settings:
+def _qwen4_ngrams(model: Metadata) -> Settings:
+    if not (layers := model.get("ple.layers", list, [], of=int)):
+        return {}
+    if len(layers) > 1:
+        raise ValueError(f"{model.file} has n-gram embeddings in {len(layers)} layers, and the format allows one")
+    size, heads = model.size("ple.ngram_size", least=2, most=16), model.size("ple.heads_per_ngram", most=64)
+    table = model.file.tensor(PER_LAYER_EMBEDDING)
+    rows, width = table.num_rows, table.shape[-1]
+    sizes, offsets = (model.get(f"ple.{key}", list, of=int) for key in ("head_vocab_sizes", "head_offsets"))
+    ends = [offset + count for offset, count in zip(offsets, sizes, strict=False)]
+    if not ends or min(sizes) < 1 or min(offsets) < 0 or max(ends) > rows:
+        raise ValueError(f"{model.file} has n-gram heads that do not lie within the {rows:,} rows of their table")
+    return {
+        "ple_layer_ids": [layers[0] + 1],
+        "ple_embed_dim": (size - 1) * heads * width,
+        "ple_conv_kernel_size": model.size("ple.conv_kernel"),
+        "ngram_size": size,
+        "heads_per_ngram": heads,
+        "ngram_vocab_size_base": sizes[0],
+        # The file does not say how the table was padded or cut. These give it its rows, in parts of one size.
+        "make_ngram_vocab_size_divisible_by": 128 if rows == -(-max(ends) // 128) * 128 else rows,
+        "split_ngram_parts": math.gcd(rows, 512),
+        "eos_token_id": model.size("ple.eos_token_id", least=0, most=1 << 24),  # No n-gram reaches across this token.
+    }
+
+
+def _qwen4(model: Metadata) -> Settings:
+    settings = _qwen3_5(model)
+    ratios = zip(model.of_each_layer("attention.compress_ratios", int), settings["layer_types"], strict=True)
+    if len(found := {ratio for ratio, kind in ratios if kind == "full_attention"}) > 1:
+        raise ValueError(f"{model.file} has several compress_ratios, which transformers' model cannot follow")
+    # Without a ratio, llama.cpp attends to every key. So does an indexer whose budget is the whole context.
+    ratio = max(found, default=0)
+    return settings | _qwen4_ngrams(model) | {
+        "model_type": "qwen4_exp_text",
+        "output_gate_type": "sigmoid",
+        "hc_count": model.size("hyper_connection.count", least=2, most=64),
+        "hc_lowrank": model.size("hyper_connection.low_rank"),
+        "indexer_n_heads": model.size("attention.indexer.head_count"),
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": model.size("attention.indexer.key_length"),
+        "indexer_budget": model.size("attention.indexer.top_k" if ratio else "context_length", most=1 << 31),
+        "indexer_compress_ratio": ratio or 1,
+    }  # fmt: skip
+
+
+def _deepseek_routing(model: Metadata) -> Settings:
     if model.experts % (groups := model.size("expert_group_count", 1, least=0) or 1):
         raise ValueError(f"{model.file} has {model.experts} experts, which do not make {groups} groups")
     return {
-        "intermediate_size": model.size("feed_forward_length"),
         "moe_intermediate_size": model.expert_width,
-        "first_k_dense_replace": model.size("leading_dense_block_count", 0, least=0),
+        "num_experts_per_tok": model.chosen_experts,
         "n_routed_experts": model.experts,
         "n_shared_experts": model.size("expert_shared_count", least=0),
         "n_group": groups,
@@ -171,53 +134,212 @@ def _deepseek_routing(model: _Model) -> Settings:
     }
 
 
-def _deepseek(model: _Model) -> Settings:
+def _dense_first(model: Metadata) -> Settings:
+    """DeepSeek's routing, in a model that begins with dense layers."""
+    return usual_settings(model) | _deepseek_routing(model) | {
+        "intermediate_size": model.size("feed_forward_length"),
+        "first_k_dense_replace": model.size("leading_dense_block_count", 0, least=0),
+    }  # fmt: skip
+
+
+def _require_gating(model: Metadata, wanted: int) -> None:
+    if (found := model.get("expert_gating_func", int, 0)) not in (0, wanted):
+        raise ValueError(f"{model.file} has the expert_gating_func {found}, which transformers' model cannot follow")
+
+
+def _mlp_kinds(model: Metadata) -> list[str]:
+    return ["sparse" if layer in model.sparse else "dense" for layer in range(model.layers)]
+
+
+def _latent_attention(model: Metadata) -> Settings:
+    rotated = model.size("rope.dimension_count")
+    # Files from before llama.cpp split kv_b_proj have the heads' true sizes under the plain names.
+    ending = "_mla" if f"{model.prefix}attention.key_length_mla" in model.file.metadata else ""
+    settings: Settings = _dense_first(model) | {
+        "num_key_value_heads": model.heads,
+        "q_lora_rank": model.size("attention.q_lora_rank", 0, least=0) or None,
+        "kv_lora_rank": model.size("attention.kv_lora_rank"),
+        "qk_rope_head_dim": rotated,
+        "qk_nope_head_dim": model.size(f"attention.key_length{ending}", least=rotated + 1) - rotated,
+        "v_head_dim": model.size(f"attention.value_length{ending}"),
+    }
+    if mscale := round(10 * model.get("rope.scaling.yarn_log_multiplier", float, 0.0), 6):
+        settings["rope_parameters"] |= {"mscale": mscale, "mscale_all_dim": mscale}
+    return settings
+
+
+def _deepseek(model: Metadata) -> Settings:
     """Kimi-K2 and GLM-4.7-Flash too, which compute what DeepSeek-V3 does.
 
     transformers does not read `scoring_func`, but llama.cpp's converter and other servers do. The converter also marks
     GLM's stop tokens only in a model of GLM's own type.
     """
-    rotary = model.size("rope.dimension_count")
-    # Files from before llama.cpp split kv_b_proj have the heads' true sizes under the plain names.
-    ending = "_mla" if f"{model.prefix}attention.key_length_mla" in model.file.metadata else ""
-    settings: Settings = _deepseek_routing(model) | {
-        "num_key_value_heads": model.heads,
-        "q_lora_rank": model.size("attention.q_lora_rank", 0, least=0) or None,
-        "kv_lora_rank": model.size("attention.kv_lora_rank"),
-        "qk_rope_head_dim": rotary,
-        "qk_nope_head_dim": model.size(f"attention.key_length{ending}", least=rotary + 1) - rotary,
-        "v_head_dim": model.size(f"attention.value_length{ending}"),
-        "rope_parameters": _rope(model),
-    }
-    if mscale := round(10 * model.get("rope.scaling.yarn_log_multiplier", float, 0.0), 6):
-        settings["rope_parameters"] |= {"mscale": mscale, "mscale_all_dim": mscale}
-    softmax, sigmoid = 1, 2
-    gating = model.get("expert_gating_func", int, 0) or (sigmoid if model.has("exp_probs_b.bias") else softmax)
-    if gating == sigmoid:
+    settings = _latent_attention(model)
+    gating = model.get("expert_gating_func", int, 0) or (_SIGMOID if model.has("exp_probs_b.bias") else _SOFTMAX)
+    if gating == _SIGMOID:
         settings |= {"model_type": "deepseek_v3", "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
         if model.file.get("tokenizer.ggml.pre", str, None) == "glm4":
-            kinds = ["sparse" if layer in model.sparse else "dense" for layer in range(model.layers)]
-            settings |= {"model_type": "glm4_moe_lite", "mlp_layer_types": kinds}
+            settings |= {"model_type": "glm4_moe_lite", "mlp_layer_types": _mlp_kinds(model)}
         return settings
-    if gating != softmax or settings["norm_topk_prob"]:
+    if gating != _SOFTMAX or settings["norm_topk_prob"]:
         raise ValueError(f"{model.file} has a router that is neither DeepSeek-V2's nor DeepSeek-V3's")
     method = "group_limited_greedy" if settings["n_group"] > 1 else "greedy"
     return settings | {"model_type": "deepseek_v2", "topk_method": method}
 
 
-def _glm(model: _Model) -> Settings:
+def _indexer(model: Metadata) -> Settings:
+    return {
+        "index_n_heads": model.size("attention.indexer.head_count"),
+        "index_head_dim": model.size("attention.indexer.key_length"),
+        "index_topk": model.size("attention.indexer.top_k"),
+    }
+
+
+def _glm5(model: Metadata) -> Settings:
+    _require_gating(model, _SIGMOID)
+    if f"{model.prefix}attention.indexer.types" in model.file.metadata:
+        indexes = model.of_each_layer("attention.indexer.types", bool)
+    else:  # llama.cpp knows GLM-5.2, where four layers share an indexer, by its longer context.
+        shares = model.size("context_length", most=1 << 31) >= 1 << 20
+        indexes = [not shares or layer < 2 or layer % 4 == 2 for layer in range(model.layers)]
+    return _latent_attention(model) | _indexer(model) | {
+        "model_type": "glm_moe_dsa",
+        "scoring_func": "sigmoid",
+        "mlp_layer_types": _mlp_kinds(model),
+        "indexer_types": ["full" if own else "shared" for own in indexes],
+    }  # fmt: skip
+
+
+def _kimi_linear(model: Metadata) -> Settings:
+    """llama.cpp's converter reads `linear_attn_config` and `moe_router_activation_func`."""
+    _require_gating(model, _SIGMOID)
+    settings, linear = _latent_attention(model), model.in_each_layer("ssm_a")
+    del settings["rope_parameters"], settings["n_routed_experts"]
+    return settings | {
+        "model_type": "kimi_linear",
+        "num_local_experts": model.experts,
+        "norm_topk_prob": True,
+        "moe_router_activation_func": "sigmoid",
+        "mlp_layer_types": _mlp_kinds(model),
+        "linear_attn_config": {
+            "num_heads": model.heads,
+            "head_dim": model.size("kda.head_dim"),
+            "short_conv_kernel_size": model.size("ssm.conv_kernel"),
+            "kda_layers": [number for number, is_linear in enumerate(linear, 1) if is_linear],
+            "full_attn_layers": [number for number, is_linear in enumerate(linear, 1) if not is_linear],
+        },
+    }
+
+
+def _deepseek4(model: Metadata) -> Settings:
+    _require_gating(model, _ROOT_OF_SOFTPLUS)
+    ratios, limit = model.of_each_layer("attention.compress_ratios", int), model.get("swiglu_clamp_exp", float)
+    if unknown := set(ratios) - _COMPRESSING.keys():
+        raise ValueError(f"{model.file} compresses its keys by {min(unknown)}, and only 0, 4 and 128 can be read")
+    if model.get("swiglu_clamp_shexp", float, limit) != limit or not model.get("expert_weights_norm", bool):
+        raise ValueError(f"{model.file} clamps or weighs its experts in a way that transformers' model cannot follow")
+    # Only the layers that compress their keys scale the rotary embedding, and they do not scale its amplitude.
+    rope, hashed = partial_rotary(model), model.size("hash_layer_count", least=0)
+    plain = {"rope_type": "default"} | {key: rope[key] for key in ("rope_theta", "partial_rotary_factor")}
+    rope["rope_theta"] = model.get("attention.compress_rope_freq_base", float)
+    rope |= {"attention_factor": 1.0} if rope["rope_type"] == "yarn" else {}
+    return usual_settings(model) | _deepseek_routing(model) | _indexer(model) | {
+        "model_type": "deepseek_v4",
+        "layer_types": [_COMPRESSING[ratio] for ratio in ratios],
+        "mlp_layer_types": ["hash_moe" if layer < hashed else "moe" for layer in range(model.layers)],
+        "swiglu_limit": limit,
+        "head_dim": model.head_dim,
+        "q_lora_rank": model.size("attention.q_lora_rank"),
+        "o_groups": model.size("attention.output_group_count"),
+        "o_lora_rank": model.size("attention.output_lora_rank"),
+        "sliding_window": model.size("attention.sliding_window"),
+        "hc_mult": model.size("hyper_connection.count", most=64),
+        "hc_sinkhorn_iters": model.size("hyper_connection.sinkhorn_iterations", most=1024),
+        "hc_eps": model.get("hyper_connection.epsilon", float),
+        "partial_rotary_factor": plain["partial_rotary_factor"],
+        "rope_theta": plain["rope_theta"],
+        "compress_rope_theta": rope["rope_theta"],
+        "rope_parameters": {"main": plain, "compress": rope},
+    }  # fmt: skip
+
+
+def _nemotron(model: Metadata) -> Settings:
+    heads, mamba = model.size("ssm.time_step_rank"), model.in_each_layer("ssm_in.weight")
+    mixers = ["linear_attention" if is_mamba else "full_attention" for is_mamba in mamba]
+    epsilon = model.get("attention.layer_norm_rms_epsilon", float, None)
+    epsilon = epsilon or model.get("attention.layer_norm_epsilon", float)
     return _deepseek_routing(model) | {
+        "model_type": "nemotron_h",
+        "layers_block_type": ["moe" if layer in model.sparse else mixer for layer, mixer in enumerate(mixers)],
+        "layer_norm_epsilon": epsilon,
+        "norm_eps": epsilon,  # llama.cpp's converter reads this.
+        "num_key_value_heads": model.key_heads(),
+        "head_dim": model.head_dim,
+        "mamba_num_heads": heads,
+        "mamba_head_dim": model.size("ssm.inner_size", least=heads) // heads,
+        "ssm_state_size": model.size("ssm.state_size"),
+        "n_groups": model.size("ssm.group_count", most=heads),
+        "conv_kernel": model.size("ssm.conv_kernel"),
+        "use_conv_bias": model.has("ssm_conv1d.bias"),
+        "intermediate_size": model.expert_width,
+        "moe_shared_expert_intermediate_size": model.width("expert_shared_feed_forward_length", "ffn_down_shexp"),
+        "moe_latent_size": model.size("moe_latent_size", 0, least=0) or None,
+    }
+
+
+def _rotated_share(file: GgufFile) -> float:
+    """Of a head in Gemma's layers of full attention. The file divides the other frequencies by a huge number."""
+    tensor = file.tensor("rope_freqs.weight")
+    tensor.require_readable()
+    divisors = tensor.values(range(1), torch.float32)[0]
+    if (divisors[(rotated := int((divisors <= 1).sum())) :] < 1e20).any():
+        raise ValueError(f"{tensor} scales frequencies in a way that transformers' model cannot follow")
+    return rotated / len(divisors)
+
+
+def _gemma(model: Metadata) -> Settings:
+    slides = model.of_each_layer("attention.sliding_window_pattern", bool)
+    if slides[-1]:
+        raise ValueError(f"{model.file} ends with a sliding window, which transformers' model cannot follow")
+    key_heads, full = model.of_each_layer("attention.head_count_kv", int), slides.index(False)
+    rope = rotary(model) | {"rope_type": "proportional", "partial_rotary_factor": _rotated_share(model.file)}
+    sliding_rope = {"rope_type": "default", "rope_theta": model.get("rope.freq_base_swa", float, 1e4)}
+    return {
+        "model_type": "gemma4_text",
+        "enable_moe_block": True,
+        "num_experts": model.experts,
+        "top_k_experts": model.chosen_experts,
+        "moe_intermediate_size": model.expert_width,
+        "intermediate_size": model.size("feed_forward_length"),
+        "rms_norm_eps": model.get("attention.layer_norm_rms_epsilon", float),
+        "layer_types": ["sliding_attention" if is_sliding else "full_attention" for is_sliding in slides],
+        "sliding_window": model.size("attention.sliding_window"),
+        "head_dim": model.size("attention.key_length_swa"),
+        "global_head_dim": model.head_dim,
+        "num_key_value_heads": model.key_heads(key_heads[slides.index(any(slides))]),
+        "num_global_key_value_heads": model.key_heads(key_heads[full]),
+        "attention_k_eq_v": not any(model.in_each_layer(f"attn_{part}.weight")[full] for part in ("v", "qkv")),
+        "num_kv_shared_layers": model.size("attention.shared_kv_layers", 0, least=0, most=model.layers),
+        "hidden_size_per_layer_input": model.size("embedding_length_per_layer_input", least=0),
+        "vocab_size_per_layer_input": model.file.tensor("token_embd.weight").shape[0],
+        "final_logit_softcapping": model.get("final_logit_softcapping", float, 30.0) or None,
+        "rope_parameters": {"sliding_attention": sliding_rope, "full_attention": rope},
+    }
+
+
+def _glm(model: Metadata) -> Settings:
+    return _dense_first(model) | {
         "model_type": "glm4_moe",
         "head_dim": model.head_dim,
         "attention_bias": model.has_attention_bias,
         "use_qk_norm": model.has("attn_q_norm.weight"),
-        "rope_parameters": _partial_rope(model),
+        "rope_parameters": partial_rotary(model),
     }
 
 
-def _gpt_oss(model: _Model) -> Settings:
-    rope = _rope(model)
-    return {
+def _gpt_oss(model: Metadata) -> Settings:
+    rope = rotary(model)
+    return usual_settings(model) | {
         "model_type": "gpt_oss",
         "head_dim": model.head_dim,
         "num_local_experts": model.experts,
@@ -228,18 +350,19 @@ def _gpt_oss(model: _Model) -> Settings:
     }
 
 
-def _mixtral(model: _Model) -> Settings:
+def _mixtral(model: Metadata) -> Settings:
     sizes = {"num_local_experts": model.experts, "intermediate_size": model.size("feed_forward_length")}
-    return sizes | {"model_type": "mixtral", "head_dim": model.head_dim}
+    return usual_settings(model) | sizes | {"model_type": "mixtral", "head_dim": model.head_dim}
 
 
-def _olmoe(model: _Model) -> Settings:
+def _olmoe(model: Metadata) -> Settings:
     sizes = {"num_experts": model.experts, "intermediate_size": model.size("feed_forward_length")}
-    return sizes | {"model_type": "olmoe", "attention_bias": model.has_attention_bias, "norm_topk_prob": False}
+    own = {"model_type": "olmoe", "attention_bias": model.has_attention_bias, "norm_topk_prob": False}
+    return usual_settings(model) | sizes | own
 
 
-def _granite(model: _Model) -> Settings:
-    settings = {
+def _granite(model: Metadata) -> Settings:
+    settings = usual_settings(model) | {
         "model_type": "granitemoe",
         "num_local_experts": model.experts,
         "intermediate_size": model.size("feed_forward_length"),
@@ -254,9 +377,11 @@ def _granite(model: _Model) -> Settings:
     return settings
 
 
-_READERS: dict[str, Callable[[_Model], Settings]] = {
+_READERS: dict[str, Callable[[Metadata], Settings]] = {
     "qwen2moe": _qwen2, "qwen3moe": _qwen3, "qwen3next": _qwen3_next, "qwen35moe": _qwen3_5, "deepseek2": _deepseek,
     "glm4moe": _glm, "gpt-oss": _gpt_oss, "llama": _mixtral, "olmoe": _olmoe, "granitemoe": _granite,
+    "nemotron_h_moe": _nemotron, "gemma4": _gemma, "glm-dsa": _glm5, "kimi-linear": _kimi_linear,
+    "deepseek4": _deepseek4, "qwen4exp": _qwen4,
 }  # fmt: skip
 
 
@@ -269,5 +394,5 @@ def settings_of(file: GgufFile) -> Settings:
     for key in file.metadata:
         if key.removeprefix(f"{architecture}.").startswith(_UNMATCHED):
             raise ValueError(f"{file} has the setting {key}, which transformers' model cannot follow")
-    model = _Model(file, architecture)
-    return _common(model) | _READERS[architecture](model)
+    model = Metadata(file, architecture)
+    return shared_settings(model) | _READERS[architecture](model)

@@ -1,5 +1,6 @@
 """Views of a GGUF file's tensors, which read as those of the checkpoint that it was converted from."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -11,7 +12,8 @@ from kt_kernel.base._blocks import Extent
 from kt_kernel.checkpoint._quantised import Parts, Quantised, Scheme
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.checkpoint.gguf._file import GgufFile
-from kt_kernel.checkpoint.gguf._names import Piece, experts_name, pieces_of, usual_name
+from kt_kernel.checkpoint.gguf._names import PER_LAYER_EMBEDDING, experts_name, usual_name
+from kt_kernel.checkpoint.gguf._pieces import Piece, pieces_of
 from kt_kernel.checkpoint.gguf._types import FLOAT_TYPES, GgufTensor, packed_format, store_rows
 from kt_kernel.ops._formats import WeightFormat
 from kt_kernel.ops._layout import Layout
@@ -21,6 +23,11 @@ from kt_kernel.ops._store import PackedWeights
 _MAX_ROWS = 1 << 22
 # The published name of each, and llama.cpp's.
 _PREDICTION_NORMS = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
+# The constants with which Qwen4 hashes its n-grams are among the file's settings.
+_HASH_CONSTANTS = {
+    "layer_multipliers": "layer_multipliers", "ngram_heads_offsets": "head_offsets",
+    "ngram_heads_vocab_sizes": "head_vocab_sizes",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -57,8 +64,6 @@ class _Dense(_View):
         shape = piece.shape(self.shape)
         dtype = torch.float32 if piece.plus_one or piece.negated_exponential else dtype
         values = source.values(range(source.num_rows), dtype)
-        if piece.joined_rows:
-            values = values.view(-1, *shape[1:])[piece.first_row :][: shape[0]].clone()
         if piece.negated_exponential and (values >= 0).any():
             raise ValueError(f"{source} has a value that is not negative")
         return values.view(shape)
@@ -86,10 +91,9 @@ class _Dense(_View):
         )
 
     def _piece_bytes(self, piece: Piece, source: GgufTensor) -> Tensor:
-        first, count = piece.first_row or 0, self.shape[0] if piece.rows is None else len(piece.rows)
-        data = source.row_bytes(range(first, first + count))
+        data = source.row_bytes(range(source.num_rows))
         if piece.columns is not None and (order := piece.block_order(source.block_weights)) is not None:
-            data = data.view(count, len(order), -1)[:, order].flatten(1)
+            data = data.view(len(data), len(order), -1)[:, order].flatten(1)
         return data
 
     def row_bytes(self) -> Tensor:
@@ -130,6 +134,38 @@ class _Experts(_View):
         return torch.stack(parts, int(self.layout.interleaved)).flatten(0, 1)
 
 
+@dataclass(frozen=True)
+class _Routes(_View):
+    """DeepSeek-V4's table of the experts that each token goes to."""
+
+    num_experts: int
+
+    def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
+        (source,) = self.sources
+        table = source.row_bytes(range(source.num_rows)).view(torch.int32).view(self.shape)
+        if table.min() < 0 or table.max() >= self.num_experts:
+            raise ValueError(f"{source} names an expert that is not among the model's {self.num_experts}")
+        return (table if index is None else table[index]).to(dtype)
+
+
+@dataclass(frozen=True)
+class _Constants(_View):
+    """A vector that is no tensor of the file."""
+
+    numbers: tuple[float, ...]
+
+    @classmethod
+    def holding(cls, file: GgufFile, name: str, code: str, numbers: Sequence[float]) -> _View:
+        nbytes = len(numbers) * {"I64": 8, "F32": 4}[code]
+        return cls(file.path, name, code, (len(numbers),), 0, nbytes, (), (*numbers,))
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.file}"
+
+    def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
+        return torch.tensor(self.numbers if index is None else self.numbers[index], dtype=dtype, device="cpu")
+
+
 class _QuantisedView(Quantised):
     codes: _View
 
@@ -166,7 +202,8 @@ class _QuantisedView(Quantised):
 
 class GgufScheme(Scheme):
     def matrix(self, name: str, parts: Parts, transposed: bool = False) -> Quantised | None:
-        view = parts[""]
+        if (view := parts.get("")) is None:  # Gemma's `router.scale` only has the name of a quantised weight's scale.
+            return None
         assert isinstance(view, _View)
         is_plain = isinstance(view, _Dense) and view.dtype_code in FLOAT_TYPES
         return None if is_plain else _QuantisedView(view, transposed)
@@ -180,27 +217,62 @@ def unchanged_source(view: StoredTensor) -> GgufTensor | None:
 
 
 def _fitting(tensor: GgufTensor, shape: Sequence[int]) -> GgufTensor:
-    tensor.require_readable()
     if [*filter((1).__ne__, tensor.shape)] != [*filter((1).__ne__, shape)]:
         found = f"{tensor} has the shape {list(tensor.shape)}"
         raise ValueError(f"{found}, where the settings of the file call for {list(shape)}")
     return tensor
 
 
+def _cut(tensor: GgufTensor, first: int, count: int, whole: int) -> GgufTensor:
+    """Some of the `whole` rows of a matrix, or elements of a vector."""
+    if tensor.shape[0] != whole or (len(tensor.shape) == 1 and tensor.block_weights > 1):
+        raise ValueError(f"{tensor} is {tensor.dtype_code} {list(tensor.shape)}, which is not {whole:,} whole rows")
+    size = tensor.nbytes // whole
+    return replace(tensor, shape=(count, *tensor.shape[1:]), offset=tensor.offset + first * size, nbytes=count * size)
+
+
 def _view_of_pieces(file: GgufFile, name: str, shape: Sequence[int], pieces: Sequence[Piece]) -> _View:
     sources = []
     for piece in pieces:
         source, wanted = file.tensor(piece.name), piece.shape(shape)
-        sources.append(_fitting(source, (piece.joined_rows or wanted[0], *wanted[1:])))
-    return _Dense.of(name, shape, sources, pieces=(*pieces,))
+        source.require_readable()
+        _fitting(source, (piece.joined_rows or wanted[0], *wanted[1:]))
+        sources.append(
+            source if piece.first_row is None else _cut(source, piece.first_row, wanted[0], piece.joined_rows)
+        )
+    view = _Dense.of(name, shape, sources, pieces=(*pieces,))
+    # Only a module's weight can stay quantised, but llama.cpp quantises other matrices too.
+    return view if name.endswith(".weight") or view.dtype_code in FLOAT_TYPES else replace(view, dtype_code="F32")
+
+
+def _ngram_view(file: GgufFile, config: Any, name: str, shape: Sequence[int]) -> _View:
+    """Qwen4's checkpoints have its table of n-grams in parts of one size, and the constants of its hash as tensors."""
+    if part := re.search(r"\.shard_(\d+)\.weight$", name):
+        first, rows = int(part[1]) * shape[0], config.split_ngram_parts * shape[0]
+        return _view_of_pieces(file, name, shape, [Piece(PER_LAYER_EMBEDDING, first_row=first, joined_rows=rows)])
+    key = f"qwen4exp.ple.{_HASH_CONSTANTS[name.rpartition('.')[2]]}"
+    numbers = file.get(key, list, of=int)[: shape[0]]
+    if len(numbers) < shape[0] or max(numbers) >= 1 << 63:
+        raise ValueError(f"the setting {key} in {file} is not {shape[0]} signed integers of 64 bits")
+    return _Constants.holding(file, name, "I64", numbers)
 
 
 def dense_view(file: GgufFile, config: Any, own_name: str, name: str, shape: Sequence[int]) -> _View | None:
-    """The model's tensor `own_name`, which checkpoints call `name`. None if llama.cpp has no such tensor."""
+    """The model's tensor `own_name`, or the part of it that checkpoints call `name`. None if llama.cpp has no such."""
+    if ".ple_embedding." in name:
+        return _ngram_view(file, config, name, shape)
+    own_name = own_name if usual_name(config, own_name) else name
     if shape and shape[0] > _MAX_ROWS:
         raise ValueError(f"the settings of {file} give {usual_name(config, own_name)} {shape[0]:,} rows")
-    pieces = pieces_of(config, own_name, shape, file.tensors)
-    return _view_of_pieces(file, name, shape, pieces) if pieces else None
+    if not (pieces := pieces_of(config, own_name, shape, file.tensors)):
+        return None
+    if own_name.endswith(".tid2eid"):
+        if (table := _fitting(file.tensor(pieces[0].name), shape)).dtype_code != "I32":
+            raise ValueError(f"{table} has the type {table.dtype_code}, not I32")
+        return _Routes.of(name, shape, [table], num_experts=config.n_routed_experts)
+    if own_name.endswith(".per_expert_scale") and file.tensor(pieces[0].name.replace(".scale", ".weight")).factors:
+        return _Constants.holding(file, name, "F32", shape[0] * [1.0])  # NVFP4's second scales include Gemma's.
+    return _view_of_pieces(file, name, shape, pieces)
 
 
 def expert_tensor(file: GgufFile, layer: int, layout: Layout, projection: Projection, is_bias: bool) -> GgufTensor:
@@ -209,6 +281,7 @@ def expert_tensor(file: GgufFile, layer: int, layout: Layout, projection: Projec
     if projection != "down" and not is_bias and (joined := f"{experts_name(layer, 'gate_up')}.weight") in file.tensors:
         name, outputs = joined, 2 * outputs
     shape = (layout.num_experts, outputs) if is_bias else (layout.num_experts, outputs, inputs)
+    file.tensor(name).require_readable()
     return replace(_fitting(file.tensor(name), shape), shape=shape)
 
 

@@ -16,6 +16,11 @@ _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+)
 
 
 def _by_words(digits: int, marks: str = "") -> list[str]:
@@ -37,13 +42,9 @@ _PATTERNS = {
     **dict.fromkeys(("gpt-2", "olmo"), (_GPT2,)),
     **dict.fromkeys(("refact", "starcoder"), (r"\p{N}", _GPT2)),
     "gpt-4o": [_by_case(3, f"{_CONTRACTION}?", r"\r\n/")],
-    "tekken": [_by_case(1, "", r"\r\n/")],
+    **dict.fromkeys(("tekken", "pixtral"), (_by_case(1, "", r"\r\n/"),)),
     "kimi-k2": [r"\p{Han}+|" + _by_case(3, f"{_CONTRACTION}?", r"\r\n", r"&&[^\p{Han}]")],
-    "deepseek-v3": [
-        r"\p{N}{1,3}",
-        "[\u4e00-\u9fa5\u3040-\u30ff]+",
-        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
-    ],
+    **dict.fromkeys(("deepseek-v3", "joyai-llm"), _DEEPSEEK_V3),
     "deepseek-llm": [
         r"[\r\n]",
         r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^" + "\u10c7-\u10ff\U0001d400-\U0001d7ff]]+",
@@ -53,8 +54,8 @@ _PATTERNS = {
         r"\p{N}+",
     ],
 }
-_PREFERS_WHOLE_TOKENS = ("llama-bpe", "tekken", "glm4", "glm5")
-_BEGINS_WITH_BOS = ("llama-bpe", "tekken")
+_PREFERS_WHOLE_TOKENS = ("llama-bpe", "tekken", "pixtral", "glm4", "glm5")
+_BEGINS_WITH_BOS = ("llama-bpe", "tekken", "pixtral")
 _SPECIAL_NAMES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SPACE = "\u2581"
 
@@ -74,18 +75,33 @@ def _for_each_token(file: GgufFile, key: str, of: type, tokens: list[str]) -> li
     return values
 
 
-def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> Tokenizer:
-    if (kind := file.get("tokenizer.ggml.pre", str)) not in _PATTERNS:
-        raise ValueError(f"{file} has the pre-tokenizer {kind!r}, and only these are known: {', '.join(_PATTERNS)}")
+def _merges(file: GgufFile, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     merges = [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges", list, of=str)]
     for left, right in merges:
         if left not in vocabulary or right not in vocabulary or left + right not in vocabulary:
             raise ValueError(f"{file} merges {left!r} and {right!r}, but its vocabulary lacks one or their sum")
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=kind in _PREFERS_WHOLE_TOKENS))
+    return merges
+
+
+def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> Tokenizer:
+    if (kind := file.get("tokenizer.ggml.pre", str)) not in _PATTERNS:
+        raise ValueError(f"{file} has the pre-tokenizer {kind!r}, and only these are known: {', '.join(_PATTERNS)}")
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary, _merges(file, vocabulary), ignore_merges=kind in _PREFERS_WHOLE_TOKENS)
+    )
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[kind]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _gemma(file: GgufFile, vocabulary: dict[str, int]) -> Tokenizer:
+    """It has SentencePiece's pieces and a list of merges. The text is cut only around line breaks."""
+    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(file, vocabulary), byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
     return tokenizer
 
 
@@ -140,8 +156,10 @@ def _add_ends(file: GgufFile, tokenizer: Tokenizer, special: dict[str, str], usu
     """llama.cpp's converter reads from the post-processor whether BOS and EOS are added. It goes by their text."""
 
     def added(end: str, usually: bool) -> list[str]:
-        is_added = f"{end}_token" in special and file.get(f"tokenizer.ggml.add_{end}_token", bool, usually)
-        return [special[f"{end}_token"]] if is_added else []
+        # Early files of Gemma 4 wrongly ask for no BOS, and llama.cpp overrules them.
+        is_forced = end == "bos" and file.get("tokenizer.ggml.model", str) == "gemma4"
+        is_added = is_forced or file.get(f"tokenizer.ggml.add_{end}_token", bool, usually)
+        return [special[f"{end}_token"]] if is_added and f"{end}_token" in special else []
 
     first, last = added("bos", usually_bos), added("eos", False)
     if not first + last:
@@ -199,17 +217,20 @@ def gguf_tokenizer(file: GgufFile, rules: int = 3, template: str | None = None) 
 
     Before version 3, only the file's types keep a token whole, and a chat has BOS only if its template prints it.
     """
-    if (kind := file.get("tokenizer.ggml.model", str)) not in ("gpt2", "llama"):
-        raise ValueError(f"{file} has a tokenizer of the kind {kind!r}, and only gpt2 and llama can be read")
+    if (kind := file.get("tokenizer.ggml.model", str)) not in ("gpt2", "gemma4", "llama"):
+        raise ValueError(f"{file} has a tokenizer of the kind {kind!r}, and only gpt2, gemma4 and llama can be read")
     tokens = file.get("tokenizer.ggml.tokens", list, of=str)
     types = _for_each_token(file, "token_type", int, tokens)
     vocabulary = {token: number for number, token in enumerate(tokens)}
-    backend = _byte_level(file, vocabulary) if kind == "gpt2" else _sentencepiece(file, vocabulary, tokens, types)
+    if kind == "llama":
+        backend = _sentencepiece(file, vocabulary, tokens, types)
+    else:
+        backend = (_gemma if kind == "gemma4" else _byte_level)(file, vocabulary)
     backend.add_tokens(_whole_tokens(file, tokens, types, rules))
     special = _special_tokens(file, tokens)
-    _add_ends(file, backend, special, kind == "llama" or file.get("tokenizer.ggml.pre", str) in _BEGINS_WITH_BOS)
+    _add_ends(file, backend, special, kind != "gpt2" or file.get("tokenizer.ggml.pre", str) in _BEGINS_WITH_BOS)
 
-    tokenizer = (PreTrainedTokenizerFast if kind == "gpt2" else SentencePieceTokenizer)(
+    tokenizer = (SentencePieceTokenizer if kind == "llama" else PreTrainedTokenizerFast)(
         tokenizer_object=backend, chat_template=_chat_template(file), clean_up_tokenization_spaces=False, **special
     )
     # Given a name, the constructor would look for a large vocabulary's config.json, on the Hub if need be.

@@ -2,9 +2,6 @@
 
 import copy
 import json
-import os
-import subprocess
-import sys
 
 import gguf
 import llama_cpp_tools
@@ -58,14 +55,6 @@ MODELS = {
     "granite": ("granitemoe", _PLAIN | _GRANITE | {"tie_word_embeddings": True}),
     "granite-shared": ("granitemoeshared", _PLAIN | _GRANITE),
 }
-# One process converts them all. It cannot know the tiny tokenizer by its fingerprint, and is told its kind.
-_CONVERT = """
-import json, sys
-import convert_hf_to_gguf, conversion.base
-conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-for sys.argv[1:] in json.loads(sys.argv[1]):
-    convert_hf_to_gguf.main()
-"""
 
 
 def source_model(name):
@@ -85,17 +74,14 @@ def source_model(name):
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
-    folder, commands = tmp_path_factory.mktemp("converted"), []
+    folder, options_of = tmp_path_factory.mktemp("converted"), {}
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["[gMASK]", "<|user|>", "<|observation|>"], special_tokens=True)  # which GLM must have
     for name, (_, _, *options) in MODELS.items():
         source_model(name).save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
-        commands.append([str(folder / name), "--outfile", f"{folder / name}.gguf", "--outtype", "bf16", *options])
-    path = os.pathsep.join(str(llama_cpp_tools.home() / part) for part in ("source", "packages"))
-    command = [sys.executable, "-c", _CONVERT, json.dumps(commands)]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-600:]
+        options_of[folder / name] = ["--outtype", "bf16", *options]
+    llama_cpp_tools.convert_each(options_of, "gpt-2")
     return folder
 
 
@@ -131,7 +117,9 @@ def test_ollamas_layout_gives_the_logits_of_its_source(converted, name, architec
     assert_same_logits(logits(kt_kernel.from_pretrained(blob, threads=1, dtype=torch.float32)), logits(source))
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen35", "refact", "gpt-2", "deepseek-llm", "llama-bpe", "llama-spm"])
+@pytest.mark.parametrize(
+    "name", ["qwen2", "qwen35", "refact", "gpt-2", "deepseek-llm", "llama-bpe", "llama-spm", "gemma-4"]
+)
 def test_real_vocabularies_cut_text_as_their_own_tokenizers_do(name):
     """llama.cpp keeps these texts with the tokens that each model's published tokenizer gives."""
     path = llama_cpp_tools.home() / f"source/models/ggml-vocab-{name}.gguf"
@@ -145,14 +133,19 @@ def test_real_vocabularies_cut_text_as_their_own_tokenizers_do(name):
         assert tokenizer.decode(ids) == text
 
 
-@pytest.mark.parametrize("pre", ["chatglm-bpe", "olmo", "gpt-4o", "tekken", "kimi-k2", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "pre", ["chatglm-bpe", "olmo", "gpt-4o", "tekken", "pixtral", "kimi-k2", "deepseek-v3", "joyai-llm"]
+)
 def test_other_pre_tokenizers_cut_text_as_llama_cpp_does(tmp_path, pre):
-    """On a borrowed vocabulary."""
+    """On a borrowed vocabulary. Later builds of llama.cpp cut pixtral as they cut tekken, and build 9222 does not."""
     borrowed = GgufFile(llama_cpp_tools.home() / "source/models/ggml-vocab-llama-bpe.gguf")
     path = write_file(tmp_path / "vocabulary.gguf", borrowed.metadata | {"tokenizer.ggml.pre": pre}, {})
     text = borrowed.path.with_suffix(".gguf.inp").read_bytes() + " getHTTPResponse's/\n/x 中文abc 1234567.".encode()
     (tmp_path / "text").write_bytes(text)
-    ids = llama_cpp_tools.run("llama-tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--no-bos", "--no-escape")
+    options = "--ids", "--no-bos", "--no-escape"
+    same = borrowed.metadata | {"tokenizer.ggml.pre": "tekken"}
+    theirs = write_file(tmp_path / "tekken.gguf", same, {}) if pre == "pixtral" else path
+    ids = llama_cpp_tools.run("llama-tokenize", "-m", theirs, "-f", tmp_path / "text", *options)
     assert kt_kernel.load_gguf_tokenizer(path)(text.decode(), add_special_tokens=False).input_ids == json.loads(ids)
 
 

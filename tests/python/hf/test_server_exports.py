@@ -180,5 +180,5 @@ def test_an_export_replaces_an_export_but_never_its_source_or_a_model(tmp_path):
         assert kt_kernel.export_adapter(adapted(r=rank), tmp_path / "tuned.gguf", "gguf") == rank
     shapes = {tensor.name: tensor.data.shape for tensor in gguf.GGUFReader(tmp_path / "tuned.gguf").tensors}
     assert shapes["blk.1.ffn_down_exps.weight.lora_a"] == (EXPERTS, 2, 20)
-    with pytest.raises(ValueError, match="GGUF is not supported for nemotron_h"):
-        kt_kernel.export_adapter(adapted("nemotron_h", target_modules=["up_proj"]), tmp_path / "other.gguf", "gguf")
+    with pytest.raises(ValueError, match="GGUF is not supported for jamba"):
+        kt_kernel.export_adapter(adapted("jamba", target_modules=["q_proj"]), tmp_path / "other.gguf", "gguf")
