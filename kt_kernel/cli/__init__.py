@@ -14,7 +14,7 @@ from kt_kernel.checkpoint._hub_names import gguf_by_name
 from kt_kernel.cli._options import build_parser
 
 _SHOWN = ("kt_kernel", "huggingface_hub")  # The Hub's client warns of a full disk, for one.
-_READ_A_LOCAL_MODEL = ("inspect", "verify", "bench")
+_READ_A_LOCAL_MODEL = ("verify", "bench")
 _EXPECTED = (ValueError, OSError, MemoryError, RuntimeError, ImportError)
 
 

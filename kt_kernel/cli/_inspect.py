@@ -1,9 +1,13 @@
 """`kt-moe inspect`: what a model needs, from its config or its GGUF header alone."""
 
+import tempfile
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 
 from kt_kernel.base._printing import print_table, say, size
+from kt_kernel.checkpoint._hub_headers import without_weights
+from kt_kernel.checkpoint._hub_names import gguf_by_name
 from kt_kernel.models._quiet import errors_only
 from kt_kernel.models._recognition import meta_model
 from kt_kernel.models._small_files import load_config
@@ -45,13 +49,23 @@ def _print_methods(planner: Planner, settings: Settings, supply: Supply) -> None
 
 @errors_only()
 def run(options: Namespace) -> int:
-    model = meta_model(load_config(options.model), trust_remote_code=False)
+    with tempfile.TemporaryDirectory() as folder:
+        on_hub = gguf_by_name(options.model)
+        _report(options, without_weights(*on_hub, None, Path(folder)) if on_hub else None)
+    return 0
+
+
+def _report(options: Namespace, header: Path | None) -> None:
+    """`header` stands for a GGUF file that has not been downloaded."""
+    source = str(header or options.model)
+    model = meta_model(load_config(source), trust_remote_code=False)
     total = model.num_parameters()
     say("model", f"{options.model} ({type(model).__name__}, {total:,} parameters)")
     modules = [(*row, f"{parameters:,}") for *row, parameters in module_rows(model)]
     print_table(("module", "runs in", "count", "parameters"), modules, text_columns=2)
 
-    settings, sizes = Settings(**vars(options)), Sizes(options.model)
+    settings, sizes = Settings(**vars(options)), Sizes(source)
+    sizes.is_header_only = header is not None
     shape, (dtype, reason) = Shape(settings.batch_size, settings.max_length, may_be_padded=True), dense_dtype(settings)
     say("kt-moe takes", f"{1 - sizes.dense_parameters / total:.1%} of the parameters")
     say("dense layers", f"{size(sizes.dense_bytes(settings, dtype))} in {reason}")
@@ -67,4 +81,3 @@ def run(options: Namespace) -> int:
     say("a step", f"{settings.accumulation} x {shape.rows} rows of {shape.length:,} tokens")
     _print_plans(planner, settings, supply)
     _print_methods(planner, settings, supply)
-    return 0

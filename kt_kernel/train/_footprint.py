@@ -63,6 +63,7 @@ class Sizes:
 
     layouts: dict[str, Layout]  # of the modules that own their experts
     file: Path | None  # one of those with the weights, once they are on this machine
+    is_header_only = False  # whether that file has a hole in place of the weights
 
     def __init__(self, name: str, revision: str | None = None, adapter: Path | None = None) -> None:
         self.base, self._adapter = Base(name, revision), adapter

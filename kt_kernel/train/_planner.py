@@ -147,7 +147,7 @@ class Planner:
 
     @functools.cached_property
     def _disk(self) -> float:
-        return disk_speed(self.sizes.file) if self.sizes.file else _USUAL_DISK
+        return disk_speed(self.sizes.file) if self.sizes.file and not self.sizes.is_header_only else _USUAL_DISK
 
     def _speed(self, demand: Demand, plan: Plan) -> float:
         disk = self._disk / ranks_on_this_host() if plan.streamed else math.inf

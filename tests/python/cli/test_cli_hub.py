@@ -207,3 +207,13 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_downloaded(hub, kt_moe,
     monkeypatch.setattr("kt_kernel.checkpoint._hub_headers._LARGE", 0)
     assert "0.1 GB is available" in kt_moe("train", "--model", name, "--data", sums, "--memory", 0.1).cause
     assert [file for file in hub.cache.rglob("*") if file.suffix in (".gguf", ".safetensors")] == []
+
+
+@pytest.mark.slow
+def test_inspect_reads_only_the_header_of_a_gguf_file_on_the_hub(hub, kt_moe, monkeypatch):
+    file, name = write_repository("gguf")
+    hub.push(NAME, "gguf-0")
+    monkeypatch.setattr("kt_kernel.checkpoint._hub_headers._LARGE", 0)
+    remote, local = (succeeds(kt_moe("inspect", model, "--memory", 8)).out for model in (name, file))
+    assert not list(hub.cache.rglob("*.gguf"))
+    assert remote.partition(" (")[2].partition("tokens/s")[0] == local.partition(" (")[2].partition("tokens/s")[0]
