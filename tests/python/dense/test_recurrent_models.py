@@ -52,6 +52,7 @@ def test_generation_gives_stocks_tokens(family, options):
     assert torch.equal(*(model.generate(input_ids=prompt, max_new_tokens=8, **options) for model in (ours, stock)))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_steps_of_generation_in_bf16_have_the_logits_of_the_whole_sequence(family):
     ours, stock = adapted(family, BF16, True).eval(), adapted(family, torch.float32, None).eval()

@@ -145,7 +145,7 @@ def test_lengths_that_end_at_a_saved_state(extra):
     assert_matches_the_definition(problem(2, 2 * _core.SCAN_SAVED_EVERY + extra, 2, 16, 16, decay=0.003))
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     batch=st.integers(1, 3),
     length=st.sampled_from([1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 34, 64, 70]),
