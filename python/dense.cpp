@@ -1,8 +1,10 @@
 // The layers around the experts. Each call uses the tier that is active then.
 #include "bindings.h"
 #include "dense/attention.h"
+#include "dense/indexer.h"
 #include "dense/linear.h"
 #include "dense/scan.h"
+#include "dense/streams.h"
 #include "dense/tokens.h"
 #include "kernels/tiers.h"
 #include "weights/store.h"
@@ -25,10 +27,11 @@ struct LinearArguments {
 
 KT_FROM_FIELDS(kt::python::LinearArguments, 9);
 KT_FROM_FIELDS(kt::LinearGradients, 5);
-KT_FROM_FIELDS(kt::Attention, 7);
+KT_FROM_FIELDS(kt::Attention, 8);
 KT_FROM_FIELDS(kt::AttentionGradients, 4);
+KT_FROM_FIELDS(kt::Indexer, 4);
 KT_FROM_FIELDS(kt::RmsNorm, 3);
-KT_FROM_FIELDS(kt::Rotation, 4);
+KT_FROM_FIELDS(kt::Rotation, 5);
 KT_FROM_FIELDS(kt::Scores, 4);
 KT_FROM_FIELDS(kt::scan::Tensors, 14);
 
@@ -70,11 +73,18 @@ std::shared_ptr<Runtime> get_runtime(int threads, int pools) {
 void bind_dense(py::module_& module) {
   module.attr("MAX_HEAD_WIDTH") = kMaxHeadWidth;
   module.attr("SCAN_SAVED_EVERY") = scan::kSavedEvery;
+  module.attr("MAX_STREAMS") = kMaxStreams;
+  module.attr("MAX_SINKHORN_STEPS") = kMaxSinkhornSteps;
   py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime").def(py::init(&get_runtime));
   module.def("linear", on_active_tier(linear_forward), WithoutGil());
   module.def("linear_backward", on_active_tier(linear_backward), WithoutGil());
   module.def("attention", on_active_tier(attention_forward), WithoutGil());
   module.def("attention_backward", on_active_tier(attention_backward), WithoutGil());
+  module.def("select_keys", on_active_tier(select_keys), WithoutGil());
+  module.def("mix_streams", on_active_tier(mix_streams), WithoutGil());
+  module.def("dot_streams", on_active_tier(dot_streams), WithoutGil());
+  module.def("gated_mean", on_active_tier(gated_mean), WithoutGil());
+  module.def("sinkhorn", sinkhorn, WithoutGil());
   module.def("rms_norm", on_active_tier(rms_norm), WithoutGil());
   module.def("rotate", on_active_tier(rotate), WithoutGil());
   module.def("score_tokens", on_active_tier(score_tokens), WithoutGil());

@@ -17,6 +17,9 @@ struct Attention {
   View present{};  // uint8 [batch, keys]: no query sees a key that has a zero
   View sinks{};    // [heads]: one more score in each softmax, which has no value
   float scale = 1;
+  // The bytes of int32 [batch, queries, any count]: keys that each query sees besides, in any order. A number that is
+  // no key's stands for nothing. During a call, these take one more bit for each query and key.
+  View selected{};
 };
 
 // `log_sums` is FP32 [batch, heads, queries]: the base-2 logarithm of each softmax's sum. A query that sees nothing

@@ -115,10 +115,22 @@ class AttentionBackward : AttentionPass {
 
   const Range& reach_of(Index unit, Index bundle) const { return reaches_[unit / key_heads * bundles_ + bundle]; }
 
+  // A window beside selected keys leaves most blocks of a reach unseen, and nothing should wait at those.
+  bool reaches(Index unit, Index bundle, Index block) const {
+    if (block < reach_of(unit, bundle).begin || block >= reach_of(unit, bundle).end) return false;
+    if (!attention.selected) return true;
+    for (Index number = panels_of(bundle).begin; number < panels_of(bundle).end; ++number) {
+      for (Index key = block * kKeyBlock; key < (block + 1) * kKeyBlock; key += kPanel) {
+        if (panel(unit, number).sees(key)) return true;
+      }
+    }
+    return false;
+  }
+
   // Gives a block to the next bundle after `bundle` that reaches it.
   void pass_turn(Index unit, Index block, Index bundle) {
     do --bundle;
-    while (bundle >= 0 && (block < reach_of(unit, bundle).begin || block >= reach_of(unit, bundle).end));
+    while (bundle >= 0 && !reaches(unit, bundle, block));
     turns_[unit * key_blocks_ + block].store(bundle, std::memory_order_release);
   }
 
@@ -177,7 +189,7 @@ class AttentionBackward : AttentionPass {
 
   // The places from the first panel to the last that see any of the kPanel keys from `key` on.
   static std::pair<Index, Index> places_seeing(std::span<const QueryPanel> panels, Index key) {
-    const auto sees = [key](const QueryPanel& panel) { return key >= panel.keys.begin && key < panel.keys.end; };
+    const auto sees = [key](const QueryPanel& panel) { return panel.sees(key); };
     return {std::ranges::find_if(panels, sees) - panels.begin(),
             panels.rend() - std::find_if(panels.rbegin(), panels.rend(), sees)};
   }
@@ -191,6 +203,7 @@ class AttentionBackward : AttentionPass {
       load_panel(panels[place] = panel(unit, numbers.begin + place), place, space);
 
     for (Index block = reach_of(unit, bundle).begin; block < reach_of(unit, bundle).end; ++block) {
+      if (!reaches(unit, bundle, block)) continue;
       const Index block_end = (block + 1) * kKeyBlock;
       for (Range keys{0, block * kKeyBlock}; keys.end < block_end;) {
         keys = {keys.end, keys.end + kPanel};

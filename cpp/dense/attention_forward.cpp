@@ -57,7 +57,9 @@ class AttentionForward : AttentionPass {
     if (panel.keys.size() == 0) std::fill_n(space.outputs, value_width * kPanel, 0.0F);
 
     for (Range keys{0, panel.keys.begin}; keys.end < panel.keys.end;) {
-      keys = {keys.end, lesser(round_up(keys.end + 1, kKeyBlock), panel.keys.end)};
+      keys = {keys.end, keys.end + kPanel};
+      if (!panel.sees(keys.begin)) continue;
+      while (keys.end % kKeyBlock != 0 && panel.sees(keys.end)) keys.end += kPanel;
       const bool accumulate = keys.begin > panel.keys.begin;
       score(worker, slot(unit), keys, panel, space.queries, space.scores);
       const bool moved = kernels.dense->softmax_step({space.scores, keys.size(), attention.scale * kLog2E, space.maxima,

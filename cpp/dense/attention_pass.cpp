@@ -13,7 +13,12 @@ namespace {
 // Fewer would not make up for converting the keys and values.
 constexpr Index kLeastInt16Queries = 4 * kPanel;
 
-bool suits_int16(Index width) { return width % kPanel == 0 && width <= lesser(kInt16Depth, kRowBlock); }
+bool suits_int16(Index width) { return width % kPanel == 0; }
+
+// Where the codes of a key begin, in an operand that has a row for each key.
+Index code_row(Index width, Index key) {
+  return key / kKeyBlock * kKeyBlock * ceil_div(width, kInt16Depth) + key % kKeyBlock;
+}
 
 const Attention& checked(const Attention& attention) {
   const auto [batch, queries, two] = attention.spans.shape;
@@ -30,6 +35,9 @@ const Attention& checked(const Attention& attention) {
   AttentionPass::require_heads("queries", attention.queries, attention.queries, keys.shape[2]);
   AttentionPass::require_heads("values", attention.values, keys, attention.values.shape[2]);
   if (attention.present) require_dense("present", attention.present, DType::kU8, {batch, keys.shape[0] / batch});
+  if (const View& selected = attention.selected)
+    require_dense("selected", selected, DType::kU8,
+                  {batch, queries, round_up(selected.shape[2], sizeof(std::int32_t))});
   require(attention.scale > 0 && std::isfinite(attention.scale), "attention's scale must be positive");
   return attention;  // NOLINT(bugprone-return-const-ref-from-parameter): the pass's caller holds it
 }
@@ -56,12 +64,14 @@ AttentionPass::AttentionPass(Runtime& runtime, const Kernels& kernels, const Att
   read_spans();
   require_heads("the output", output, attention.queries, value_width);
   require_per_query("log_sums", log_sums);
-  if (!attention.present) return;
-  present_.resize(batch * padded_keys_);
-  for (Index sequence = 0; sequence < batch; ++sequence) {
-    std::copy_n(static_cast<const std::uint8_t*>(attention.present.data) + sequence * key_count, key_count,
-                present_.begin() + sequence * padded_keys_);
+  if (attention.present) {
+    present_.resize(batch * padded_keys_);
+    for (Index sequence = 0; sequence < batch; ++sequence) {
+      std::copy_n(static_cast<const std::uint8_t*>(attention.present.data) + sequence * key_count, key_count,
+                  present_.begin() + sequence * padded_keys_);
+    }
   }
+  if (attention.selected) read_selected();
 }
 
 void AttentionPass::read_spans() {
@@ -83,6 +93,52 @@ void AttentionPass::read_spans() {
   }
 }
 
+// All heads share the result, so that no head pays for the lists.
+void AttentionPass::read_selected() {
+  coverage_.resize(spans_.size() * padded_keys_ / kPanel);
+  seen_ = Buffer(std::ssize(spans_) * padded_keys_ * Index{sizeof(std::uint64_t)});
+  lease.for_each("attention.keys", even_tasks(std::ssize(spans_), 1),
+                 [this](const Task& task) { mark_seen(task.item); });
+}
+
+void AttentionPass::mark_seen(Index place) {
+  const Index sequence = place / ceil_div(query_count, kPanel);
+  const Index first = place % ceil_div(query_count, kPanel) * kPanel;
+  const Index queries = lesser(kPanel, query_count - first);
+  Spans& spans = spans_[place];
+  const std::span seen(seen_.as<std::uint64_t>() + place * padded_keys_, padded_keys_);
+  std::ranges::fill(seen, 0);
+
+  // A query's bit flips at both ends of its span.
+  for (Index i = 0; i < queries; ++i) {
+    for (const Index key : {spans.begin[i], spans.end[i]}) {
+      if (key < padded_keys_) seen[key] ^= std::uint64_t{1} << i;
+    }
+  }
+  std::uint64_t inside = 0;
+  for (Index key = 0; key < padded_keys_; ++key) {
+    inside ^= seen[key];
+    seen[key] = present_.empty() || present_[sequence * padded_keys_ + key] != 0 ? inside : 0;
+  }
+
+  const Index count = attention.selected.shape[2] / Index{sizeof(std::int32_t)};
+  const auto* lists = static_cast<const std::int32_t*>(attention.selected.data);
+  for (Index i = 0; i < queries; ++i) {
+    for (const Index key : std::span(lists + (sequence * query_count + first + i) * count, count)) {
+      if (key >= 0 && key < key_count) seen[key] |= std::uint64_t{1} << i;
+    }
+  }
+
+  spans.any = {};
+  for (Index key = 0; key < padded_keys_; key += kPanel) {
+    const auto words = seen.subspan(key, kPanel);
+    const auto all_are = [words](std::uint64_t word) { return std::ranges::count(words, word) == kPanel; };
+    if (all_are(0)) continue;
+    coverage_[(place * padded_keys_ + key) / kPanel] = all_are(~std::uint64_t{0}) ? Coverage::kAll : Coverage::kSome;
+    spans.any = {spans.any.size() > 0 ? spans.any.begin : key, key + kPanel};
+  }
+}
+
 void AttentionPass::require_heads(std::string_view name, const View& view, const View& model, Index width) {
   require_float_rows(name, view, {model.shape[0], model.shape[1], width});
   require(view.type == DType::kBf16, name, " must be bfloat16");
@@ -95,14 +151,17 @@ void AttentionPass::require_per_query(std::string_view name, const View& view) c
 QueryPanel AttentionPass::panel(Index unit, Index number) const {
   const Index sequence = unit / key_heads;
   const Index first = number / group * kPanel;
-  const Spans& spans = spans_[sequence * ceil_div(query_count, kPanel) + number / group];
+  const Index place = sequence * ceil_div(query_count, kPanel) + number / group;
+  const Spans& spans = spans_[place];
   const std::uint8_t* present = present_.empty() ? nullptr : &present_[sequence * padded_keys_];
   return {.sequence = sequence,
           .head = unit % key_heads * group + number % group,
           .queries = {first, lesser(first + kPanel, query_count)},
           .keys = spans.any,
           .open = present != nullptr ? Range() : spans.all,
-          .mask = {spans.begin.data(), spans.end.data(), present}};
+          .mask = {spans.begin.data(), spans.end.data(), present},
+          .coverage = coverage_.empty() ? nullptr : &coverage_[place * padded_keys_ / kPanel],
+          .seen = coverage_.empty() ? nullptr : seen_.as<std::uint64_t>() + place * padded_keys_};
 }
 
 Rows AttentionPass::rows_of(const View& view, const QueryPanel& panel) const {
@@ -142,7 +201,8 @@ Index AttentionPass::operand_bytes(Index width) const {
 }
 
 LeftOperand AttentionPass::by_key(std::byte* operand, Index width, Index key) const {
-  return {Rows{operand, kernels.operand, padded(width)}.from(key), integers ? codes_of(operand, width) + key : nullptr};
+  return {Rows{operand, kernels.operand, padded(width)}.from(key),
+          integers ? codes_of(operand, width) + code_row(width, key) : nullptr};
 }
 
 LeftOperand AttentionPass::by_column(std::byte* operand, Index width, Range keys) const {
@@ -156,7 +216,7 @@ void AttentionPass::copy_by_key(const View& view, Index unit, Range keys, std::b
   const Rows to = by_key(operand, width, keys.begin).values;
   kernels.copy(key_rows(view, unit, keys.begin), to, keys.size(), width, padded(width), 1);
   std::memset(to.from(keys.size()).data, 0, (kKeyBlock - keys.size()) * padded(width) * size_of(kernels.operand));
-  if (integers) kernels.int16->pack(to, kKeyBlock, width, codes_of(operand, width) + keys.begin);
+  if (integers) kernels.int16->pack(to, kKeyBlock, width, codes_of(operand, width) + code_row(width, keys.begin));
 }
 
 void AttentionPass::copy_by_column(const View& view, Index unit, Range keys, std::byte* operand) const {
@@ -195,15 +255,20 @@ void AttentionPass::pack_queries(Rows rows, Index width, const QueryPanel& panel
 
 void AttentionPass::multiply(Worker& worker, const LeftOperand& a, const Bf16* panel, Rows c, Index rows, Index depth,
                              bool accumulate, const Blocks& upcoming) const {
-  const PanelProduct product{a.values, panel, c, rows, depth, c.stride, accumulate};
   const Index passes = a.codes != nullptr ? kernels.int16->passes(rows) : kernels.passes(rows);
   Prefetcher prefetcher(upcoming, passes * ceil_div(depth, kPanel));
-  if (a.codes != nullptr) {
-    rows += multiply_in_int16(kernels, product, a.codes, prefetcher);
-  } else {
-    kernels.multiply(product, prefetcher);
+  worker.work.flops += 2 * rows * depth * c.stride;
+  if (a.codes == nullptr) return kernels.multiply({a.values, panel, c, rows, depth, c.stride, accumulate}, prefetcher);
+  // The widest heads have more rows, or more depth, than one product in integers takes.
+  for (Index row = 0; row < rows; row += kRowBlock) {
+    for (Index step = 0; step < depth; step += kInt16Depth) {
+      const PanelProduct part{a.values.from(row, step),      panel + step * c.stride,           c.from(row),
+                              lesser(kRowBlock, rows - row), lesser(kInt16Depth, depth - step), c.stride,
+                              accumulate || step > 0};
+      const Int16Row* codes = a.codes + step / kInt16Depth * kKeyBlock + row;
+      worker.work.flops += 2 * multiply_in_int16(kernels, part, codes, prefetcher) * part.depth * part.width;
+    }
   }
-  worker.work.flops += 2 * rows * depth * product.width;
 }
 
 void AttentionPass::score(Worker& worker, std::byte* key_operand, Range keys, const QueryPanel& panel,
@@ -211,6 +276,13 @@ void AttentionPass::score(Worker& worker, std::byte* key_operand, Range keys, co
   const Rows tile{scores, DType::kF32, kPanel};
   multiply(worker, by_key(key_operand, key_width, keys.begin), packed, tile, keys.size(), padded(key_width), false,
            upcoming);
+  if (panel.seen != nullptr) {
+    for (Index key = keys.begin; key < keys.end; key += kPanel) {
+      if (panel.coverage[key / kPanel] != Coverage::kAll)
+        kernels.dense->mask_scores_by_bits(tile.row<float>(key - keys.begin), kPanel, panel.seen + key);
+    }
+    return;
+  }
   const Range before{keys.begin, std::clamp(panel.open.begin, keys.begin, keys.end)};
   const Range after{std::clamp(panel.open.end, before.end, keys.end), keys.end};
   for (const Range masked : {before, after}) {

@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "base/buffer.h"
 #include "dense/attention.h"
 #include "kernels/dense.h"
 
@@ -15,6 +16,9 @@ inline constexpr float kLog2E = 1.44269504F;
 // The most keys of one step. Steps begin and end at multiples of kPanel, and stay within a block of this many.
 inline constexpr Index kKeyBlock = 128;
 
+// How many of the pairs of a panel's queries and kPanel keys see each other.
+enum class Coverage : std::uint8_t { kNone, kSome, kAll };
+
 struct QueryPanel {
   Index sequence;
   Index head;
@@ -22,12 +26,20 @@ struct QueryPanel {
   Range keys;  // those that any of the queries sees, in whole multiples of kPanel
   Range open;  // those that all of them see
   ScoreMask mask;
+  // With selected keys, these two stand in for `open` and `mask`.
+  const Coverage* coverage = nullptr;   // for each kPanel keys
+  const std::uint64_t* seen = nullptr;  // for each key, a bit for each query
+
+  // Whether any query may see one of the kPanel keys from `key` on.
+  bool sees(Index key) const {
+    return key >= keys.begin && key < keys.end && (coverage == nullptr || coverage[key / kPanel] != Coverage::kNone);
+  }
 };
 
 // The left side of a product.
 struct LeftOperand {
   Rows values;
-  const Int16Row* codes = nullptr;  // the same, if it may be multiplied in integers
+  const Int16Row* codes = nullptr;  // the same, if it may be multiplied in integers; kKeyBlock rows a kInt16Depth
 };
 
 class AttentionPass {
@@ -95,6 +107,8 @@ class AttentionPass {
 
  private:
   void read_spans();
+  void read_selected();
+  void mark_seen(Index place);
   Index values_bytes(Index width) const { return padded_keys_ * padded(width) * size_of(kernels.operand); }
   Int16Row* codes_of(std::byte* operand, Index width) const {
     return reinterpret_cast<Int16Row*>(operand + values_bytes(width));
@@ -110,6 +124,8 @@ class AttentionPass {
   };
   std::vector<Spans> spans_;
   std::vector<std::uint8_t> present_;
+  std::vector<Coverage> coverage_;  // these two have a row for each of `spans_`, if there are selected keys
+  Buffer seen_;
   std::byte* scratch_ = nullptr;
   Index slot_bytes_ = 0;
   Index wave_ = 1;

@@ -1,6 +1,7 @@
 #include "dense/tokens.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "dense/tensors.h"
 #include "kernels/dense.h"
@@ -10,17 +11,17 @@ namespace {
 
 constexpr Index kMaxRotatedPairs = 1024;
 
-Queues token_tasks(Index tokens, Index values_per_token) {
-  constexpr Index kValuesPerTask = 32768;
-  return even_tasks(tokens, ceil_div(kValuesPerTask, std::max<Index>(values_per_token, 1)));
-}
-
 void require_like(std::string_view name, const View& view, const View& model) {
   require_float_rows(name, view, {model.shape[0], model.shape[1], model.shape[2]});
   require(view.type == model.type, name, " must have the input's dtype");
 }
 
 }  // namespace
+
+Queues token_tasks(Index tokens, Index values_per_token) {
+  constexpr Index kValuesPerTask = 32768;
+  return even_tasks(tokens, ceil_div(kValuesPerTask, std::max<Index>(values_per_token, 1)));
+}
 
 void rms_norm(Runtime& runtime, const Kernels& kernels, const RmsNorm& norm, const View& x, const View& grad_y,
               const View& result) {
@@ -29,12 +30,15 @@ void rms_norm(Runtime& runtime, const Kernels& kernels, const RmsNorm& norm, con
   require_like("x", x, x);
   require_like("the result", result, x);
   if (grad_y) require_like("grad_y", grad_y, x);
-  std::vector<float> weights = widened(kernels, "weights", norm.weights, width, width);
+  const Index sets = norm.weights.shape[0] == heads * width ? heads : 1;
+  std::vector<float> weights = widened(kernels, "weights", norm.weights, sets * width, sets * width);
   for (float& weight : weights) weight += norm.offset;
   Runtime::Lease(runtime).for_each("norm", token_tasks(x.shape[0], heads * width), [&](const Task& task) {
     for (Index token = task.rows.begin; token < task.rows.end; ++token) {
-      kernels.dense->normalise({x.matrix(token), weights.data(), norm.epsilon, heads, width, result.matrix(token),
-                                grad_y ? grad_y.matrix(token) : Rows()});
+      for (Index set = 0; set < sets; ++set) {
+        kernels.dense->normalise({x.matrix(token).from(set), &weights[set * width], norm.epsilon, heads / sets, width,
+                                  result.matrix(token).from(set), grad_y ? grad_y.matrix(token).from(set) : Rows()});
+      }
     }
   });
 }
@@ -50,15 +54,19 @@ void rotate(Runtime& runtime, const Kernels& kernels, const Rotation& rotation, 
   require(pairs <= lesser(width / 2, kMaxRotatedPairs), "cannot rotate ", pairs, " pairs of ", width, " columns");
   const Rows cosines = float_rows("cosines", rotation.cosines, positions, pairs);
   const Rows sines = float_rows("sines", rotation.sines, positions, pairs);
+  const Index first = rotation.trailing ? width - 2 * pairs : 0;
   Runtime::Lease(runtime).run("rotary", token_tasks(from.shape[0], heads * width), [&](Worker& worker) {
     const Rows angles{worker.scratch, DType::kF32, kMaxRotatedPairs};
     while (const Task* task = worker.tasks.take()) {
       for (Index token = task->rows.begin; token < task->rows.end; ++token) {
         kernels.copy(cosines.from(token % positions), angles, 1, pairs, pairs, 1);
         kernels.copy(sines.from(token % positions), angles.from(1), 1, pairs, pairs, rotation.inverse ? -1 : 1);
-        kernels.dense->rotate({from.matrix(token), to.matrix(token), angles.row<float>(0), angles.row<float>(1), heads,
-                               pairs, width, rotation.interleaved && !rotation.inverse,
-                               rotation.interleaved && rotation.inverse});
+        for (Index head = 0; first > 0 && head < heads; ++head)
+          std::memcpy(to.matrix(token).from(head).data, from.matrix(token).from(head).data, first * size_of(to.type));
+        kernels.dense->rotate({from.matrix(token).from(0, first), to.matrix(token).from(0, first), angles.row<float>(0),
+                               angles.row<float>(1), heads, pairs, width - first,
+                               rotation.interleaved && (rotation.trailing || !rotation.inverse),
+                               rotation.interleaved && (rotation.trailing || rotation.inverse)});
       }
     }
   });

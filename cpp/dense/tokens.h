@@ -6,10 +6,13 @@
 
 namespace kt {
 
+// Tasks of a few tokens each, which are large enough to be worth a thread.
+Queues token_tasks(Index tokens, Index values_per_token);
+
 // The RMS norm of each row of `x`, [tokens, heads, width], times `offset + weights`. With `grad_y`, the result is the
 // gradient of `x`.
 struct RmsNorm {
-  View weights;
+  View weights;  // [width], or [heads x width] if each head has its own
   float offset;
   float epsilon;
 };
@@ -22,6 +25,7 @@ struct Rotation {
   View sines;
   bool interleaved;  // whether a pair's columns are neighbours before the rotation. After it they never are.
   bool inverse;
+  bool trailing = false;  // the pairs are the last columns, and stay as interleaved as they are
 };
 void rotate(Runtime& runtime, const Kernels& kernels, const Rotation& rotation, const View& from, const View& to);
 

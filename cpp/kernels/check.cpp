@@ -126,12 +126,15 @@ void try_softmax(Bench& bench) {
   float* const scores = tile();
   float* const factors = bench.floats(kPanel);
   dense.mask_scores(scores, {0, kKeys}, {begin.data(), end.data(), nullptr});
+  constexpr std::array<std::uint64_t, 2> kSeen{0x0123456789abcdef, 0xf0f0aaaa5555ffff};
+  dense.mask_scores_by_bits(scores, kSeen.size(), kSeen.data());
   dense.softmax_step(
       {scores, kKeys, 1, bench.floats(kPanel), bench.floats(kPanel), bench.bf16s(kKeys * kPanel), factors});
   dense.softmax_gradient({scores, tile(), kKeys, 0.5F, 0.25F, bench.floats(kPanel), bench.floats(kPanel), operand(),
                           operand(), bench.bf16s(kKeys * kPanel)});
   std::fill_n(scores, kKeys * kPanel, 1.0F);
   dense.scale_columns(scores, kKeys, factors);
+  dense.add_rectified(tile(), kKeys, bench.floats(kKeys), bench.floats(kPanel));
 }
 
 void try_tokens(Bench& bench) {
@@ -141,7 +144,11 @@ void try_tokens(Bench& bench) {
     const auto rows = [&] { return bench.matrix(type, kRows, kOddColumns); };
     const Rows x = rows();
     float* const weights = bench.floats(kOddColumns);
-    if (type == DType::kBf16) dense.dot_rows(x, x, kRows, kOddColumns, bench.floats(kRows));
+    if (type == DType::kBf16) {
+      dense.dot_rows(x, x, kRows, kOddColumns, bench.floats(kRows));
+      dense.gated_mean({x, rows(), kRows, kOddColumns, bench.bf16s(kOddColumns)});
+      dense.gated_mean({x, rows(), kRows, kOddColumns, bench.bf16s(kOddColumns), rows(), rows()});
+    }
     for (const bool other : {false, true}) {
       dense.normalise({x, weights, 0.5F, kRows, kOddColumns, rows(), other ? rows() : Rows()});
       dense.rotate({x, rows(), weights, weights + 1, kRows, kOddRows, kOddColumns, other, !other});

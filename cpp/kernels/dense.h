@@ -50,6 +50,17 @@ struct Normalising {
   Rows grad_y{};
 };
 
+// The mean of some BF16 rows, each times the sigmoid of its gate, element by element.
+struct GatedMean {
+  Rows values;
+  Rows gates;
+  Index rows;
+  Index columns;
+  Bf16* mean;          // with `grad_values`, this is the mean's gradient, and is read
+  Rows grad_values{};  // these two are written
+  Rows grad_gates{};
+};
+
 // Turns pair i of each row by one angle, and copies the columns after the pairs. Pair i is columns i and pairs + i, or
 // on an interleaved side 2i and 2i + 1.
 struct Rotating {
@@ -110,13 +121,18 @@ struct Algebra;
 struct DenseKernels {
   // Hidden scores become minus infinity.
   void (*mask_scores)(float* scores, Range keys, const ScoreMask& mask);
+  // The same with a word for each key, in which bit i says that query i sees it.
+  void (*mask_scores_by_bits)(float* scores, Index keys, const std::uint64_t* seen);
   // False if every factor is one.
   bool (*softmax_step)(const SoftmaxStep& step);
   void (*softmax_gradient)(const SoftmaxGradient& gradient);
   void (*scale_columns)(float* tile, Index rows, const float* factors);
   // Of BF16 rows.
   void (*dot_rows)(Rows a, Rows b, Index rows, Index columns, float* dots);
+  // Adds weights[r] x max(row r, 0) to the kPanel `totals`, for one row of the tile after the other.
+  void (*add_rectified)(const float* tile, Index rows, const float* weights, float* totals);
 
+  void (*gated_mean)(const GatedMean& mean);
   void (*normalise)(const Normalising& normalising);
   void (*rotate)(const Rotating& rotating);
   Score (*score)(const Scoring& scoring);

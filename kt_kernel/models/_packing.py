@@ -13,8 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from kt_kernel.models.dense._compressor import Compressor
 from kt_kernel.models.dense._delta_rule import is_delta_layer
 from kt_kernel.models.dense._modules import stock_class
+from kt_kernel.models.dense._ngrams import NGrams
 from kt_kernel.models.dense._recurrent import Recurrent
 
 _MARKS = ("position_ids", "seq_idx", "cu_seq_lens_q")
@@ -23,6 +25,7 @@ CACHES = ("cache", "past_key_values", "cache_params")
 _PLAIN = {f"{kind}_attention" for kind in ("full", "sliding", "chunked", "window", "reference_sliding")}
 _PLAIN |= {"attention", "moe", "mlp"}
 _INDEXED = "indexed_attention"
+_COMPRESSED = {"compressed_sparse_attention", "heavily_compressed_attention"}
 # Their attention looks for examples only in positions of four kinds, of which the text's come first.
 _FOUR_KINDS = ("ernie4_5_vl_moe_text", "glm4v_moe_text")
 
@@ -62,14 +65,19 @@ def unusual_kinds(backbone: Any) -> set[str]:
     return set(getattr(backbone.config, "layer_types", None) or ()) - _PLAIN
 
 
+def _has_our_compressors(backbone: nn.Module) -> bool:
+    compressors = [part for part in backbone.modules() if type(part).__name__.endswith("Compressor")]
+    return bool(compressors) and all(isinstance(part, Compressor) for part in compressors)
+
+
 def _follows_marks(backbone: nn.Module, tokens: Tensor, has_seq_idx: bool) -> bool:
     """No recurrent layer of transformers does on a CPU. On a GPU its kernels do, or it refuses the marks itself."""
     if not (mixers := mixers_of(backbone)):
-        return unusual_kinds(backbone) <= {_INDEXED}
+        return unusual_kinds(backbone) <= {_INDEXED, *(_COMPRESSED if _has_our_compressors(backbone) else ())}
     if not all(inspect.getfullargspec(inspect.unwrap(stock_class(mixer).forward)).varkw for mixer in mixers):
         return False
     if tokens.is_cpu:
-        return all(isinstance(mixer, Recurrent) for mixer in mixers)
+        return all(isinstance(mixer, Recurrent | NGrams) for mixer in mixers)
     return has_seq_idx or all(map(is_delta_layer, mixers))
 
 
@@ -123,7 +131,7 @@ def _completed(backbone: Any, given: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"{refusal} with a cache: leave the cache out")
     if not _follows_marks(backbone, tokens, given.get("seq_idx") is not None):
         raise ValueError(f"{refusal}, since its layers carry state along the row: turn packing and padding_free off")
-    if len(tokens) > 1 and _INDEXED in unusual_kinds(backbone):
+    if len(tokens) > 1 and unusual_kinds(backbone) & {_INDEXED, *_COMPRESSED}:
         raise ValueError(f"{refusal} in a batch of several rows: use a batch size of 1")
     if isinstance(mask := given.get("attention_mask"), Tensor) and mask.dim() == 2:
         if not mask.all():

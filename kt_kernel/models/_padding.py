@@ -24,6 +24,7 @@ from kt_kernel.models.dense._attention import Attention
 from kt_kernel.models.dense._delta_rule import is_delta_layer
 from kt_kernel.models.dense._modules import KernelModule
 from kt_kernel.models.dense._recurrent import Recurrent
+from kt_kernel.models.dense._streams import writing_streams
 from kt_kernel.ops._selection import Selection
 from kt_kernel.ops.dense._head import IGNORED
 from kt_kernel.ops.dense._threads import Threads
@@ -47,10 +48,11 @@ class DecoderLayer(KernelModule):
         positions = kwargs.pop(_POSITIONS, None)
         if torch.compiler.is_compiling():
             return super().forward(*args, **kwargs)
-        if positions is None:
-            return run_layer(self, super().forward, args, kwargs)
-        with setting(layer_positions, positions):
-            return super().forward(*args, **kwargs)
+        with writing_streams(self, args):
+            if positions is None:
+                return run_layer(self, super().forward, args, kwargs)
+            with setting(layer_positions, positions):
+                return super().forward(*args, **kwargs)
 
 
 def skip_padding(model: nn.Module, threads: Threads) -> None:

@@ -61,7 +61,7 @@ def attend_selected(module: nn.Module, attend: Callable[[Visible], Tensor], visi
     """`attend(visible)`, which is [batch, length, ...]. A query that sees no key costs next to nothing."""
     if (selection := selection_for(module, visible.spans.shape[:2])) is None:
         return attend(visible)
-    output = attend(visible._replace(spans=visible.spans * selection.computed[..., None]))
+    output = attend(visible.only(selection.computed))
     if not selection.has_copies:
         return output
     return selection.spread(selection.gather(output.flatten(0, 1))).view(output.shape)

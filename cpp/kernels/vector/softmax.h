@@ -1,4 +1,4 @@
-// Attention's softmax, down the columns of a tile.
+// Attention's softmax and its indexer's scores, down the columns of a tile.
 #pragma once
 
 #include "kernels/dense.h"
@@ -40,6 +40,21 @@ void mask_scores(float* scores, Range keys, const ScoreMask& mask) {
       const auto number = static_cast<std::int32_t>(present == nullptr || present[key] != 0 ? key : -1);
       const auto hidden = splat<Floats<N>>(-__builtin_inff());
       store(at, number < begin ? hidden : (number < end ? load<N>(at) : hidden));
+    }
+  }
+}
+
+template <int N>
+void mask_scores_by_bits(float* scores, Index keys, const std::uint64_t* seen) {
+  Words<N> bit_of_lane{};
+  for (int lane = 0; lane < N; ++lane) bit_of_lane[lane] = 1U << lane;
+  const auto hidden = splat<Floats<N>>(-__builtin_inff());
+  for (Index key = 0; key < keys; ++key, scores += kPanel) {
+    const std::uint64_t word = seen[key];
+    KT_UNROLL
+    for (Index column = 0; column < kPanel; column += N) {
+      const Words<N> flags = bit_of_lane & static_cast<std::uint32_t>(word >> column);
+      store(scores + column, flags == 0 ? hidden : load<N>(scores + column));
     }
   }
 }
@@ -124,6 +139,19 @@ void scale_columns(float* tile, Index rows, const float* factors) {
     const Floats<N> factor = load<N>(factors + column);
     for (float* at = tile + column; at < tile + rows * kPanel; at += kPanel) store(at, load<N>(at) * factor);
   }
+}
+
+template <int N>
+void add_rectified(const float* tile, Index rows, const float* weights, float* totals) {
+  Floats<N> sums[kPanel / N];
+  KT_UNROLL
+  for (Index v = 0; v < kPanel / N; ++v) sums[v] = load<N>(totals + v * N);
+  for (Index row = 0; row < rows; ++row, tile += kPanel) {
+    KT_UNROLL
+    for (Index v = 0; v < kPanel / N; ++v) sums[v] += larger(load<N>(tile + v * N), Floats<N>{}) * weights[row];
+  }
+  KT_UNROLL
+  for (Index v = 0; v < kPanel / N; ++v) store(totals + v * N, sums[v]);
 }
 
 }  // namespace

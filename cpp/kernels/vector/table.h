@@ -21,10 +21,13 @@ namespace {
 template <class Tier, int N = Tier::kLanes>
 constexpr DenseKernels kDenseTable{
     .mask_scores = mask_scores<N>,
+    .mask_scores_by_bits = mask_scores_by_bits<N>,
     .softmax_step = softmax_step<N>,
     .softmax_gradient = softmax_gradient<N>,
     .scale_columns = scale_columns<N>,
     .dot_rows = dot_rows<N>,
+    .add_rectified = add_rectified<N>,
+    .gated_mean = gated_mean<N>,
     .normalise = normalise<N>,
     .rotate = rotate<N>,
     .score = score<N>,

@@ -4,18 +4,24 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from kt_kernel.models.dense._attention import Attention
+from kt_kernel.models.dense._compressor import Compressor
 from kt_kernel.models.dense._delta_rule import DeltaRule, KimiDelta
 from kt_kernel.models.dense._embedding import Embedding
+from kt_kernel.models.dense._grouped_linear import GroupedLinear
 from kt_kernel.models.dense._head import fuse_head_and_loss
+from kt_kernel.models.dense._indexer import Indexer
 from kt_kernel.models.dense._linear import Linear, LoraLinear
 from kt_kernel.models.dense._mamba import Mamba2
 from kt_kernel.models.dense._masks import defer_masks
 from kt_kernel.models.dense._modules import KernelModule, convert, is_on_host
+from kt_kernel.models.dense._ngrams import NGrams
 from kt_kernel.models.dense._norm import RMSNorm
 from kt_kernel.models.dense._router import Router
+from kt_kernel.models.dense._streams import GatedStreams, WeightedStreams
 from kt_kernel.ops.dense._threads import Threads
 
 MIXINS = (Linear, LoraLinear, Embedding, Router, Attention, DeltaRule, KimiDelta, Mamba2, RMSNorm)
+MIXINS += (GroupedLinear, Indexer, Compressor, WeightedStreams, GatedStreams, NGrams)
 
 
 def use_kernels(model: nn.Module, threads: Threads) -> dict[str, str]:

@@ -20,7 +20,8 @@ from kt_kernel.models._positions import attend_selected
 from kt_kernel.models.dense._forwards import Function, Names, reused_copy, with_globals
 from kt_kernel.models.dense._masks import LEAST_QUERIES, Mask, causal_spans, visible_through
 from kt_kernel.models.dense._modules import KernelModule, product_dtype
-from kt_kernel.models.dense._rotary import ROTARY_FUNCTIONS, apply_rotary
+from kt_kernel.models.dense._rotary import our_rotary
+from kt_kernel.models.dense._selected import our_selection_masks
 from kt_kernel.ops._decoding import is_plain_bf16, needs_no_graph, one_op
 from kt_kernel.ops.dense._attention import Visible, attention
 from kt_kernel.ops.dense._one_token import attend_one_query
@@ -50,7 +51,7 @@ class Attention(KernelModule):
 
 
 def _our_functions(threads: Threads, names: Names) -> Names:
-    ours: Names = {key: partial(apply_rotary, names[key], threads) for key in ROTARY_FUNCTIONS if key in names}
+    ours = our_rotary(threads, names) | our_selection_masks(names)
     if eager := names.get("eager_attention_forward"):
         ours["eager_attention_forward"] = partial(_attend_eagerly, eager)
     return ours | {"ALL_ATTENTION_FUNCTIONS": _Interface(names.get("ALL_ATTENTION_FUNCTIONS", AttentionInterface()))}

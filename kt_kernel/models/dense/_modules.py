@@ -5,7 +5,8 @@ mixin, and a converted module's class derives from both it and the stock class, 
 """
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import torch
@@ -59,15 +60,24 @@ def convert(model: nn.Module, mixins: Sequence[type[KernelModule]], threads: Thr
     """Converts each module of `model` that one of `mixins` recognises, children first.
 
     Modules on a device are left alone, and so are those to which another library has given a `forward` or a class.
+    One without tensors is where its parent is.
     """
+    on_host = set(filter(is_on_host, model.modules()))
+    on_host.update(
+        [child for module in on_host for child in module.children() if next(_tensors_of(child), None) is None]
+    )
     for module in reversed(list(model.modules())):
         is_free = not (isinstance(module, KernelModule) or "forward" in vars(module) or is_parametrized(module))
-        if is_free and is_on_host(module) and (mixin := next((one for one in mixins if one.recognises(module)), None)):
+        if is_free and module in on_host and (mixin := next((one for one in mixins if one.recognises(module)), None)):
             mixin.adopt(module, threads)
 
 
+def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
+    return itertools.chain(module.parameters(), module.buffers())
+
+
 def is_on_host(module: nn.Module) -> bool:
-    return any(one.is_cpu or one.is_meta for tensors in (module.parameters(), module.buffers()) for one in tensors)
+    return any(one.is_cpu or one.is_meta for one in _tensors_of(module))
 
 
 def product_dtype(*tensors: Tensor) -> torch.dtype | None:

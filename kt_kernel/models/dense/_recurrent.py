@@ -62,7 +62,7 @@ def is_hooked(module: nn.Module) -> bool:
     return not torch.compiler.is_compiling() and has_hooks(module)
 
 
-def _example_lengths(hidden_states: Tensor, named: dict[str, Any]) -> list[int] | None:
+def example_lengths(hidden_states: Tensor, named: dict[str, Any]) -> list[int] | None:
     """Through all rows in turn. None unless the call marks packed examples."""
     if (examples := named.get("seq_idx")) is not None:
         rows = examples.expand(hidden_states.shape[:2])
@@ -72,7 +72,7 @@ def _example_lengths(hidden_states: Tensor, named: dict[str, Any]) -> list[int] 
     return None
 
 
-def _on_each_example(run: Callable[..., Tensor], lengths: list[int], *tensors: Tensor | None) -> Tensor:
+def on_each_example(run: Callable[..., Tensor], lengths: list[int], *tensors: Tensor | None) -> Tensor:
     """`run` gets each example's part of `tensors`, which are [batch, length, ...], as a batch of one."""
     parts = [[None] * len(lengths) if one is None else one.flatten(0, 1)[None].split(lengths, 1) for one in tensors]
     outputs = torch.cat([run(*example) for example in zip(*parts, strict=True)], 1)
@@ -84,7 +84,7 @@ def _without_padding(run: Callable[..., Tensor], needed: Tensor, *tensors: Tenso
     inside = (needed.cumsum(1) > 0) & (needed.flip(1).cumsum(1).flip(1) > 0)
     selection, lengths = Selection(inside), [length for length in inside.sum(1).tolist() if length]
     rows = (None if one is None else selection.gather(one.flatten(0, 1))[None] for one in tensors)
-    return selection.spread(_on_each_example(run, lengths, *rows)[0]).unflatten(0, needed.shape)
+    return selection.spread(on_each_example(run, lengths, *rows)[0]).unflatten(0, needed.shape)
 
 
 class Recurrent(KernelModule):
@@ -148,20 +148,20 @@ class Recurrent(KernelModule):
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         named = dict(zip(("cache", "attention_mask"), args, strict=False)) | kwargs
         cache, mask = named.get("cache", named.get("cache_params")), named.get("attention_mask")
-        lengths, is_covered = _example_lengths(hidden_states, named), self._covers(hidden_states, cache)
+        lengths, is_covered = example_lengths(hidden_states, named), self._covers(hidden_states, cache)
         if not (is_covered if lengths is None else hidden_states.is_cpu and cache is None):
             return self.stock_class.forward(self, hidden_states, *args, **kwargs)
 
         hidden_states = self.zero_padding(hidden_states, mask)
         if lengths is not None and not is_covered:
-            return _on_each_example(partial(self.stock_class.forward, self), lengths, hidden_states)
+            return on_each_example(partial(self.stock_class.forward, self), lengths, hidden_states)
         tokens, arguments = self.before_scan(hidden_states, mask, cache)
         taps = self.conv1d.weight.squeeze(1).T.to(torch.float32, memory_format=torch.contiguous_format)
         run = partial(scan, taps=taps, bias=self.conv1d.bias, threads=self.kernel_threads, **arguments)
         if cache is not None:
             output = self._continue(run, tokens, cache)
         elif lengths is not None:
-            output = _on_each_example(lambda *example: run(*example)[0], lengths, *tokens)
+            output = on_each_example(lambda *example: run(*example)[0], lengths, *tokens)
         elif selection := selection_for(self, hidden_states.shape[:2]):
             output = _without_padding(lambda *example: run(*example)[0], ~selection.skipped, *tokens)
         else:

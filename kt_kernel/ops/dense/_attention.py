@@ -14,23 +14,30 @@ from kt_kernel.ops.dense._threads import Threads, runtime_of
 
 
 class Visible(NamedTuple):
-    """A query sees the keys of its span that are present."""
+    """A query sees the keys of its span that are present, and those that are selected for it."""
 
     spans: Tensor  # int64 [batch, queries, 2]: the first key, and one past the last
     present: Tensor | None = None  # bool [batch, keys]
+    selected: Tensor | None = None  # int32 [batch, queries, any count], in any order; -1 stands for no key
+
+    def only(self, queries: Tensor) -> "Visible":
+        """Those that have False in `queries`, [batch, queries], see nothing."""
+        selected = None if self.selected is None else self.selected.masked_fill(~queries[..., None], -1)
+        return Visible(self.spans * queries[..., None], self.present, selected)
 
 
 # Queries, keys, values and the output are [batch x length, heads, width].
 _CALL = (
     "Tensor queries, Tensor keys, Tensor values, Tensor spans, Tensor? present, Tensor? sinks, "
-    "float scale, int[] threads"
+    "Tensor? selected, float scale, int[] threads"
 )
 
 
 def _for_core(*call: Any) -> tuple[_core.Runtime, tuple[object, ...]]:
-    queries, keys, values, spans, present, sinks, scale, threads = call
-    flags = None if present is None else present.contiguous().view(torch.uint8)
-    return runtime_of(threads), (*share_rows(queries, keys, values, spans.contiguous(), flags, sinks), scale)
+    queries, keys, values, spans, present, sinks, selected, scale, threads = call
+    flags, lists = (None if one is None else one.contiguous().view(torch.uint8) for one in (present, selected))
+    tensors = share_rows(queries, keys, values, spans.contiguous(), flags, sinks)
+    return runtime_of(threads), (*tensors, scale, *share_rows(lists))
 
 
 @op("attention", f"({_CALL}) -> (Tensor, Tensor)")
@@ -82,5 +89,6 @@ def attention(
     `sinks` has one more score for each head's softmax, which has no value.
     """
     inputs = [by_token(tensor.to(torch.bfloat16)) for tensor in (queries, keys, values)]
-    output, _ = torch.ops.kt_moe.attention(*inputs, *visible, sinks, scale, threads.key)
+    spans, present, selected = visible
+    output, _ = torch.ops.kt_moe.attention(*inputs, spans, present, sinks, selected, scale, threads.key)
     return output.unflatten(0, (queries.shape[0], -1))

@@ -43,6 +43,7 @@ def exact(inputs, visible):
         keys = torch.arange(k.shape[2])
         seen = (keys >= visible.spans[..., :1]) & (keys < visible.spans[..., 1:])
         seen = seen if visible.present is None else seen & visible.present[:, None]
+        seen = seen if visible.selected is None else seen | (visible.selected[..., None] == keys).any(2)
         scores = (SCALE * q @ k.mT).masked_fill(~seen[:, None], -torch.inf)
         sink = torch.tensor(-1e9) if sinks is None else sinks[:, None, None]
         weights = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1).softmax(-1)
@@ -73,8 +74,33 @@ def test_any_sizes_spans_and_holes(sizes, heads, widths, has_holes):
     assert_close(ours(inputs, visible), exact(inputs, visible), 0.01)
 
 
-def test_the_widest_heads_and_scores_that_keep_rising(tier):
-    inputs, visible = problem(1, 300, 300, 2, 1, 512, 512), Visible(spans_of("causal", 1, 300))
+def selected_of(batch, queries, keys, count):
+    """Some lists repeat a key, and some name keys that do not exist."""
+    return torch.randint(-3, keys + 3, (batch, queries, count), dtype=torch.int32)
+
+
+@pytest.mark.parametrize("kind", ["alone", "beside a window", "whole blocks"])
+def test_selected_keys_match_float64_and_have_the_same_bits_on_any_threads(tier, kind):
+    inputs, window = problem(2, 270, 400, 3, 1, 64, 64), spans_of("window", 2, 270)
+    visible = {
+        "alone": Visible(0 * window, None, selected_of(2, 270, 400, 9)),
+        "beside a window": Visible(window, torch.rand(2, 400) < 0.8, selected_of(2, 270, 60, 5) + 340),
+        "whole blocks": Visible(window, None, torch.arange(192, 330, dtype=torch.int32).expand(2, 270, -1)),
+    }[kind]
+    assert_close(found := ours(inputs, visible), exact(inputs, visible), 0.008)
+    assert_same_bits(found, ours(inputs, visible, 3))
+
+
+def test_blocks_in_which_no_key_is_selected_are_skipped():
+    visible = Visible(spans_of("window", 1, 1024), None, torch.full((1, 1024, 1), 1100, dtype=torch.int32))
+    with kt_kernel.profile() as profile:
+        ours(problem(1, 1024, 1200, 4, 1, 32, 32), visible)
+    assert profile.flops / (4 * 7 * 2 * 32 * 64 * 64) == 1 + 2 + 14 * 3 + 16
+
+
+@pytest.mark.parametrize("width", [320, 512])
+def test_the_widest_heads_and_scores_that_keep_rising(tier, width):
+    inputs, visible = problem(1, 300, 300, 2, 1, width, width), Visible(spans_of("causal", 1, 300))
     inputs["q"][..., 0], inputs["k"][..., 0] = 4, torch.arange(300) // 64 * 8.0
     found, wanted = ours(inputs, visible), exact(inputs, visible)
     found["q"][..., 0] = wanted["q"][..., 0] = 0  # a sum of large terms that cancel
@@ -101,7 +127,7 @@ def test_masked_blocks_are_skipped():
 def test_the_op_passes_torchs_own_checks():
     *heads, sinks = problem(2, 9, 9, 4, 2, 8, 6, has_sinks=True).values()
     call = *(by_token(t).requires_grad_() for t in heads), spans_of("causal", 2, 9), None, sinks.requires_grad_()
-    torch.library.opcheck(torch.ops.kt_moe.attention, (*call, SCALE, [1, 0]))
+    torch.library.opcheck(torch.ops.kt_moe.attention, (*call, selected_of(2, 9, 9, 2), SCALE, [1, 0]))
 
 
 def test_a_span_past_the_keys_is_refused():

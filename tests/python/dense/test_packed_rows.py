@@ -17,7 +17,7 @@ import kt_kernel
 
 DELTA = ["qwen3_next", "qwen3_5_moe_text"]
 # The tiny Granite has a state that is too narrow for the scan.
-CARRYING = ["granitemoehybrid", "jamba", "lfm2_moe", "minimax", "zaya", "deepseek_v4", "inkling_text"]
+CARRYING = ["granitemoehybrid", "jamba", "lfm2_moe", "minimax", "zaya", "inkling_text"]
 RECURRENT_PARTS = "linear_attn", "layers.0.self_attn", "layers.0.mixer", "mamba"
 LENGTHS = [70, 1, 2, 17]
 ALL_MARKS = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)

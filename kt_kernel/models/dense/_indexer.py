@@ -1,0 +1,217 @@
+"""The indexers of sparse attention, which run their stock `forward` without computing its scores.
+
+Each family spells the same formula in its own way, so the scores stay deferred through the ops that build it. The
+family's function that selects from them is recognised by what it computes, and our kernel does both steps.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from kt_kernel.models.dense._forwards import Function, Names, reused_copy
+from kt_kernel.models.dense._masks import LEAST_QUERIES
+from kt_kernel.models.dense._modules import KernelModule, product_dtype
+from kt_kernel.models.dense._rotary import our_rotary
+from kt_kernel.ops._memory import tensors_in
+from kt_kernel.ops.dense._deferred import Deferred, Values
+from kt_kernel.ops.dense._indexer import select_keys
+from kt_kernel.ops.dense._threads import Threads
+
+_SELECTING_FUNCTIONS = ("select_indexer_tokens", "select_compression_indices")
+
+
+@dataclass(frozen=True)
+class _Formula:
+    """The products of queries and keys, perhaps rectified, times the weights, and perhaps summed over the heads."""
+
+    queries: Tensor  # [batch, length, heads, width]
+    keys: Tensor  # [batch, keys, width]
+    weights: Tensor  # [batch, length, heads]; positive until the products are rectified
+    is_rectified: bool = False
+    is_summed: bool = False
+
+    def values(self, shape: tuple[int, ...]) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            scores = self.queries @ self.keys.mT[:, None]
+        scores = (scores.relu_() if self.is_rectified else scores) * self.weights[..., None]
+        return (scores.sum(2) if self.is_summed else scores).view(shape)
+
+    def select(self, threads: Threads, spans: Tensor, budget: int) -> Tensor:
+        """The lists are no longer than there are keys."""
+        keys = self.keys.shape[1]
+        spans = spans.clamp(max=keys).expand(len(self.keys), -1, -1)
+        return select_keys(self.queries, self.keys, self.weights, spans, min(budget, keys), threads)
+
+
+class _Scores(Deferred):
+    formula: _Formula
+
+
+def _formula_of(value: object) -> _Formula | None:
+    """None also once the scores have been read, and so perhaps changed."""
+    return value.formula if isinstance(value, _Scores) and value.contents.cached is None else None
+
+
+def _is_fp32(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu and value.dtype == torch.float32 and value.dim() == 4
+
+
+def _after_product(left: Any, right: Any) -> tuple[tuple[int, ...], _Formula] | None:
+    if not (_is_fp32(left) and _is_fp32(right)) or isinstance(left, _Scores) or right.numel() == 0:
+        return None
+    if not isinstance(right, _Scores) and right.shape[:3] == (len(left), 1, left.shape[3]):
+        return (*left.shape[:3], right.shape[3]), _Formula(left, right[:, 0].mT, left.new_ones(left.shape[:3]))
+    formula = _formula_of(right)
+    if formula and formula.is_rectified and not formula.is_summed and left[:, :, 0].shape == right.shape[:3]:
+        summed = replace(formula, weights=formula.weights * left[:, :, 0], is_summed=True)
+        return ((*left.shape[:3], right.shape[3]), summed) if left.shape[2] == 1 else None
+    return None
+
+
+def _after(func: object, scores: Any, *operands: Any) -> tuple[tuple[int, ...], _Formula] | None:
+    """The shape and the formula of a function's result. None if it needs values."""
+    if func is torch.matmul:
+        return _after_product(scores, *operands)
+    if (formula := _formula_of(scores)) is None:
+        return None
+    shape, operand = tuple(scores.shape), operands[0] if len(operands) == 1 else None
+    if func in (Tensor.mul, Tensor.div) and isinstance(operand, int | float) and operand > 0:
+        return shape, replace(formula, weights=formula.weights * (operand if func is Tensor.mul else 1 / operand))
+    if func in (F.relu, Tensor.relu) and not formula.is_rectified and not any(operands):
+        return shape, replace(formula, is_rectified=True)
+    drops_heads = len(shape) == 4 and isinstance(operand, int) and operand in (2, -2)
+    if formula.is_summed:
+        return ((*shape[:2], shape[3]), formula) if func is Tensor.squeeze and drops_heads else None
+    if func is Tensor.sum and drops_heads and formula.is_rectified:
+        return (*shape[:2], shape[3]), replace(formula, is_summed=True)
+    if func is Tensor.mul and formula.is_rectified and _is_fp32(operand) and operands[0].shape == (*shape[:3], 1):
+        return shape, replace(formula, weights=formula.weights * operands[0][..., 0])
+    return None
+
+
+class _DeferringScores(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        kwargs = kwargs or {}
+        outline = _after(func, *args, *kwargs.values()) if args and kwargs.keys() <= {"dim", "inplace"} else None
+        if outline is None:
+            return func(*args, **kwargs)
+        shape, formula = outline
+        scores = _Scores(shape, torch.float32, Values(partial(formula.values, shape)))
+        scores.formula = formula
+        return scores
+
+
+# `select(spans, budget)` gives the best candidates of each span. transformers numbers only the tokens that are no
+# padding, and `attention_mask` has the count of those up to each position. A candidate is `group_size` such tokens.
+Select = Callable[[Tensor, int], Tensor]
+
+
+def _counts(attention_mask: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """For each query, the tokens before its example, and those up to itself. The count jumps at each packed example."""
+    counts = torch.atleast_2d(attention_mask)[:, -(length + 1) :]
+    steps = counts.diff()
+    ends = counts[:, 1:].masked_fill(steps == 0, 0)
+    return torch.where(steps > 1, ends - 1, 0).cummax(1).values.minimum(ends), ends
+
+
+def _select_groups(
+    select: Select, length: int, attention_mask: Tensor, budget: int, group_size: int, **_: object
+) -> Tensor:
+    """Attention sees each group as one compressed key."""
+    ends = _counts(attention_mask, length)[1] // group_size
+    return select(F.pad(ends[..., None], (1, 0)), budget)
+
+
+def _select_tokens(
+    select: Select,
+    length: int,
+    attention_mask: Tensor,
+    budget: int,
+    group_size: int = 1,
+    include_tail: bool = True,
+    **_: object,
+) -> Tensor:
+    """Attention sees the positions of each group's tokens, and with `include_tail` those of the unfinished group."""
+    counts, (begins, ends) = torch.atleast_2d(attention_mask), _counts(attention_mask, length)
+    groups = select(torch.stack([begins, ends], -1) // group_size, budget // group_size)
+    numbers = torch.arange(-group_size, (counts.shape[1] // group_size + 1) * group_size, device="cpu")
+    places = torch.searchsorted(counts, numbers.repeat(len(counts), 1), right=True) - 1 + counts[0, 0]
+    # Each sequence's row begins with a group that stands for none.
+    places = places.masked_fill(numbers < 0, -1).int().expand(len(groups), -1)
+    firsts = torch.arange(len(groups), dtype=torch.int32, device="cpu") * (len(numbers) // group_size) + 1
+    rows = (groups + firsts[:, None, None]).flatten()
+    table = places.flatten() if group_size == 1 else places.reshape(-1, group_size)
+    indices = table.index_select(0, rows).view(*groups.shape[:2], -1)
+    if group_size == 1 or not include_tail:
+        return indices
+    tail = ends[..., None] // group_size * group_size + torch.arange(group_size - 1, device="cpu")
+    tail = tail.masked_fill(tail >= ends[..., None], -1).expand(len(groups), -1, -1)
+    return torch.cat([indices, places.gather(1, tail.flatten(1) + group_size).view_as(tail)], -1)
+
+
+@functools.cache
+def _ours_for(stock: Function) -> Function | None:
+    length, parameters = 12, inspect.signature(stock).parameters
+    scores = (torch.arange(length * 20.0, device="cpu") * 37 % 241 + 1).view(1, length, 20)
+    identity, weights = torch.eye(length, device="cpu")[None, :, None], scores.new_ones(1, length, 1)
+    select = partial(_Formula(identity, scores.mT, weights).select, Threads(1))
+    padded = torch.tensor([[-2, -1, 0, 0, 1, 2, 3, 3, 4, 5, 6, 7, 8, 9, 10]], device="cpu")
+    packed = torch.tensor([-3, -2, -1, 0, 1, 2, 3, 4, 7, 8, 9, 10, 11, 12, 13, 14], device="cpu")
+    options = {"group_size": 3} if "group_size" in parameters else {}
+
+    def agrees(ours: Function, counts: Tensor, budget: int, **more: object) -> bool:
+        lists = (
+            stock(scores, counts, budget, **options, **more),
+            ours(select, length, counts, budget, **options, **more),
+        )
+        return all({*a} - {-1} == {*b} - {-1} for a, b in zip(*(one[0].tolist() for one in lists), strict=True))
+
+    tails = [{"include_tail": False}] * ("include_tail" in parameters)
+    if all(
+        agrees(_select_tokens, padded, 4, **tail) and agrees(_select_tokens, packed, 4, **tail) for tail in [{}, *tails]
+    ):
+        return _select_tokens
+    return _select_groups if options and agrees(_select_groups, padded, 2) else None
+
+
+def _select(stock: Function, threads: Threads, scores: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    formula, ours = _formula_of(scores), _ours_for(stock)
+    if formula is None or ours is None or scores.dim() != 3 or len(args) != 2 or args[1] < kwargs.get("group_size", 1):
+        return stock(scores, *args, **kwargs)
+    return ours(partial(formula.select, threads), scores.shape[1], *args, **kwargs)
+
+
+def _our_functions(threads: Threads, names: Names) -> Names:
+    selecting = {name: partial(_select, names[name], threads) for name in _SELECTING_FUNCTIONS if name in names}
+    return our_rotary(threads, names) | selecting
+
+
+class Indexer(KernelModule):
+    part = "indexer"
+
+    @staticmethod
+    def recognises(module: nn.Module) -> bool:
+        if not type(module).__name__.endswith("Indexer"):
+            return False
+        forward = inspect.unwrap(type(module).forward)
+        called = [name for name in _SELECTING_FUNCTIONS if name in forward.__code__.co_names]
+        return any(_ours_for(forward.__globals__[name]) for name in called)
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        hidden_states = None if torch.compiler.is_compiling() else next(tensors_in((args, kwargs)))
+        if (
+            hidden_states is None
+            or hidden_states.shape[1] < LEAST_QUERIES
+            or product_dtype(hidden_states) != torch.bfloat16
+        ):
+            return super().forward(*args, **kwargs)
+        with torch.no_grad(), _DeferringScores():  # A choice has no gradient.
+            return reused_copy(self.stock_class.forward, _our_functions, self.kernel_threads)(self, *args, **kwargs)

@@ -1,0 +1,238 @@
+"""The families with an indexer, compressed keys or hyper-connections, in BF16 against stock transformers in FP32.
+
+Every indexer here drops most keys. Rounding tips some near ties, so where results are compared closely, the stock model
+is made to take our indexers' choices, and the choices are compared by themselves.
+"""
+
+import copy
+import io
+
+import peft
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from dense_support import BATCHES, BF16, TOKENS, model_of, outcome, stages_of
+from hf_support import randomise_adapters, relative_error, token_errors
+from test_packed_rows import LENGTHS, alone, examples_of, packed
+from tiny_models import EXPERTS, tiny_tokenizer
+
+from kt_kernel.models.dense._modules import KernelModule, stock_class
+
+_INDEXED = {"index_topk": 24, "index_n_heads": 12}
+SETTINGS = {
+    "deepseek_v4": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+        "mlp_layer_types": ["moe"] * 3,
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        "sliding_window": 9,
+        "partial_rotary_factor": 1 / 3,
+        "index_topk": 6,
+        "index_n_heads": 12,
+    },
+    "glm_moe_dsa": _INDEXED | {"indexer_types": ["full", "shared"]},
+    "qwen4_moe_text": {
+        "layer_types": ["linear_attention", "indexed_attention"],
+        "indexer_budget": 24,
+        "indexer_n_heads": 12,
+        "indexer_head_dim": 24,
+        "hc_lowrank": 10,
+        "ple_layer_ids": [1],
+        "ple_embed_dim": 32,
+        "ngram_vocab_size_base": 50,
+        "split_ngram_parts": 4,
+    },
+    "deepseek_v32": _INDEXED,
+}
+STREAMED = ["deepseek_v4", "qwen4_moe_text"]
+slow = pytest.mark.slow
+FAMILIES = [pytest.param(family, marks=[slow] * (family == "deepseek_v32")) for family in SETTINGS]
+
+
+def sparse_model(family, dtype=BF16, kernels=True):
+    return model_of(family, dtype, kernels, **SETTINGS[family])
+
+
+def adapted(model):
+    """LoRA on every linear layer of the decoder layers."""
+    linear = [name for name, module in model.named_modules() if stock_class(module) is torch.nn.Linear]
+    config = peft.LoraConfig(r=3, lora_alpha=1, target_modules=[name for name in linear if ".layers." in name])
+    return randomise_adapters(peft.get_peft_model(model, config), only=".weight")
+
+
+def indexers_of(model):
+    return {name: module for name, module in model.named_modules() if name.endswith("indexer")}
+
+
+def noting_choices(model, forced=None):
+    """Each indexer's last choice, by its name. The layer goes on with the `forced` one."""
+    choices = {}
+    for name, indexer in indexers_of(model).items():
+
+        def note(_, __, indices, name=name):
+            choices[name] = indices
+            return forced and forced[name]
+
+        indexer.register_forward_hook(note)
+    return choices
+
+
+def as_flags(indices):
+    return (indices[..., None] == torch.arange(TOKENS.shape[1])).any(2)
+
+
+def adapter_gradients(model):
+    return {name: one.grad for name, one in model.named_parameters() if one.grad is not None}
+
+
+@pytest.mark.parametrize("batch", ["padded", pytest.param("plain", marks=slow), pytest.param("holes", marks=slow)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_choices_and_every_adapters_gradient_are_as_accurate_as_in_pytorch(family, batch):
+    ours, stock, pytorch = (
+        adapted(sparse_model(family, *how)) for how in ((BF16, True), (torch.float32, None), (BF16, False))
+    )
+    choices = noting_choices(ours)
+    stocks_choices, _ = (noting_choices(model, choices) for model in (stock, pytorch))
+    found, wanted, usual = (outcome(model, BATCHES[batch]) for model in (ours, stock, pytorch))
+    for name in ("logits", "gradients"):
+        assert relative_error(found[name], wanted[name]) < 1.5 * relative_error(usual[name], wanted[name])
+    found, wanted, usual = map(adapter_gradients, (ours, stock, pytorch))
+    assert found.keys() == wanted.keys()
+    errors = [{name: relative_error(one[name], wanted[name]) for name in wanted} for one in (found, usual)]
+    assert not {name: error for name, error in errors[0].items() if error > max(2 * errors[1][name], 0.1)}
+
+    assert choices
+    for name, indices in choices.items():
+        chosen, best = as_flags(indices), as_flags(stocks_choices[name])
+        assert torch.equal(chosen.sum(-1), best.sum(-1)) and chosen.sum(-1).max() < 30
+        assert (chosen & best).sum() > 0.97 * best.sum()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_step_leaves_pytorch_no_large_product_and_no_score_of_a_key(family):
+    model = adapted(sparse_model(family))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        stages = stages_of(model, BATCHES["padded"])
+    assert stages >= {"indexer", "attention.forward", "attention.backward", "rotary"}
+    assert ("streams" in stages) == (family in STREAMED)
+    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm", "aten::bmm")]
+    assert all(EXPERTS in event.input_shapes[1] for event in products)  # Some routers ask for FP32.
+    over_keys = {"aten::topk", "aten::scatter_", "aten::relu", "aten::_softmax"}
+    shapes = [event.input_shapes[0] for event in profile.events() if event.name in over_keys]
+    assert not [shape for shape in shapes if TOKENS.shape[1] in shape[:-1] and shape[-1] > 20]
+
+
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_checkpointing_changes_no_bit(family, reentrant):
+    model = adapted(sparse_model(family))
+    model.enable_input_require_grads()
+    wanted = outcome(model, BATCHES["padded"])
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert torch.equal(outcome(model, BATCHES["padded"])["gradients"], wanted["gradients"])
+
+
+@slow
+@pytest.mark.parametrize("family", STREAMED)
+def test_a_full_fine_tune_has_the_gradient_of_every_dense_weight(family):
+    ours, stock = sparse_model(family), sparse_model(family, torch.float32, None)
+    choices = noting_choices(ours)
+    outcome(ours, BATCHES["padded"])
+    noting_choices(stock, choices)
+    outcome(stock, BATCHES["padded"])
+    found, wanted = adapter_gradients(ours), adapter_gradients(stock)
+    errors = {name: relative_error(found[name], grad) for name, grad in wanted.items() if ".experts." not in name}
+    assert not {name: error for name, error in errors.items() if error > 0.25 and wanted[name].norm() > 1e-5}
+
+
+@slow
+@pytest.mark.parametrize("family", SETTINGS)
+def test_generation_with_a_cache_gives_the_tokens_that_stock_finds_best(family):
+    prompt = {name: BATCHES["padded"][name][:, :70] for name in ("input_ids", "attention_mask")}
+    tokens = sparse_model(family).generate(**prompt, max_new_tokens=12, min_new_tokens=12, do_sample=False)
+    mask = torch.nn.functional.pad(prompt["attention_mask"], (0, 12), value=1)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    with torch.no_grad():
+        logits = sparse_model(family, torch.float32, None)(tokens, mask, positions).logits[:, 69:-1]
+    logits[..., 2] = -torch.inf  # the end, which `min_new_tokens` rules out
+    shortfalls = logits.amax(-1) - logits.gather(2, tokens[:, 70:, None])[..., 0]
+    assert (shortfalls == 0).float().mean() > 0.8 and shortfalls.max() < 0.3 * logits[..., 3:].std()
+
+
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(torch.float32, marks=slow)], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_example_of_a_packed_row_has_the_logits_that_it_has_alone(family, dtype):
+    model, examples = sparse_model(family, dtype), examples_of([*LENGTHS[1:], LENGTHS[0]])
+    with torch.no_grad():
+        errors = token_errors(model(**packed(examples, "positions")).logits.float(), alone(model, examples).float())
+    assert errors.quantile(0.9) < 0.03 and errors[:20].max() < 0.05
+
+
+@slow
+@pytest.mark.parametrize("family", SETTINGS)
+def test_a_packed_step_of_trl_is_the_padded_step(family, tmp_path):
+    def first_step(**options):
+        options |= {"use_cpu": True, "bf16": True, "max_steps": 1, "logging_steps": 1, "save_strategy": "no"}
+        arguments = trl.SFTConfig(tmp_path, report_to=[], disable_tqdm=True, router_aux_loss_coef=0.0, **options)
+        data, model = Dataset.from_list(examples_of([9, 41, 3, 37])), adapted(sparse_model(family))
+        trainer = trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tiny_tokenizer())
+        trainer.train()
+        return [trainer.state.log_history[0][name] for name in ("loss", "grad_norm")]
+
+    found, wanted = first_step(packing=True), first_step()
+    assert found[0] == pytest.approx(wanted[0], rel=0.002) and found[1] == pytest.approx(wanted[1], rel=0.03)
+
+
+def test_compressed_keys_refuse_a_packed_row_where_the_compressor_is_stocks_or_rows_are_several():
+    batch = packed(examples_of(LENGTHS), "positions")
+    with pytest.raises(ValueError, match="its layers carry state along the row"):
+        sparse_model("deepseek_v4", kernels=False)(**batch)
+    with pytest.raises(ValueError, match="use a batch size of 1"):
+        sparse_model("deepseek_v4")(**{name: one.repeat(2, 1) for name, one in batch.items()})
+
+
+@slow
+@pytest.mark.parametrize("family", SETTINGS)
+def test_attention_that_falls_back_to_pytorch_gets_the_same_keys(family):
+    model = sparse_model(family)
+    batch = {name: BATCHES["padded"][name] for name in ("input_ids", "attention_mask")}
+    with torch.no_grad():
+        wanted = model(**batch).logits[batch["attention_mask"].bool()]
+        model.set_attn_implementation("eager")
+        found = model(**batch, output_attentions=True)
+    assert found.attentions[-1].shape[2] == TOKENS.shape[1]
+    assert token_errors(found.logits[batch["attention_mask"].bool()].float(), wanted.float()).quantile(0.8) < 0.04
+
+
+@slow
+@pytest.mark.parametrize("family", STREAMED)
+def test_a_model_can_be_copied_pickled_and_run_in_inference_mode(family):
+    model = sparse_model(family)
+    torch.save(model, file := io.BytesIO())
+    wanted = model(TOKENS).logits
+    for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        with torch.inference_mode():
+            assert torch.equal(twin(TOKENS).logits, wanted)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("deepseek_v4", "layers.0.attn_hc"),
+        ("deepseek_v4", "hc_head"),
+        ("deepseek_v4", "layers.0.self_attn.o_a_proj"),
+        ("qwen4_moe_text", "hyper_connection_mixer"),
+    ],
+)
+def test_a_module_that_computes_something_else_is_not_recognised(family, name):
+    ours = sparse_model(family).model.get_submodule(name)
+    assert isinstance(ours, KernelModule)
+
+    class Other(ours.stock_class):
+        def forward(self, x):
+            results = super().forward(x)
+            return 1.1 * results if isinstance(results, torch.Tensor) else (results[0], results[1].mT, results[2])
+
+    (other := copy.copy(ours)).__class__ = Other
+    assert not ours.mixin.recognises(other)
