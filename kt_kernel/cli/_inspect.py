@@ -5,6 +5,8 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from kt_kernel.base._printing import print_table, say, size
 from kt_kernel.checkpoint._hub_headers import without_weights
 from kt_kernel.checkpoint._hub_names import gguf_by_name
@@ -14,6 +16,7 @@ from kt_kernel.models._small_files import load_config
 from kt_kernel.train._activations import Shape
 from kt_kernel.train._footprint import Sizes
 from kt_kernel.train._inspection import expert_types, format_names, methods, module_rows
+from kt_kernel.train._left_to_pytorch import left_to_pytorch
 from kt_kernel.train._model import dense_dtype
 from kt_kernel.train._planner import Planner, Supply, memory_supply
 from kt_kernel.train._settings import Settings
@@ -69,6 +72,8 @@ def _report(options: Namespace, header: Path | None) -> None:
     shape, (dtype, reason) = Shape(settings.batch_size, settings.max_length, may_be_padded=True), dense_dtype(settings)
     say("kt-moe takes", f"{1 - sizes.dense_parameters / total:.1%} of the parameters")
     say("dense layers", f"{size(sizes.dense_bytes(settings, dtype))} in {reason}")
+    if dtype == torch.bfloat16:
+        say("in PyTorch", ", ".join(left_to_pytorch(sizes, settings)) or "no layer, only small steps between them")
     values, _ = sizes.adapter_values(settings)
     counted = f"{values:,} values at rank {settings.rank}"
     say("adapters", f"{size(_BYTES_PER_TRAINED * values)} for {counted}, with gradients and AdamW's state")

@@ -15,7 +15,7 @@ from kt_kernel import _core
 from kt_kernel.checkpoint._checkpoint import Checkpoint
 from kt_kernel.checkpoint._linear import code_pieces, codes_of, value_pieces
 from kt_kernel.checkpoint._quantised import Decoded, decoded
-from kt_kernel.checkpoint._rows import StoredRows, tensor_of_rows
+from kt_kernel.checkpoint._rows import StoredRows, joined, tensor_of_rows
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.config import LoadOptions
 from kt_kernel.models._names import ModelNames
@@ -190,4 +190,5 @@ def dense_bytes(
     names, layouts = ModelNames(skeleton), {finding.name: layout for finding, layout in offloadable(skeleton)}
     stored = checkpoint.stored(names, layouts)
     dense = {name: one for name, one in stored.tensors.items() if ".experts." not in name}
-    return DenseWeights(decoded(dense, stored.scheme, dtype, names), skeleton, names, options, dtype).sizes(layouts)
+    dense = joined(decoded(dense, stored.scheme, dtype, names), names)
+    return DenseWeights(dense, skeleton, names, options, dtype).sizes(layouts)

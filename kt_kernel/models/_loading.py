@@ -21,6 +21,7 @@ from kt_kernel.base._private import set_checkpoint_conversions
 from kt_kernel.checkpoint._checkpoint import Checkpoint
 from kt_kernel.checkpoint._open import open_local
 from kt_kernel.checkpoint._quantised import decoded
+from kt_kernel.checkpoint._rows import joined
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.models._configs import blaming_config, read_generation_config, unquantised
 from kt_kernel.models._dense_weights import DenseWeights, is_all_on_cpu
@@ -158,7 +159,7 @@ def load(
     formats = {module: layer.weight_format(must_agree=options.weights == "auto") for module, layer in sources.items()}
     layouts = {module: replace(layout, stored_format=formats[owners[module]]) for module, layout in layouts.items()}
     dtype = dense_dtype(asked_dtype, config, others.values())
-    others = decoded(others, stored.scheme, dtype, is_used=names)
+    others = joined(decoded(others, stored.scheme, dtype, is_used=names), names)
 
     dense_bytes = dtype.itemsize * (skeleton.num_parameters() - sum(layouts[one].num_weights for one in sources))
     small_device = options.gpu_experts == "auto" and device_too_small(hf_kwargs.get("device_map"), dense_bytes, dtype)

@@ -1,5 +1,6 @@
 """The gated delta layers of Qwen3-Next, Qwen3.5 and their kin, and the KDA layers of Kimi-Linear and its kin."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,11 @@ from kt_kernel.models.dense._recurrent import (
     Recurrent,
     Tokens,
     calls,
-    computes,
     is_hooked,
     is_stock_part,
     parts_of,
-    trial_values,
 )
+from kt_kernel.models.dense._trials import agree, stand_in, trial_values
 from kt_kernel.ops.dense._scan import GATES, WIDTH_MULTIPLE
 from kt_kernel.ops.dense._threads import Threads
 
@@ -93,10 +93,12 @@ def _through(module: nn.Module, projections: tuple[str, ...], x: Tensor) -> Tens
 
 
 def _normalises_then_gates(norm: nn.Module, width: int) -> bool:
-    x, gate, weight = trial_values(2, width), trial_values(2, width, phase=1), trial_values(width, phase=2)
+    (x, gate), weight = 3 * trial_values(2, 2, width), trial_values(width) + 2
     expected = F.rms_norm(x, (width,), weight, 0.25) * getattr(F, _gate_of(norm))(gate)
     attributes = {"weight": weight, "variance_epsilon": 0.25}
-    return parts_of(norm) == {"weight"} and computes(norm, attributes, (x, gate), expected)
+    return parts_of(norm) == {"weight"} and agree(
+        partial(stand_in(norm, **attributes).forward, x, gate), expected, 1e-4
+    )
 
 
 def _softplus_projections(gate: Any, heads: int, width: int) -> tuple[str, ...]:
@@ -104,10 +106,10 @@ def _softplus_projections(gate: Any, heads: int, width: int) -> tuple[str, ...]:
     names = _projections(gate, {"A_log", "dt_bias"}, _FORGET_GATES)
     if not names or (gate.A_log.numel(), gate.dt_bias.shape) != (heads, (heads * width,)):
         return ()
-    x, bias, logs = trial_values(1, 2, heads * width), trial_values(heads * width, phase=1), trial_values(heads, 1)
+    x, bias, logs = 3 * trial_values(1, 2, heads * width), trial_values(heads * width).flip(0), trial_values(heads, 1)
     expected = -logs.exp() * F.softplus(x + bias).unflatten(-1, (heads, width))
     attributes = {name: nn.Identity() for name in names} | {"A_log": logs.view(gate.A_log.shape), "dt_bias": bias}
-    return names if computes(gate, attributes, (x,), expected) else ()
+    return names if agree(partial(stand_in(gate, **attributes).forward, x), expected, 1e-4) else ()
 
 
 class KimiDelta(Recurrent):

@@ -160,8 +160,11 @@ def _select_tokens(
 @functools.cache
 def _ours_for(stock: Function) -> Function | None:
     length, parameters = 12, inspect.signature(stock).parameters
-    scores = (torch.arange(length * 20.0, device="cpu") * 37 % 241 + 1).view(1, length, 20)
-    identity, weights = torch.eye(length, device="cpu")[None, :, None], scores.new_ones(1, length, 1)
+    scores = (torch.arange(length * 20, dtype=torch.float32, device="cpu") * 37 % 241 + 1).view(1, length, 20)
+    identity, weights = (
+        torch.eye(length, dtype=torch.float32, device="cpu")[None, :, None],
+        scores.new_ones(1, length, 1),
+    )
     select = partial(_Formula(identity, scores.mT, weights).select, Threads(1))
     padded = torch.tensor([[-2, -1, 0, 0, 1, 2, 3, 3, 4, 5, 6, 7, 8, 9, 10]], device="cpu")
     packed = torch.tensor([-3, -2, -1, 0, 1, 2, 3, 4, 7, 8, 9, 10, 11, 12, 13, 14], device="cpu")

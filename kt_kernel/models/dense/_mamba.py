@@ -1,12 +1,14 @@
 """The Mamba-2 layers of Nemotron-H, Granite's hybrids and their kin."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kt_kernel.models.dense._recurrent import Recurrent, Tokens, calls, computes, parts_of, trial_values
+from kt_kernel.models.dense._recurrent import Recurrent, Tokens, calls, parts_of
+from kt_kernel.models.dense._trials import agree, stand_in, trial_values
 from kt_kernel.ops.dense._scan import WIDTH_MULTIPLE
 from kt_kernel.ops.dense._tokens import rms_norm
 
@@ -14,11 +16,13 @@ _PARTS = {"in_proj", "conv1d", "act", "dt_bias", "A_log", "D", "norm", "out_proj
 
 
 def _gates_then_normalises_groups(norm: Any, groups: int, width: int) -> bool:
-    x, gate, weight = trial_values(2, width), trial_values(2, width, phase=1), trial_values(width, phase=2)
+    (x, gate), weight = 3 * trial_values(2, 2, width), trial_values(width) + 2
     gated = (x * F.silu(gate)).unflatten(-1, (groups, -1))
     expected = F.rms_norm(gated, gated.shape[-1:], None, 0.25).flatten(-2) * weight
     attributes = {"weight": weight, "variance_epsilon": 0.25}
-    return parts_of(norm) == {"weight"} and computes(norm, attributes, (x, gate), expected)
+    return parts_of(norm) == {"weight"} and agree(
+        partial(stand_in(norm, **attributes).forward, x, gate), expected, 1e-4
+    )
 
 
 class Mamba2(Recurrent):

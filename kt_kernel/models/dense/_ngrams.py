@@ -14,7 +14,7 @@ _PARAMETERS = ["hidden_states", "input_ids", "cache", "conv_mask", "kwargs"]
 class NGrams(KernelModule):
     """The stock class computes each example by itself."""
 
-    part = "packed examples"
+    part = "n-grams, by example"
 
     @staticmethod
     def recognises(module: nn.Module) -> bool:

@@ -1,9 +1,8 @@
 """What the recurrent layers share: the cache, padding and packed rows. Their projections stay the modules they were."""
 
-import copy
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -38,19 +37,6 @@ def parts_of(module: nn.Module) -> set[str]:
     """The names of its children and its own tensors. A layer with an unknown part computes something else."""
     own = *module.named_children(), *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
     return {name for name, _ in own}
-
-
-def trial_values(*shape: int, phase: float = 0.0) -> Tensor:
-    """Signed and varied, and drawn from no generator."""
-    places = torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device="cpu")
-    return ((places + phase).sin() * (2 + (places / 50).cos())).view(shape)
-
-
-def computes(module: nn.Module, attributes: Mapping[str, object], inputs: tuple[Tensor, ...], expected: Tensor) -> bool:
-    """Whether a copy of `module` with these attributes gives `expected`. The module may be on `meta`."""
-    vars(trial := copy.copy(module)).update(attributes)
-    found = trial.forward(*inputs)
-    return found.shape == expected.shape and torch.allclose(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def is_stock_part(layer: nn.Module, part: nn.Module) -> bool:

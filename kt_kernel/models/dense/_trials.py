@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 def trial_values(*shape: int) -> Tensor:
     """FP32 values from -1 to 1 that BF16 holds. They follow no pattern, and need no random generator."""
-    return torch.arange(1.0, math.prod(shape) + 1, device="cpu").square().sin().bfloat16().float().view(shape)
+    numbers = torch.arange(1, math.prod(shape) + 1, dtype=torch.float32, device="cpu")
+    return numbers.square().sin().bfloat16().float().view(shape)
 
 
 def stand_in(module: nn.Module, **attributes: object) -> nn.Module:

@@ -14,9 +14,15 @@ import trl
 from datasets import Dataset
 from dense_support import BATCHES, BF16, TOKENS, model_of, outcome, stages_of
 from hf_support import randomise_adapters, relative_error, token_errors
+from safetensors.torch import load_file
 from test_packed_rows import LENGTHS, alone, examples_of, packed
-from tiny_models import EXPERTS, tiny_tokenizer
+from tiny_models import EXPERTS, tiny_model, tiny_tokenizer
 
+import kt_kernel
+from kt_kernel.checkpoint._open import open_checkpoint
+from kt_kernel.config import LoadOptions
+from kt_kernel.models import _dense_weights
+from kt_kernel.models._saving import skeleton_of
 from kt_kernel.models.dense._modules import KernelModule, stock_class
 
 _INDEXED = {"index_topk": 24, "index_n_heads": 12}
@@ -236,3 +242,29 @@ def test_a_module_that_computes_something_else_is_not_recognised(family, name):
 
     (other := copy.copy(ours)).__class__ = Other
     assert not ours.mixin.recognises(other)
+
+
+@slow
+def test_a_table_of_ngrams_in_parts_stays_in_its_files(tmp_path, monkeypatch):
+    settings = SETTINGS["qwen4_moe_text"] | {"split_ngram_parts": 16, "num_experts_per_tok": EXPERTS}
+    stock = tiny_model("qwen4_moe_text", dtype=BF16, **settings)
+    stock.save_pretrained(tmp_path / "a", max_shard_size="4KB")
+    name = "model.layers.0.ple.ple_embedding.ngram_embedding"
+    table = stock.get_submodule(name).weight
+    in_memory = kt_kernel.from_pretrained(tmp_path / "a", threads=1).requires_grad_(False)
+    assert type(weight := in_memory.get_submodule(name).weight) is torch.nn.Parameter and torch.equal(weight, table)
+
+    monkeypatch.setattr(_dense_weights, "_LEAST_BYTES_IN_FILE", 0)
+    model = kt_kernel.from_pretrained(tmp_path / "a", threads=1).requires_grad_(False)
+    assert torch.equal(model(TOKENS).logits, in_memory(TOKENS).logits)
+    embedding = model.get_submodule(name)
+    assert str(embedding.weight.source) == "in its file"
+    assert torch.equal(embedding(torch.arange(len(table)).flip(0)), table.flip(0))
+    counted = _dense_weights.dense_bytes(open_checkpoint(tmp_path / "a"), skeleton_of(model), LoadOptions(), BF16)
+    assert counted[f"{name}.weight"] == 0
+
+    model.save_pretrained(tmp_path / "b")
+    assert f"{name}.shard_15.weight" in "".join(load_file(tmp_path / "b/model.safetensors")).replace(
+        "language_model.", ""
+    )
+    assert torch.equal(type(stock).from_pretrained(tmp_path / "b").get_submodule(name).weight, table)

@@ -20,7 +20,7 @@ import kt_kernel
 from kt_kernel import _core
 from kt_kernel.checkpoint._open import open_checkpoint
 from kt_kernel.checkpoint.gguf._file import GgufFile
-from kt_kernel.checkpoint.gguf._names import Piece
+from kt_kernel.checkpoint.gguf._pieces import Piece
 from kt_kernel.checkpoint.gguf._types import packed_format
 from kt_kernel.checkpoint.gguf._views import GgufScheme, _view_of_pieces
 from kt_kernel.config import LoadOptions
