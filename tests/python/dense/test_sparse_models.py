@@ -155,15 +155,16 @@ def test_a_full_fine_tune_has_the_gradient_of_every_dense_weight(family):
 @slow
 @pytest.mark.parametrize("family", SETTINGS)
 def test_generation_with_a_cache_gives_the_tokens_that_stock_finds_best(family):
-    prompt = {name: BATCHES["padded"][name][:, :70] for name in ("input_ids", "attention_mask")}
-    tokens = sparse_model(family).generate(**prompt, max_new_tokens=12, min_new_tokens=12, do_sample=False)
-    mask = torch.nn.functional.pad(prompt["attention_mask"], (0, 12), value=1)
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    with torch.no_grad():
-        logits = sparse_model(family, torch.float32, None)(tokens, mask, positions).logits[:, 69:-1]
-    logits[..., 2] = -torch.inf  # the end, which `min_new_tokens` rules out
-    shortfalls = logits.amax(-1) - logits.gather(2, tokens[:, 70:, None])[..., 0]
-    assert (shortfalls == 0).float().mean() > 0.8 and shortfalls.max() < 0.3 * logits[..., 3:].std()
+    options = {name: BATCHES["padded"][name][:, :70] for name in ("input_ids", "attention_mask")}
+    options |= {"max_new_tokens": 12, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+    ours, stock, choices = sparse_model(family), sparse_model(family, torch.float32, None), []
+    for mine, theirs in zip(indexers_of(ours).values(), indexers_of(stock).values(), strict=True):
+        mine.register_forward_hook(lambda _, __, indices: choices.append(indices))
+        theirs.register_forward_hook(lambda *_: choices.pop(0))
+    tokens = ours.generate(**options).sequences
+    followed = stock.generate(**options, prefix_allowed_tokens_fn=lambda row, ids: [int(tokens[row, len(ids)])])
+    logits = torch.stack(followed.logits, 1)
+    assert (logits.amax(-1) - logits.gather(2, tokens[:, 70:, None])[..., 0]).max() < 0.05
 
 
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(torch.float32, marks=slow)], ids=str)
@@ -264,7 +265,6 @@ def test_a_table_of_ngrams_in_parts_stays_in_its_files(tmp_path, monkeypatch):
     assert counted[f"{name}.weight"] == 0
 
     model.save_pretrained(tmp_path / "b")
-    assert f"{name}.shard_15.weight" in "".join(load_file(tmp_path / "b/model.safetensors")).replace(
-        "language_model.", ""
-    )
+    saved = [key for file in (tmp_path / "b").glob("*.safetensors") for key in load_file(file)]
+    assert sum(".ngram_embedding.shard_" in key for key in saved) == 16
     assert torch.equal(type(stock).from_pretrained(tmp_path / "b").get_submodule(name).weight, table)
