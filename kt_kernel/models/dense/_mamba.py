@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -59,8 +58,4 @@ class Mamba2(Recurrent):
 
     def after_scan(self: Any, output: Tensor, mask: Tensor | None) -> Tensor:
         output, weight, epsilon = self.zero_padding(output, mask), self.norm.weight, self.norm.variance_epsilon
-        if self.n_groups == 1:
-            return self.out_proj(rms_norm(output, weight, 0.0, epsilon, self.kernel_threads))
-        groups = output.unflatten(-1, (self.n_groups, -1))
-        normalised = rms_norm(groups, torch.ones(groups.shape[-1], device="cpu"), 0.0, epsilon, self.kernel_threads)
-        return self.out_proj((normalised.flatten(-2) * weight).to(output.dtype))
+        return self.out_proj(rms_norm(output, weight, 0.0, epsilon, self.kernel_threads, self.n_groups))
