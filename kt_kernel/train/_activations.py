@@ -107,9 +107,9 @@ def _kinds(model: PreTrainedModel) -> list[int]:
 
 
 def _leave_meta(module: nn.Module, dtype: torch.dtype) -> None:
-    """A stack of experts may be larger than the system will map, so one value stands for all of it."""
+    """A stack of experts or a lookup table may be larger than the system will map, so one value stands for it."""
     for name, old in list(module.named_parameters(recurse=False)):
-        shape = () if isinstance(module, PackedLinearExperts) else old.shape
+        shape = () if isinstance(module, PackedLinearExperts | nn.Embedding) else old.shape
         values = torch.empty(shape, dtype=dtype if old.is_floating_point() else old.dtype).expand(old.shape)
         delattr(module, name)
         module.register_parameter(name, nn.Parameter(values, requires_grad=False))

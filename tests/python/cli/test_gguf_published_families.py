@@ -236,6 +236,13 @@ def test_a_qwen4_file_without_compress_ratios_attends_to_every_key_as_in_llama_c
     assert_same_settings(load(path), source_of(folder, "qwen4", indexer_budget=256))
 
 
+def test_inspect_sizes_a_qwen4_whose_table_of_ngrams_no_machine_could_map(kt_moe, folder, tmp_path):
+    config = load(folder / "qwen4.gguf").config
+    config.ngram_vocab_size_base, config.make_ngram_vocab_size_divisible_by = 10**11, 128
+    config.save_pretrained(tmp_path)
+    assert (outcome := kt_moe("inspect", tmp_path)).status == 0, outcome.err
+
+
 def test_qwen4s_table_of_ngrams_is_read_a_part_at_a_time(folder):
     stored = load(folder / "qwen4-q8.gguf")._kt_moe_checkpoint.tensors
     parts = [tensor for name, tensor in stored.items() if ".ngram_embedding." in name]
