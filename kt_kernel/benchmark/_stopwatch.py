@@ -21,8 +21,10 @@ def _parts(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     if isinstance(inner, PackedLinearExperts | nn.Linear):
         yield module, "dense linear" if isinstance(inner, nn.Linear) else "experts"
         return
-    if (name := type(module).__name__).endswith(("Attention", "DeltaNet")):
-        yield module, "attention" if name.endswith("Attention") else "delta rule"
+    if hasattr(module, "conv1d"):  # Mamba-2 runs on the delta rule's scan, so every recurrent layer counts as one.
+        yield module, "delta rule"
+    elif type(module).__name__.endswith("Attention"):
+        yield module, "attention"
     for child in module.children():
         yield from _parts(child)
 

@@ -87,7 +87,7 @@ class Recording(TorchFunctionMode):
             setattr(cache, name, value)
 
         self.is_whole &= "update" not in vars(cache)
-        stand_in: Any = object.__new__(_watching_class(type(cache)))
+        stand_in: Any = object.__new__(_watching_class(cache.__class__))
         object.__setattr__(stand_in, "look_up", look_up)
         object.__setattr__(stand_in, "assign", assign)
         return stand_in
