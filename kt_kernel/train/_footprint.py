@@ -144,9 +144,10 @@ class Sizes:
 
     def _forward_flops(self) -> float:
         model: Any = self._skeleton
-        embedding = model.get_input_embeddings().weight
-        is_tied = getattr(model.get_output_embeddings(), "weight", None) is embedding
-        return 2 * (self.dense_parameters - (0 if is_tied else embedding.numel())) + self._experts_flops()
+        head = getattr(model.get_output_embeddings(), "weight", None)
+        tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+        looked_up = sum(table.numel() for table in tables if table is not head)
+        return 2 * (self.dense_parameters - looked_up) + self._experts_flops()
 
     def _experts_flops(self) -> float:
         return (
