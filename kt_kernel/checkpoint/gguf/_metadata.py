@@ -19,7 +19,11 @@ class Metadata:
 
     def __init__(self, file: GgufFile, architecture: str) -> None:
         self.file, self.prefix = file, f"{architecture}."
-        self.layers = self.size("block_count") - self.size("nextn_predict_layers", 0, least=0)
+        blocks = self.size("block_count")
+        self.layers = blocks - self.size("nextn_predict_layers", 0, least=0)
+        # A file of DeepSeek-V4 may announce a predicting layer that it neither holds nor counts among its blocks.
+        if architecture == "deepseek4" and f"blk.{self.layers}.nextn.eh_proj.weight" not in file.tensors:
+            self.layers = blocks
         for layer in range(self.layers):
             file.tensor(f"blk.{layer}.{'hc_attn_norm' if architecture == 'qwen4exp' else 'attn_norm'}.weight")
         self.sparse = [layer for layer in range(self.layers) if f"blk.{layer}.ffn_gate_inp.weight" in file.tensors]

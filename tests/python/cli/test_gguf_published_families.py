@@ -231,6 +231,11 @@ def test_an_early_glm_file_has_the_indexers_that_llama_cpp_assumes(folder, tmp_p
         load(edited(folder, "glm-5.2", tmp_path, early))
 
 
+def test_a_deepseek_file_that_only_announces_a_predicting_layer_keeps_its_last_layer(folder, tmp_path):
+    path = edited(folder, "deepseek-v4", tmp_path, {"nextn_predict_layers": 1})
+    assert_same_state(load(path), source_of(folder, "deepseek-v4"))
+
+
 def test_a_qwen4_file_without_compress_ratios_attends_to_every_key_as_in_llama_cpp(folder, tmp_path):
     path = edited(folder, "qwen4", tmp_path, {"attention.compress_ratios": [0, 0, 0]})
     assert_same_settings(load(path), source_of(folder, "qwen4", indexer_budget=256))
