@@ -17,7 +17,10 @@ from kt_kernel.checkpoint.gguf._metadata import (
 from kt_kernel.checkpoint.gguf._names import PER_LAYER_EMBEDDING
 
 # Keys, or their beginnings, that change what llama.cpp computes in a way that these models in transformers cannot.
-_UNMATCHED = ("attention.temperature_", "rope.scaling.yarn_ext_factor", "attention.clamp_kqv", "attention.causal")
+_UNMATCHED = (
+    "attention.temperature_", "rope.scaling.yarn_ext_factor", "attention.clamp_kqv", "attention.causal",
+    "prism.hadamard.version",
+)  # fmt: skip
 _SOFTMAX, _SIGMOID, _ROOT_OF_SOFTPLUS = 1, 2, 4  # the values of `expert_gating_func`
 # The kind of a DeepSeek-V4 layer, by the number of keys that it compresses into one.
 _COMPRESSING = {0: "sliding_attention", 4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}

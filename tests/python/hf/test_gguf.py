@@ -192,6 +192,7 @@ def infinite_scale(name):
         ({"settings": {"qwen3moe.context_length": "long"}}, "context_length in .* not of the type int"),
         ({"settings": {"qwen3moe.embedding_length": None}}, r"lacks the setting qwen3moe\.embedding_length"),
         ({"settings": {"qwen3moe.rope.scaling.type": "longrope"}}, "'longrope'"),
+        ({"settings": {"prism.hadamard.version": 1}}, r"has the setting prism\.hadamard\.version"),
     ],
 )
 def test_an_inconsistent_file_is_an_error_that_names_it_and_the_cause(tmp_path, options, message):
