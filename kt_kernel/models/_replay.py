@@ -6,6 +6,7 @@ bits. It is used only while the layer, its config and the kinds of its inputs ar
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -17,13 +18,16 @@ from transformers import Cache, PreTrainedConfig
 from kt_kernel import _core
 from kt_kernel.models._recording import Recording, autocast_dtype
 from kt_kernel.models.dense._forwards import Function
-from kt_kernel.models.dense._hooks import has_hooks, hook_tables
-from kt_kernel.ops._decoding import is_decoding
+from kt_kernel.models.dense._hooks import hook_tables
+from kt_kernel.ops._decoding import is_decoding, one_op
 
 _KEY = "_kt_moe_replay"
 _MOST_REPLAYS = 6  # An evaluation goes back and forth between batch sizes, with the adapter and without it.
 # Another library's code may rest on things that no snapshot shows.
 _KNOWN_PACKAGES = frozenset({"kt_kernel", "transformers", "kernels", "peft", "torch"})
+# One call with `output_router_logits`, as TRL makes by default, leaves this module's hooks on a model for good. They
+# only collect outputs, so a replay can call them as ops.
+_COLLECTING_MODULE = "transformers.utils.output_capturing"
 _forward_of = attrgetter("forward")
 
 
@@ -41,7 +45,9 @@ class _Snapshot:
         self._parameters = [one for one in layer.parameters() if type(one) is nn.Parameter]
         self._addresses = list(map(Tensor.data_ptr, self._parameters))  # these change with `data` and the dtype
         self._owner = vars(layer)
-        is_free = not any(has_hooks(module) or "forward" in vars(module) for module in modules[1:])
+        self.hook_tables: list[dict[int, Any]] = hook_tables(*modules[1:])
+        is_free = all(_home(hook) == _COLLECTING_MODULE for table in self.hook_tables for hook in table.values())
+        is_free &= not any("forward" in vars(module) for module in modules[1:])
         self.is_replayable = is_free and _KNOWN_PACKAGES.issuperset(chain.from_iterable(map(_packages, self._forwards)))
 
     def holds(self, layer: nn.Module) -> bool:
@@ -57,11 +63,28 @@ def _configs_of(module: nn.Module) -> list[PreTrainedConfig]:
     return [value for value in vars(module).values() if isinstance(value, PreTrainedConfig)]
 
 
+def _home(function: object) -> str:
+    """The name of the module in which it was written. A wrapper's `__module__` is a copy."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
 def _packages(function: object) -> Iterator[str]:
-    """Where a function and those that it wraps were written. A wrapper's `__module__` is a copy."""
+    """Where a function and those that it wraps were written."""
     while function is not None:
-        yield getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+        yield _home(function).partition(".")[0]
         function = getattr(function, "__wrapped__", None)
+
+
+@contextmanager
+def _hooks_as_ops(tables: list[dict[int, Any]]) -> Iterator[None]:
+    hooks = [(table, key, hook) for table in tables for key, hook in table.items()]
+    for table, key, hook in hooks:
+        table[key] = one_op(hook)
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            table[key] = hook
 
 
 class _Replay:
@@ -79,7 +102,7 @@ class _Replay:
         def given(value: object) -> object:
             return recording.watched(value) if isinstance(value, Cache) else value
 
-        with recording.running():
+        with _hooks_as_ops(self.snapshot.hook_tables), recording.running():
             result = forward(*map(given, args), **{name: given(value) for name, value in kwargs.items()})
         recording.finish(result)
         if recording.is_whole and self._first is not None and recording.repeats(self._first):

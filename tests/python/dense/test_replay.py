@@ -123,6 +123,21 @@ def test_replays_with_and_without_the_adapter_are_both_kept(original, replays):
     assert len(replays) == 2 * STEPS * model.config.num_hidden_layers
 
 
+@torch.no_grad()
+def test_the_hooks_that_collect_transformers_outputs_are_part_of_a_replay(original, replays):
+    backbone = copy.deepcopy(original).get_base_model().model
+
+    def router_logits():
+        cache, tokens = DynamicCache(config=backbone.config), TOKENS[:2, :STEPS].split(1, 1)
+        steps = [backbone(input_ids=ids, cache=cache, output_router_logits=True) for ids in tokens]
+        return torch.stack([torch.stack(step.router_logits) for step in steps])
+
+    found = router_logits()
+    assert replays
+    with unreplayed():
+        assert torch.equal(found, router_logits())
+
+
 def test_another_librarys_forward_is_never_skipped(original, monkeypatch):
     """It may read anything, as this one reads a list."""
     decoded(model := copy.deepcopy(original))
