@@ -43,7 +43,7 @@ class _Snapshot:
         self._classes = list({one for module in modules for one in type(module).__mro__ if "forward" in vars(one)})
         self._forwards = list(map(_forward_of, self._classes))
         self._parameters = [one for one in layer.parameters() if type(one) is nn.Parameter]
-        self._addresses = list(map(Tensor.data_ptr, self._parameters))  # these change with `data` and the dtype
+        self.addresses = list(map(Tensor.data_ptr, self._parameters))  # these change with `data` and the dtype
         self._owner = vars(layer)
         self.hook_tables: list[dict[int, Any]] = hook_tables(*modules[1:])
         is_free = all(_home(hook) == _COLLECTING_MODULE for table in self.hook_tables for hook in table.values())
@@ -55,7 +55,7 @@ class _Snapshot:
             self._owner is vars(layer)
             and _core.still_hold(self._tables, self._contents)
             and list(map(_forward_of, self._classes)) == self._forwards
-            and list(map(Tensor.data_ptr, self._parameters)) == self._addresses
+            and list(map(Tensor.data_ptr, self._parameters)) == self.addresses
         )
 
 
@@ -160,7 +160,10 @@ def run_layer(layer: nn.Module, forward: Function, args: tuple[Any, ...], kwargs
     replay = next((one for one in holder.replays if one.kind == kind and one.snapshot.holds(layer)), None)
     if replay is None:
         result = forward(*args, **kwargs)  # The modules make their memos in it, so the snapshot comes after.
-        holder.replays = _Replay(layer, kind), *holder.replays[: _MOST_REPLAYS - 1]
+        replay = _Replay(layer, kind)
+        # Those with other parameters would keep them alive.
+        kept = [one for one in holder.replays if one.snapshot.addresses == replay.snapshot.addresses]
+        holder.replays = replay, *kept[: _MOST_REPLAYS - 1]
         return result
     if replay.function is not None:
         return replay.function(*inputs)

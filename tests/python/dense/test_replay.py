@@ -1,7 +1,9 @@
 """A decoder layer's step of generation, replayed without the Python of its modules."""
 
 import copy
+import gc
 import pickle
+import weakref
 from unittest import mock
 
 import peft
@@ -155,6 +157,17 @@ def test_a_copy_of_a_model_replays_its_own_layers(original):
     others = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     CHANGES["an edit in place"](model)
     assert all(torch.equal(decoded(other), before) for other in others)
+
+
+@pytest.mark.slow
+def test_a_replaced_parameter_is_freed_by_the_next_generation(original):
+    decoded(model := copy.deepcopy(original))
+    norm = layer_of(model).input_layernorm
+    replaced = weakref.ref(norm.weight)
+    norm.weight = torch.nn.Parameter(-norm.weight.detach(), requires_grad=False)
+    decoded(model)
+    gc.collect()
+    assert replaced() is None
 
 
 def _under_autocast(x, *_):
