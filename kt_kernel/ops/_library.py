@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from kt_kernel.ops._recipes import note_recipe, put_together, take_apart
 from kt_kernel.ops._tensors import empty
 
 Kernel = Callable[..., Iterator[object]]
@@ -42,14 +43,22 @@ def _fake_empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, strides:
     return like.new_empty_strided(shape, strides, dtype=dtype) if strides else like.new_empty(shape, dtype=dtype)
 
 
-def set_derivative(name: str, keep: Callable[..., Sequence[Any]], backward: Callable[..., Sequence[Any]]) -> None:
+def set_derivative(
+    name: str,
+    keep: Callable[..., Sequence[Any]],
+    backward: Callable[..., Sequence[Any]],
+    is_cheap: bool | Callable[..., bool] = False,
+) -> None:
     """For an op of which only the first result has a gradient.
 
-    `backward(grad, wanted, *keep(results, *arguments))` gives the gradients of the first arguments.
+    `backward(grad, wanted, *keep(results, *arguments))` gives the gradients of the first arguments. With
+    `is_cheap`, or where `is_cheap(*arguments)`, the op may be run again to save memory: see `_recipes.py`.
     """
 
     def setup_context(ctx: Any, inputs: tuple[object, ...], output: Tensor | tuple[Tensor, ...]) -> None:
         save(ctx, *keep(output, *inputs))
+        if is_cheap(*inputs) if callable(is_cheap) else is_cheap:
+            note_recipe(ctx, getattr(torch.ops.kt_moe, name), inputs)
         ctx.set_materialize_grads(False)
         if not isinstance(output, Tensor):
             ctx.mark_non_differentiable(*output[1:])
@@ -67,12 +76,12 @@ def refuse_second_derivative(*_: object) -> NoReturn:
 
 def save(ctx: Any, *values: object) -> None:
     """`save_for_backward` for tensors and other values alike."""
-    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
-    ctx.others = [None if isinstance(value, Tensor) else value for value in values]
+    ctx.outline, tensors = take_apart(values)
+    ctx.save_for_backward(*tensors)
 
 
 def saved(ctx: Any) -> list[Any]:
-    return [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+    return put_together(ctx.outline, ctx.saved_tensors)
 
 
 def in_places(grads: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:

@@ -5,7 +5,7 @@ output back to them, so that step is recognised in the ops that the layer calls.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,9 +18,10 @@ from kt_kernel import _core
 from kt_kernel.models.dense._masks import LEAST_QUERIES
 from kt_kernel.models.dense._modules import KernelModule
 from kt_kernel.models.dense._trials import agree, stand_in, trial_values
+from kt_kernel.ops._recipes import recomputing
 from kt_kernel.ops._tensors import CORE_DTYPES
 from kt_kernel.ops.dense._linear import Layer, linear
-from kt_kernel.ops.dense._streams import gated_mean, mix_streams, sinkhorn
+from kt_kernel.ops.dense._streams import add_streams, gated_mean, mix_streams, sinkhorn
 from kt_kernel.ops.dense._threads import Threads
 
 Results = Tensor | tuple[Tensor, ...]
@@ -76,10 +77,9 @@ def _gate(module: Any, streams: Tensor, threads: Threads) -> Results:
     """Gives the block's input, the streams, and the weights of the block's output in each of them."""
     count, normed = module.hc_count, module.hc_norm(streams)
     gates = module.input_mix_weight_up(F.silu(module.input_mix_weight_down(normed) / count))
-    read = gated_mean(*(tensor.bfloat16().unflatten(-1, (count, -1)) for tensor in (normed, gates)), threads)
-    if module.block_inject_weight is None:
-        return read
-    return read, streams, 2 * (module.block_inject_weight(normed) / count).sigmoid()
+    writing = None if module.block_inject_weight is None else module.block_inject_weight(normed)
+    read = gated_mean(normed.bfloat16(), gates.bfloat16(), count, threads)
+    return read if writing is None else (read, streams, 2 * (writing / count).sigmoid())
 
 
 def _computes(trial: nn.Module, ours: Callable[[Any, Tensor, Threads], Results], streams: Tensor) -> bool:
@@ -130,7 +130,8 @@ class GatedStreams(HyperConnection):
 
     def forward(self, hyper_input: Tensor) -> Results:
         if _takes_streams(hyper_input) and hyper_input.shape[-1] == self.hc_count * self.hidden_size:
-            return _gate(self, hyper_input, self.kernel_threads)
+            with nullcontext() if torch.compiler.is_compiling() else recomputing():  # The last is in no layer.
+                return _gate(self, hyper_input, self.kernel_threads)
         return super().forward(hyper_input)
 
 
@@ -139,14 +140,16 @@ def _trial_layer(weight: Tensor, x: Tensor) -> Tensor:
 
 
 class _WritingStreams(TorchFunctionMode):
-    """Runs the products of a small matrix for each token with that token's streams. An outer product is one too."""
+    """Runs each token's products of a small matrix with its streams, outer products too, and the sums of those."""
 
-    def __init__(self, threads: Threads) -> None:
+    def __init__(self, threads: Threads, streams: Tensor) -> None:
         super().__init__()
-        self.threads = threads
+        self.threads, self.shape = threads, streams.shape
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        if (func is torch.matmul or func is Tensor.mul) and not kwargs and all(map(_is_bf16, args)):
+        if func in (torch.matmul, Tensor.mul, Tensor.add) and not kwargs and all(map(_is_bf16, args)):
+            if func is Tensor.add:
+                return add_streams(*args) if args[0].shape == args[1].shape == self.shape else func(*args)
             for weights, streams in (args,) if func is torch.matmul else (args, args[::-1]):
                 if _are_mixed(weights, streams) and (func is torch.matmul or streams.shape[2] == 1):
                     return mix_streams(weights, streams, self.threads)
@@ -154,9 +157,13 @@ class _WritingStreams(TorchFunctionMode):
 
 
 def writing_streams(layer: KernelModule, args: Sequence[object]) -> AbstractContextManager[object]:
-    """For the call of a decoder layer."""
-    is_wanted = args and _takes_streams(args[0]) and any(isinstance(one, HyperConnection) for one in layer.children())
-    return _WritingStreams(layer.kernel_threads) if is_wanted else nullcontext()
+    """For the call of a decoder layer. Its streams are large, so backward computes again what it cheaply can."""
+    contexts = ExitStack()
+    streams = args[0] if args and isinstance(args[0], Tensor) and _takes_streams(args[0]) else None
+    if streams is not None and any(isinstance(one, HyperConnection) for one in layer.children()):
+        contexts.enter_context(recomputing())
+        contexts.enter_context(_WritingStreams(layer.kernel_threads, streams))
+    return contexts
 
 
 def _are_mixed(weights: Tensor, streams: Tensor) -> bool:

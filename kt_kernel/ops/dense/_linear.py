@@ -16,6 +16,7 @@ from kt_kernel.ops._store import held
 from kt_kernel.ops._tensors import Allocate, empty, share, share_rows
 from kt_kernel.ops.dense._threads import Threads, runtime_of
 
+_LEAST_WIDENING = 16  # of a layer whose result is worth computing again, where ops are `recomputing`
 LAYER_SCHEMA = (
     "Tensor weight, Tensor? bias, Tensor? a, Tensor? b, Tensor? seed, float scale, float dropout, "
     "ScalarType dtype, int[] threads, int[] packed_shape, bool int8_products"
@@ -155,7 +156,13 @@ def _differentiate(grad_y: Tensor, wanted: Sequence[bool], *kept: Any) -> Sequen
     return in_places(torch.ops.kt_moe.linear_backward(*kept, grad_y, wanted[:5]), wanted)
 
 
-set_derivative("linear", _keep, _differentiate)
+def _widens_much(_: Tensor, *fields: Any) -> bool:
+    """As the layers of DeepSeek-V4's queries and of Qwen4's gates do. Such a result costs few products for its size."""
+    outputs, inputs = Layer(*fields).shape
+    return outputs >= _LEAST_WIDENING * inputs
+
+
+set_derivative("linear", _keep, _differentiate, _widens_much)
 
 
 @one_op

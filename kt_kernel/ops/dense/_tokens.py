@@ -53,8 +53,8 @@ def _differentiate_rotation(grad: Tensor, _: Sequence[bool], *rotation: Any) -> 
     return [torch.ops.kt_moe.rotate(grad, cosines, sines, interleaved, not inverse, *rest)]
 
 
-set_derivative("rms_norm", lambda y, *call: call, _differentiate_norm)
-set_derivative("rotate", lambda y, x, *rotation: rotation, _differentiate_rotation)
+set_derivative("rms_norm", lambda y, *call: call, _differentiate_norm, is_cheap=True)
+set_derivative("rotate", lambda y, x, *rotation: rotation, _differentiate_rotation, is_cheap=True)
 
 
 def rms_norm(x: Tensor, weight: Tensor, offset: float, epsilon: float, threads: Threads, groups: int = 1) -> Tensor:

@@ -72,9 +72,9 @@ CASES = {
     "reading streams": partial(mixing, 1, 3),
     "writing streams": partial(mixing, 5, 1),
     "gated mean": lambda: (
-        {"streams": normal(2, 41, 3, 555), "gates": normal(2, 41, 3, 555, std=3)},
-        gated_mean,
-        lambda streams, gates: (gates.sigmoid() * streams).mean(-2),
+        {"streams": normal(2, 41, 3 * 555), "gates": normal(2, 41, 3 * 555, std=3)},
+        partial(gated_mean, count=3),
+        lambda streams, gates: (gates.sigmoid() * streams).unflatten(-1, (3, 555)).mean(-2),
         0.003,
     ),
     "sinkhorn": lambda: (
@@ -106,7 +106,8 @@ def test_the_ops_pass_torchs_own_checks():
     ops, streams, one = torch.ops.kt_moe, normal(5, 3, 8).requires_grad_(), [1, 0]
     matrices = torch.rand(5, 3, 3).requires_grad_()
     torch.library.opcheck(ops.mix_streams, (matrices, streams, one))
-    torch.library.opcheck(ops.gated_mean, (streams, normal(5, 3, 8).requires_grad_(), one))
+    torch.library.opcheck(ops.gated_mean, (streams, normal(5, 3, 8).requires_grad_(), 2, one))
+    torch.library.opcheck(ops.add_streams, (streams, normal(5, 3, 8).requires_grad_()))
     torch.library.opcheck(ops.sinkhorn, (matrices, 3, 0.1, one))
     torch.library.opcheck(ops.grouped_linear, (streams, normal(3, 4, 8).requires_grad_(), one))
     queries, keys, weights, spans = indexer_problem(5, 9, 2, 8)
