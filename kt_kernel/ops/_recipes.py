@@ -1,7 +1,7 @@
 """Lets backward compute a tensor again where that is cheap, so that forward need not keep it.
 
-Within `recomputing`, such ops note how they made their results. An op that would save one of those results, or a view of
-it, saves the tensors that it was made from, which autograd mostly holds anyway. The bits stay the same.
+Within `recomputing`, such ops note how they made their results. An op that would save one of those results, or a view
+of it, saves the tensors that it was made from, which autograd mostly holds anyway. The bits stay the same.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -4,7 +4,8 @@ import inspect
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from kt_kernel.models.dense._router import Router
@@ -14,17 +15,18 @@ from kt_kernel.train._footprint import Sizes
 from kt_kernel.train._hollow import Hollow
 from kt_kernel.train._settings import Settings
 
-_PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm", "bmm", "baddbmm", "einsum"}
-_LARGE_STEPS = _PRODUCTS | {"conv1d", "scaled_dot_product_attention"}
+_PRODUCTS = {getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "addmm", "bmm", "baddbmm")}
+_LARGE_STEPS = _PRODUCTS | {torch.einsum, F.linear, F.conv1d, F.scaled_dot_product_attention}
+_CHOICES = {torch.topk, Tensor.topk}  # These are large only in an indexer.
 _SHAPE = Shape(1, 16)  # enough tokens for every kernel to take the call
 
 
 def _calling_module() -> nn.Module | None:
-    """The innermost one whose class is not PyTorch's own."""
+    """The innermost one that has weights, and whose class is not PyTorch's own."""
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_locals.get("self")
-        if isinstance(module, nn.Module) and not hasattr(nn, type(module).__name__):
+        if isinstance(module, nn.Module) and not hasattr(nn, type(module).__name__) and list(module.parameters()):
             return module
         frame = frame.f_back
     return None
@@ -36,10 +38,10 @@ class _Watch(TorchFunctionMode):
         self.classes: set[str] = set()
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        name = getattr(func, "__name__", "")
-        if (name in _LARGE_STEPS or name == "topk") and any(isinstance(one, Hollow) for one in tensors_in(args)):
+        if (func in _LARGE_STEPS or func in _CHOICES) and any(isinstance(one, Hollow) for one in tensors_in(args)):
             module = _calling_module()
-            if not isinstance(module, Router) and (name != "topk" or type(module).__name__.endswith("Indexer")):
+            is_router = isinstance(module, Router) or type(module).__name__.endswith("Router")
+            if not is_router and (func in _LARGE_STEPS or type(module).__name__.endswith("Indexer")):
                 self.classes.add(type(module).__name__)
         return func(*args, **kwargs or {})
 

@@ -81,6 +81,33 @@ SCANNED = {
 }
 if not hasattr(transformers.Cache, "get_recurrent_states_to_keep"):
     SCANNED = {}
+# With these, each indexer drops most keys of 90 tokens, and has enough heads that few scores are equal.
+_INDEXED = {"index_topk": 24, "index_n_heads": 12}
+SPARSE = {
+    "deepseek_v4": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+        "mlp_layer_types": ["moe"] * 3,
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        "sliding_window": 9,
+        "partial_rotary_factor": 1 / 3,
+        "index_topk": 6,
+        "index_n_heads": 12,
+    },
+    "glm_moe_dsa": _INDEXED | {"indexer_types": ["full", "shared"]},
+    "qwen4_moe_text": {
+        "layer_types": ["linear_attention", "indexed_attention"],
+        "indexer_budget": 24,
+        "indexer_n_heads": 12,
+        "indexer_head_dim": 24,
+        "hc_lowrank": 10,
+        "ple_layer_ids": [1],
+        "ple_embed_dim": 32,
+        "ngram_vocab_size_base": 50,
+        "split_ngram_parts": 4,
+    },
+    "deepseek_v32": _INDEXED,
+}
 
 
 def tiny_config(model_type="qwen3_moe", **overrides):

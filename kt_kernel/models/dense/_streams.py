@@ -83,7 +83,11 @@ def _gate(module: Any, streams: Tensor, threads: Threads) -> Results:
 
 
 def _computes(trial: nn.Module, ours: Callable[[Any, Tensor, Threads], Results], streams: Tensor) -> bool:
-    return agree(partial(trial.forward, streams), ours(trial, streams.bfloat16(), Threads(1)), _BF16_TOLERANCE)
+    try:
+        results = ours(trial, streams.bfloat16(), Threads(1))
+    except (RuntimeError, ValueError):  # A part has the usual name, and gives another shape.
+        return False
+    return agree(partial(trial.forward, streams), results, _BF16_TOLERANCE)
 
 
 class HyperConnection(KernelModule):

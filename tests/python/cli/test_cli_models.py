@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from tiny_models import EXPERTS, HIDDEN, INTERMEDIATE, LAYERS, tiny_config
+from tiny_models import EXPERTS, HIDDEN, INTERMEDIATE, LAYERS, SPARSE, tiny_config
 
 from kt_kernel import _core
 from kt_kernel.benchmark._verification import compare, default_tolerance
@@ -32,6 +32,20 @@ def test_inspect_needs_only_the_config(kt_moe, tmp_path):
         "lm_head": "kt-moe: head and loss",
     }
     assert {name: row(outcome, name)[1] for name in homes} == homes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "left"),
+    [
+        *((one, "no layer") for one in SPARSE if "qwen4" not in one),
+        ("qwen4_moe_text", "Qwen4MoeTextPLELayer"),
+        ("jamba", "JambaMambaMixer"),
+    ],
+)
+def test_inspect_names_the_layers_that_still_run_in_pytorch(kt_moe, tmp_path, family, left):
+    tiny_config(family, **SPARSE.get(family, {})).save_pretrained(tmp_path)
+    assert row(kt_moe("inspect", tmp_path), "in PyTorch")[1].partition(",")[0] == left
 
 
 def test_inspect_gives_the_memory_of_a_large_model(kt_moe, tmp_path):

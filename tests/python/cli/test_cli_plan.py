@@ -12,7 +12,7 @@ import pytest
 import torch
 from cli_support import PAIRS, adapter, assert_same_adapter, loss_table, slow
 from test_cli_families import FAMILIES
-from tiny_models import LAYERS, SCANNED, write_complete_checkpoint, write_tiny_checkpoint
+from tiny_models import LAYERS, SCANNED, SPARSE, write_complete_checkpoint, write_tiny_checkpoint
 
 import kt_kernel
 from kt_kernel.train._activations import Activations, Shape, count_activations, decoder_layers
@@ -151,6 +151,15 @@ def saved_by_layer(model, shape):
 def test_the_count_without_weights_is_what_the_loaded_model_saves(family, tmp_path):
     base, shape, settings = str(write_complete_checkpoint(tmp_path, family)), Shape(2, 96), Settings(threads=1)
     counted = count_activations(Sizes(base), settings, shape, torch.bfloat16)
+    model = add_adapters(kt_kernel.from_pretrained(base, dtype=torch.bfloat16, threads=1), settings)
+    assert sum(counted.kept) == pytest.approx(sum(saved_by_layer(model, shape)), rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen4_moe_text"])
+def test_the_count_has_the_lists_of_keys_and_the_streams(family, tmp_path):
+    base, shape = str(write_tiny_checkpoint(tmp_path, family, **SPARSE[family])), Shape(2, 96)
+    counted = count_activations(Sizes(base), settings := Settings(threads=1), shape, torch.bfloat16)
     model = add_adapters(kt_kernel.from_pretrained(base, dtype=torch.bfloat16, threads=1), settings)
     assert sum(counted.kept) == pytest.approx(sum(saved_by_layer(model, shape)), rel=0.1)
 

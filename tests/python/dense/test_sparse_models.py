@@ -16,7 +16,7 @@ from dense_support import BATCHES, BF16, TOKENS, model_of, outcome, stages_of
 from hf_support import randomise_adapters, relative_error, token_errors
 from safetensors.torch import load_file
 from test_packed_rows import LENGTHS, alone, examples_of, packed
-from tiny_models import EXPERTS, tiny_model, tiny_tokenizer
+from tiny_models import EXPERTS, SPARSE, tiny_model, tiny_tokenizer
 
 import kt_kernel
 from kt_kernel.checkpoint._open import open_checkpoint
@@ -25,39 +25,13 @@ from kt_kernel.models import _dense_weights
 from kt_kernel.models._saving import skeleton_of
 from kt_kernel.models.dense._modules import KernelModule, stock_class
 
-_INDEXED = {"index_topk": 24, "index_n_heads": 12}
-SETTINGS = {
-    "deepseek_v4": {
-        "num_hidden_layers": 3,
-        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
-        "mlp_layer_types": ["moe"] * 3,
-        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
-        "sliding_window": 9,
-        "partial_rotary_factor": 1 / 3,
-        "index_topk": 6,
-        "index_n_heads": 12,
-    },
-    "glm_moe_dsa": _INDEXED | {"indexer_types": ["full", "shared"]},
-    "qwen4_moe_text": {
-        "layer_types": ["linear_attention", "indexed_attention"],
-        "indexer_budget": 24,
-        "indexer_n_heads": 12,
-        "indexer_head_dim": 24,
-        "hc_lowrank": 10,
-        "ple_layer_ids": [1],
-        "ple_embed_dim": 32,
-        "ngram_vocab_size_base": 50,
-        "split_ngram_parts": 4,
-    },
-    "deepseek_v32": _INDEXED,
-}
 STREAMED = ["deepseek_v4", "qwen4_moe_text"]
 slow = pytest.mark.slow
-FAMILIES = [pytest.param(family, marks=[slow] * (family == "deepseek_v32")) for family in SETTINGS]
+FAMILIES = [pytest.param(family, marks=[slow] * (family == "deepseek_v32")) for family in SPARSE]
 
 
 def sparse_model(family, dtype=BF16, kernels=True):
-    return model_of(family, dtype, kernels, **SETTINGS[family])
+    return model_of(family, dtype, kernels, **SPARSE[family])
 
 
 def adapted(model):
@@ -153,7 +127,7 @@ def test_a_full_fine_tune_has_the_gradient_of_every_dense_weight(family):
 
 
 @slow
-@pytest.mark.parametrize("family", SETTINGS)
+@pytest.mark.parametrize("family", SPARSE)
 def test_generation_with_a_cache_gives_the_tokens_that_stock_finds_best(family):
     options = {name: BATCHES["padded"][name][:, :70] for name in ("input_ids", "attention_mask")}
     options |= {"max_new_tokens": 12, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
@@ -177,7 +151,7 @@ def test_each_example_of_a_packed_row_has_the_logits_that_it_has_alone(family, d
 
 
 @slow
-@pytest.mark.parametrize("family", SETTINGS)
+@pytest.mark.parametrize("family", SPARSE)
 def test_a_packed_step_of_trl_is_the_padded_step(family, tmp_path):
     def first_step(**options):
         options |= {"use_cpu": True, "bf16": True, "max_steps": 1, "logging_steps": 1, "save_strategy": "no"}
@@ -200,7 +174,7 @@ def test_compressed_keys_refuse_a_packed_row_where_the_compressor_is_stocks_or_r
 
 
 @slow
-@pytest.mark.parametrize("family", SETTINGS)
+@pytest.mark.parametrize("family", SPARSE)
 def test_attention_that_falls_back_to_pytorch_gets_the_same_keys(family):
     model = sparse_model(family)
     batch = {name: BATCHES["padded"][name] for name in ("input_ids", "attention_mask")}
@@ -245,9 +219,14 @@ def test_a_module_that_computes_something_else_is_not_recognised(family, name):
     assert not ours.mixin.recognises(other)
 
 
+def test_hyper_connections_of_another_kind_stay_in_pytorch():
+    model = model_of("hy_v4").model
+    assert not [one for one in model.modules() if isinstance(one, KernelModule) and one.part == "hyper-connection"]
+
+
 @slow
 def test_a_table_of_ngrams_in_parts_stays_in_its_files(tmp_path, monkeypatch):
-    settings = SETTINGS["qwen4_moe_text"] | {"split_ngram_parts": 16, "num_experts_per_tok": EXPERTS}
+    settings = SPARSE["qwen4_moe_text"] | {"split_ngram_parts": 16, "num_experts_per_tok": EXPERTS}
     stock = tiny_model("qwen4_moe_text", dtype=BF16, **settings)
     stock.save_pretrained(tmp_path / "a", max_shard_size="4KB")
     name = "model.layers.0.ple.ple_embedding.ngram_embedding"
