@@ -106,7 +106,7 @@ class StoredRows:
     def _bytes_of(self, runs: list[range]) -> Tensor:
         if self._bytes is not None:
             return torch.cat([self._bytes[run.start : run.stop] for run in runs])
-        places = [(tensor, self._files[tensor.file].fileno(), *place) for tensor, *place in self._places(runs)]
+        places = [(part, self._files[part.file].fileno(), at, length) for part, at, length in self._places(runs)]
         for _, file, offset, length in places:  # The disk then fetches them all at once.
             os.posix_fadvise(file, offset, length, os.POSIX_FADV_WILLNEED)
         data = torch.empty(sum(map(len, runs)), self._row_bytes, dtype=torch.uint8, device="cpu")

@@ -20,7 +20,17 @@ from kt_kernel.models.dense._router import Router
 from kt_kernel.models.dense._streams import GatedStreams, WeightedStreams
 from kt_kernel.ops.dense._threads import Threads
 
-MIXINS = (Linear, LoraLinear, Embedding, Router, Attention, DeltaRule, KimiDelta, Mamba2, RMSNorm)
+MIXINS: tuple[type[KernelModule], ...] = (
+    Linear,
+    LoraLinear,
+    Embedding,
+    Router,
+    Attention,
+    DeltaRule,
+    KimiDelta,
+    Mamba2,
+    RMSNorm,
+)
 MIXINS += (GroupedLinear, Indexer, Compressor, WeightedStreams, GatedStreams, NGrams)
 
 

@@ -51,8 +51,8 @@ _GATED = "Tensor streams, Tensor gates, int count, int[] threads"
 @op("gated_mean", f"({_GATED}) -> Tensor")
 def _gate(new: Allocate, streams: Tensor, gates: Tensor, count: int, threads: list[int]) -> Iterator[Tensor]:
     yield (mean := new((*streams.shape[:-1], streams.shape[-1] // count), streams.dtype))
-    tensors = *_in_streams(count, streams, gates), *share_rows(mean.flatten(0, -2))
-    _core.gated_mean(runtime_of(threads), *tensors, None, None)
+    tensors = *_in_streams(count, streams, gates), *share_rows(mean.flatten(0, -2), None, None)
+    _core.gated_mean(runtime_of(threads), *tensors)
 
 
 @op("gated_mean_backward", f"(Tensor grad, {_GATED}) -> Tensor[]")

@@ -5,7 +5,7 @@ import torch
 from cli_support import PAIRS, SUMS, adapter, assert_same_adapter, loss_table, losses, slow
 from datasets import Dataset
 from peft import PeftModel
-from tiny_models import SCANNED, tiny_tokenizer, write_tiny_checkpoint
+from tiny_models import SCANNED, SPARSE, tiny_tokenizer, write_tiny_checkpoint
 from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer
 
@@ -62,6 +62,17 @@ def test_a_packed_step_is_the_step_of_its_examples(train, tmp_path, family):
         assert packed["tokens"] == padded["tokens"]
         for name in ("loss", "grad_norm"):
             assert float(packed[name]) == pytest.approx(float(padded[name]), rel=0.005)
+
+
+@pytest.mark.parametrize("family", slow("deepseek_v4", "glm_moe_dsa", "qwen4_moe_text"))
+def test_one_packed_row_under_sparse_attention_has_the_loss_of_its_examples(train, tmp_path, family):
+    folder = write_tiny_checkpoint(tmp_path / "model", family, router_aux_loss_coef=0.0, **SPARSE[family])
+    options = ("--model", folder, "--steps", 1, "--warmup", 0)
+    assert train(*options, "--batch-size", 38, "--output", "padded").status == 0
+    assert train(*options, "--batch-size", 1, "--packing", "--max-length", 999, "--output", "packed").status == 0
+    packed, padded = (loss_table(name)[1] for name in ("packed", "padded"))
+    assert packed["tokens"] == padded["tokens"]
+    assert float(packed["loss"]) == pytest.approx(float(padded["loss"]), rel=0.002)
 
 
 def test_dpo_gives_the_loss_and_the_margin_of_trls_trainer_on_a_stock_model(train_on, write, cli_checkpoint):

@@ -89,7 +89,8 @@ def test_logits_choices_and_every_adapters_gradient_are_as_accurate_as_in_pytorc
         assert (chosen & best).sum() > 0.97 * best.sum()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@slow
+@pytest.mark.parametrize("family", SPARSE)
 def test_a_step_leaves_pytorch_no_large_product_and_no_score_of_a_key(family):
     model = adapted(sparse_model(family))
     with torch.profiler.profile(record_shapes=True) as profile:
@@ -103,8 +104,9 @@ def test_a_step_leaves_pytorch_no_large_product_and_no_score_of_a_key(family):
     assert not [shape for shape in shapes if TOKENS.shape[1] in shape[:-1] and shape[-1] > 20]
 
 
-@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=slow)])
-@pytest.mark.parametrize("family", FAMILIES)
+@slow
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", SPARSE)
 def test_checkpointing_changes_no_bit(family, reentrant):
     model = adapted(sparse_model(family))
     model.enable_input_require_grads()
@@ -184,6 +186,14 @@ def test_attention_that_falls_back_to_pytorch_gets_the_same_keys(family):
         found = model(**batch, output_attentions=True)
     assert found.attentions[-1].shape[2] == TOKENS.shape[1]
     assert token_errors(found.logits[batch["attention_mask"].bool()].float(), wanted.float()).quantile(0.8) < 0.04
+
+
+@slow
+def test_a_model_with_an_indexer_and_streams_compiles():
+    torch.compiler.reset()
+    model = sparse_model("qwen4_moe_text").requires_grad_(False)
+    found, wanted = (run(TOKENS, use_cache=False).logits for run in (torch.compile(model, backend="eager"), model))
+    assert token_errors(found.float(), wanted.float()).quantile(0.8) < 0.05
 
 
 @slow
