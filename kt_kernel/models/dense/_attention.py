@@ -18,6 +18,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 from kt_kernel import _core
 from kt_kernel.models._positions import attend_selected
 from kt_kernel.models.dense._forwards import Function, Names, reused_copy, with_globals
+from kt_kernel.models.dense._latent import expand_by_token, expands_as_usual
 from kt_kernel.models.dense._masks import LEAST_QUERIES, Mask, causal_spans, visible_through
 from kt_kernel.models.dense._modules import KernelModule, product_dtype
 from kt_kernel.models.dense._rotary import our_rotary
@@ -48,6 +49,18 @@ class Attention(KernelModule):
         if torch.compiler.is_compiling():
             return self.compiled_forward(*args, **kwargs)
         return reused_copy(self.stock_class.forward, _our_functions, self.kernel_threads)(self, *args, **kwargs)
+
+    def expand_kv(self: Any, *args: Tensor, **kwargs: Tensor) -> object:
+        """Only latent attention has this method to override, and calls it."""
+        stock = self.stock_class.expand_kv
+        is_usual_call = len(args) == 2 and not kwargs and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if (
+            is_usual_call
+            and all(one.dim() == 4 and one.shape[1] == 1 for one in args)
+            and expands_as_usual(stock, self)
+        ):
+            return expand_by_token(self, *args)
+        return stock(self, *args, **kwargs)
 
 
 def _our_functions(threads: Threads, names: Names) -> Names:

@@ -142,6 +142,8 @@ def _select_tokens(
     """Attention sees the positions of each group's tokens, and with `include_tail` those of the unfinished group."""
     counts, (begins, ends) = torch.atleast_2d(attention_mask), _counts(attention_mask, length)
     groups = select(torch.stack([begins, ends], -1) // group_size, budget // group_size)
+    if group_size == 1 and (counts == torch.arange(counts.shape[1], device="cpu")).all():
+        return groups  # Without padding, a token's number is its position.
     numbers = torch.arange(-group_size, (counts.shape[1] // group_size + 1) * group_size, device="cpu")
     places = torch.searchsorted(counts, numbers.repeat(len(counts), 1), right=True) - 1 + counts[0, 0]
     # Each sequence's row begins with a group that stands for none.

@@ -12,7 +12,7 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from dense_support import BATCHES, BF16, TOKENS, model_of, outcome, stages_of
+from dense_support import BATCHES, BF16, TOKENS, model_of, normal, outcome, stages_of
 from hf_support import randomise_adapters, relative_error, token_errors
 from safetensors.torch import load_file
 from test_packed_rows import LENGTHS, alone, examples_of, packed
@@ -227,6 +227,13 @@ def test_a_module_that_computes_something_else_is_not_recognised(family, name):
 
     (other := copy.copy(ours)).__class__ = Other
     assert not ours.mixin.recognises(other)
+
+
+def test_latent_keys_are_stocks_and_lie_in_the_order_of_the_tokens():
+    layer = sparse_model("glm_moe_dsa").model.layers[0].self_attn
+    inputs = normal(2, 1, 9, layer.kv_lora_rank), normal(2, 1, 9, layer.qk_rope_head_dim)
+    found, wanted = layer.expand_kv(*inputs), layer.stock_class.expand_kv(layer, *inputs)
+    assert all(map(torch.equal, found, wanted)) and found[0].transpose(1, 2).is_contiguous()
 
 
 def test_hyper_connections_of_another_kind_stay_in_pytorch():
