@@ -30,6 +30,7 @@ def fixed_ceilings(monkeypatch):
     monkeypatch.setattr(_core, "measure_ceilings", lambda threads, pools: {"flops": threads * 1e9, "bytes": 1e9})
 
 
+@pytest.mark.slow
 def test_doctor_runs_as_a_module_and_describes_this_machine():
     command = [sys.executable, "-m", "kt_kernel.cli", "doctor", "--threads", "3", "--pools", "2"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
@@ -115,6 +116,7 @@ def test_the_engines_compute_the_same_step():
         assert [grad.float().norm().item() for grad in other[3:]] == pytest.approx(norms, rel=0.01)
 
 
+@pytest.mark.slow
 def test_bench_covers_every_case_in_a_table_json_and_a_plot(kt_moe, fixed_ceilings):
     sweep = ("--threads", "1,2", "--pools", "1,2", "--tokens", "9", "--rounds", 1)
     outcome = kt_moe("bench", "5,2,48,24", *sweep, "--json", "out/a.json", "--plot", "out/a.svg")
@@ -129,6 +131,7 @@ def test_bench_covers_every_case_in_a_table_json_and_a_plot(kt_moe, fixed_ceilin
     assert "kt-moe, 2 threads, 1 pool" in Path("out/a.svg").read_text()
 
 
+@pytest.mark.slow
 def test_bench_measures_this_machine_for_the_chosen_engine_alone(kt_moe):
     options = ("--engines", "kt-moe", "--threads", 1, "--pools", 1, "--rounds", 1, "--json", "a.json")
     assert kt_moe("bench", "5,2,48,24", "--no-step", *options).status == 0

@@ -97,6 +97,7 @@ def test_verify_passes_a_sound_model_on_every_tier(kt_moe, cli_checkpoint, optio
     assert _core.isa() == tier
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [lambda e, p: (e, {"gate": "up", "up": "gate"}.get(p, p)), lambda e, p: (e ^ 1, p)])
 def test_verify_fails_when_weights_are_mixed_up(kt_moe, cli_checkpoint, monkeypatch, damage):
     store = PackedExperts.store

@@ -106,6 +106,7 @@ def test_a_run_is_never_overwritten_or_resumed_on_other_terms(train, kt_moe, sum
     assert "has changed" in kt_moe("train", "--resume", "output/run-1").cause
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_date(train_on, kt_moe, write, zone):
     options = ("--data", write(chats(SUMS)), "--chat-template", write(DATED, "dated.jinja"), *SHORT)
     zone(WEST)
@@ -138,6 +139,7 @@ def test_a_run_of_version_1_resumes_and_can_be_resumed_again(kt_moe, stored):
     assert kt_moe("train", "--resume", stored, "--steps", 4).line("resuming").startswith("after step 3")
 
 
+@pytest.mark.slow
 def test_a_run_of_version_1_that_has_lost_its_files_dates_asks_for_its_day(kt_moe, stored):
     os.utime(stored / "run.json", (0, 0))
     assert "--date YYYY-MM-DD" in kt_moe("train", "--resume", stored).cause
@@ -205,6 +207,7 @@ def test_after_a_kill_before_the_first_step_the_same_command_works_and_resume_sa
     assert train("--steps", 1, "--output", "run").status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", [("--output", "run"), ()])
 def test_a_run_that_starts_while_another_loads_is_refused_or_gets_its_own_folder(train, monkeypatch, output):
     second, load = [], kt_kernel.from_pretrained

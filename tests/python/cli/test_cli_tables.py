@@ -38,6 +38,7 @@ def offline(monkeypatch, tmp_path):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
 
+@pytest.mark.slow
 def test_every_format_and_several_files_give_the_same_adapter(train_on):
     records = AWKWARD + SUMS
     renamed = [{"Id": 1, "Ask": record["prompt"], "text": record["completion"]} for record in records]
@@ -145,6 +146,7 @@ def test_a_bad_parquet_file_is_reported_with_its_row(tmp_path, columns, cause):
         read(path)
 
 
+@pytest.mark.slow
 def test_a_data_set_is_read_by_subset_and_split(train_on):
     Path("set/sums").mkdir(parents=True)
     files = [{"split": split, "path": f"sums/{split}.parquet"} for split in ("train", "test")]

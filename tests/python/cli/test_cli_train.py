@@ -58,6 +58,7 @@ def test_skip_lora_trains_everything_but_the_experts(train, skip):
     assert moved == {(False, True), (True, not skip)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "stages"),
     [
@@ -77,6 +78,7 @@ def test_the_dense_layers_run_where_the_options_say(train, monkeypatch, tmp_path
     assert any(packed_linear_of(weight) for weight in loaded[0].parameters()) == ("int8" in options)
 
 
+@pytest.mark.slow
 def test_kept_experts_are_computed_once(train):
     def forwards(*options):
         with kt_kernel.profile() as profile:
@@ -89,6 +91,7 @@ def test_kept_experts_are_computed_once(train):
     assert "--no-dense-kernels" in train("--dense-weights", "int8", "--no-dense-kernels").cause
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "weights"), [("llama4_text", "auto"), ("gpt_oss", "int4")])
 def test_other_families_and_formats_train(train, tmp_path, family, weights):
     folder = write_tiny_checkpoint(tmp_path / "model", family)
@@ -103,6 +106,7 @@ def test_an_option_that_needs_ranks_or_a_gpu_is_refused_without_them(train, monk
     assert "PyTorch finds 0" in train("--device", "cuda").cause
 
 
+@pytest.mark.slow
 def test_resident_experts_are_chosen_and_the_run_learns_alike_with_the_cpu_standing_in(train, monkeypatch):
     chosen, choose = [], kt_kernel.choose_gpu_experts
     expected = losses(train())
@@ -113,6 +117,7 @@ def test_resident_experts_are_chosen_and_the_run_learns_alike_with_the_cpu_stand
     assert found == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_automatic_split_whatever_the_rates_are_then(train, kt_moe, monkeypatch):
     options = ("--gpu-experts", "auto", "--schedule", "constant", "--warmup", 0, "--dropout", 0.1)
     monkeypatch.setattr(_settings, "_checked", lambda settings, given: settings)

@@ -233,6 +233,7 @@ def test_a_later_change_to_a_familys_rotary_function_is_obeyed(monkeypatch):
     assert relative_error(ours(TOKENS).logits, wanted) < 0.04 < relative_error(before, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_break", [False, True])
 def test_a_model_compiles_and_attention_without_a_mask_stays_on_the_kernel(has_break):
     torch.compiler.reset()

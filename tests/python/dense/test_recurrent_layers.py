@@ -201,6 +201,7 @@ def test_gradients_cross_a_cache_from_one_call_to_the_one_before(family):
     assert_close(actual, expected, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", ["qwen3_next", *(pytest.param(one, marks=pytest.mark.slow) for one in ("kimi_linear", "nemotron_h"))]
 )

@@ -239,6 +239,7 @@ randomise_adapters(model, seed=5).save_pretrained(sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_gets_the_same_logits_and_its_death_during_a_save_leaves_the_last_one_whole(tmp_path):
     model, folder = adapted(), tmp_path / "adapter"
     model.save_pretrained(folder)

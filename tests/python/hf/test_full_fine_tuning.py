@@ -169,6 +169,7 @@ def test_only_the_default_optimizer_of_bf16_experts_is_replaced(settings, prepar
         assert found == [0.5, (0.7, 0.8), 0.1, 0.2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prepare", "began"),
     [(lambda model: model, {}), (lambda model: model, {"optim": "adamw_torch"}), (freeze, {})],

@@ -36,6 +36,7 @@ def shard_of(checkpoint, name):
     return checkpoint / json.loads((checkpoint / "model.safetensors.index.json").read_text())["weight_map"][name]
 
 
+@pytest.mark.slow
 def test_the_wrapper_reads_its_weight_path_without_importing_transformers(sharded_checkpoint):
     code = (
         "import kt_kernel, torch\n"

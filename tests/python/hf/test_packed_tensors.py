@@ -86,6 +86,7 @@ def test_a_copy_stays_packed_and_is_independent(weights, duplicate):
     assert torch.equal(logits(model), before)
 
 
+@pytest.mark.slow
 def test_a_pickled_peft_model_runs_and_saves_in_a_new_process(tmp_path):
     torch.save(model := adapted("llama4_text"), tmp_path / "model.pt")
     code = (

@@ -246,6 +246,7 @@ def test_stock_trainer_resumes_on_the_same_bits_from_a_checkpoint_that_stock_loa
         assert_same_logits(logits(peft.AutoPeftModel.from_pretrained(tmp_path / "checkpoint-4").float()), logits(stock))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_trainer_updates_in_backward_on_the_same_bits_with_checkpointing(reentrant, checkpoint, tmp_path):
     options = {"max_grad_norm": 0, "save_strategy": "no"}
