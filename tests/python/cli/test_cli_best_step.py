@@ -88,6 +88,7 @@ def test_the_saved_adapter_has_the_lowest_held_out_loss(whole, cli_checkpoint):
     assert saved_steps(whole) == [best, STEPS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_saved", [True, *slow(False)])
 def test_a_run_that_is_killed_at_its_best_step_ends_on_the_same_one(kt_moe, overfitting, whole, is_saved):
     with killed_at_save(best := best_step(whole), is_saved):
@@ -173,6 +174,7 @@ def test_the_options_are_refused_where_nothing_is_evaluated(train, kt_moe, optio
     assert "whose result is its last step" in kt_moe("train", "--resume", stored, option, 2).cause
 
 
+@pytest.mark.slow
 def test_no_step_has_a_rate_of_zero_even_in_a_run_that_is_made_longer(train, kt_moe):
     assert train("--steps", 3, "--warmup", 0.5, "--eval-fraction", 0, "--output", "run").status == 0
     assert kt_moe("train", "--resume", "run", "--steps", 4).status == 0

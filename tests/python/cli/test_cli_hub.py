@@ -43,6 +43,7 @@ def weights(folder):
     return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "later"),
     [

@@ -135,6 +135,7 @@ def refusal(name, content, checkpoint):
     return output.splitlines()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "record", "cause"), [*REFUSED[:2], *slow(*REFUSED[2:])])
 def test_a_record_that_is_cut_or_past_a_limit_is_refused_in_little_memory(kt_moe, cli_checkpoint, name, record, cause):
     first = b"text\n" if name.endswith(".csv") else b'{"text": "T"}\n'
@@ -148,6 +149,7 @@ def test_a_huge_cell_among_the_small_ones_of_a_parquet_file_is_refused(kt_moe, c
     assert re.search(r"a\.parquet, row \d+: .*10,000,000", refusal("a.parquet", stream.getvalue(), cli_checkpoint))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", [b'{"text": "a"}\n', *slow(b"a", b"\n")])
 def test_gzip_that_unpacks_to_gigabytes_is_refused(kt_moe, cli_checkpoint, line):
     packed = gzip.compress(line * (10**7 // len(line))) * 1000

@@ -92,6 +92,7 @@ def test_dpo_gives_the_loss_and_the_margin_of_trls_trainer_on_a_stock_model(trai
     assert margin > 0.2
 
 
+@pytest.mark.slow
 def test_a_dpo_step_is_the_same_in_one_batch_and_accumulated(train_on, write):
     options = ("--dpo", "--data", write(PAIRS), "--steps", 2, "--warmup", 0, "--eval-fraction", 0, "--skip-lora")
     for batch, count in ((4, 1), (2, 2)):
@@ -102,6 +103,7 @@ def test_a_dpo_step_is_the_same_in_one_batch_and_accumulated(train_on, write):
     assert not any(tensor.any() for name, tensor in adapter("1").items() if "experts.lora_B" in name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["--dpo", "--packing"])
 def test_each_method_resumes_to_the_same_bits(train_on, kt_moe, write, method):
     data = write(PAIRS if method == "--dpo" else SUMS)

@@ -99,6 +99,7 @@ def test_an_option_reaches_the_functions(name, arriving, cli_checkpoint):
     assert getattr(arriving(kt_kernel.offload_experts, None, **{name: value}), name) == value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["chat", "verify"])
 def test_the_options_reach_the_commands_that_run_a_model(command, arriving, kt_moe, cli_checkpoint):
     on, off = ([name for name, one in load_options().items() if (one.default is True) == is_on] for is_on in (1, 0))

@@ -79,6 +79,7 @@ def test_batches_are_merged_evenly_and_fewer_only_if_nothing_else_fits():
     assert DEMAND.most_merged(DEMAND.least(4) - 1, wanted=5, accumulation=8) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", *slow("float32")])
 def test_a_run_that_is_resumed_in_less_memory_ends_on_the_same_bits(train, kt_moe, squeeze, dtype):
     options = "--steps", 2, "--save-steps", 1, "--accumulation", 2, "--dropout", 0.1, "--dtype", dtype

@@ -169,6 +169,7 @@ QUICK = list(zip(FILES, (os.remove, empty, flip, cut), strict=False))
 DAMAGES = [(name, damage) for name in FILES for damage in (os.remove, empty, flip, cut)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "damage"), [*QUICK, *slow(*(case for case in DAMAGES if case not in QUICK))])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(kt_moe, whole, name, damage):
     shutil.copytree(whole, "run", ignore=shutil.ignore_patterns("adapter"))
@@ -199,6 +200,7 @@ def test_a_damaged_adapter_is_named_on_loading_and_a_resume_mends_it(kt_moe, who
     assert_same_adapter("run", whole)
 
 
+@pytest.mark.slow
 def test_after_a_kill_before_the_first_step_the_same_command_works_and_resume_says_so(train, kt_moe, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr("transformers.Trainer.get_train_dataloader", die)
@@ -233,6 +235,7 @@ def test_a_run_cannot_be_resumed_while_it_runs(train, kt_moe):
     assert "run is in use" in second[0].cause
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["save", "rotation"])
 def test_a_kill_during_a_save_or_a_rotation_leaves_whole_checkpoints_only(train, kt_moe, monkeypatch, moment):
     remove = shutil.rmtree
@@ -269,6 +272,7 @@ def change_the_config(folder):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shards", "change"), [("40kB", nudge_a_weight), *slow(("1GB", nudge_a_weight), ("1GB", change_the_config))]
 )
@@ -282,6 +286,7 @@ def test_a_changed_base_is_refused_and_a_copy_of_the_same_is_not(train, kt_moe, 
     assert kt_moe("train", "--resume", "run", "--steps", 2).status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [("--eval-fraction", 0), *slow(((),), (("--dtype", "bfloat16"),))])
 def test_a_last_step_that_breaks_the_model_leaves_no_adapter(train, kt_moe, options):
     assert (
@@ -301,6 +306,7 @@ def files_up_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["optimizer.pt", "adapter_model.safetensors"])
 def test_a_failed_save_names_the_file_the_cause_and_the_way_on(kt_moe, whole, name):
     shutil.copytree(whole, "my run", ignore=shutil.ignore_patterns("adapter", "checkpoint-3"))

@@ -35,6 +35,7 @@ def stock(cli_checkpoint):
     return load
 
 
+@pytest.mark.slow
 def test_dpo_measures_its_margin_from_the_adapter(kt_moe, first, write, stock):
     data = "--data", write(PAIRS[2:]), "--eval-data", write(PAIRS[:2], "test.jsonl")
     outcome = kt_moe("train", "--adapter", first, "--dpo", *data, "--steps", 2, *QUICK, "--output", "run")

@@ -157,6 +157,7 @@ def assert_stops_everywhere(folder):
     assert gguf.SpecialVocab(folder).special_token_ids["eos"] == 2  # as llama.cpp's converter reads it
 
 
+@pytest.mark.slow
 def test_a_base_model_that_was_tuned_on_chatml_stops_in_chat_and_once_merged(kt_moe, run):
     outcome = kt_moe("chat", run, "--prompt", "Who?", *QUICK)
     assert (outcome.out, "cut off" in outcome.err) == ("Ada\n", False)

@@ -43,6 +43,7 @@ def train_family(kt_moe, sums):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("excluded", "left"),
     [
@@ -84,6 +85,7 @@ def test_a_vision_projector_that_shares_the_experts_config_is_no_target(tmp_path
     assert [name for name in choose_targets(model, Settings()).modules if "vision" in name] == []
 
 
+@pytest.mark.slow
 def test_the_servers_that_targets_rule_out_are_named_before_the_first_step(train_family, kt_moe):
     targets = "--target-modules", "all-linear,q_b_proj,kv_b_proj"
     dry = train_family("deepseek_v3", *targets, "--dry-run")
@@ -143,6 +145,7 @@ def test_the_commands_after_a_longer_run_do_not_stumble_on_what_was_made_before(
     assert Path("run/adapter-2.gguf").is_file()
 
 
+@pytest.mark.slow
 def test_inspect_gives_the_adapters_of_qwen3_30b(kt_moe, tmp_path):
     sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_hidden_layers": 48}
     transformers.Qwen3MoeConfig(**sizes, head_dim=128).save_pretrained(tmp_path)

@@ -45,12 +45,14 @@ def test_the_reported_losses_are_those_of_stock_peft_on_the_completions(train, c
     assert after < 0.8 * before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [("--steps", 1), ("--epochs", 1, "--batch-size", 1000, "--schedule", "constant")])
 def test_a_run_of_one_step_learns(train, options):
     assert train(*options, "--output", "run").line("step").startswith("1 of 1")
     assert all(tensor.any() for name, tensor in adapter("run").items() if "lora_B" in name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skip", [False, True])
 def test_skip_lora_trains_everything_but_the_experts(train, skip):
     assert train("--steps", 2, "--pools", 2, "--output", "run", *["--skip-lora"] * skip).status == 0

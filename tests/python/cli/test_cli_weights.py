@@ -34,6 +34,7 @@ def changed(folder):
     return {name: value != base[name] for name, value in saved(folder).items() if not value.equal(base[name])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "is_trained"),
     [
@@ -104,6 +105,7 @@ def test_a_dry_run_keeps_nothing(train):
     assert not Path("output").exists()
 
 
+@pytest.mark.slow
 def test_inspect_sizes_each_way(kt_moe, tmp_path, monkeypatch):
     transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128).save_pretrained(tmp_path)
     monkeypatch.setattr("kt_kernel.base._machine.cpu_flags", lambda: {"avx512_bf16"})

@@ -51,6 +51,7 @@ def assert_whole(folder, base):
     return {name for name in saved if not torch.equal(saved[name], original[name])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "method"),
     [

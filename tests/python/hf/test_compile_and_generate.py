@@ -21,6 +21,7 @@ def output_and_gradients(block, tokens):
     return output, torch.autograd.grad(output.square().sum(), [x, *trainable])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "name"), [("qwen3_moe", "mlp"), ("gpt_oss", "mlp"), ("llama4_text", "feed_forward")]
 )

@@ -124,6 +124,7 @@ print(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).model.layer
 """
 
 
+@pytest.mark.slow
 def test_run_reaches_a_child_process_and_passes_on_arguments_status_and_another_sitecustomize(checkpoint, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.theirs = 'ran too'")
     words = ["--threads", "a b; $HOME"]

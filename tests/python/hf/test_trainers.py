@@ -95,6 +95,7 @@ def test_the_curve_follows_stock_peft_with_accumulation_clipping_and_either_chec
         torch.testing.assert_close(checkpointed, results[0], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "sft", "dpo"])
 @pytest.mark.parametrize(("dtype", "reentrant"), [(torch.float32, True), (torch.bfloat16, False)])
 def test_a_resumed_run_under_autocast_with_dropout_is_bit_identical(kind, dtype, reentrant, tmp_path):

@@ -140,6 +140,7 @@ def test_a_merge_reaches_the_residents(device):
     assert_close({"logits": logits(model.merge_and_unload(), device).detach()}, before, MODEL_ERROR)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_with_residents_gives_the_same_results():
     expected, model = step(hybrid("cpu", 2), "cpu"), hybrid("cpu", 2)
     model.get_base_model().model.layers[0].mlp.compile(backend="eager")

@@ -81,6 +81,7 @@ def test_a_wrapper_refuses_unknown_products():
         Case().unloaded_wrapper(products="int4")
 
 
+@pytest.mark.slow
 def test_a_cpu_that_gains_nothing_and_weights_that_cannot_each_warn_once():
     program = """
 from kt_kernel import _core

@@ -99,6 +99,7 @@ def test_steady_steps_fault_in_no_new_pages():
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 20 * 20
 
 
+@pytest.mark.slow
 def test_2000_steps_of_changing_sizes_leave_memory_and_threads_flat():
     case = Case(tokens=400, hidden=128, intermediate=64)
     for tensor in case.lora.values():

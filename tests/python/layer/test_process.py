@@ -52,6 +52,7 @@ def assert_passed(result):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 @needs_hwloc
 @pytest.mark.parametrize("nodes", [2, 4, 8])
 def test_a_pool_for_each_node_and_a_thread_for_each_core_that_the_quota_allows(nodes):
@@ -71,6 +72,7 @@ def test_a_pool_for_each_node_and_a_thread_for_each_core_that_the_quota_allows(n
     assert_passed(run(script, HWLOC_SYNTHETIC=f"numa:{nodes} core:3 pu:2"))
 
 
+@pytest.mark.slow
 @needs_hwloc
 @pytest.mark.skipif(CPUS[:2] != [0, 1], reason="needs CPUs 0 and 1")
 def test_only_the_allowed_node_is_used():
@@ -82,6 +84,7 @@ def test_only_the_allowed_node_is_used():
     assert_passed(run(script, before, HWLOC_SYNTHETIC="numa:2 core:1 pu:1", HWLOC_THISSYSTEM="1"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64"), reason="needs the system call numbers")
 def test_refused_binding_warns_once_and_gives_the_right_answer():
     script = """
@@ -103,6 +106,7 @@ def test_refused_binding_warns_once_and_gives_the_right_answer():
     assert_passed(run(script))
 
 
+@pytest.mark.slow
 @needs_two_cpus
 @pytest.mark.parametrize("env", [{"OMP_NUM_THREADS": "1"}, {"OMP_PROC_BIND": "true", "OMP_NUM_THREADS": "2"}], ids=str)
 def test_openmp_settings_take_no_cores_away_and_the_callers_affinity_stays(env):
@@ -135,6 +139,7 @@ def test_idle_threads_burn_nothing():
     assert cpu_seconds() - before < 0.02
 
 
+@pytest.mark.slow
 def test_a_child_forked_in_the_middle_of_a_step_can_train():
     script = """
         torch.set_num_threads(1)  # PyTorch's own OpenMP team does not survive a fork
@@ -156,6 +161,7 @@ def test_a_child_forked_in_the_middle_of_a_step_can_train():
     assert_passed(run(script))
 
 
+@pytest.mark.slow
 def test_a_child_can_write_the_weights_that_its_parent_was_reading_as_it_forked():
     script = """
         torch.set_num_threads(1)
@@ -181,6 +187,7 @@ def test_a_child_can_write_the_weights_that_its_parent_was_reading_as_it_forked(
     assert_passed(run(script))
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_step_leaves_the_layer_working_and_exit_waits_for_work_in_flight():
     script = """
         signal.signal(signal.SIGINT, signal.default_int_handler)
