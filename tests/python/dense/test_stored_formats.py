@@ -133,7 +133,7 @@ def test_a_rearranged_tensor_keeps_its_codes_if_its_blocks_stay_whole(tmp_path, 
     kinds = {name: "Q4_K" if name.startswith("k") else "Q8_0" for name in shapes}
     data = {name: random_rows(kinds[name], rows, 512, 0.1, seed) for seed, (name, rows) in enumerate(shapes.items())}
     write_file(tmp_path / "a.gguf", {"general.architecture": "llama"}, {n: (data[n].numpy(), kinds[n]) for n in data})
-    view = _view_of_pieces(GgufFile(tmp_path / "a.gguf"), "weight", (128, 512), pieces)
+    view = _view_of_pieces(GgufFile(tmp_path / "a.gguf"), "proj.weight", (128, 512), pieces)
     matrix = GgufScheme().matrix("weight", {"": view})
     assert bool(matrix and matrix.format_of(slice(None)).quantised) == keeps_codes
     if keeps_codes:

@@ -11,7 +11,8 @@ from torch.utils import backend_registration
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="this PyTorch cannot define a device in Python",
 )
-@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("marks", ["not slow", "slow"])
 def test_the_tests_of_this_folder_pass_on_a_second_device(marks):
     folder = str(Path(__file__).parent)
     command = [
