@@ -142,7 +142,7 @@ def main() -> None:
     add = parser.add_argument
     add("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     add("--steps", type=int, default=64, help="tokens for each sequence (default: 64)")
-    add("--rounds", type=int, default=3)
+    add("--rounds", type=int, default=5)
     add("--llama-cpp", nargs=2, type=Path, metavar=("SOURCE", "GGUF"), help="built in SOURCE/build; the model in BF16")
     add("--grpo", nargs="+", default=[], metavar="PYTHON", help="run bench/grpo_step.py with each of these, too")
     arguments = parser.parse_args()

@@ -37,15 +37,16 @@ class _Snapshot:
     def __init__(self, layer: Any) -> None:
         modules = list(layer.modules())
         owners = {id(one): one for module in modules for one in (module, *_configs_of(module))}.values()
-        self._tables = [vars(sys.modules[layer.stock_class.__module__]), *map(vars, owners), *hook_tables()]
-        self._tables += [one for owner in owners for one in vars(owner).values() if isinstance(one, dict | list)]
+        self.hook_tables: list[dict[int, Any]] = hook_tables(*modules[1:])
+        self._tables = [vars(sys.modules[layer.stock_class.__module__]), *map(vars, owners), *self.hook_tables]
+        attributes = (item for owner in owners for item in vars(owner).items())
+        self._tables += [one for name, one in attributes if isinstance(one, dict | list) and "_hooks" not in name]
         self._contents = _core.contents_of(self._tables)
         self._classes = list({one for module in modules for one in type(module).__mro__ if "forward" in vars(one)})
         self._forwards = list(map(_forward_of, self._classes))
         self._parameters = [one for one in layer.parameters() if type(one) is nn.Parameter]
         self.addresses = list(map(Tensor.data_ptr, self._parameters))  # these change with `data` and the dtype
         self._owner = vars(layer)
-        self.hook_tables: list[dict[int, Any]] = hook_tables(*modules[1:])
         is_free = all(_home(hook) == _COLLECTING_MODULE for table in self.hook_tables for hook in table.values())
         is_free &= not any("forward" in vars(module) for module in modules[1:])
         self.is_replayable = is_free and _KNOWN_PACKAGES.issuperset(chain.from_iterable(map(_packages, self._forwards)))

@@ -101,7 +101,6 @@ def _attend_eagerly(stock: Function, module: Any, *args: Any, **kwargs: Any) -> 
     return _attend(stock, True, module, *args, **kwargs)
 
 
-@one_op
 def _attend(
     stock: Function,
     is_eager: bool,
@@ -113,19 +112,50 @@ def _attend(
     *args: Any,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    if not args and _covers(stock, is_eager, module, query, key, value, kwargs):
-        is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    tensors = query, key, value, attention_mask
+    if args or not _covers_options(stock, is_eager, module, kwargs):
+        return _attend_as_stock(stock, module, *tensors, *args, **kwargs)
+    return _attend_by_kernel(stock, is_eager, module, *tensors, kwargs)
+
+
+@one_op
+def _attend_by_kernel(
+    stock: Function,
+    is_eager: bool,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor | None]:
+    if _covers(query, key, value):
         batch, _, queries, width = query.shape
-        scale = float(width**-0.5 if kwargs.get("scaling") is None else kwargs["scaling"])
-        sinks = kwargs["s_aux"] if is_eager else None
+        scale = float(width**-0.5 if options.get("scaling") is None else options["scaling"])
+        sinks = options["s_aux"] if is_eager else None
         if queries < LEAST_QUERIES:
-            if _is_row_of_flags_or_floats(attention_mask, query, key):
-                return attend_one_query(query, key, value, attention_mask, sinks, scale, module.kernel_threads), None
-        elif visible := _visible(attention_mask, is_causal and not is_eager, batch, queries, key.shape[2]):
-            attend = partial(attention, query, key, value, sinks=sinks, scale=scale, threads=module.kernel_threads)
-            return attend_selected(module, attend, visible), None
-    mask = attention_mask.as_stock() if isinstance(attention_mask, Mask) else attention_mask
-    return stock(module, query, key, value, mask, *args, **kwargs)
+            if _is_row_of_flags_or_floats(mask, query, key):
+                return attend_one_query(query, key, value, mask, sinks, scale, module.kernel_threads), None
+        else:
+            is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+            if visible := _visible(mask, is_causal and not is_eager, batch, queries, key.shape[2]):
+                attend = partial(attention, query, key, value, sinks=sinks, scale=scale, threads=module.kernel_threads)
+                return attend_selected(module, attend, visible), None
+    return _attend_as_stock(stock, module, query, key, value, mask, **options)
+
+
+def _attend_as_stock(
+    stock: Function,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    return stock(module, query, key, value, mask.as_stock() if isinstance(mask, Mask) else mask, *args, **kwargs)
 
 
 def _is_one_query(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -147,16 +177,17 @@ def _visible(mask: Tensor | None, is_causal: bool, batch: int, queries: int, key
     return None if torch.compiler.is_compiling() else visible_through(mask, batch, queries, keys)
 
 
-def _covers(
-    stock: Function, is_eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, object]
-) -> bool:
+def _covers(query: Tensor, key: Tensor, value: Tensor) -> bool:
     if product_dtype(query, key, value) != torch.bfloat16 or query.numel() == 0:
         return False
     if query.shape[2] < LEAST_QUERIES and not _is_one_query(query, key, value):
         return False
-    if max(key.shape[-1], value.shape[-1]) > _core.MAX_HEAD_WIDTH or key.shape[:3] != value.shape[:3]:
-        return False
-    if key.shape[0] != query.shape[0] or options.get("dropout") or options.get("softcap") is not None:
+    keys, values = key.shape, value.shape
+    return max(keys[-1], values[-1]) <= _core.MAX_HEAD_WIDTH and keys[:3] == values[:3] and keys[0] == query.shape[0]
+
+
+def _covers_options(stock: Function, is_eager: bool, module: Any, options: dict[str, object]) -> bool:
+    if options.get("dropout") or options.get("softcap") is not None:
         return False
     if options.get("output_attentions", module.config.output_attentions):
         return False
