@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from functools import partial
@@ -100,9 +101,11 @@ def llama_cpp(source: Path, gguf: Path, model: PeftModel, folder: Path, steps: i
 
 def race(contestants: dict[str, Callable[[], float]], token_bytes: float, rounds: int) -> None:
     bandwidths, seconds = [], {name: [] for name in contestants}
+    order = deque(contestants.items())
     for _ in range(rounds):
         bandwidths.append(_core.measure_ceilings(0)["bytes"])
-        for name, run in contestants.items():
+        order.rotate()  # That has just freed a gigabyte, so each round begins with another contestant.
+        for name, run in order:
             time.sleep(0.1)  # for the threads of the last one to stop spinning
             seconds[name].append(run())
     for name, times in seconds.items():
