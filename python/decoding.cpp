@@ -144,7 +144,10 @@ bool still_hold(const py::list& tables, const py::list& contents) {
   const std::span before(PySequence_Fast_ITEMS(contents.ptr()), contents.size());
   std::size_t next = 0;
   bool is_same = true;
-  for_each_item(tables, [&](PyObject* item) { is_same &= next < before.size() && before[next++] == item; });
+  for_each_item(tables, [&](PyObject* item) {
+    is_same &= next < before.size() && before[next] == item;
+    ++next;
+  });
   return is_same && next == before.size();
 }
 

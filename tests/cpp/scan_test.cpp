@@ -32,8 +32,8 @@ constexpr Form kForms[] = {
 // A forward and a backward. Every instance has the same inputs, each in an allocation of exactly its size.
 class ScanStep {
  public:
-  ScanStep(const Form& form, const Kernels& tier, int threads)
-      : form_(form) {  // NOLINT(bugprone-random-generator-seed)
+  ScanStep(const Form& form, const Kernels& tier, int threads)  // NOLINT(bugprone-random-generator-seed)
+      : form_(form) {
     const scan::Call call{tensors(form.key_heads, 1), form.rule, scan::Gate::kSilu, 1e-6F, states()};
     const View grad_output = values();
     const View grad_final_state = states();
