@@ -116,9 +116,8 @@ class Pacer {
     run_.step = ceil_div(run_.step * Prefetcher::kSteps, Times);
   }
 
-  KT_INLINE void fetch() {
-    prefetch_to_l2(run_.address);
-    run_.address += run_.step;
+  KT_INLINE void fetch(int times = 1) {
+    _Pragma("GCC unroll 4") for (int i = 0; i < times; ++i, run_.address += run_.step) prefetch_to_l2(run_.address);
   }
 
  private:

@@ -55,6 +55,11 @@ KT_INLINE constexpr bool takes_sums([[maybe_unused]] int number) {
   return false;
 }
 
+// The prefetches for every four steps of the depth. A tile that is as wide as the panel makes so few passes over it
+// that one would leave out lines.
+template <class Tier>
+constexpr int kFetches = Tier::kVectors * Tier::kLanes == kPanel ? 2 : 1;
+
 // Each column's largest magnitude. BF16 magnitudes are ordered as integers, with Inf and NaN last.
 template <int N>
 class Greatest {
@@ -132,9 +137,9 @@ KT_INLINE void convert(const Bf16* panel, Index depth, const float* greatest, In
   Words<kLanes> starts[Tier::kVectors] = {};
   set_scales<Tier>(greatest, to, inverse);
   for (Index first = 0; first < depth / 2; first += kPanel / 2) {
-    Pacer<kPanel / 4> pacer(prefetcher);
+    Pacer<kPanel / 4 * kFetches<Tier>> pacer(prefetcher);
     _Pragma("GCC unroll 1") for (Index pair = first; pair < first + kPanel / 2; pair += 2) {
-      pacer.fetch();
+      pacer.fetch(kFetches<Tier>);
       KT_UNROLL
       for (int v = 0; v < Tier::kVectors; ++v) {
         Words<kLanes> codes[2];
@@ -230,7 +235,7 @@ template <class Tier, int R>
     }
     const auto* b = panel.codes;
     for (Index left = product.depth; left > 0; left -= kPanel) {
-      Pacer<kPanel / 4> pacer(prefetcher);
+      Pacer<kPanel / 4 * kFetches<Tier>> pacer(prefetcher);
       if (product.queue_pace > 0) product.queue->fetch(product.queue_pace);
       KT_UNROLL
       for (int line = 0; line < 2 * R; ++line)
@@ -239,7 +244,7 @@ template <class Tier, int R>
       do {
         KT_UNROLL
         for (int pair = 0; pair < kPairsAtOnce; pair += 2) {
-          pacer.fetch();
+          pacer.fetch(kFetches<Tier>);
           multiply_quad<Tier>(sums, a, pair, b);
         }
         a += 4 * kPairsAtOnce;
@@ -313,11 +318,11 @@ KT_INLINE void transpose_columns(const Blocks& blocks, Index column, Int16Panel<
   Greatest<N> most[V];
   auto* to = panel.codes;
   for (Index first = 0; first < blocks.count; first += kAcross) {
-    Pacer<kAcross * kPanel / 2 / kPairsAtOnce> pacer(prefetcher);
+    Pacer<kAcross * kPanel / 2 / kPairsAtOnce * 2 * kFetches<Tier>> pacer(prefetcher);
     for (Index block = first; block < lesser(first + kAcross, blocks.count); ++block) {
       const Bf16* from = blocks.at<Bf16>(block) + column / 2 * kPanelRow;
       _Pragma("GCC unroll 2") for (Index pair = 0; pair < kPanel / 2; pair += kPairsAtOnce, to += kPairsAtOnce) {
-        pacer.fetch();
+        pacer.fetch(2 * kFetches<Tier>);
         KT_UNROLL
         for (int v = 0; v < V; ++v) {
           transpose_patch<N>(from + v * N / 2 * kPanelRow + 4 * pair, [&](int i, Words<N> pairs) KT_LAMBDA {

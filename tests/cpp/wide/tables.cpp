@@ -22,7 +22,7 @@ struct WideBf16 : Wide {
   }
 };
 
-struct WideInt16 : vector::Shape<16, 12, 2> {
+struct WideInt16 : vector::Shape<16, 6, 4> {
   [[gnu::noinline]] static void dot(int /*number*/, Sum& sum, Sum a, Sum b) {
     const auto high = [](Sum words) { return vector::bits<vector::Ints<kLanes>>(words) >> 16; };
     sum += vector::bits<Sum>(high(a) * high(b)) + vector::bits<Sum>(high(a << 16) * high(b << 16));
@@ -30,7 +30,7 @@ struct WideInt16 : vector::Shape<16, 12, 2> {
 };
 
 struct WideZen4 : WideInt16 {
-  static constexpr int kRows = 6;
+  static constexpr int kVectors = 2;
 
   static constexpr bool takes_sums(int number) { return number % 3 != 2; }
 
@@ -42,7 +42,11 @@ struct WideZen4 : WideInt16 {
 
 }  // namespace
 
-constinit const Int16Kernels kWideInt16Kernels = vector::make_int16_table<WideInt16>();
+constinit const Int16Kernels kWideInt16Kernels = [] {
+  Int16Kernels kernels = vector::make_int16_table<WideInt16>();
+  kernels.multiply_transposed = vector::multiply_int16_transposed<WideInt16>;
+  return kernels;
+}();
 // The converters of codes are the same in both, and are compiled once.
 constinit const Int16Kernels kWideZen4Kernels{vector::pack_int16<WideZen4>,
                                               vector::multiply_int16<WideZen4>,
