@@ -12,6 +12,8 @@ struct GgufSource {
   Index rows;
   Index bytes;  // of a row, from the span to its end
   const std::uint8_t* codebook;
+  // The kernel prefetches a span's worth of bytes from each: of later rows, and of the memory that they will go to.
+  const std::byte* ahead[2];
 };
 
 // The codes are as they lie in the packed blocks. Every scale still has a word to itself, which a pair shares. What

@@ -30,11 +30,9 @@ Range overlap(Range range, Index first, Index count) {
   return {std::max(range.begin, first), std::min(range.end, first + count)};
 }
 
-// The address need not be that of anything.
-void prefetch(const void* base, Index offset, Index bytes) {
-  const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(base) + offset;
-  for (std::uintptr_t line = first; line < first + bytes; line += kCacheLine)
-    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+// The result need not be the address of anything.
+const std::byte* beyond(const void* base, Index bytes) {
+  return reinterpret_cast<const std::byte*>(reinterpret_cast<std::uintptr_t>(base) + bytes);  // NOLINT(*-int-to-ptr)
 }
 
 // A slice may have only a part of the span.
@@ -85,13 +83,21 @@ bool GgufRows::store(const Matrix& matrix, Index out_block) const {
   const Index rows = lesser(kPanel, matrix.out() - out_block * kPanel);
   const Range numbers{matrix.in_blocks().begin / kBlocksInSpan, ceil_div(matrix.in_blocks().end, kBlocksInSpan)};
   const Index stride = rows_.shape[1];
+  const std::byte* const blocks = matrix.block(out_block, matrix.in_blocks().begin);
+  const std::byte* const next_records = matrix.record(out_block + 1, matrix.groups().begin);
+  const Index record_bytes = kFactorColumns / matrix.format().group_columns * matrix.record_bytes() +
+                             kPanel * factor_size(matrix.format().scale_type);  // of a span, with its factors
   alignas(kCacheLine) GgufSpan span;
   for (Index number = numbers.begin; number < numbers.end; ++number) {
     // A span is a short run in each of many rows, which no hardware prefetcher follows. The next rows are one long run.
-    prefetch(rows_.data, ((out_block + 1) * stride + number * span_bytes) * kPanel, span_bytes * kPanel);
+    const std::byte* const later = beyond(rows_.data, ((out_block + 1) * stride + number * span_bytes) * kPanel);
+    const Index next_block = (number + 1) * kBlocksInSpan - matrix.in_blocks().begin;
+    const std::byte* const target = beyond(blocks, next_block * matrix.block_bytes());
+    for (Index line = 0; line < record_bytes; line += kCacheLine)
+      prefetch_to_l2(beyond(next_records, (number - numbers.begin) * record_bytes + line));
     const auto* first = static_cast<const std::byte*>(rows_.data) + out_block * kPanel * stride + number * span_bytes;
-    type_->read({first, stride, rows, stride - number * span_bytes, static_cast<const std::uint8_t*>(codebook_.data)},
-                span);
+    const auto* codebook = static_cast<const std::uint8_t*>(codebook_.data);
+    type_->read({first, stride, rows, stride - number * span_bytes, codebook, {later, target}}, span);
     write_span(span, matrix, out_block, number);
   }
   const ScaleType type = matrix.format().scale_type;

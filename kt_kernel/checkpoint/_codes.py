@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from kt_kernel.checkpoint._quantised import Quantised
+from kt_kernel.checkpoint._quantised import Quantised, Storer
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.ops._formats import CODE_VALUES, WeightFormat
 from kt_kernel.ops._store import PackedWeights
@@ -111,11 +112,14 @@ class Grouped(Quantised):
     def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
         return self.read(index).decode(dtype)
 
-    def store_codes(self, index: int | None, rows: slice, experts: PackedWeights, slot: int, projection: str) -> bool:
+    def storer(self, index: int | None, rows: slice, experts: PackedWeights, slot: int, projection: str) -> Storer:
         wanted, own = experts.weight_format.of(projection), self.format_of(rows)
         if not own.quantised or wanted not in (own, replace(own, group_rows=1)):
-            return False
-        part = self.read(index).select(rows, wanted.group_rows)
+            return None
+        return partial(self._store, index, rows, experts, slot, projection)
+
+    def _store(self, index: int | None, rows: slice, experts: PackedWeights, slot: int, projection: str) -> None:
+        part = self.read(index).select(rows, experts.weight_format.of(projection).group_rows)
         experts.store_codes(
             slot,
             projection,
@@ -125,4 +129,3 @@ class Grouped(Quantised):
             factors=part.factor,
             column_groups=part.group_of_input,
         )
-        return True

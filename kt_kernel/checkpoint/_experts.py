@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from kt_kernel.base._blocks import Extent
-from kt_kernel.checkpoint._quantised import Quantised, Scheme, companion_name
+from kt_kernel.checkpoint._quantised import Quantised, Scheme, Storer, companion_name
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.ops._formats import LayerFormat, WeightFormat, layer_format
 from kt_kernel.ops._layout import Layout, rows_of
@@ -134,14 +134,20 @@ class Source:
         return weight.T if self.transposed else weight
 
     def extents(self) -> list[Extent]:
-        """What `store` reads. A stack's companion, such as one scale for all of it, need not be a stack itself."""
+        """What its piece reads. A stack's companion, such as one scale for all of it, need not be a stack itself."""
         tensors, count = self.stored.tensors.values(), self.shape[:1]
         return [one for tensor in tensors for one in tensor.extents(self.index if tensor.shape[:1] == count else None)]
 
-    def store(self, experts: PackedExperts) -> None:
+    def piece(self, experts: PackedExperts) -> Piece:
+        storer = self.quantised and self.quantised.storer(self.index, self.rows, experts, self.slot, self.projection)
+        return Piece(self.slot, self.extents(), partial(self._store, experts, storer))
+
+    def _store(self, experts: PackedExperts, store_codes: Storer) -> None:
         tensors, slot, projection = self.stored.tensors, self.slot, self.projection
         with naming(self.quantised or tensors[""]):
-            if not (self.quantised and self.quantised.store_codes(self.index, self.rows, experts, slot, projection)):
+            if store_codes:
+                store_codes()
+            else:
                 if self.quantised and (wanted := experts.weight_format.of(projection)).quantised:
                     origin = f" from {self.weight_format}" if self.weight_format.quantised else ""
                     warnings.warn(f"requantising experts{origin} to {wanted}; the errors of both add up", stacklevel=1)
@@ -174,7 +180,7 @@ class StoredExperts:
 
     def pieces(self, experts: PackedExperts) -> list[Piece]:
         """They fill `experts`, which must be empty. A file that has changed since its header was read is an error."""
-        return [Piece(matrix.slot, matrix.extents(), partial(matrix.store, experts)) for matrix in self.matrices]
+        return [matrix.piece(experts) for matrix in self.matrices]
 
     def fill(self, experts: PackedExperts) -> None:
         Supply(self.pieces(experts)).fill()

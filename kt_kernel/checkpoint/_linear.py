@@ -18,11 +18,9 @@ def codes_of(tensor: StoredTensor) -> Quantised | None:
 
 
 def code_pieces(codes: Quantised, packed: PackedLinear) -> list[Piece]:
-    def store() -> None:
-        with naming(codes):
-            codes.store_codes(None, slice(None), packed, 0, "linear")
-
-    return [Piece(0, codes.extents(), store)]
+    store = codes.storer(None, slice(None), packed, 0, "linear")
+    assert store, "the layer has the format of its codes"
+    return [Piece(0, codes.extents(), naming(codes)(store))]
 
 
 def value_pieces(tensor: StoredTensor, matrix: PlainMatrix) -> list[Piece]:

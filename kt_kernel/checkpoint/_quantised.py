@@ -16,6 +16,7 @@ from kt_kernel.ops._store import PackedWeights
 
 # The tensors of one matrix, or of a stack of matrices, by the suffix that each adds to its name.
 Parts = Mapping[str, StoredTensor]
+Storer = Callable[[], None] | None
 
 CODE_SUFFIXES = ("_qweight", "_packed", "_blocks", "")
 _COMPANION = re.compile(
@@ -47,8 +48,11 @@ class Quantised(ABC):
         """One `[out, in]` matrix."""
 
     @abstractmethod
-    def store_codes(self, index: int | None, rows: slice, experts: PackedWeights, slot: int, projection: str) -> bool:
-        """False, with nothing stored, if the format of `experts` cannot take the codes as they are."""
+    def storer(self, index: int | None, rows: slice, experts: PackedWeights, slot: int, projection: str) -> Storer:
+        """What stores the codes as they are, or None if the format of `experts` cannot take them.
+
+        A streamed matrix is stored twice in each step, so all that needs none of its bytes is decided here, once.
+        """
 
 
 class Scheme:

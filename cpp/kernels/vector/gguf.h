@@ -1,6 +1,7 @@
 // A span's words are transposed first, as those of a packed block are. All that follows works on whole vectors.
 #pragma once
 
+#include "base/pages.h"
 #include "kernels/gguf.h"
 #include "kernels/vector/gguf_blocks.h"
 
@@ -26,6 +27,12 @@ KT_INLINE void transpose_rows(const GgufSource& source, Index first_row, Word* w
     stride = sizeof(edge[0]);
   }
   _Pragma("GCC unroll 1") for (Index square = 0; square < kSquares<Bytes>; ++square, from += sizeof(Word)) {
+    // In one burst, the prefetches would wait for each other while nothing is computed.
+    KT_UNROLL
+    for (Index line = 0; line < Index{kLanes * sizeof(Word)}; line += kCacheLine) {
+      const Index offset = first_row * Bytes + square * Index{kLanes * sizeof(Word)} + line;
+      for (const std::byte* ahead : source.ahead) prefetch_to_l2(ahead + offset);
+    }
     Word rows[kLanes];
     KT_UNROLL
     for (int row = 0; row < kLanes; ++row) rows[row] = read<Word>(from + row * stride);

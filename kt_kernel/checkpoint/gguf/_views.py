@@ -3,13 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from kt_kernel.base._blocks import Extent
-from kt_kernel.checkpoint._quantised import Parts, Quantised, Scheme
+from kt_kernel.checkpoint._quantised import Parts, Quantised, Scheme, Storer
 from kt_kernel.checkpoint._shards import StoredTensor
 from kt_kernel.checkpoint.gguf._file import GgufFile
 from kt_kernel.checkpoint.gguf._names import PER_LAYER_EMBEDDING, experts_name, usual_name
@@ -185,19 +186,17 @@ class _QuantisedView(Quantised):
     def values(self, index: int | None, dtype: torch.dtype) -> Tensor:
         return self.codes.values(index, dtype)
 
-    def store_codes(self, index: int | None, rows: slice, experts: PackedWeights, slot: int, projection: str) -> bool:
+    def storer(self, index: int | None, rows: slice, experts: PackedWeights, slot: int, projection: str) -> Storer:
         if isinstance(view := self.codes, _Dense):
-            store_rows(experts, slot, projection, view.dtype_code, view.row_bytes(), view.sources[0].factor(0))
-            return True
-        assert isinstance(self.codes, _Experts)
-        source, own = self.codes.sources[self._part(rows)], self.codes.rows_of(self._part(rows), index)
+            first = view.sources[0]
+            return lambda: store_rows(experts, slot, projection, view.dtype_code, view.row_bytes(), first.factor(0))
+        assert isinstance(view, _Experts)
+        source, own = view.sources[self._part(rows)], view.rows_of(self._part(rows), index)
         if source.dtype_code in FLOAT_TYPES:
-            experts.store(slot, projection, source.values(own, source.dtype))
-        elif experts.weight_format.of(projection) == self.format_of(rows):
-            store_rows(experts, slot, projection, source.dtype_code, source.row_bytes(own), source.factor(own.start))
-        else:
-            return False
-        return True
+            return lambda: experts.store(slot, projection, source.values(own, source.dtype))
+        if experts.weight_format.of(projection) != self.format_of(rows):
+            return None
+        return partial(source.store, own.start, source.stored_rows(own), experts, slot, projection)
 
 
 class GgufScheme(Scheme):

@@ -138,7 +138,7 @@ def test_a_rearranged_tensor_keeps_its_codes_if_its_blocks_stay_whole(tmp_path, 
     assert bool(matrix and matrix.format_of(slice(None)).quantised) == keeps_codes
     if keeps_codes:
         packed = PackedLinear(128, 512, weight_format=matrix.format_of(slice(None)))
-        matrix.store_codes(None, slice(None), packed, 0, "linear")
+        matrix.storer(None, slice(None), packed, 0, "linear")()
         for piece in pieces:
             ours = packed.unpack(0, "linear")
             ours = ours[:, piece.columns] if piece.rows is None else ours[piece.rows]
