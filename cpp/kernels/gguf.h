@@ -9,7 +9,7 @@ namespace kt {
 struct GgufSource {
   const std::byte* first;  // where the span begins in its first row
   Index stride;
-  Index rows;
+  Index rows;   // from that row to the end of the matrix
   Index bytes;  // of a row, from the span to its end
   const std::uint8_t* codebook;
   // The kernel prefetches a span's worth of bytes from each: of later rows, and of the memory that they will go to.

@@ -80,7 +80,7 @@ GgufRows::GgufRows(const Kernels& kernels, const std::string& name, const Format
 
 bool GgufRows::store(const Matrix& matrix, Index out_block) const {
   const Index span_bytes = kFactorColumns / type_->block_columns * type_->block_bytes;
-  const Index rows = lesser(kPanel, matrix.out() - out_block * kPanel);
+  const Index rows = matrix.out() - out_block * kPanel;
   const Range numbers{matrix.in_blocks().begin / kBlocksInSpan, ceil_div(matrix.in_blocks().end, kBlocksInSpan)};
   const Index stride = rows_.shape[1];
   const std::byte* const blocks = matrix.block(out_block, matrix.in_blocks().begin);

@@ -115,11 +115,11 @@ class BlockFile:
         if not is_whole or stamp_of(descriptor.number).content != self.stamp.content:
             raise changed(self.path)
         data = into[:wanted].data
-        for number, start in zip(blocks, range(0, wanted, BLOCK), strict=True):
-            found = xxhash.xxh3_64_intdigest(data[start : start + BLOCK]) or 1
-            if int(self._checksums[number]) not in (0, found):
-                raise changed(self.path)
-            self._checksums[number] = found
+        found = [xxhash.xxh3_64_intdigest(data[start : start + BLOCK]) or 1 for start in range(0, wanted, BLOCK)]
+        known = self._checksums[blocks.start : blocks.stop]
+        if any(before not in (0, now) for before, now in zip(known.tolist(), found, strict=True)):
+            raise changed(self.path)
+        known[:] = found
 
     @property
     def unread_bytes(self) -> int:
