@@ -5,6 +5,7 @@ bits. It is used only while the layer, its config and the kinds of its inputs ar
 """
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -29,6 +30,7 @@ _KNOWN_PACKAGES = frozenset({"kt_kernel", "transformers", "kernels", "peft", "to
 # only collect outputs, so a replay can call them as ops.
 _COLLECTING_MODULE = "transformers.utils.output_capturing"
 _forward_of = attrgetter("forward")
+_recorder = threading.Lock()  # A recording swaps the layer's hooks, so a second one would put back the wrong ones.
 
 
 class _Snapshot:
@@ -168,4 +170,9 @@ def run_layer(layer: nn.Module, forward: Function, args: tuple[Any, ...], kwargs
         return result
     if replay.function is not None:
         return replay.function(*inputs)
-    return replay.record(forward, args, kwargs, inputs) if replay.is_recording else forward(*args, **kwargs)
+    if not (replay.is_recording and _recorder.acquire(blocking=False)):
+        return forward(*args, **kwargs)
+    try:
+        return replay.record(forward, args, kwargs, inputs)
+    finally:
+        _recorder.release()

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import peft
@@ -138,6 +139,22 @@ def test_the_hooks_that_collect_transformers_outputs_are_part_of_a_replay(origin
     assert replays
     with unreplayed():
         assert torch.equal(found, router_logits())
+
+
+def test_a_thread_does_not_record_while_another_does(original, monkeypatch, replays):
+    model, running, meanwhile = copy.deepcopy(original), Recording.running, []
+
+    def after_another_thread(recording):
+        meanwhile.append(None)
+        if len(meanwhile) == 1:
+            with ThreadPoolExecutor(1) as other:
+                meanwhile[0] = other.submit(decoded, model).result()
+            assert len(meanwhile) == 1
+        return running(recording)
+
+    monkeypatch.setattr(Recording, "running", after_another_thread)
+    assert torch.equal(assert_has_stock_bits(model), meanwhile[0])
+    assert replays
 
 
 def test_another_librarys_forward_is_never_skipped(original, monkeypatch):
