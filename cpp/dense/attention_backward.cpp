@@ -1,6 +1,7 @@
 // A task takes a bundle of a unit's panels through all their keys, and so owns those queries' gradients. The keys' and
 // values' gradients are sums over the bundles. These take turns at each block of keys, in the order of the queue, which
-// fixes the order of summation and needs no partial sums.
+// fixes the order of summation and needs no partial sums. Each panel of a block's columns has a turn of its own, so
+// that many threads can follow each other closely through a unit.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -19,7 +20,7 @@ class AttentionBackward : AttentionPass {
       : AttentionPass(runtime, kernels, attention, output, log_sums),
         grad_output_(grad_output),
         gradients_(gradients),
-        turns_(batch * key_heads * key_blocks_) {
+        turns_(batch * key_heads * key_blocks_ * turns_per_block_) {
     require_heads("grad_output", grad_output, attention.queries, value_width);
     require_heads("the queries' gradient", gradients.queries, attention.queries, key_width);
     require_heads("the keys' gradient", gradients.keys, attention.keys, key_width);
@@ -40,13 +41,16 @@ class AttentionBackward : AttentionPass {
         for (Index unit = units.begin; unit < units.end; ++unit)
           bundles[0].push_back({.item = unit, .panels = panels_of(bundle)});
       }
-      lease.run("attention.backward", bundles, [this](Worker& worker) {
+      const auto drain = [this](Worker& worker) {
         const KernelScope scope(kernels);
         while (const Task* task = worker.tasks.take()) differentiate(worker, task->item, task->panels);
-      });
-      lease.for_each("attention.keys", even_tasks(units.size() * key_blocks_, 1), [&](const Task& task) {
+      };
+      lease.run("attention.backward", bundles, drain, std::bind_front(&AttentionBackward::estimate, this));
+      const auto finish = [&](const Task& task) {
         finish_block(units.begin + task.rows.begin % units.size(), task.rows.begin / units.size() * kKeyBlock);
-      });
+      };
+      lease.for_each("attention.keys", even_tasks(units.size() * key_blocks_, 1), finish,
+                     bytes_per_row(kKeyBlock * (key_width + value_width) * Index{sizeof(float) + sizeof(Bf16)}));
     });
   }
 
@@ -127,17 +131,14 @@ class AttentionBackward : AttentionPass {
     return false;
   }
 
-  // Gives a block to the next bundle after `bundle` that reaches it.
-  void pass_turn(Index unit, Index block, Index bundle) {
+  // The next after `bundle` that reaches a block.
+  Index next_bundle(Index unit, Index block, Index bundle) const {
     do --bundle;
     while (bundle >= 0 && !reaches(unit, bundle, block));
-    turns_[unit * key_blocks_ + block].store(bundle, std::memory_order_release);
+    return bundle;
   }
 
-  // The bundle whose turn it is came earlier in the queue, so some thread is running it.
-  void await_turn(Index unit, Index block, Index bundle) const {
-    while (turns_[unit * key_blocks_ + block].load(std::memory_order_acquire) != bundle) std::this_thread::yield();
-  }
+  Index first_turn(Index unit, Index block) const { return (unit * key_blocks_ + block) * turns_per_block_; }
 
   void prepare_block(Index unit, Range keys) {
     const Slot slot = slot_of(unit);
@@ -146,7 +147,8 @@ class AttentionBackward : AttentionPass {
     copy_by_key(attention.values, unit, keys, slot.values);
     for (const auto& [sums, width] : {std::pair(slot.grad_keys, key_width), std::pair(slot.grad_values, value_width)})
       std::memset(sums_at(sums, width, keys.begin, 0).data, 0, kKeyBlock * padded(width) * sizeof(float));
-    pass_turn(unit, keys.begin / kKeyBlock, bundles_);
+    const Index block = keys.begin / kKeyBlock;
+    std::fill_n(&turns_[first_turn(unit, block)], turns_per_block_, next_bundle(unit, block, bundles_));
   }
 
   void finish_block(Index unit, Index key) const {
@@ -210,15 +212,25 @@ class AttentionBackward : AttentionPass {
         const auto [first, end] = places_seeing(panels, keys.begin);
         while (keys.end < block_end && places_seeing(panels, keys.end) == std::pair(first, end)) keys.end += kPanel;
         for (Index place = first; place < end; ++place) through_softmax(worker, unit, keys, panels[place], place);
-        await_turn(unit, block, bundle);
-        if (first < end) add_to_keys(worker, unit, keys, {first, end});
+        add_to_keys(worker, unit, bundle, keys, {first, end});
       }
-      pass_turn(unit, block, bundle);
     }
 
     for (Index place = 0; place < numbers.size(); ++place) {
       prefetch(gradients_.queries, panels[place]);
       write_transposed(space.grad_queries[place], gradients_.queries, panels[place], space.staging);
+    }
+  }
+
+  void estimate(const Task& task, std::vector<Effort>& pieces) const {
+    const Index bundle = task.panels.begin / kBundle;
+    const Index queries = task.panels.size() * kPanel;
+    pieces.push_back({.bytes = 2 * queries * (key_width + value_width) * size_of(DType::kBf16)});
+    for (Index block = reach_of(task.item, bundle).begin; block < reach_of(task.item, bundle).end; ++block) {
+      if (!reaches(task.item, bundle, block)) continue;
+      pieces.push_back(product_effort(queries, 2 * key_width + value_width, kKeyBlock, 0));
+      for (Index turn = first_turn(task.item, block); turn < first_turn(task.item, block + 1); ++turn)
+        pieces.push_back({2 * kKeyBlock * queries * kPanel, 0, turn});
     }
   }
 
@@ -250,18 +262,27 @@ class AttentionBackward : AttentionPass {
              key_width, keys.size(), true);
   }
 
-  void add_to_keys(Worker& worker, Index unit, Range keys, Range places) const {
+  // With a block's last keys, it passes the turns on. There may be no places.
+  void add_to_keys(Worker& worker, Index unit, Index bundle, Range keys, Range places) {
     Space& space = *reinterpret_cast<Space*>(worker.scratch);
+    const Index block = keys.begin / kKeyBlock;
+    const Index next = keys.end % kKeyBlock == 0 ? next_bundle(unit, block, bundle) : bundle;
+    std::atomic<Index>* turn = &turns_[first_turn(unit, block)];
     // These rows serve one head's panels, and often have outliers that send them to floating point after all.
-    const bool converts = integers && kernels.int16->least_panels == 1;
+    const bool converts = places.size() > 0 && integers && kernels.int16->least_panels == 1;
     Int16Row codes[kKeyBlock];
     const auto add = [&](float* left, const Packed& right, std::byte* sums, Index width) {
       const LeftOperand a{bundle_rows(left, places.begin), converts ? codes : nullptr};
       const Index depth = places.size() * kPanel;
       if (converts) kernels.int16->pack(a.values, keys.size(), depth, codes);
-      for (Index column = 0; column < width; column += kPanel) {
-        multiply(worker, a, right.by_column[column / kPanel] + places.begin * kPanel * panel_width(width, column),
-                 sums_at(sums, width, keys.begin, column), keys.size(), depth, true);
+      for (Index column = 0; column < width; column += kPanel, ++turn) {
+        // The bundle whose turn it is came earlier in the queue, so some thread is running it.
+        while (turn->load(std::memory_order_acquire) != bundle) std::this_thread::yield();
+        if (depth > 0) {
+          multiply(worker, a, right.by_column[column / kPanel] + places.begin * kPanel * panel_width(width, column),
+                   sums_at(sums, width, keys.begin, column), keys.size(), depth, true);
+        }
+        turn->store(next, std::memory_order_release);
       }
     };
     add(space.weights, space.grad_output, slot_of(unit).grad_values, value_width);
@@ -272,8 +293,9 @@ class AttentionBackward : AttentionPass {
   const AttentionGradients& gradients_;
   const Index bundles_ = ceil_div(panels_per_unit(), kBundle);
   const Index key_blocks_ = ceil_div(key_count, kKeyBlock);
+  const Index turns_per_block_ = ceil_div(key_width, kPanel) + ceil_div(value_width, kPanel);
   std::vector<Range> reaches_;
-  std::vector<std::atomic<Index>> turns_;  // for each unit and block of keys, the bundle that may add to it
+  std::vector<std::atomic<Index>> turns_;  // for each unit, block and panel, the bundle that may add to it
 };
 
 }  // namespace

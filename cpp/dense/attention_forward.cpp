@@ -23,11 +23,16 @@ class AttentionForward : AttentionPass {
         for (Index number = panels_per_unit(); number > 0; --number)  // under a causal mask, the longest first
           queues[0].push_back({.item = unit, .panels = {number - 1, number}});
       }
-      lease.run("attention.forward", queues, [this](Worker& worker) {
+      const auto drain = [this](Worker& worker) {
         const KernelScope scope(kernels);
         while (const Task* task = worker.tasks.take())
           attend(worker, task->item, panel(task->item, task->panels.begin));
-      });
+      };
+      const auto estimate = [this](const Task& task, std::vector<Effort>& pieces) {
+        pieces.push_back(
+            product_effort(kPanel, key_width + value_width, panel(task.item, task.panels.begin).keys.size(), 0));
+      };
+      lease.run("attention.forward", queues, drain, estimate);
     });
   }
 

@@ -183,7 +183,7 @@ void AttentionPass::for_each_wave(Index slot_bytes, const std::function<void(Ind
   const Index fitting = std::max<Index>(kBytesPerThread * std::ssize(lease.plan().threads) / slot_bytes, 1);
   wave_ = ceil_div(units, ceil_div(units, fitting));
   slot_bytes_ = slot_bytes;
-  scratch_ = lease.scratch(0, wave_ * slot_bytes);
+  scratch_ = lease.scratch(kAllPools, wave_ * slot_bytes);
   for (Index first = 0; first < units; first += wave_) {
     const Range wave{first, lesser(first + wave_, units)};
     Queues blocks(1);
@@ -191,7 +191,9 @@ void AttentionPass::for_each_wave(Index slot_bytes, const std::function<void(Ind
       for (Index unit = wave.begin; unit < wave.end; ++unit)
         blocks[0].push_back({.item = unit, .rows = {key, lesser(key + kKeyBlock, key_count)}});
     }
-    lease.for_each("attention.keys", blocks, [&](const Task& task) { prepare(task.item, task.rows); });
+    lease.for_each(
+        "attention.keys", blocks, [&](const Task& task) { prepare(task.item, task.rows); },
+        bytes_per_row(slot_bytes / padded_keys_ + 2 * (key_width + value_width)));
     run(wave);
   }
 }

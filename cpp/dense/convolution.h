@@ -13,6 +13,18 @@ using Channels = std::array<Rows, 3>;
 // The causal depthwise convolution and its SiLU, for one slice of one sequence, a chunk of tokens at a time.
 class Convolution {
  public:
+  // What backward carries from chunk to chunk.
+  struct Sums {
+    Sums(const HeadShape& shape, Arena& arena)
+        : earlier(arena.block(shape.taps - 1, shape.channels())),
+          taps(arena.block(shape.taps, shape.channels())),
+          bias(arena.block(1, shape.channels())) {}
+
+    Block earlier;  // what later chunks add to the gradients of the taps - 1 tokens before them
+    Block taps;
+    Block bias;
+  };
+
   explicit Convolution(const Toolkit& kit) : kit_(kit) {}
 
   // `history` has the taps - 1 tokens before the first. It and `bias` are zeros if they have no data.
@@ -22,9 +34,6 @@ class Convolution {
     gather(taps, 0, taps_);
     has_bias_ = bias[0].data != nullptr;
     gather(bias, 0, bias_);
-    kit_.clear(grad_taps_);
-    kit_.clear(grad_bias_);
-    kit_.clear(carried_);
     kit_.clear(grad_sums_.down(0, reach()));
   }
 
@@ -35,32 +44,37 @@ class Convolution {
     kit_.activate(Gate::kSilu, output, derivatives);
   }
 
+  void start_backward(const Sums& sums) const {
+    for (const Block& block : {sums.earlier, sums.taps, sums.bias}) kit_.clear(block);
+  }
+
   // Chunks must come from the last to the first, since each passes gradients on to the tokens before it.
   void backward(Range tokens, const Block& grad_output, const Block& derivatives, const Channels& grad_input,
-                bool trains_taps, bool trains_bias) const {
+                const Sums& sums, bool trains_taps, bool trains_bias) const {
     const Index count = tokens.size();
     const Block grad_sums = grad_sums_.down(reach(), count);
     kit_.times(grad_output, derivatives, grad_sums, false);
     kit_.clear(grad_sums_.down(reach() + count, reach()));
-    if (trains_bias) kit_.add_to(grad_sums, grad_bias_.repeated(count));
+    if (trains_bias) kit_.add_to(grad_sums, sums.bias.repeated(count));
     if (trains_taps) {
       const Block seen = window(tokens);
       for (Index tap = 0; tap < shape_.taps; ++tap) {
-        kit_.times(grad_sums, seen.down(tap, count), grad_taps_.down(tap, 1).repeated(count), true);
+        kit_.times(grad_sums, seen.down(tap, count), sums.taps.down(tap, 1).repeated(count), true);
       }
     }
     const Block grad_window = window_.down(0, reach() + count);
     kit_.filter(grad_sums_, taps_.upside_down(), grad_window);
-    kit_.add_to(carried_, grad_window.down(count, reach()));
-    kit_.read(grad_window.as_rows(), carried_);
+    kit_.add_to(sums.earlier, grad_window.down(count, reach()));
+    kit_.read(grad_window.as_rows(), sums.earlier);
     scatter(grad_window.down(reach(), count), grad_input, tokens.begin);
   }
 
   // After the first chunk's backward. Each may have no data.
-  void finish_backward(const Channels& grad_history, const Channels& grad_taps, const Channels& grad_bias) const {
-    scatter(carried_, grad_history, 0);
-    scatter(grad_taps_, grad_taps, 0);
-    scatter(grad_bias_, grad_bias, 0);
+  void finish_backward(const Sums& sums, const Channels& grad_history, const Channels& grad_taps,
+                       const Channels& grad_bias) const {
+    scatter(sums.earlier, grad_history, 0);
+    scatter(sums.taps, grad_taps, 0);
+    scatter(sums.bias, grad_bias, 0);
   }
 
  private:
@@ -95,13 +109,9 @@ class Convolution {
   Channels history_{};
   bool has_bias_ = false;
   Block bias_ = kit_.block(1, shape_.channels());
-  Block grad_bias_ = kit_.block(1, shape_.channels());
   Block taps_ = kit_.block(shape_.taps, shape_.channels());
   Block window_ = kit_.block(kChunk + reach(), shape_.channels());
-  Block grad_taps_ = kit_.block(shape_.taps, shape_.channels());
   Block grad_sums_ = kit_.block(kChunk + 2 * reach(), shape_.channels());  // a chunk's, between `reach` rows of zeros
-  // What later chunks add to the gradients of the `reach` tokens before them.
-  Block carried_ = kit_.block(reach(), shape_.channels());
 };
 
 }  // namespace kt::scan

@@ -57,7 +57,7 @@ class GatedNorm {
     norm_.backward(kit_, values, factors_, grad_input, grad_input);
   }
 
-  // Summed since `start`.
+  // Summed since `start`, or since the caller cleared it.
   const Block& grad_weight() const { return grad_weight_; }
 
  private:

@@ -59,7 +59,8 @@ class KeySelection {
     // Each thread, and the caller's, has a row for each query's scores, and one for ranks.
     const Index thread_bytes = (queries_per_task + 1) * padded_keys_ * size_of(DType::kF32);
     Runtime::Lease lease(runtime);
-    std::byte* const scratch = lease.scratch(0, layout.bytes() + (std::ssize(lease.plan().threads) + 1) * thread_bytes);
+    std::byte* const scratch =
+        lease.scratch(kAllPools, layout.bytes() + (std::ssize(lease.plan().threads) + 1) * thread_bytes);
     const Matrix keys = layout.at(scratch);
     for (Index sequence = 0; sequence < batch_; ++sequence) {
       lease.for_each("indexer", even_tasks(key_count_, kPanel), [&](const Task& task) {

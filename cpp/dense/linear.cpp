@@ -56,7 +56,7 @@ void forward_thin(Runtime::Lease& lease, const Kernels& kernels, const Matrix& w
   const Index rows = x.shape[0];
   const Index in = weights.in();
   const Index row_bytes = odd_lines(in * size_of(DType::kF32));
-  const Rows wide{lease.scratch(0, rows * row_bytes), DType::kF32, row_bytes / size_of(DType::kF32)};
+  const Rows wide{lease.scratch(kAllPools, rows * row_bytes), DType::kF32, row_bytes / size_of(DType::kF32)};
   kernels.copy(x.rows(), wide, rows, in, in, 1);
   ThinProduct product{{{wide, rows_of(weights), in}, {}}, rows, weights.out(), {}};
   if (adapter) {
@@ -126,12 +126,12 @@ void linear_backward(Runtime& runtime, const Kernels& kernels, const Linear& lin
 
   std::vector<SharedProduct> first;
   std::vector<SharedProduct> second;
-  if (adapter && (gradients.x || gradients.a))
-    first.push_back({{&to_returned, 1}, rows, adapter.rank, returned, adapter.scale});
   if (gradients.b) {
     const Rows target = float_rows("the gradient of B", gradients.b, out, adapter.rank);
     first.push_back({.terms = {&to_b, 1}, .rows = adapter.rank, .width = out, .target = target, .transposes = true});
   }
+  if (adapter && (gradients.x || gradients.a))
+    first.push_back({{&to_returned, 1}, rows, adapter.rank, returned, adapter.scale});
   if (gradients.a)
     second.push_back({{&to_a, 1}, adapter.rank, in, float_rows("the gradient of A", gradients.a, adapter.rank, in)});
   if (gradients.weights) {

@@ -1,8 +1,8 @@
 // All that a recurrent layer does between its projections: the causal convolution and its SiLU, the queries' and keys'
 // norms, the rule, and the gated RMS norm. The rule is the gated delta rule, KDA or Mamba-2, as `scan_rule.h` has them.
 //
-// One thread takes a slice of a sequence through all of it, in FP32, so nothing in between reaches memory and the
-// threads do not show in the bits. A slice is a key head with its value heads, or with an equal share of those.
+// One thread takes some tokens of a slice through all of it, in FP32, so nothing in between reaches memory. A slice is
+// a key head with its value heads, or with an equal share of those. The threads do not show in the bits.
 #pragma once
 
 #include "kernels/scan.h"

@@ -74,6 +74,23 @@ struct Chunk {
   std::vector<Head> heads;
 };
 
+// What the steps of a chunk's backward hand each other.
+struct ChunkGradients {
+  struct Head {
+    Block state;  // after the chunk
+    Block reads;  // that of O above that of beta (V - before K S), until they become that of `Chunk::Head::reads`
+    PerToken after{};
+  };
+
+  ChunkGradients(const HeadShape& shape, Arena& arena) : convolved(arena.block(kChunk, shape.channels())) {
+    for (Index head = 0; head < shape.group; ++head)
+      heads.push_back({arena.block(shape.key, shape.value), arena.block(2 * kChunk, shape.value)});
+  }
+
+  Block convolved;
+  std::vector<Head> heads;
+};
+
 // The gradients of what the value heads of a chunk share, summed over those. Two of them are transposed.
 struct KeyGradients {
   explicit KeyGradients(const Toolkit& kit)

@@ -92,7 +92,7 @@ class ChannelDecay {
     kit_.add(unscaled(grad_keys), {queries, grads.overlaps.data, diagonal}, grad_keys);
   }
 
-  // Summed since `start`.
+  // Summed since `start`, or since the caller cleared it.
   const Block& grad_weights() const { return grad_weights_; }
 
  private:

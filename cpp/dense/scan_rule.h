@@ -49,12 +49,18 @@ class ChunkRule {
     kit_.add(by_rows(system, gates.beta), {}, system);
   }
 
-  // Fills the head's `reads` and `updates`.
+  // Fills these rows of the head's `reads`. `update` needs those of the keys, and `output` those of the queries.
+  void read(const Chunk& chunk, Range rows) const {
+    const Chunk::Head& head = chunk.heads[head_];
+    if (rows.size() > 0)
+      kit_.multiply(chunk.readers.down(rows.begin, rows.size()), head.state, head.reads.down(rows.begin, rows.size()));
+  }
+
+  // Fills the head's `updates`.
   void update(const Chunk& chunk) const {
     const Index n = chunk.count;
     const Chunk::Head& head = chunk.heads[head_];
     const Block values = values_of(chunk.convolved);
-    kit_.multiply(chunk.readers, head.state, head.reads);
     if (shape_.corrects) kit_.add(unscaled(values), by_rows(head.reads.down(n, n), minus_before_), values);
     kit_.add(by_rows(values, head.gates.beta), {}, head.updates);
     if (shape_.corrects) kit_.solve(system_, head.updates);
@@ -74,53 +80,66 @@ class ChunkRule {
     kit_.multiply(chunk.writers.transposed(), decayed, to, by_all_alphas(chunk, head.state));
   }
 
-  // Where the gradient of `output` goes before `grad_skip` and `backward`.
-  Block grad_output(const Chunk& chunk) const { return grad_reads_.down(0, chunk.count); }
+  // Where the gradient of `output` goes before the calls below.
+  Block grad_output(const Chunk& chunk, const ChunkGradients& grads) const {
+    return grads.heads[head_].reads.down(0, chunk.count);
+  }
 
-  float grad_skip(const Chunk& chunk) const { return kit_.dot(grad_output(chunk), values_of(chunk.convolved)); }
+  float grad_skip(const Chunk& chunk, const ChunkGradients& grads) const {
+    return kit_.dot(grad_output(chunk, grads), values_of(chunk.convolved));
+  }
 
-  // For each value head in order. `grad_state` goes from the gradient of the state after the chunk to that of the one
-  // before it.
-  Gates backward(const Chunk& chunk, const Block& grad_state, const Block& grad_convolved) {
+  // To U from the next state and the output, and on through the system to beta (V - before K S).
+  void backward_updates(const Chunk& chunk, ChunkGradients& grads) const {
+    const Index n = chunk.count;
+    auto& [grad_state, grad_reads, grad_after] = grads.heads[head_];
+    const Block grad_u = grad_reads.down(n, n);
+    kit_.multiply(chunk.writers, grad_state, grad_u);
+    kit_.dots(grad_u, chunk.heads[head_].updates, grad_after.data());
+    kit_.multiply(attention_.corner(n, n).transposed(), grad_output(chunk, grads), grad_u, by_rows(grad_u, after_));
+    if (shape_.corrects) kit_.solve(reversed_transpose(system_.corner(n, n)), grad_u.upside_down());
+  }
+
+  // On to all but the state before the chunk. The value heads must come in order.
+  Gates backward_inputs(const Chunk& chunk, const ChunkGradients& grads) {
     const Index n = chunk.count;
     const Chunk::Head& head = chunk.heads[head_];
-    const Block grad_reads = grad_reads_.down(0, chunk.readers.rows);
-    const Block grad_o = grad_reads_.down(0, n);
-    const Block grad_u = grad_reads_.down(n, n);
-    const Block grad_v = values_of(grad_convolved);
-    Gates grads;
+    const ChunkGradients::Head& grad = grads.heads[head_];
+    const Block grad_reads = grad.reads.down(0, chunk.readers.rows);
+    Gates gates;
+    kit_.dots(grad.reads.down(n, n), values_of(chunk.convolved), gates.beta.data());
 
-    // 1. To U from the next state and the output, and on through the system to beta (V - before K S).
-    PerToken grad_after{};
-    kit_.multiply(chunk.writers, grad_state, grad_u);
-    kit_.dots(grad_u, head.updates, grad_after.data());
-    kit_.multiply(attention_.corner(n, n).transposed(), grad_o, grad_u, by_rows(grad_u, after_));
-    if (shape_.corrects) kit_.solve(reversed_transpose(system_.corner(n, n)), grad_u.upside_down());
-    kit_.dots(grad_u, values_of(chunk.convolved), grads.beta.data());
-
-    // 2. To the pairs of tokens, and to K from the next state.
+    // 1. To the pairs of tokens, and to K from the next state.
     const Block grad_pairs = grad_pairs_.corner(grad_reads.rows, n);
     const Block updates_turned = kit_.transpose(head.updates, turned_);
     kit_.multiply(grad_reads, updates_turned, grad_pairs);
-    backward_pairs(chunk, grad_pairs, grads);
+    backward_pairs(chunk, grad_pairs, gates);
     kit_.times(updates_turned, {after_.data(), shape_.value, n}, updates_turned, false);
-    sum_over_heads(grad_state, updates_turned, key_grads_.writers_turned);
+    sum_over_heads(grad.state, updates_turned, key_grads_.writers_turned);
 
-    // 3. To V and the reads, and through them to the readers and the state.
-    kit_.add(by_rows(grad_u, head.gates.beta), shape_.corrects ? Scaled{} : scaled(grad_o, skip_), grad_v);
-    kit_.add(by_rows(grad_o, before_), {}, grad_o);
-    if (shape_.corrects) kit_.add(by_rows(grad_v, minus_before_), {}, grad_u);
+    // 2. To V and the reads, and through them to the readers.
+    backward_reads(chunk, grad.reads, values_of(grads.convolved.down(0, n)), grad.reads);
     sum_over_heads(head.state, kit_.transpose(grad_reads, turned_), key_grads_.readers_turned);
     if (shape_.decays_by_channel) {
-      kit_.dots(grad_state, head.state, key_grads_.state_decays.data);
+      kit_.dots(grad.state, head.state, key_grads_.state_decays.data);
     } else {
-      backward_alphas(chunk, kit_.dot(grad_state, head.state), grad_after, grads);
+      backward_alphas(chunk, grad, gates);
     }
-    kit_.multiply(chunk.readers.transposed(), grad_reads, grad_state, by_all_alphas(chunk, grad_state));
-    return grads;
+    return gates;
   }
 
-  // After the last head's backward.
+  // These two give the gradient of the state before the chunk: one before `backward_inputs`, and one after it.
+  void backward_state(const Chunk& chunk, const ChunkGradients& grads, const Block& to) const {
+    backward_reads(chunk, grads.heads[head_].reads, decayed_updates_.down(0, chunk.count), grad_reads_);
+    through_reads(chunk, grad_reads_, grads.heads[head_].state, to);
+  }
+
+  void backward_state_in_place(const Chunk& chunk, const ChunkGradients& grads) const {
+    const ChunkGradients::Head& grad = grads.heads[head_];
+    through_reads(chunk, grad.reads, grad.state, grad.state);
+  }
+
+  // After the last head's `backward_inputs`.
   const KeyGradients& key_gradients() const { return key_grads_; }
 
  private:
@@ -131,6 +150,21 @@ class ChunkRule {
   Scaled by_all_alphas(const Chunk& chunk, const Block& state) const {
     const Index last = chunk.count - 1;
     return shape_.decays_by_channel ? Scaled{state, chunk.decays.before.row(last)} : scaled(state, before_[last]);
+  }
+
+  // `from` is as `backward_updates` leaves it, and may be `to`.
+  void backward_reads(const Chunk& chunk, const Block& from, const Block& grad_v, const Block& to) const {
+    const Index n = chunk.count;
+    const Block grad_o = from.down(0, n);
+    kit_.add(by_rows(from.down(n, n), chunk.heads[head_].gates.beta),
+             shape_.corrects ? Scaled{} : scaled(grad_o, skip_), grad_v);
+    kit_.add(by_rows(grad_o, before_), {}, to.down(0, n));
+    if (shape_.corrects) kit_.add(by_rows(grad_v, minus_before_), {}, to.down(n, n));
+  }
+
+  void through_reads(const Chunk& chunk, const Block& grad_reads, const Block& grad_state, const Block& to) const {
+    kit_.multiply(chunk.readers.transposed(), grad_reads.down(0, chunk.readers.rows), to,
+                  by_all_alphas(chunk, grad_state));
   }
 
   void sum_over_heads(const Block& a, const Block& b, const Block& sum) const {
@@ -167,17 +201,17 @@ class ChunkRule {
   }
 
   // An alpha is a factor of `before` from its token on, and of `after` for the tokens that precede it.
-  void backward_alphas(const Chunk& chunk, float grad_all_alphas, const PerToken& grad_after, Gates& grads) const {
+  void backward_alphas(const Chunk& chunk, const ChunkGradients::Head& grad, Gates& grads) const {
     const Index n = chunk.count;
     std::array<float, 2 * kChunk> by_reads{};
-    kit_.dots(grad_reads_.down(0, chunk.readers.rows), chunk.heads[head_].reads, by_reads.data());
-    float from_here = before_[n - 1] * grad_all_alphas;
+    kit_.dots(grad.reads.down(0, chunk.readers.rows), chunk.heads[head_].reads, by_reads.data());
+    float from_here = before_[n - 1] * kit_.dot(grad.state, chunk.heads[head_].state);
     float preceding = 0;
     for (Index i = 0; i < n; ++i) {
       from_here += by_reads[n - 1 - i] + by_reads[2 * n - 1 - i];
       grads.log_alpha[n - 1 - i] += from_here;
       grads.log_alpha[i] += preceding;
-      preceding += after_[i] * grad_after[i];
+      preceding += after_[i] * grad.after[i];
     }
   }
 

@@ -13,6 +13,26 @@ struct Part {
   Range panels;
 };
 
+// Cuts the rows of the last `count` tasks, which would otherwise keep only that many threads busy. Every piece reads
+// the weights again, so the pieces are as few as will do.
+void share_last_round(std::vector<Task>& tasks, Index count, Index threads) {
+  constexpr Index kLeastRows = 2 * kRowMultiple;
+  constexpr Index kRowsOfOverhead = 8;
+  const Index rows = tasks.back().rows.size();
+  const auto duration = [&](Index pieces) {
+    return ceil_div(count * pieces, threads) * (ceil_div(rows, pieces) + kRowsOfOverhead);
+  };
+  Index pieces = 1;
+  for (Index more = 2; more <= rows / kLeastRows; ++more) pieces = duration(more) < duration(pieces) ? more : pieces;
+  if (pieces == 1) return;
+  const std::vector<Task> last(tasks.end() - count, tasks.end());
+  tasks.resize(tasks.size() - count);
+  for (const Task& task : last) {
+    for (Index piece = 0; piece < pieces; ++piece)
+      tasks.push_back({0, task.item, task.rows.part(piece, pieces), task.panels});
+  }
+}
+
 // Runs of panels shrink towards the end, so that the threads finish together. The tasks of a run follow each other, and
 // share its weights in the last cache.
 Queues tasks_of(std::span<const Part> parts, Index threads) {
@@ -30,6 +50,10 @@ Queues tasks_of(std::span<const Part> parts, Index threads) {
         queues[0].push_back({0, item, Range{0, product.rows}.part(block, blocks), run});
     }
   }
+  if (parts.empty()) return queues;
+  const Index last_item = std::ssize(parts) - 1;
+  const Index left_over = row_blocks(parts.back()) * parts.back().panels.size() % threads;
+  share_last_round(queues[0], lesser(left_over, std::ranges::count(queues[0], last_item, &Task::item)), threads);
   return queues;
 }
 
@@ -54,7 +78,7 @@ void write_tile(const Kernels& kernels, const SharedProduct& product, const Tile
 }
 
 void multiply_parts(Runtime::Lease& lease, const Kernels& kernels, const char* stage, std::span<const Part> parts) {
-  lease.run(stage, tasks_of(parts, std::ssize(lease.plan().threads)), [&](Worker& worker) {
+  const auto multiply = [&](Worker& worker) {
     Gemm gemm(kernels, worker);
     const auto upcoming = [&]() -> Upcoming {
       const Task* next = worker.tasks.peek();
@@ -76,7 +100,15 @@ void multiply_parts(Runtime::Lease& lease, const Kernels& kernels, const char* s
                 .epilogue = std::cref(write),
                 .upcoming = std::cref(upcoming)});
     }
-  });
+  };
+  const auto estimate = [parts](const Task& task, std::vector<Effort>& pieces) {
+    const SharedProduct& product = parts[task.item].product;
+    Index depth = 0;
+    for (const Term& term : product.terms) depth += unpadded_depth(term);
+    pieces.push_back(product_effort(task.rows.size(), depth, lesser(task.panels.size() * kPanel, product.width),
+                                    size_of(product.target.type)));
+  };
+  lease.run(stage, tasks_of(parts, std::ssize(lease.plan().threads)), multiply, estimate);
 }
 
 // Every block of rows would pack a plain B again.
@@ -90,16 +122,18 @@ bool gains_by_packing_once(const SharedProduct& product) {
 void pack_term(Runtime::Lease& lease, const Kernels& kernels, const char* stage, const Term& term,
                const Matrix& packed) {
   const bool forward = term.direction == Direction::kForward;
-  // A task reads long runs of a few rows.
-  const Index panels_per_task = forward ? 1 : packed.out_blocks().size();
-  const Index depth_per_task = forward ? kMaxDepthStep : kPanel;
+  // A task reads long runs of a few rows, as far as that leaves a task for each thread.
+  const Range panels = packed.out_blocks();
+  const Index blocks = ceil_div(panels.size() * packed.in_blocks().size(), std::ssize(lease.plan().threads));
+  const Index panels_per_task = forward ? 1 : lesser(panels.size(), blocks);
+  const Index depth_per_task = forward ? lesser(kMaxDepthStep, blocks * kPanel) : kPanel;
   Queues queues(1);
-  for (Index panel = packed.out_blocks().begin; panel < packed.out_blocks().end; panel += panels_per_task) {
+  for (Index panel = panels.begin; panel < panels.end; panel += panels_per_task) {
     for (Index first = 0; first < packed.in(); first += depth_per_task)
-      queues[0].push_back(
-          {.rows = {first, lesser(first + depth_per_task, packed.in())}, .panels = {panel, panel + panels_per_task}});
+      queues[0].push_back({.rows = {first, lesser(first + depth_per_task, packed.in())},
+                           .panels = {panel, lesser(panel + panels_per_task, panels.end)}});
   }
-  lease.for_each(stage, queues, [&](const Task& task) {
+  const auto pack = [&](const Task& task) {
     for (Index panel = task.panels.begin; panel < task.panels.end; ++panel) {
       const Submatrix source = term.b.submatrix(term.direction, {panel, panel + 1}, task.rows);
       (forward ? kernels.pack_columns
@@ -107,24 +141,29 @@ void pack_term(Runtime::Lease& lease, const Kernels& kernels, const char* stage,
                                      reinterpret_cast<Bf16*>(packed.block(panel, task.rows.begin / kPanel)),
                                      round_up(task.rows.size(), kPanel), kPanel});
     }
-  });
+  };
+  lease.for_each(stage, queues, pack, bytes_per_row(2 * panels_per_task * kPanel * size_of(DType::kBf16)));
 }
 
-void multiply_packing_once(Runtime::Lease& lease, const Kernels& kernels, const char* stage, SharedProduct product) {
-  constexpr Index kSliceBytes = Index{8} << 20;
-  constexpr Index kLeastPanels = 8;
+// A slice of the weights should stay in the last caches, and give each thread many tasks. The parts that are `waiting`
+// run with the first slice.
+void multiply_packing_once(Runtime::Lease& lease, const Kernels& kernels, const char* stage, SharedProduct product,
+                           std::vector<Part>& waiting) {
+  const Index threads = std::ssize(lease.plan().threads);
+  const Index slice_bytes = std::max<Index>(threads, 8) << 20;
+  const Index least_panels = std::max<Index>(ceil_div(8 * threads, ceil_div(product.rows, kRowBlock)), 8);
   const Term plain = product.terms.front();
   std::vector<Term> terms(product.terms.begin(), product.terms.end());
   product.terms = terms;
   const Matrix whole = Matrix::packed({}, product.width, plain.b.depth(plain.direction).size());
-  const Index slices = lesser(ceil_div(whole.bytes(), kSliceBytes), ceil_div(whole.out_blocks().size(), kLeastPanels));
+  const Index slices = lesser(ceil_div(whole.bytes(), slice_bytes), ceil_div(whole.out_blocks().size(), least_panels));
   for (Index index = 0; index < slices; ++index) {
     const Matrix slice = whole.slice(whole.out_blocks().part(index, slices), whole.in_blocks());
-    terms[0].b = slice.at(lease.scratch(0, slice.bytes()));
+    terms[0].b = slice.at(lease.scratch(kAllPools, slice.bytes()));
     terms[0].direction = Direction::kForward;
     pack_term(lease, kernels, stage, plain, terms[0].b);
-    const Part part{product, slice.out_blocks()};
-    multiply_parts(lease, kernels, stage, {&part, 1});
+    waiting.push_back({product, slice.out_blocks()});
+    multiply_parts(lease, kernels, stage, std::exchange(waiting, {}));
   }
 }
 
@@ -135,7 +174,7 @@ void multiply_shared(Runtime::Lease& lease, const Kernels& kernels, const char* 
   std::vector<Part> together;
   for (const SharedProduct& product : products) {
     if (gains_by_packing_once(product)) {
-      multiply_packing_once(lease, kernels, stage, product);
+      multiply_packing_once(lease, kernels, stage, product, together);
     } else if (product.rows > 0) {
       together.push_back({product, {0, ceil_div(product.width, kPanel)}});
     }

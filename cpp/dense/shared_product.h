@@ -16,7 +16,8 @@ struct SharedProduct {
   bool adds = false;        // to what the target holds; then there is neither of the above
 };
 
-// Runs the products as one stage. No bit depends on the number of threads.
+// Runs the products, which must not depend on each other. One with many rows should come last, since only the last
+// one's rows are cut finer for idle threads. No bit depends on the number of threads.
 void multiply_shared(Runtime::Lease& lease, const Kernels& kernels, const char* stage,
                      std::span<const SharedProduct> products);
 

@@ -33,14 +33,16 @@ void rms_norm(Runtime& runtime, const Kernels& kernels, const RmsNorm& norm, con
   const Index sets = norm.weights.shape[0] == heads * width ? heads : 1;
   std::vector<float> weights = widened(kernels, "weights", norm.weights, sets * width, sets * width);
   for (float& weight : weights) weight += norm.offset;
-  Runtime::Lease(runtime).for_each("norm", token_tasks(x.shape[0], heads * width), [&](const Task& task) {
+  const auto normalise = [&](const Task& task) {
     for (Index token = task.rows.begin; token < task.rows.end; ++token) {
       for (Index set = 0; set < sets; ++set) {
         kernels.dense->normalise({x.matrix(token).from(set), &weights[set * width], norm.epsilon, heads / sets, width,
                                   result.matrix(token).from(set), grad_y ? grad_y.matrix(token).from(set) : Rows()});
       }
     }
-  });
+  };
+  Runtime::Lease(runtime).for_each("norm", token_tasks(x.shape[0], heads * width), normalise,
+                                   bytes_per_row((grad_y ? 3 : 2) * heads * width * size_of(x.type)));
 }
 
 void rotate(Runtime& runtime, const Kernels& kernels, const Rotation& rotation, const View& from, const View& to) {
@@ -55,7 +57,7 @@ void rotate(Runtime& runtime, const Kernels& kernels, const Rotation& rotation, 
   const Rows cosines = float_rows("cosines", rotation.cosines, positions, pairs);
   const Rows sines = float_rows("sines", rotation.sines, positions, pairs);
   const Index first = rotation.trailing ? width - 2 * pairs : 0;
-  Runtime::Lease(runtime).run("rotary", token_tasks(from.shape[0], heads * width), [&](Worker& worker) {
+  const auto rotate_tokens = [&](Worker& worker) {
     const Rows angles{worker.scratch, DType::kF32, kMaxRotatedPairs};
     while (const Task* task = worker.tasks.take()) {
       for (Index token = task->rows.begin; token < task->rows.end; ++token) {
@@ -69,7 +71,9 @@ void rotate(Runtime& runtime, const Kernels& kernels, const Rotation& rotation, 
                                rotation.interleaved && (rotation.trailing || rotation.inverse)});
       }
     }
-  });
+  };
+  Runtime::Lease(runtime).run("rotary", token_tasks(from.shape[0], heads * width), rotate_tokens,
+                              bytes_per_row(2 * heads * width * size_of(from.type)));
 }
 
 void score_tokens(Runtime& runtime, const Kernels& kernels, const View& logits, const View& labels, float scale,
@@ -88,7 +92,7 @@ void score_tokens(Runtime& runtime, const Kernels& kernels, const View& logits, 
   for (const Index label : all_labels)
     require(label >= 0 && label < vocabulary, "label ", label, " is outside the vocabulary of ", vocabulary);
 
-  Runtime::Lease(runtime).for_each("loss", token_tasks(tokens, vocabulary), [&](const Task& task) {
+  const auto score_rows = [&](const Task& task) {
     for (Index token = task.rows.begin; token < task.rows.end; ++token) {
       const float weight = weights ? static_cast<const float*>(weights.data)[token] : 0;
       const Score score = kernels.dense->score(
@@ -98,7 +102,9 @@ void score_tokens(Runtime& runtime, const Kernels& kernels, const View& logits, 
       static_cast<float*>(scores.mean_logits.data)[token] = score.mean_logit;
       static_cast<Index*>(scores.best.data)[token] = score.best;
     }
-  });
+  };
+  Runtime::Lease(runtime).for_each("loss", token_tasks(tokens, vocabulary), score_rows,
+                                   bytes_per_row((weights ? 2 : 1) * vocabulary * size_of(logits.type)));
 }
 
 }  // namespace kt

@@ -40,8 +40,13 @@ class AdapterGradients {
       }
     }
     const Cutting cutting{.workers = std::ssize(pass_.lease.plan().threads), .depth = kPanel, .split_rows = false};
-    pass_.for_each_task("backward.adapters", {cut_tasks(items, cutting)},
-                        [this](Gemm& gemm, const Task& task) { run(gemm, task); });
+    const auto estimate = [this](const Task& task, std::vector<Effort>& pieces) {
+      pieces.push_back(
+          product_effort(gradient_of(task).rank, task.rows.size(), task.panels.size() * kPanel, size_of(DType::kF32)));
+    };
+    pass_.for_each_task(
+        "backward.adapters", {cut_tasks(items, cutting)}, [this](Gemm& gemm, const Task& task) { run(gemm, task); },
+        estimate);
   }
 
   // Zeroes the experts that had no rows, or all of them, and writes strided targets back.
@@ -50,7 +55,7 @@ class AdapterGradients {
     for (Index expert = 0; expert < pass_.shape.experts && !gradients_.empty(); ++expert) {
       if (zero_all || pass_.routing.rows_of_expert(expert).size() == 0) idle[0].push_back({.item = expert});
     }
-    pass_.lease.for_each("clear", idle, [this](const Task& task) {
+    const auto clear = [this](const Task& task) {
       for (const Gradient& gradient : gradients_) {
         const View& stack = gradient.target.view();
         const bool dense = stack.stride[1] == stack.shape[2];
@@ -58,6 +63,10 @@ class AdapterGradients {
         for (Index row = 0; row < (dense ? 1 : stack.shape[1]); ++row)
           std::memset(stack.matrix(task.item).from(row).data, 0, bytes);
       }
+    };
+    pass_.lease.for_each("clear", idle, clear, [this](const Task& /*task*/, std::vector<Effort>& pieces) {
+      for (const Gradient& gradient : gradients_)
+        pieces.push_back({.bytes = gradient.rank * gradient.width * size_of(gradient.target.view().type)});
     });
     for (const Gradient& gradient : gradients_) gradient.target.scatter(pass_.lease, pass_.kernels);
   }

@@ -118,13 +118,13 @@ class Backward : Pass {
 
   // 4. Each pool's share of x's gradient.
   void through_gate_and_up() {
-    for_each_block("backward.gate_up", shape.inward(), Direction::kBackward, [this](ExpertBlock& block) {
+    for_each_result_block("backward.gate_up", shape.inward(), Direction::kBackward, [this](ExpertBlock& block) {
       for (const Projection projection : shape.inward()) block.add_weights(projection, grad_inward_[projection]);
       for (const Projection projection : shape.inward()) {
         if (adapters[projection].owns_a && rule_ != Rule::kSkip && block.adds_whole_terms())
           add_adapter(block, projection);
       }
-      block.multiply(results[block.pool()].from(block.row()));
+      block.multiply(results[block.pool_of_result()].from(block.row()));
     });
   }
 

@@ -82,13 +82,13 @@ class Forward : Pass {
 
   // 4. Each pool's share of down(h).
   void down() {
-    for_each_block("forward.down", shape.projections().last(1), Direction::kForward, [this](ExpertBlock& block) {
+    for_each_result_block("forward.down", shape.projections().last(1), Direction::kForward, [this](ExpertBlock& block) {
       Term& term = block.add_weights(kDown, activated);
       if (block.adds_whole_terms()) {
         term.bias = weights.bias(block.expert(), kDown);
         if (adapters[kDown]) add_adapter(block, kDown);
       }
-      block.multiply(results[block.pool()].from(block.row()));
+      block.multiply(results[block.pool_of_result()].from(block.row()));
     });
   }
 

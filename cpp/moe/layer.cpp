@@ -132,12 +132,13 @@ Index lora_product_width(const Inputs& inputs) {
   return width;
 }
 
-Layer::Layer(const LayerConfig& config, const Kernels* kernels)
+Layer::Layer(const LayerConfig& config, const Kernels* kernels, std::shared_ptr<Runtime> runtime)
     : activation_(checked(config.activation)),
       scratch_budget_(config.scratch_budget),
       weights_({config.experts, config.hidden, config.intermediate, activation_.has_gate(), config.has_bias,
                 config.format, config.plain, config.gate_format, config.down_format},
-               Runtime::get(config.placement), kernels != nullptr ? *kernels : active_tier(config.int8_products)) {
+               runtime ? std::move(runtime) : Runtime::get(config.placement),
+               kernels != nullptr ? *kernels : active_tier(config.int8_products)) {
   const auto lacks_integers = [this](Projection projection) {
     return !feeds_int8(weights_.shape().format_of(projection));
   };

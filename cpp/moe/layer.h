@@ -89,8 +89,8 @@ struct Gradients {
 // Calls may come from any thread; those that share a runtime take turns. A call that throws has written nothing.
 class Layer {
  public:
-  // Without `kernels`, the active tier.
-  explicit Layer(const LayerConfig& config, const Kernels* kernels = nullptr);
+  // Without `kernels`, the active tier. Without `runtime`, that of the config's placement.
+  explicit Layer(const LayerConfig& config, const Kernels* kernels = nullptr, std::shared_ptr<Runtime> runtime = {});
 
   ExpertWeights& weights() { return weights_; }
   const ExpertWeights& weights() const { return weights_; }

@@ -37,46 +37,98 @@ void Pass::for_each_wave(std::vector<ScratchRequest> buffers, const std::functio
   }
 }
 
-// Fills in the requests' buffers, and returns the rows that a wave may have. The shape alone sets that number.
+// Fills in the requests' buffers, and returns the rows that a wave may have. The shape alone sets that number. What all
+// pools share counts against the first one's budget.
 Index Pass::divide_scratch(const std::vector<ScratchRequest>& requests) {
-  std::vector<Index> bytes_per_row(lease.plan().pools.size());
-  for (const ScratchRequest& request : requests) bytes_per_row[request.pool] += request.row_bytes();
-  const Index fitting = layer.scratch_budget() / std::ranges::max(bytes_per_row);
+  const int pools = static_cast<int>(lease.plan().pools.size());
+  const auto place_of = [pools](int pool) { return pool == kAllPools && pools > 1 ? pools : std::max(pool, 0); };
+  std::vector<Index> bytes_per_row(pools + 1);
+  for (const ScratchRequest& request : requests) bytes_per_row[place_of(request.pool)] += request.row_bytes();
+  const Index fitting = layer.scratch_budget() / (bytes_per_row.front() + bytes_per_row.back());
   const Index capacity = lesser(routing.slots(), std::max(fitting, kRowBlock));
 
   std::vector<std::byte*> next(bytes_per_row.size());
-  for (int pool = 0; pool < std::ssize(next); ++pool) next[pool] = lease.scratch(pool, bytes_per_row[pool] * capacity);
+  for (int pool = pools > 1 ? kAllPools : 0; pool < pools; ++pool)
+    next[place_of(pool)] = lease.scratch(pool, bytes_per_row[place_of(pool)] * capacity);
   for (const ScratchRequest& request : requests) {
-    const Rows rows{next[request.pool], request.type, request.row_bytes() / size_of(request.type)};
-    *request.buffer = {rows, &wave_.rows.begin};
-    next[request.pool] += request.row_bytes() * capacity;
+    std::byte*& free = next[place_of(request.pool)];
+    *request.buffer = {{free, request.type, request.row_bytes() / size_of(request.type)}, &wave_.rows.begin};
+    free += request.row_bytes() * capacity;
   }
   return capacity;
 }
 
-void Pass::for_each_task(const char* stage, const Queues& queues, const std::function<void(Gemm&, const Task&)>& body) {
-  lease.run(stage, queues, [&](Worker& worker) {
+void Pass::for_each_task(const char* stage, const Queues& queues, const std::function<void(Gemm&, const Task&)>& body,
+                         const Estimate& estimate) {
+  const auto drain = [&](Worker& worker) {
     Gemm gemm(kernels, worker);
     while (const Task* task = worker.tasks.take()) body(gemm, *task);
-  });
+  };
+  lease.run(stage, queues, drain, estimate);
 }
 
 void Pass::for_each_rows(const char* stage, Index depth, const std::function<void(Gemm&, Index, Range)>& body) {
   const Queues queues = cut_stage(wave(), {{{0, 1}, depth}}, std::ssize(lease.plan().threads));
-  for_each_task(stage, queues, [&body](Gemm& gemm, const Task& task) { body(gemm, task.item, task.rows); });
+  const auto estimate = [this, depth](const Task& task, std::vector<Effort>& pieces) {
+    pieces.push_back(product_effort(task.rows.size(), depth, adapters.product_width(), size_of(DType::kF32)));
+  };
+  for_each_task(stage, queues, [&body](Gemm& gemm, const Task& task) { body(gemm, task.item, task.rows); }, estimate);
 }
 
 void Pass::for_each_block(const char* stage, std::span<const Projection> projections, Direction direction,
                           const std::function<void(ExpertBlock&)>& body) {
-  std::vector<PoolWork> work;
-  for (int pool = 0; pool < weights.slice_count(); ++pool) {
-    const Matrix slice = weights.matrix(pool, 0, projections.front());
-    work.push_back({slice.panels(direction), slice.depth(direction).size() * std::ssize(projections)});
+  run_blocks(stage, wave(), projections, direction, false, body);
+}
+
+// With partial results, each further pool sends an FP32 row across the nodes for every row. A joined expert sends its
+// weights across instead, so an expert is joined where those are fewer bytes. Like the method of a product, this
+// depends only on its own rows. A single token's adapters go into the first pool's results, so it joins nothing.
+void Pass::for_each_result_block(const char* stage, std::span<const Projection> projections, Direction direction,
+                                 const std::function<void(ExpertBlock&)>& body) {
+  const Index further_pools = weights.slice_count() - 1;
+  if (further_pools == 0 || inputs.x.shape[0] == 1) return for_each_block(stage, projections, direction, body);
+  least_joined_rows_ = ceil_div(std::ssize(projections) * shape.intermediate * size_of(DType::kBf16),
+                                further_pools * size_of(DType::kF32));
+  for (const bool joined : {true, false}) {
+    Wave part = wave();
+    std::erase_if(part.segments, [&](const Segment& segment) { return is_joined(segment.expert) != joined; });
+    run_blocks(stage, part, projections, direction, joined, body);
   }
-  for_each_task(stage, cut_stage(wave(), work, std::ssize(lease.plan().threads)), [&](Gemm& gemm, const Task& task) {
-    ExpertBlock block(weights, direction, projections.front(), gemm, task, routing.rows_of_expert(task.item).size());
-    body(block);
-  });
+}
+
+std::span<const WaveRows> Pass::results_of(Index row) const {
+  if (least_joined_rows_ > routing.rows()) return results;
+  const auto firsts = routing.first_row_of_expert();
+  const Index expert = std::ranges::upper_bound(firsts, row) - firsts.begin() - 1;
+  if (!is_joined(expert)) return results;
+  return {&results[home_pool(expert, weights.slice_count())], 1};
+}
+
+void Pass::run_blocks(const char* stage, const Wave& wave, std::span<const Projection> projections, Direction direction,
+                      bool joined, const std::function<void(ExpertBlock&)>& body) {
+  const int slices = weights.slice_count();
+  std::vector<PoolWork> work;
+  for (int pool = 0; pool < slices; ++pool) {
+    const Matrix slice = weights.matrix(pool, 0, projections.front());
+    const Range panels = slice.panels(direction);
+    const Index depth = joined ? shape.intermediate : slice.depth(direction).size();
+    work.push_back({joined ? panels.part(pool, slices) : panels, depth * std::ssize(projections)});
+  }
+  const auto multiply = [&](Gemm& gemm, const Task& task) {
+    const int first = joined ? home_pool(task.item, slices) : task.pool;
+    for (int slice = first; slice < first + (joined ? slices : 1); ++slice) {
+      ExpertBlock block(weights, direction, projections.front(), gemm, task, routing.rows_of_expert(task.item).size(),
+                        slice % slices, joined);
+      body(block);
+    }
+  };
+  // Going forward, the projections share their rows and each has its own result.
+  const Index outputs = direction == Direction::kForward ? std::ssize(projections) : 1;
+  const auto estimate = [&work, outputs](const Task& task, std::vector<Effort>& pieces) {
+    pieces.push_back(product_effort(task.rows.size(), work[task.pool].depth / outputs,
+                                    outputs * task.panels.size() * kPanel, size_of(DType::kF32)));
+  };
+  for_each_task(stage, cut_stage(wave, work, std::ssize(lease.plan().threads)), multiply, estimate);
 }
 
 Rows Pass::token_rows(const View& tokens, Index first_row) const {
@@ -152,7 +204,7 @@ void Pass::combine_token(Index first_row, const View& output, bool weighted, Gem
   if (routing.previous_row()[first_row] != Routing::kNone) add(sums.row<float>(token), 1);
   Index row = first_row;
   for (; row != Routing::kNone && row < wave().rows.end; row = routing.next_row()[row]) {
-    for (const WaveRows& partial : results) {
+    for (const WaveRows& partial : results_of(row)) {
       if (count == kTermsAtOnce) {
         flush({gemm.spare().data(), DType::kF32});
         add(gemm.spare().data(), 1);
@@ -167,13 +219,24 @@ void Pass::combine(const char* stage, const View& output, bool weighted, const s
   constexpr Index kElementsPerTask = Index{1} << 14;
   const Range rows = wave().rows;
   const Queues queues = even_tasks(rows.size(), ceil_div(kElementsPerTask, shape.hidden));
-  for_each_task(stage, queues, [&](Gemm& gemm, const Task& task) {
+  const auto sum = [&](Gemm& gemm, const Task& task) {
     for (Index row = rows.begin + task.rows.begin; row < rows.begin + task.rows.end; ++row) {
       // A token's first row in the wave owns its sum.
       if (routing.previous_row()[row] < rows.begin) combine_token(row, output, weighted, gemm);
       if (on_row) on_row(row);
     }
-  });
+  };
+  const auto estimate = [&](const Task& task, std::vector<Effort>& pieces) {
+    Index moved = 0;  // rows of FP32
+    for (Index first = rows.begin + task.rows.begin; first < rows.begin + task.rows.end; ++first) {
+      if (routing.previous_row()[first] >= rows.begin) continue;
+      moved += routing.previous_row()[first] != Routing::kNone ? 2 : 1;
+      for (Index row = first; row != Routing::kNone && row < rows.end; row = routing.next_row()[row])
+        moved += std::ssize(results_of(row));
+    }
+    pieces.push_back({.bytes = moved * shape.hidden * size_of(DType::kF32)});
+  };
+  for_each_task(stage, queues, sum, std::cref(estimate));
 }
 
 void Pass::clear_unrouted(const View& output, const View& slot_values) {

@@ -27,29 +27,40 @@ struct ScratchRequest {
   WaveRows* buffer;
   DType type;
   Index columns;
-  int pool = 0;
+  int pool = kAllPools;
 
   Index row_bytes() const { return columns == 0 ? 0 : odd_lines(columns * size_of(type)); }
 };
 
-// Some rows of one expert, and some panels of their product with one pool's slice of its weights.
+// The pools take turns, expert by expert, at what belongs to no slice.
+inline int home_pool(Index expert, int slices) { return static_cast<int>(expert % slices); }
+
+// Some rows of one expert, and some panels of their product with one pool's slice of its weights. A `joined` task makes
+// a block of each slice, from the home pool's on, and adds them all up in that pool's results.
 class ExpertBlock {
  public:
   ExpertBlock(const CallWeights& weights, Direction direction, Projection first, Gemm& gemm, const Task& task,
-              Index expert_rows)
-      : weights_(weights), direction_(direction), first_(first), gemm_(gemm), task_(task), expert_rows_(expert_rows) {}
+              Index expert_rows, int slice, bool joined)
+      : weights_(weights),
+        direction_(direction),
+        first_(first),
+        gemm_(gemm),
+        task_(task),
+        expert_rows_(expert_rows),
+        slice_(slice),
+        joined_(joined) {}
 
-  int pool() const { return task_.pool; }
+  int pool_of_result() const { return joined_ ? home_of(task_) : slice_; }
   Index expert() const { return task_.item; }
   Index row() const { return task_.rows.begin; }
   Index rows() const { return task_.rows.size(); }
 
-  // Pools hold partial sums of a hidden-wide panel. One of them, in rotation, adds the terms that belong to no slice.
-  bool adds_whole_terms() const { return expert() % weights_.slice_count() == pool(); }
+  // Each slice gives a partial sum of a hidden-wide panel. One of them adds the terms that belong to no slice.
+  bool adds_whole_terms() const { return slice_ == home_of(task_); }
 
   // Each returns its term, for the caller to add to. The base weights come first.
   Term& add_weights(Projection projection, const WaveRows& a) {
-    Term& term = add_adapter(a.from(row()), weights_.matrix(pool(), expert(), projection));
+    Term& term = add_adapter(a.from(row()), weights_.matrix(slice_, expert(), projection));
     const Index elements = task_.panels.size() * kPanel * term.b.depth(direction_).size();
     gemm_.worker().work.weight_bytes += elements * bits_of(term.b.format().code) / 8;
     return term;
@@ -64,9 +75,11 @@ class ExpertBlock {
   // Into `c`, or through `epilogue`.
   void multiply(Rows c, std::function<void(const Tile&)> epilogue = {}) const {
     const auto upcoming = [this]() -> Upcoming {
+      if (const int slice = (slice_ + 1) % weights_.slice_count(); joined_ && slice != home_of(task_))
+        return {weights_.matrix(slice, expert(), first_), direction_, task_.panels};
       const Task* next = gemm_.worker().tasks.peek();
       if (next == nullptr) return {};
-      return {weights_.matrix(next->pool, next->item, first_), direction_, next->panels};
+      return {weights_.matrix(joined_ ? home_of(*next) : next->pool, next->item, first_), direction_, next->panels};
     };
     gemm_.run({.terms = std::span(terms_).first(term_count_),
                .rows = rows(),
@@ -74,17 +87,22 @@ class ExpertBlock {
                .panels = task_.panels,
                .all_rows = expert_rows_,
                .c = c,
+               .accumulate = joined_ && !adds_whole_terms(),
                .epilogue = std::move(epilogue),
                .upcoming = upcoming});
   }
 
  private:
+  int home_of(const Task& task) const { return home_pool(task.item, weights_.slice_count()); }
+
   const CallWeights& weights_;
   Direction direction_;
   Projection first_;
   Gemm& gemm_;
   const Task& task_;
   Index expert_rows_;
+  int slice_;
+  bool joined_;
   std::array<Term, kMaxTerms> terms_;
   Index term_count_ = 0;
 };
@@ -92,7 +110,7 @@ class ExpertBlock {
 // What forward and backward share: the routing, the adapters, and the ways to run a stage on the current wave.
 //
 // Both have one form. Gather rows; multiply them into the intermediate dimension; multiply that back into the hidden
-// one, as one partial result for each pool and row; and sum each token's results.
+// one, as a partial result for each pool and row, or one result if the expert is joined; and sum each token's results.
 class Pass {
  public:
   // `tokens` are what it gathers.
@@ -106,7 +124,11 @@ class Pass {
   void for_each_rows(const char* stage, Index depth, const std::function<void(Gemm&, Index expert, Range rows)>& body);
   void for_each_block(const char* stage, std::span<const Projection> projections, Direction direction,
                       const std::function<void(ExpertBlock&)>& body);
-  void for_each_task(const char* stage, const Queues& queues, const std::function<void(Gemm&, const Task&)>& body);
+  // The same for the stage that fills `results`.
+  void for_each_result_block(const char* stage, std::span<const Projection> projections, Direction direction,
+                             const std::function<void(ExpertBlock&)>& body);
+  void for_each_task(const char* stage, const Queues& queues, const std::function<void(Gemm&, const Task&)>& body,
+                     const Estimate& estimate = {});
 
   // Makes the rows' tokens readable through `gathered`, by copying them unless the tier can take them where they lie.
   void gather(Range rows) const;
@@ -149,12 +171,17 @@ class Pass {
 
  private:
   Index divide_scratch(const std::vector<ScratchRequest>& requests);
+  void run_blocks(const char* stage, const Wave& wave, std::span<const Projection> projections, Direction direction,
+                  bool joined, const std::function<void(ExpertBlock&)>& body);
+  bool is_joined(Index expert) const { return routing.rows_of_expert(expert).size() >= least_joined_rows_; }
+  std::span<const WaveRows> results_of(Index row) const;
   Matrix factor(Projection projection, Direction direction, Index expert) const;
   void combine_token(Index first_row, const View& output, bool weighted, Gemm& gemm) const;
 
   const View& tokens_;
   bool reads_in_place_;
   Wave wave_;
+  Index least_joined_rows_ = kMaxSlots + 1;
   Buffer sums_;  // FP32 [tokens, hidden], for tokens whose rows lie in several waves
 };
 

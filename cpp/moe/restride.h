@@ -34,8 +34,9 @@ class Restrided {
   void scatter(Runtime::Lease& lease, const Kernels& kernels) const { transfer(lease, kernels, nullptr); }
 
  private:
-  // Elements of each expert in one task. With a few hundred experts, the block stays in L2.
+  // The most elements of each expert in one task. With a few hundred experts, the block stays in L2.
   static constexpr Index kElementsPerTask = 256;
+  static constexpr Index kLeastElements = 32;
   static constexpr Index kExpertsPerLine = 16;
 
   static bool expert_is_fastest(const View& view) {
@@ -56,15 +57,22 @@ class Restrided {
   void transfer(Runtime::Lease& lease, const Kernels& kernels, const Routing* routing) const {
     if (view_.data == original_.data) return;
     const char* stage = routing != nullptr ? "adapters.gather" : "adapters.scatter";
+    const Index bytes = size_of(original_.type) + size_of(view_.type);
     if (expert_is_fastest(original_)) {
-      lease.for_each(stage, even_tasks(view_.shape[1] * view_.shape[2], kElementsPerTask),
-                     [&](const Task& task) { transfer_elements(kernels, routing, task.rows); });
+      const Index elements = view_.shape[1] * view_.shape[2];
+      const Index share = round_up(ceil_div(elements, 4 * std::ssize(lease.plan().threads)), kLeastElements);
+      lease.for_each(
+          stage, even_tasks(elements, lesser(share, kElementsPerTask)),
+          [&](const Task& task) { transfer_elements(kernels, routing, task.rows); },
+          bytes_per_row(view_.shape[0] * bytes));
     } else {
-      lease.for_each(stage, even_tasks(view_.shape[0], 1), [&](const Task& task) {
+      const auto body = [&](const Task& task) {
         if (routing == nullptr || routing->rows_of_expert(task.item).size() > 0) {
           transfer_expert(kernels, routing != nullptr, task.item);
         }
-      });
+      };
+      lease.for_each(stage, even_tasks(view_.shape[0], 1), body,
+                     bytes_per_row(view_.shape[1] * view_.shape[2] * bytes));
     }
   }
 

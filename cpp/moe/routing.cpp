@@ -30,7 +30,7 @@ Routing::Routing(Runtime::Lease& lease, const View& expert_ids, const View& rout
 
   std::vector<std::int32_t> cursors(block_count * experts);
   std::vector<Index> bad_slots(block_count, kNone);
-  lease.for_each("route", blocks, [&](const Task& block) {
+  const auto count_slots = [&](const Task& block) {
     for (Index slot = block.rows.end * top_k - 1; slot >= block.rows.begin * top_k; --slot) {
       const Index id = ids[slot];
       const bool here = id >= 0 && id < experts;
@@ -38,7 +38,9 @@ Routing::Routing(Runtime::Lease& lease, const View& expert_ids, const View& rout
       if (here) ++cursors[block.item * experts + id];
       if (id < -1 || id > experts) bad_slots[block.item] = slot;
     }
-  });
+  };
+  lease.for_each("route", blocks, std::cref(count_slots),
+                 bytes_per_row(top_k * Index{sizeof(*ids) + sizeof(*row_of_slot)}));
   for (const Index slot : bad_slots) {
     if (slot == kNone) continue;
     refuse("expert_ids: token ", slot / top_k, " names expert ", ids[slot], ", but this layer has experts 0 to ",
@@ -56,7 +58,7 @@ Routing::Routing(Runtime::Lease& lease, const View& expert_ids, const View& rout
   }
 
   std::vector<std::int32_t> token_rows(block_count * round_up(top_k, kCacheLine));
-  lease.for_each("route", blocks, [&](const Task& block) {
+  const auto place_slots = [&](const Task& block) {
     std::int32_t* const own_rows = &token_rows[block.item * round_up(top_k, kCacheLine)];
     for (Index token = block.rows.begin; token < block.rows.end; ++token) {
       std::size_t count = 0;
@@ -70,7 +72,8 @@ Routing::Routing(Runtime::Lease& lease, const View& expert_ids, const View& rout
       }
       link_rows({own_rows, count});
     }
-  });
+  };
+  lease.for_each("route", blocks, std::cref(place_slots), bytes_per_row(top_k * kCacheLine));
 }
 
 void Routing::link_rows(std::span<std::int32_t> rows_of_token) {

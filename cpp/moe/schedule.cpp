@@ -57,6 +57,8 @@ std::vector<Task> cut_tasks(std::span<const Task> items, const Cutting& cutting)
   const Index least = ceil_div(kLeastMultiplyAdds, cutting.depth * kPanel);
   Index remaining = 0;
   for (const Task& item : items) remaining += cost_of(item);
+  // The threads finish closely enough with such tasks, and finer ones would spend their time on reading weights again.
+  const Index least_of_rows = remaining / (24 * cutting.workers);
 
   std::vector<Task> tasks;
   for (const Task& item : items) {
@@ -65,7 +67,7 @@ std::vector<Task> cut_tasks(std::span<const Task> items, const Cutting& cutting)
       const Index target = std::max(least, cutting.workers > 1 ? remaining / (3 * cutting.workers) : remaining);
       const Range panels{panel, panel + std::clamp<Index>(target / panel_cost, 1, item.panels.end - panel)};
       const Index most_parts = cutting.split_rows ? std::max<Index>(item.rows.size() / kLeastRows, 1) : 1;
-      const Index parts = lesser(ceil_div(panel_cost, target), most_parts);
+      const Index parts = lesser(ceil_div(panel_cost, std::max(target, least_of_rows)), most_parts);
       for (Index part = 0; part < parts; ++part) {
         tasks.push_back({item.pool, item.item, part_of_rows(item.rows, part, parts), panels});
       }

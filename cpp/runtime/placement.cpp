@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "base/error.h"
 
@@ -62,6 +63,13 @@ struct NodeUse {
 };
 
 }  // namespace
+
+std::vector<int> PoolPlan::nodes_of(int pool) const {
+  if (pool != kAllPools) return pools[pool].nodes;
+  std::set<int> nodes;
+  for (const Pool& each : pools) nodes.insert(each.nodes.begin(), each.nodes.end());
+  return {nodes.begin(), nodes.end()};
+}
 
 PoolPlan plan_pools(const Machine& whole, const Placement& placement) {
   // A rank that names its nodes gets them whole.

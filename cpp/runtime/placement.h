@@ -8,6 +8,8 @@ namespace kt {
 
 inline constexpr int kMaxThreads = 4096;
 inline constexpr int kMaxPools = 256;
+// In place of a pool, for memory that every thread uses. Its pages go to each of the nodes in turn.
+inline constexpr int kAllPools = -1;
 
 // What the user asks for. Zero and empty mean: one pool for each usable node, one thread for each usable core.
 struct Placement {
@@ -39,6 +41,9 @@ struct PoolPlan {
   std::vector<Affinity> threads;  // one for each thread
   bool pin = true;
   bool oversubscribed = false;
+
+  // `pool` may be kAllPools.
+  std::vector<int> nodes_of(int pool) const;
 
   bool operator==(const PoolPlan&) const = default;
 };

@@ -17,6 +17,8 @@ std::atomic<bool> is_profiling = false;
 Profile profile;  // guarded by lock_globals()
 thread_local std::unique_ptr<Runtime> own_loader;
 
+PoolPlan plan_of_caller() { return {.pools = {Pool{{}, 1}}, .threads = {Affinity{}}, .pin = false}; }
+
 }  // namespace
 
 void start_profile() {
@@ -35,7 +37,7 @@ struct Runtime::State {
   int generation = fork_generation();
   std::mutex in_use;
   std::optional<Team> team;
-  std::vector<Pages> pool_scratch;
+  std::vector<Pages> pool_scratch;  // the last is that of kAllPools
   std::vector<Pages> worker_scratch;
 };
 
@@ -54,7 +56,8 @@ std::shared_ptr<Runtime> Runtime::get(const Placement& placement) {
   return alive.back();
 }
 
-Runtime::Runtime(PoolPlan plan) : plan_(std::move(plan)), state_(std::make_unique<State>()) {}
+Runtime::Runtime(PoolPlan plan, Simulator simulator)
+    : plan_(std::move(plan)), simulator_(std::move(simulator)), state_(std::make_unique<State>()) {}
 
 // A parent's state is abandoned, here and in state(): its threads do not exist in a child, and its mutex may be held.
 Runtime::~Runtime() {
@@ -70,7 +73,7 @@ Runtime::State& Runtime::state() {
 }
 
 void Runtime::load_alone() {
-  own_loader = std::make_unique<Runtime>(PoolPlan{.pools = {Pool{{}, 1}}, .threads = {Affinity{}}, .pin = false});
+  own_loader = std::make_unique<Runtime>(plan_of_caller());
   HostTeam::do_without();
 }
 
@@ -85,19 +88,20 @@ Runtime& Runtime::loader() {
 
 Pages Runtime::allocate(int pool, Index bytes) const {
   Pages pages(bytes);
-  if (plan_.pin) bind_memory(pages, plan_.pools[pool].nodes);
+  if (plan_.pin) bind_memory(pages, plan_.nodes_of(pool));
   return pages;
 }
 
 Runtime::Lease::Lease(Runtime& runtime) : runtime_(runtime), state_(runtime.state()), lock_(state_.in_use) {
   if (state_.team) return;
-  state_.pool_scratch.resize(plan().pools.size());
+  const std::size_t pools = plan().pools.size();
+  state_.pool_scratch.resize(pools > 1 ? pools + 1 : 1);
   while (state_.worker_scratch.size() <= plan().threads.size()) state_.worker_scratch.emplace_back(kWorkerScratchBytes);
-  state_.team.emplace(plan());
+  state_.team.emplace(runtime.simulator_ ? plan_of_caller() : plan());
 }
 
 std::byte* Runtime::Lease::scratch(int pool, Index bytes) {
-  Pages& pages = state_.pool_scratch[pool];
+  Pages& pages = pool == kAllPools ? state_.pool_scratch.back() : state_.pool_scratch[pool];
   if (pages.bytes() < bytes) {
     pages = Pages();
     require_memory("scratch", bytes);
@@ -110,11 +114,12 @@ std::byte* Runtime::Lease::scratch(int pool, Index bytes) {
   return pages.data();
 }
 
-void Runtime::Lease::run(const char* stage, const Queues& queues, const std::function<void(Worker&)>& body) {
+void Runtime::Lease::run(const char* stage, const Queues& queues, const std::function<void(Worker&)>& body,
+                         const Estimate& estimate) {
   using Clock = std::chrono::steady_clock;
   std::size_t tasks = 0;
   for (const auto& queue : queues) tasks += queue.size();
-  if (tasks == 0) return;
+  if (tasks == 0 || (runtime_.simulator_ && !runtime_.simulator_(stage, queues, estimate))) return;
 
   const bool profiling = is_profiling;
   const auto start = profiling ? Clock::now() : Clock::time_point();
@@ -134,10 +139,12 @@ void Runtime::Lease::run(const char* stage, const Queues& queues, const std::fun
   for (const Work& part : work) totals.work += part;
 }
 
-void Runtime::Lease::for_each(const char* stage, const Queues& queues, const std::function<void(const Task&)>& body) {
-  run(stage, queues, [&body](Worker& worker) {
+void Runtime::Lease::for_each(const char* stage, const Queues& queues, const std::function<void(const Task&)>& body,
+                              const Estimate& estimate) {
+  const auto drain = [&body](Worker& worker) {
     while (const Task* task = worker.tasks.take()) body(*task);
-  });
+  };
+  run(stage, queues, drain, estimate);
 }
 
 }  // namespace kt

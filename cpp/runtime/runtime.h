@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "runtime/effort.h"
 #include "runtime/placement.h"
 #include "runtime/profile.h"
 #include "runtime/tasks.h"
@@ -27,7 +28,8 @@ class Runtime {
 
   static std::shared_ptr<Runtime> get(const Placement& placement);
 
-  explicit Runtime(PoolPlan plan);
+  // With a `simulator`, it starts no threads.
+  explicit Runtime(PoolPlan plan, Simulator simulator = {});
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
   ~Runtime();
@@ -42,7 +44,7 @@ class Runtime {
   static void load_alone();
   static bool loads_alone();
 
-  // Untouched memory on the nodes of `pool`.
+  // Untouched memory on the nodes of `pool`, which may be kAllPools.
   Pages allocate(int pool, Index bytes) const;
 
  private:
@@ -51,6 +53,7 @@ class Runtime {
   State& state();
 
   PoolPlan plan_;
+  Simulator simulator_;
   std::unique_ptr<State> state_;
   std::unique_ptr<Runtime> loader_;
 };
@@ -62,13 +65,16 @@ class Runtime::Lease {
 
   const PoolPlan& plan() const { return runtime_.plan(); }
 
-  // Holds whatever an earlier call left. A second request for the same pool replaces the first.
+  // Holds whatever an earlier call left. A second request for the same pool replaces the first. kAllPools has scratch
+  // of its own, unless there is only one pool.
   std::byte* scratch(int pool, Index bytes);
 
   // Runs `body` on the threads, and returns when all are done. It must drain `Worker::tasks`, and must not throw.
-  void run(const char* stage, const Queues& queues, const std::function<void(Worker&)>& body);
+  void run(const char* stage, const Queues& queues, const std::function<void(Worker&)>& body,
+           const Estimate& estimate = {});
 
-  void for_each(const char* stage, const Queues& queues, const std::function<void(const Task&)>& body);
+  void for_each(const char* stage, const Queues& queues, const std::function<void(const Task&)>& body,
+                const Estimate& estimate = {});
 
  private:
   Runtime& runtime_;

@@ -48,7 +48,7 @@ Slot WeightStore::new_slot(std::span<const Index> sizes, bool is_inherited) cons
   require_memory(dense ? "a linear layer" : "a layer's experts", total);
   Slot slot;
   for (int pool = 0; pool < layout_.slice_count(); ++pool)
-    slot.push_back(dense ? Pages(size_of_slice(pool)) : runtime_->allocate(pool, size_of_slice(pool)));
+    slot.push_back(runtime_->allocate(dense ? kAllPools : pool, size_of_slice(pool)));
   for (const Pages& pages : slot) {
     if (!is_inherited) madvise(pages.data(), pages.bytes(), MADV_WIPEONFORK);
   }

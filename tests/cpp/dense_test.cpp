@@ -4,6 +4,7 @@
 #include "dense/attention.h"
 #include "dense/linear.h"
 #include "dense/one_query.h"
+#include "gemm/product.h"
 #include "support/tensor.h"
 #include "support/tiers.h"
 
@@ -83,6 +84,32 @@ TEST_P(DenseLayers, ALinearLayerWithItsAdapterHasEveryGradient) {
     expect_close("w", grad_w, grad_merged.values);
     expect_close("a", grad_a, array_of(b).transposed().times(grad_merged).values);
     expect_close("b", grad_b, grad_merged.times(array_of(a).transposed()).values);
+  }
+}
+
+// Threads that outnumber the tasks cut the rows finer, and the packing of the weights too.
+TEST_P(DenseLayers, TheThreadCountDoesNotChangeALinearLayersBits) {
+  constexpr Index kWidth = 2 * kPanel;
+  constexpr Index kRank = 3;
+  for (const Index rows : {201, 771}) {
+    const Tensor x = normal({rows, kWidth});
+    const Tensor w = normal({kWidth, kWidth}, 0.1);
+    const Tensor a = normal({kRank, kWidth}, 0.1);
+    const Tensor b = normal({kWidth, kRank}, 0.5);
+    const Linear linear{
+        .weights = plain_weights(w.view()), .a = a.view(), .b = b.view(), .dropout = rows < kRowBlock ? 0.1F : 0};
+    const auto run = [&](int threads) {
+      const Tensor projected(DType::kF32, {rows, kRank});
+      const Tensor y(DType::kF32, {rows, kWidth});
+      const Tensor grad_x(DType::kF32, {rows, kWidth});
+      const Tensor grad_w(DType::kF32, {kWidth, kWidth});
+      const auto runtime = Runtime::get({threads, 1, {}});
+      linear_forward(*runtime, tier(), linear, x.view(), projected.view(), y.view());
+      linear_backward(*runtime, tier(), linear, x.view(), projected.view(), x.view(),
+                      {.x = grad_x.view(), .weights = grad_w.view()});
+      return std::array{y.values(), grad_x.values(), grad_w.values()};
+    };
+    EXPECT_TRUE(run(1) == run(rows < kRowBlock ? 7 : 25)) << rows;
   }
 }
 

@@ -28,7 +28,7 @@ Problem problem_of_several_waves() {
 void fill_scratch_with_nan(Runtime& runtime) {
   constexpr Index kPoolBytes = Index{2} << 20;
   Runtime::Lease lease(runtime);
-  for (int pool = 0; pool < std::ssize(lease.plan().pools); ++pool) {
+  for (int pool = kAllPools; pool < std::ssize(lease.plan().pools); ++pool) {
     std::memset(lease.scratch(pool, kPoolBytes), 0xff, kPoolBytes);
   }
   for (const Index tasks : {1, 16}) {
@@ -166,6 +166,23 @@ TEST_P(WholeLayer, AnyPoolCountWorks) {
   const Results wanted = reference(problem);
   for (const int pools : {2, 3, 5, 8})
     EXPECT_EQ(mismatches(run_layer(tier(), problem, on(3, pools)), wanted), "") << pools;
+}
+
+// On three pools, experts 1 and 2 have enough rows to be joined, 3 has them only going forward, and 0 has too few.
+TEST_P(WholeLayer, ExpertsWithOneResultAndWithOneForEachPoolMayShareTokens) {
+  Problem problem(
+      {.experts = 4, .hidden = 70, .intermediate = 3 * kPanel - 9, .tokens = 110, .has_bias = true, .dropout = 0.1F});
+  for (Index slot = 0; slot < std::ssize(problem.expert_ids); ++slot)
+    problem.expert_ids[slot] = slot < 10 ? 0 : slot < 80 ? 2 + slot % 2 : 1 + slot % 2;
+  Call call = on(1, 3);
+  call.result_type = call.adapter_type = DType::kF32;
+  start_profile();
+  const Results alone = run_layer(tier(), problem, call);
+  const Profile profile = stop_profile();
+  EXPECT_EQ(mismatches(alone, reference(problem)), "");
+  for (const char* stage : {"forward.down", "backward.gate_up"}) EXPECT_EQ(profile.stages.at(stage).calls, 2);
+  call.placement.threads = 7;
+  EXPECT_EQ(mismatches(run_layer(tier(), problem, call), alone, 0), "");
 }
 
 TEST_P(WholeLayer, TheThreadCountDoesNotChangeTheBits) {

@@ -69,6 +69,13 @@ TEST(Placement, AnyCountsGiveThoseThreadsAndPoolsOnTheirOwnNodes) {
   }
 }
 
+TEST(Placement, SharedMemoryGoesToTheNodesOfAllPoolsAndNoOthers) {
+  const Machine machine = machine_of({0, 1, 2, 3}, 2);
+  EXPECT_EQ(plan_pools(machine, {0, 2, {}}).nodes_of(kAllPools), (std::vector{0, 1, 2, 3}));
+  EXPECT_EQ(plan_pools(machine, {0, 2, {}}).nodes_of(1), (std::vector{1, 3}));
+  EXPECT_EQ(plan_pools(machine, {0, 0, {3, 1, 3}}).nodes_of(kAllPools), (std::vector{1, 3}));
+}
+
 TEST(Runtime, LayersWithOnePlanShareARuntime) {
   const auto runtime = Runtime::get({3, 2, {}});
   EXPECT_EQ(runtime, Runtime::get({3, 2, {}}));

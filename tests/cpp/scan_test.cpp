@@ -12,8 +12,9 @@
 namespace kt::test {
 namespace {
 
-// One past a saved state, and so ending in a chunk of one token.
-constexpr Index kLength = scan::kSavedEvery + 1;
+// One past a saved state, and so ending in a chunk of one token. In a relay, the middle segment has two neighbours.
+constexpr Index kSaved = 2;
+constexpr Index kLength = kSaved * scan::kSavedEvery + 1;
 constexpr Index kSlices = 2;
 constexpr Index kKeyWidth = 16;
 constexpr Index kValueWidth = 48;
@@ -34,7 +35,7 @@ class ScanStep {
  public:
   ScanStep(const Form& form, const Kernels& tier, int threads)  // NOLINT(bugprone-random-generator-seed)
       : form_(form) {
-    const scan::Call call{tensors(form.key_heads, 1), form.rule, scan::Gate::kSilu, 1e-6F, states()};
+    const scan::Call call{tensors(form.key_heads, 1), form.rule, scan::Gate::kSilu, 1e-6F, states(kSaved)};
     const View grad_output = values();
     const View grad_final_state = states();
     first_result_ = memory_.size();
@@ -70,8 +71,9 @@ class ScanStep {
   bool is_mamba() const { return form_.rule == scan::Rule::kMamba; }
   Index value_heads() const { return kSlices * form_.group; }
   View values() { return drawn({kLength, kSlices, form_.group * kValueWidth}); }
-  View states() {
-    return is_mamba() ? drawn({value_heads(), kValueWidth, kKeyWidth}) : drawn({value_heads(), kKeyWidth, kValueWidth});
+  View states(Index count = 1) {
+    const Index heads = count * value_heads();
+    return is_mamba() ? drawn({heads, kValueWidth, kKeyWidth}) : drawn({heads, kKeyWidth, kValueWidth});
   }
 
   scan::Tensors tensors(Index key_heads, Index norm_weights) {
@@ -106,7 +108,8 @@ TEST_P(Scan, AgreesWithThePortableTierAndHasTheSameBitsOnAnyThreads) {
     SCOPED_TRACE(&form - kForms);
     const ScanStep alone(form, tier(), 1);
     EXPECT_LT(alone.distance_from(ScanStep(form, kPortableKernels, 1)), 1e-4);
-    EXPECT_EQ(alone.distance_from(ScanStep(form, tier(), 3)), 0);
+    // Threads that far outnumber the slices relay them.
+    EXPECT_EQ(alone.distance_from(ScanStep(form, tier(), 3 * kSlices)), 0);
   }
 }
 

@@ -6,10 +6,10 @@
 #include <cmath>
 #include <cstdio>
 #include <numeric>
-#include <queue>
 #include <random>
 
-#include "kernels/table.h"
+#include "base/error.h"
+#include "support/step.h"
 
 namespace kt {
 namespace {
@@ -48,77 +48,67 @@ TEST(Schedule, WavesAndTasksCoverEveryRowAndPanelOnce) {
   }
 }
 
-// Replays a stage through the real dispatcher, with tasks that take their modelled time, and returns how long it lasts.
-double replay(const Queues& queues, const std::vector<PoolWork>& work, int threads, double& busy) {
-  using Free = std::pair<double, int>;  // when, and in which pool
-  std::priority_queue<Free, std::vector<Free>, std::greater<>> workers;
-  for (int thread = 0; thread < threads; ++thread) workers.emplace(0, thread % queues.size());
-  Dispatcher dispatcher(queues);
-  double end = 0;
-  while (const Task* task = dispatcher.take(workers.top().second)) {
-    const auto [start, pool] = workers.top();
-    const auto seconds = static_cast<double>(cost_of(*task) * work[task->pool].depth);
-    workers.pop();
-    workers.emplace(start + seconds, pool);
-    busy += seconds;
-    end = std::max(end, start + seconds);
-  }
-  return end;
+// A worker on each of 96 cores, on so many nodes.
+std::vector<int> cores_on(int nodes) { return std::vector(nodes, 96 / nodes); }
+
+constexpr test::ModelSizes kModels[] = {
+    {"Qwen3-30B-A3B", 48, 2048, 151936, {128, 8, 768}, {32, 4, 128}},
+    {"Qwen3.5-35B-A3B", 40, 2048, 248320, {256, 8, 512, 512}, {16, 2, 256, 256, true}, {30, 16, 32, 128}},
+    {"Qwen3.5-397B-A17B", 60, 4096, 248320, {512, 10, 1024, 1024}, {32, 2, 256, 256, true}, {45, 16, 64, 128}},
+    {"DeepSeek-V3", 61, 7168, 129280, {256, 8, 2048, 2048}, {128, 128, 192, 128, false, 1536, 512, 64}, {}, 3, 18432}};
+
+std::string describe_stages(const test::Simulation& simulation) {
+  const test::Usage total = simulation.total();
+  const auto share = [&](double seconds) { return std::lround(1000 * seconds / (total.busy + total.idle)); };
+  std::string text;
+  for (const auto& [name, stage] : simulation.stages())
+    text += concat(name, ": ", share(stage.busy), " thousandths of the step busy, ", share(stage.idle), " idle\n");
+  return text;
 }
 
-struct Model {
-  const char* name;
-  Index experts, top_k, hidden, intermediate, tokens;
-};
+// Tasks that are cut finer read their operands more often, which counts as work. Slow memory would thus hide idleness.
+constexpr test::Costs kCosts[] = {{300e9, 5e9}, {300e9, 25e9}};
 
-// The stages of one direction: two that go by rows, with rank-16 adapters, and two that stream weights.
-double idle_share(const Model& model, const std::vector<Index>& rows, int threads, Index pools) {
-  // About what a backward gets from 96 MiB with FP32 operands, which gives the smallest waves.
-  const Index capacity = (Index{96} << 20) / (8 * model.hidden + 12 * model.intermediate);
-  std::vector<PoolWork> inward;
-  std::vector<PoolWork> outward;
-  for (Index pool = 0; pool < pools; ++pool) {
-    const Range slice = Range{0, model.intermediate / kPanel}.part(pool, pools);
-    inward.push_back({slice, 2 * model.hidden});
-    outward.push_back({{0, model.hidden / kPanel}, slice.size() * kPanel});
-  }
-  const std::vector<std::vector<PoolWork>> stages{
-      {{{0, 1}, model.hidden}}, inward, {{{0, 1}, model.intermediate}}, outward};
-  double busy = 0;
-  double elapsed = 0;
-  for (const Wave& wave : cut_waves(offsets_of(rows), capacity)) {
-    for (const auto& work : stages) elapsed += replay(cut_stage(wave, work, threads), work, threads, busy);
-  }
-  return 1 - busy / (elapsed * threads);
-}
-
-// Expert e's share of the slots follows 1 / (e + 1)^skew.
-std::vector<Index> route(const Model& model, double skew, bool hottest_last) {
-  std::vector<double> weights(model.experts);
-  for (Index e = 0; e < model.experts; ++e) weights[e] = std::pow(static_cast<double>(e + 1), -skew);
-  const double scale = static_cast<double>(model.tokens * model.top_k) / std::reduce(weights.begin(), weights.end());
-  std::vector<Index> rows(model.experts);
-  std::ranges::transform(weights, rows.begin(), [scale](double weight) { return std::lround(weight * scale); });
-  if (hottest_last) std::ranges::reverse(rows);
-  return rows;
-}
-
-TEST(Schedule, NinetySixSimulatedWorkersAreAtMostATenthIdle) {
-  for (const Model& model : {Model{"qwen3-30b", 128, 8, 2048, 768, 512}, Model{"qwen3-30b", 128, 8, 2048, 768, 2048},
-                             Model{"deepseek-v2-lite", 64, 6, 2048, 1408, 512},
-                             Model{"deepseek-v3", 256, 8, 7168, 2048, 512}, Model{"mixtral", 8, 2, 4096, 14336, 256}}) {
-    std::printf("%-17s %4ld tokens, worst idle share:", model.name, model.tokens);
-    for (const auto& [routing, skew] : {std::pair{"even", 0.0}, {"skewed", 1.0}, {"one expert", 100.0}}) {
-      double worst = 0;
-      for (const Index pools : {1, 2}) {
-        for (const bool hottest_last : {false, true}) {
-          worst = std::max(worst, idle_share(model, route(model, skew, hottest_last), 96, pools));
-        }
+// It prints the idle share, and how many times as fast as one worker they are.
+TEST(Schedule, NinetySixSimulatedWorkersAreIdleForAtMostATenthOfAStep) {
+  for (const test::Costs& costs : kCosts) {
+    for (const test::ModelSizes& model : kModels) {
+      test::Simulation alone({1}, costs);
+      simulate_step(alone, model, 4096, 0.5);
+      std::printf("%2.0f GB/s %-18s", costs.bytes / 1e9, model.name);
+      for (const int nodes : {1, 2, 8}) {
+        test::Simulation simulation(cores_on(nodes), costs);
+        simulate_step(simulation, model, 4096, 0.5);
+        const test::Usage total = simulation.total();
+        std::printf("  nodes %d: %4.1f%% %2.0fx", nodes, 100 * total.idle_share(),
+                    96 * alone.total().busy / (total.busy + total.idle));
+        EXPECT_LE(total.idle_share(), 0.10) << model.name << " on " << nodes << " nodes\n"
+                                            << describe_stages(simulation);
       }
-      std::printf("  %s %.3f", routing, worst);
-      EXPECT_LE(worst, 0.10) << model.name << ", " << routing;
+      std::printf("\n");
     }
-    std::printf("\n");
+  }
+}
+
+TEST(Schedule, PoolsOfUnequalSizesHelpEachOther) {
+  test::Simulation simulation({64, 24, 8}, kCosts[0]);
+  simulate_step(simulation, kModels[0], 4096, 0.5);
+  EXPECT_LE(simulation.total().idle_share(), 0.10) << describe_stages(simulation);
+}
+
+// This is about the sizes of the tasks alone, so handing them out is free.
+TEST(Schedule, AShortBatchKeepsNinetySixWorkersBusyInTheExpertsWhateverTheRouting) {
+  const std::pair<Index, test::ExpertSizes> layers[] = {
+      {2048, {128, 8, 768}}, {2048, {64, 6, 1408}}, {7168, {256, 8, 2048}}, {4096, {8, 2, 14336}}};
+  for (const auto& [hidden, experts] : layers) {
+    for (const double skew : {0.0, 1.0, -1.0, 100.0}) {
+      for (const int nodes : {1, 2}) {
+        test::Simulation simulation(cores_on(nodes), {kCosts[1].flops, kCosts[1].bytes, 0, 0, 0});
+        simulate_experts(simulation, hidden, experts, 512, skew);
+        EXPECT_LE(simulation.total().idle_share(), 0.10) << experts.count << " experts, skew " << skew << "\n"
+                                                         << describe_stages(simulation);
+      }
+    }
   }
 }
 
