@@ -75,7 +75,13 @@ void bind_dense(py::module_& module) {
   module.attr("SCAN_SAVED_EVERY") = scan::kSavedEvery;
   module.attr("MAX_STREAMS") = kMaxStreams;
   module.attr("MAX_SINKHORN_STEPS") = kMaxSinkhornSteps;
-  py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime").def(py::init(&get_runtime));
+  py::class_<Pages>(module, "Pages", py::buffer_protocol()).def_buffer([](const Pages& pages) {
+    return py::buffer_info(reinterpret_cast<std::uint8_t*>(pages.data()), pages.bytes());
+  });
+  py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime")
+      .def(py::init(&get_runtime))
+      .def_property_readonly("nodes", [](const Runtime& runtime) { return runtime.plan().nodes_of(kAllPools); })
+      .def("allocate", [](const Runtime& runtime, Index bytes) { return runtime.allocate(kAllPools, bytes); });
   module.def("linear", on_active_tier(linear_forward), WithoutGil());
   module.def("linear_backward", on_active_tier(linear_backward), WithoutGil());
   module.def("attention", on_active_tier(attention_forward), WithoutGil());

@@ -24,6 +24,7 @@ from kt_kernel.models.dense._quantising import linear_layers, quantisable, takes
 from kt_kernel.ops._formats import FORMATS, WeightFormat
 from kt_kernel.ops._plain import PlainLinear
 from kt_kernel.ops._store import PackedLinear, Placement
+from kt_kernel.ops.dense._threads import runtime_of
 from kt_kernel.weights._cache import Shelf
 from kt_kernel.weights._dense import DenseSource, DenseWeight
 from kt_kernel.weights._residence import SLOTS
@@ -168,13 +169,13 @@ class DenseWeights:
         if use.weight_format is None:
             return None
         outputs, inputs = use.stored.shape
+        placement = Placement(self._options.threads or 0, self._options.pools or 0)
         if (codes := codes_of(use.stored)) is None:
-            matrix = (plain := PlainLinear(outputs, inputs)).matrix
+            matrix = (plain := PlainLinear(outputs, inputs, runtime_of((placement.threads, placement.pools)))).matrix
             plain.set_residence(
                 shelf.add((kind, "plain"), matrix, [matrix.nbytes], 1, Supply(value_pieces(use.stored, matrix)))
             )
             return plain
-        placement = Placement(self._options.threads or 0, self._options.pools or 0)
         packed = PackedLinear(outputs, inputs, weight_format=use.weight_format, placement=placement)
         if kind is None:
             Supply(code_pieces(codes, packed)).fill()

@@ -51,6 +51,7 @@ def prepare_dense_layers(model: nn.Module, options: Options) -> None:
     if options.dense_weights != "auto":
         quantise(model, parts, options.dense_weights, threads)
     if parts:
+        dense.interleave_weights(model)
         keep_freed_memory()
     if any(isinstance(m, nn.Linear) and m.weight.is_cpu and m.weight.dtype == torch.float16 for m in model.modules()):
         warnings.warn("in float16 the dense layers are very slow on most CPUs: use dtype=torch.bfloat16", stacklevel=5)

@@ -66,6 +66,21 @@ def lasting_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.frombuffer(pages, dtype=dtype).view(tuple(shape)).detach()
 
 
+def interleaved_bytes(runtime: _core.Runtime, size: int) -> Tensor:
+    """Zeros that all of the threads will read. Their huge pages go to each of the threads' NUMA nodes in turn."""
+    with torch.inference_mode(False):
+        return torch.frombuffer(runtime.allocate(size), dtype=torch.uint8, count=size)
+
+
+def interleave(runtime: _core.Runtime, parameter: Tensor) -> None:
+    """Moves a plain parameter to such memory. Otherwise it stays on the node of the thread that loaded it."""
+    is_plain = type(parameter) is torch.nn.Parameter and parameter.is_cpu and parameter.is_contiguous()
+    if len(runtime.nodes) > 1 and is_plain and parameter.nbytes > _HUGE_PAGE:
+        with torch.inference_mode(False), torch.no_grad():
+            place = interleaved_bytes(runtime, parameter.nbytes).view(parameter.dtype).view(parameter.shape)
+            parameter.data = place.copy_(parameter)
+
+
 def in_memory_order(tensor: Tensor, like: Tensor | None = None) -> Tensor:
     """A view with the dimensions sorted by the strides of `like`, by default its own: contiguous, if it is dense."""
     like = tensor if like is None else like

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kt_kernel import _core
 from kt_kernel.ops._formats import WeightFormat
-from kt_kernel.ops._memory import lasting_zeros
+from kt_kernel.ops._memory import interleaved_bytes
 from kt_kernel.ops._store import Held, held
 
 
@@ -19,7 +20,8 @@ class PlainMatrix:
 
     _slot: Tensor | None = None
 
-    def __init__(self, shape: tuple[int, int]) -> None:
+    def __init__(self, shape: tuple[int, int], runtime: _core.Runtime) -> None:
+        self._runtime = runtime
         self.shape, self.nbytes = shape, shape[0] * shape[1] * torch.bfloat16.itemsize
 
     @property
@@ -28,7 +30,7 @@ class PlainMatrix:
         return self._slot[: self.nbytes].view(torch.bfloat16).view(self.shape)
 
     def new_slot(self, sizes: Sequence[int], is_inherited: bool) -> Tensor:
-        return lasting_zeros(sizes or [self.nbytes], torch.uint8)
+        return interleaved_bytes(self._runtime, sizes[0] if sizes else self.nbytes)
 
     def occupy(self, slot: Tensor) -> None:
         self._slot = slot
@@ -43,8 +45,8 @@ class PlainLinear(Held):
 
     weight_format = WeightFormat()
 
-    def __init__(self, out_features: int, in_features: int) -> None:
-        self.matrix = PlainMatrix((out_features, in_features))
+    def __init__(self, out_features: int, in_features: int, runtime: _core.Runtime) -> None:
+        self.matrix = PlainMatrix((out_features, in_features), runtime)
         self._register(self.matrix)
 
     def shape_of(self, projection: str) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Runs the layers around the experts on our kernels, where they sit on the CPU. Names and parameters stay stock."""
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -18,6 +19,7 @@ from kt_kernel.models.dense._ngrams import NGrams
 from kt_kernel.models.dense._norm import RMSNorm
 from kt_kernel.models.dense._router import Router
 from kt_kernel.models.dense._streams import GatedStreams, WeightedStreams
+from kt_kernel.ops._memory import interleave
 from kt_kernel.ops.dense._threads import Threads
 
 MIXINS: tuple[type[KernelModule], ...] = (
@@ -47,3 +49,10 @@ def use_kernels(model: nn.Module, threads: Threads) -> dict[str, str]:
             elif any(isinstance(layer, Attention) for layer in module.modules()):
                 defer_masks(module)
     return parts
+
+
+def interleave_weights(model: nn.Module) -> None:
+    """Spreads the linear layers' BF16 weights over the NUMA nodes, since the threads of all nodes read them."""
+    for module in model.modules():
+        if isinstance(module, Linear | GroupedLinear) and module.weight.dtype == torch.bfloat16:
+            interleave(module.kernel_threads.runtime, module.weight)

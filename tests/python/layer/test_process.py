@@ -85,6 +85,41 @@ def test_only_the_allowed_node_is_used():
 
 
 @pytest.mark.slow
+@needs_hwloc
+@pytest.mark.skipif(
+    CPUS[:2] != [0, 1] or not Path("/proc/self/numa_maps").exists(), reason="needs CPUs 0 and 1, and NUMA"
+)
+def test_dense_weights_and_shared_scratch_are_interleaved_over_the_nodes(tmp_path):
+    script = f"""
+        import kt_kernel
+        from kt_kernel.ops._plain import PlainMatrix
+        from tiny_models import write_tiny_checkpoint
+
+        def interleaved():
+            mappings = [line.split() for line in open("/proc/self/numa_maps")]
+            return {{int(start, 16): "interleave" in policy for start, policy, *_ in mappings}}
+
+        def is_interleaved(tensor):
+            mappings = interleaved()
+            return mappings[max(start for start in mappings if start <= tensor.data_ptr())]
+
+        assert not any(interleaved().values())
+        experts = check(threads=2, pools=2)
+        assert any(interleaved().values()), "the scratch that the pools share"
+        assert is_interleaved(PlainMatrix((64, 64), _core.Runtime(0, 0)).new_slot((), True))
+
+        write_tiny_checkpoint("{tmp_path}", vocab_size=40_000, tie_word_embeddings=True)
+        model = kt_kernel.from_pretrained("{tmp_path}", dtype=torch.bfloat16)
+        stock = kt_kernel.from_pretrained("{tmp_path}", dtype=torch.bfloat16, dense_kernels=False)
+        assert is_interleaved(model.lm_head.weight) and not is_interleaved(stock.lm_head.weight)
+        assert torch.equal(model.lm_head.weight, stock.lm_head.weight)
+        assert model.lm_head.weight is model.get_input_embeddings().weight
+    """
+    # Linux drops the node that this machine may lack, and keeps the policy.
+    assert_passed(run(script, HWLOC_SYNTHETIC="numa:2 core:1 pu:1", HWLOC_THISSYSTEM="1"))
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64"), reason="needs the system call numbers")
 def test_refused_binding_warns_once_and_gives_the_right_answer():
     script = """
