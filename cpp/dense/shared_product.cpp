@@ -149,14 +149,13 @@ void pack_term(Runtime::Lease& lease, const Kernels& kernels, const char* stage,
 // run with the first slice.
 void multiply_packing_once(Runtime::Lease& lease, const Kernels& kernels, const char* stage, SharedProduct product,
                            std::vector<Part>& waiting) {
-  const Index threads = std::ssize(lease.plan().threads);
-  const Index slice_bytes = std::max<Index>(threads, 8) << 20;
-  const Index least_panels = std::max<Index>(ceil_div(8 * threads, ceil_div(product.rows, kRowBlock)), 8);
+  constexpr Index kLeastPanels = 8;
+  const Index slice_bytes = std::max<Index>(std::ssize(lease.plan().threads), 8) << 20;
   const Term plain = product.terms.front();
   std::vector<Term> terms(product.terms.begin(), product.terms.end());
   product.terms = terms;
   const Matrix whole = Matrix::packed({}, product.width, plain.b.depth(plain.direction).size());
-  const Index slices = lesser(ceil_div(whole.bytes(), slice_bytes), ceil_div(whole.out_blocks().size(), least_panels));
+  const Index slices = lesser(ceil_div(whole.bytes(), slice_bytes), ceil_div(whole.out_blocks().size(), kLeastPanels));
   for (Index index = 0; index < slices; ++index) {
     const Matrix slice = whole.slice(whole.out_blocks().part(index, slices), whole.in_blocks());
     terms[0].b = slice.at(lease.scratch(kAllPools, slice.bytes()));
