@@ -124,6 +124,14 @@ def test_any_sizes_pools_and_rows_meet_the_contract(name, hidden, intermediate, 
     assert_all_close(pairs)
 
 
+@pytest.mark.parametrize("name", sorted(FORMATS))
+def test_an_expert_with_many_rows_adds_up_all_the_pools_slices(name):
+    case = Case(2, 1, 128, 256, tokens=200, has_bias=True)
+    packed = case.pack(FORMATS[name], pools=4)
+    adopt_decoded_weights(case, packed)
+    assert_close(case.run(packed), case.oracle())
+
+
 @pytest.mark.parametrize(
     ("method", "options", "message"),
     [
