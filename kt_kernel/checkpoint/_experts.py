@@ -139,7 +139,8 @@ class Source:
         return [one for tensor in tensors for one in tensor.extents(self.index if tensor.shape[:1] == count else None)]
 
     def piece(self, experts: PackedExperts) -> Piece:
-        storer = self.quantised and self.quantised.storer(self.index, self.rows, experts, self.slot, self.projection)
+        codes = self.quantised
+        storer = codes.storer(self.index, self.rows, experts, self.slot, self.projection) if codes else None
         return Piece(self.slot, self.extents(), partial(self._store, experts, storer))
 
     def _store(self, experts: PackedExperts, store_codes: Storer) -> None:
