@@ -57,7 +57,9 @@ class LoadOptions:
         False, "under gradient checkpointing, compute the experts only once", needs="gradient_checkpointing"
     )
     products: str = _option(
-        "auto", "int8 multiplies int8, int4 and mxfp4 weights in 8 bits: less exact, for VNNI or AMX", choices=PRODUCTS
+        "auto",
+        "int8 multiplies quantised weights, except FP8, in 8 bits: less exact, for VNNI or AMX",
+        choices=PRODUCTS,
     )
 
     def __post_init__(self) -> None:

@@ -8,6 +8,7 @@
 #include "dense/one_query.h"
 #include "dense/tokens.h"
 #include "kernels/tiers.h"
+#include "linear_tier.h"
 #include "weights/store.h"
 
 namespace kt::python {
@@ -47,7 +48,7 @@ py::capsule decode_linear(Runtime& runtime, const py::handle& x, const View& pla
     const auto lock = packed != nullptr ? packed->lock_complete() : std::shared_lock<std::shared_mutex>();
     const Matrix weights = packed != nullptr ? packed->matrix(0, 0, 0) : plain_weights(plain);
     const Buffer projected(rows.shape[0] * a.shape[0] * size_of(DType::kF32));
-    linear_forward(runtime, active_tier(int8_products), {weights, bias, a, b, scale}, rows,
+    linear_forward(runtime, linear_tier(int8_products), {weights, bias, a, b, scale}, rows,
                    View::dense(projected.as<float>(), DType::kF32, {rows.shape[0], a.shape[0]}), y);
   });
   return result;

@@ -7,6 +7,7 @@
 #include "dense/streams.h"
 #include "dense/tokens.h"
 #include "kernels/tiers.h"
+#include "linear_tier.h"
 #include "weights/store.h"
 
 namespace kt::python {
@@ -50,7 +51,7 @@ auto on_active_tier(void (*function)(Runtime&, const Kernels&, const Linear&, Re
     require(packed == nullptr || packed->layout().spec().dense, "these packed weights are not a linear layer's");
     const auto lock = packed != nullptr ? packed->lock_complete() : std::shared_lock<std::shared_mutex>();
     const Matrix weights = packed != nullptr ? packed->matrix(0, 0, 0) : plain_weights(plain);
-    function(runtime, active_tier(int8_products), {weights, bias, a, b, scale, dropout, seed}, rest...);
+    function(runtime, linear_tier(int8_products), {weights, bias, a, b, scale, dropout, seed}, rest...);
   };
 }
 

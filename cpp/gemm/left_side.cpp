@@ -7,7 +7,8 @@
 namespace kt {
 
 Int8Weights int8_weights(const Term& term, const CodedBlocks& step) {
-  return {step, term.direction == Direction::kBackward, step.records.group_columns < term.b.in()};
+  return {step, term.direction == Direction::kBackward,
+          step.records.offsets || step.records.group_columns < term.b.in()};
 }
 
 std::span<std::byte> large_left_scratch() {

@@ -364,7 +364,7 @@ void try_int8(Bench& bench) {
     if (!feeds_int8(format)) continue;
     const CodedBlocks coded = coded_block(bench, format);
     for (const Index rows : {Index{1}, Index{4}, Index{7}, kOddRows}) {
-      const Int8Weights weights{coded, ++trial % 2 == 0, trial % 4 < 2};
+      const Int8Weights weights{coded, ++trial % 2 == 0, format.has_offsets() || trial % 4 < 2};
       const Rows a = bench.matrix(kFloatTypes[trial % 3 % 2], rows, kPanel);
       bench.kernels.copy(a.from(rows - 1), a.from(rows - 1), 1, 1, 1, 1024);
       const Rows c = bench.matrix(DType::kF32, rows + 1, kPanel);

@@ -25,15 +25,15 @@ struct alignas(64) Int8Row {
 KT_INLINE constexpr Index int8_capacity(Index rows) { return round_up(2 * rows, kRowMultiple); }
 
 KT_INLINE constexpr bool feeds_int8(const Format& format) {
-  const bool integers = format.code == Code::kInt8 || format.code == Code::kInt4 || format.code == Code::kFp4;
-  return integers && !format.has_offsets() && !format.reordered;
+  return format.code != Code::kBf16 && format.code != Code::kFp8 && !format.reordered;
 }
 
 // Up to kInt8Depth of the depth of one panel, in a format that `feeds_int8`.
 //
 // With one scale for each row of the matrix, the codes are used as they are. Transposed, those scales run along the
 // depth, and are multiplied into A. With groups, each column of the panel takes the largest of its scales, and the
-// codes of its other groups shrink to match, using the bits that they have to spare.
+// codes of its other groups shrink to match, using the bits that they have to spare. A format with offsets always
+// counts as grouped. There, the largest magnitude that a column's groups can hold becomes 127.
 struct Int8Weights {
   CodedBlocks coded;
   bool transposed;

@@ -144,7 +144,7 @@ Layer::Layer(const LayerConfig& config, const Kernels* kernels, std::shared_ptr<
   };
   if (weights_.kernels().int8 != nullptr && !config.plain &&
       std::ranges::any_of(weights_.shape().projections(), lacks_integers)) {
-    warn_once("int8 weights", "8-bit products need INT8, INT4 or MXFP4 weights; experts in other formats do without");
+    warn_once("int8 weights", "8-bit products do not take BF16, FP8 or act-order weights; such experts do without");
   }
 }
 

@@ -159,7 +159,7 @@ class DenseWeights:
             kind = _LAYER_NUMBER.sub(".", own_name) if own_name in cached else None
             if use.weight_format is None or use.weight_format.quantised or (kind and not model_fits):
                 stored, rows = use.stored, StoredRows(use.rows) if use.rows else None
-                source = DenseSource(stored.shape, self._linear(use, shelf, kind), rows)
+                source = DenseSource(stored.shape, self._linear(use, shelf, kind), rows, own_name in cached)
                 tensors[name] = _Unread(stored.file, name, "BF16", stored.shape, 0, 0, stored, source)
         _core.release_recycled_memory()  # Reading the head took buffers that are larger than any that a step needs.
         return tensors

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from kt_kernel import _core
 from kt_kernel.models import dense
 from kt_kernel.models._experts import PackedLinearExperts
 from kt_kernel.models._keeping import keep_through_checkpoints
@@ -44,7 +45,8 @@ def prepare_dense_layers(model: nn.Module, options: Options) -> None:
         plan_automatically(model)
     name_backbone(model)
     keep_examples_apart(model)
-    threads = Threads(options.threads or 0, options.pools or 0, options.products)
+    products = "int8" if _core.products() == "int8" else options.products
+    threads = Threads(options.threads or 0, options.pools or 0, products)
     parts = dense.use_kernels(model, threads) if options.dense_kernels else {}
     if options.dense_kernels:
         skip_padding(model, threads)

@@ -32,16 +32,20 @@ class Rows(Protocol):
 class DenseSource(Source):
     """A linear layer multiplies by `packed`, and an embedding looks up `rows`. A tied weight has both.
 
-    Once the weight has been written, it has neither, and `plain` holds it.
+    Once the weight has been written, it has neither, and `plain` holds it. `in_layer` says that it belongs to one of
+    the model's numbered layers, as the head does not.
     """
 
     shape: tuple[int, ...]
     can_train = True
+    in_layer = False
     plain: Tensor | None = None
     _decoded: "weakref.ref[Tensor] | None" = None
 
-    def __init__(self, shape: tuple[int, ...], packed: PackedLinear | PlainLinear | None, rows: Rows | None) -> None:
-        self.shape, self.packed, self.rows = shape, packed, rows
+    def __init__(
+        self, shape: tuple[int, ...], packed: PackedLinear | PlainLinear | None, rows: Rows | None, in_layer: bool
+    ) -> None:
+        self.shape, self.packed, self.rows, self.in_layer = shape, packed, rows, in_layer
 
     def __getstate__(self) -> dict[str, object]:
         """Another process has no part in this one's cache."""
@@ -155,7 +159,7 @@ class DenseWeight(FrozenWeight):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         source = self.source
         twin = (
-            DenseWeight(DenseSource(source.shape, source.packed, source.rows))
+            DenseWeight(DenseSource(source.shape, source.packed, source.rows, source.in_layer))
             if isinstance(source, DenseSource) and source.plain is None
             else self.unpack()
         )

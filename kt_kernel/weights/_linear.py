@@ -62,3 +62,9 @@ def packed_linear_of(weight: object) -> PackedLinear | PlainLinear | None:
     """None unless `weight` is a linear layer's, and ops take it by a handle."""
     source = weight.source if isinstance(weight, FrozenWeight) else None
     return source.packed if isinstance(source, (LinearSource, DenseSource)) else None
+
+
+def may_round_inputs(weight: object) -> bool:
+    """Whether a packed weight takes 8-bit products if they are asked for. The head's never does."""
+    source = weight.source if isinstance(weight, FrozenWeight) else None
+    return isinstance(source, LinearSource) or (isinstance(source, DenseSource) and source.in_layer)

@@ -101,15 +101,17 @@ TEST_P(Int8Products, NothingOverflowsOrSaturatesAtTheExtremeCodes) {
 TEST_P(Int8Products, EveryFormatIsCloseAndHasThePortableCodesHoweverItIsShared) {
   Kernels portable = kPortableKernels;
   portable.int8 = &kPortableInt8Kernels;
-  for (const Format& format : kFormats) {
+  std::vector<Format> formats = kFormats;
+  formats.insert(formats.end(), kFormatsWithOffsets.begin(), kFormatsWithOffsets.end());
+  for (const Format& format : formats) {
     for (const Direction direction : kDirections) {
       SCOPED_TRACE(describe(format));
       const Weights weights = draw(format, direction, 70);
       const Values a = random.bf16(3 * kDepth);
       const Values got = run(a, weights, direction);
       const double error = relative_error(got, weights.product(a, direction));
-      EXPECT_TRUE(feeds_int8(format) ? error > 0.004 && error < 0.025 : error < 2e-6) << error;
-      if (!feeds_int8(format)) continue;
+      EXPECT_TRUE(format.code != Code::kFp8 ? error > 0.004 && error < 0.025 : error < 2e-6) << error;
+      if (format.code == Code::kFp8) continue;
       const Tensor left(DType::kF32, {3, kDepth}, a);
       const Term term{.a = left.rows(), .b = weights.matrix, .direction = direction};
       EXPECT_LT(relative_error(got, run(term, 3, 1, portable)), 1e-6);
@@ -169,6 +171,46 @@ TEST_P(Int8Loops, DeepRowsGiveTheSameBitsWhereverTheirCodesAreKept) {
   a.resize(kDeep);
   const Values first(got.begin(), got.begin() + 5 * kPanel);
   EXPECT_LT(relative_error(first, weights.product(a, Direction::kForward)), 0.01);
+}
+
+// The rows of an identity matrix bring out each weight as it is multiplied. A column's unit is 1/127 of what the groups
+// of its step can hold. Rounding costs half a unit, and the 8 bits of a multiplier's fraction up to a quarter more.
+TEST_P(Int8Loops, EachWeightWithAnOffsetIsRoundedToItsColumnsUnit) {
+  const auto check = [this](const Format& format, Direction direction, Index depth, Index width) {
+    const bool forward = direction == Direction::kForward;
+    const Index out = forward ? width : depth;
+    const Index in = forward ? depth : width;
+    const RandomMatrix drawn(random, format, out, in, 1);
+    Values identity(depth * depth);
+    for (Index k = 0; k < depth; ++k) identity[k * depth + k] = 1;
+    const Values got = run(identity, Weights(tier(), drawn, format, out, in), direction);
+    double worst = 0;
+    double squares = 0;
+    for (Index column = 0; column < width; ++column) {
+      const auto place = [&](Index k) { return forward ? column * in + k : k * in + column; };
+      for (Index first = 0; first < depth; first += kInt8Depth) {
+        const Index end = std::min(first + kInt8Depth, depth);
+        double unit = 1e-30;
+        for (Index k = first; k < end; ++k) unit = std::max(unit, drawn.bounds[place(k)] / 127);
+        for (Index k = first; k < end; ++k) {
+          const double off = std::abs(got[k * width + column] - drawn.unrounded[place(k)]) / unit;
+          worst = std::max(worst, off);
+          squares += off * off;
+        }
+      }
+    }
+    EXPECT_LT(worst, 0.8) << describe(format) << ", forward " << forward << ", " << out << " x " << in;
+    // Even rounding errors give 1/12, and the four values of two bits somewhat more. Truncation would give 1/3.
+    EXPECT_LT(squares / static_cast<double>(depth * width), 1.0 / 6) << describe(format);
+  };
+  for (const Format& format : kFormatsWithOffsets) {
+    // This type has no scale of zero to pad a block with, and its files fill their blocks.
+    const Index least = format.scale_type == ScaleType::kSignedOdd4 ? kPanel : format.group_columns;
+    for (const Direction direction : kDirections) {
+      check(format, direction, kInt8Depth + least, kPanel);
+      check(format, direction, least, least);
+    }
+  }
 }
 
 KT_FOR_TIERS(Int8Loops, std::vector{int8_tiers_under_test().back()});

@@ -9,8 +9,6 @@
 namespace kt::vector {
 namespace {
 
-constexpr Index kWordsInLine = kCacheLine / sizeof(std::uint32_t);
-
 // Whole cache lines of a panel, in as few vectors as keeps the registers free.
 template <int N>
 constexpr Index kRowsAtOnce = N == 16 ? kPanel : 16;

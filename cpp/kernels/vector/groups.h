@@ -235,7 +235,7 @@ class GroupWalk {
 
  private:
   [[gnu::noinline]] void load_record() {
-    loaded_ = record_;
+    loaded_ = {record_.row, record_.group};  // one wide load would stall on the narrow store before it
     const std::byte* const record = record_.address(records_);
     Group& group = groups_[Room > 1 ? count_++ : 0];
     if (Room > 1 && !records_.offsets) group.set_default_zero_points();

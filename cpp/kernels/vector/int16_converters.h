@@ -266,10 +266,9 @@ class PlaneConverter {
 
   using Values = Words<N>[2];
 
-  KT_INLINE explicit PlaneConverter(const CodedBlocks& coded) {
+  KT_INLINE explicit PlaneConverter(const CodedBlocks& coded) : range_(coded.code) {
     if constexpr (Table) {
       table_ = bits<Bytes<N>>(broadcast<N>(read<Words<4>>(lines_of(coded.code)->values)));
-      if (coded.code != Code::kInt4) centre_ = 0, radius_ = greatest_magnitude(coded.code);
       if (coded.code == Code::kInt4 || coded.code == Code::kNvFp4) {
         table_ <<= kRaised;
       } else {
@@ -280,10 +279,7 @@ class PlaneConverter {
 
   KT_INLINE static Index words_before(Index /*input*/) { return 0; }
 
-  KT_INLINE Floats<N> bound(const Group& group, Index row) const {
-    const Floats<N> scale = load<N>(group.scales + row);
-    return magnitude_of<N>(scale) * radius_ + magnitude_of<N>(scale * centre_ - load<N>(group.offsets + row));
-  }
+  KT_INLINE Floats<N> bound(const Group& group, Index row) const { return range_.bound<N>(group, row); }
 
   KT_INLINE void prepare(const Group& group, Index row, Floats<N> inverse, Scales& to) const {
     to.scales[0] = to_shorts<N, Transposed>(to_words<N>(load<N>(group.scales + row) * (inverse * gain_)));
@@ -324,12 +320,6 @@ class PlaneConverter {
   // Values are raised to six bits, so that a scale fits in 16.
   static constexpr int kRaised = 6 - Bits;
 
-  // That of IQ4 also serves the IQ3 codes, which come near it.
-  KT_INLINE static float greatest_magnitude(Code code) {
-    if (code == Code::kNvFp4) return kDoubledFp4[7];
-    return code == Code::kIq2 ? kIq2Magnitudes[2] : 127;
-  }
-
   // The quad's bits in the plane that begins with line `first`, moved to bit `To` of their bytes.
   template <int Width, int To>
   KT_INLINE static Bytes<N> plane(const QuadPlace& at, Index first) {
@@ -345,8 +335,7 @@ class PlaneConverter {
   }
 
   Bytes<N> table_{};
-  float centre_ = ((1 << Bits) - 1) / 2.0F;  // of the values
-  float radius_ = centre_;
+  ValueRange range_;
   float gain_ = 128 >> kRaised;
 };
 

@@ -22,11 +22,6 @@ constexpr float kGreatestMagnitude = 0x1p36F;
 // Adding this leaves the nearest integer in a float's low bits.
 constexpr float kIntegerRounder = 12582912;
 
-template <int N>
-KT_INLINE Floats<N> magnitude_of(Floats<N> values) {
-  return bits<Floats<N>>(bits<Words<N>>(values) & 0x7fffffff);
-}
-
 template <class Tier>
 constexpr bool kWinograd = requires { Tier::takes_sums(0); };
 

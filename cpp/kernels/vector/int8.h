@@ -4,7 +4,8 @@
 //   dot(i, sum, weights, a)   adds the products of each word's four bytes to a tile's sum number i
 #pragma once
 
-#include "kernels/vector/int8_operands.h"
+#include "kernels/vector/int8_panel.h"
+#include "kernels/vector/int8_rows.h"
 #include "kernels/vector/multiply.h"
 
 namespace kt::vector {

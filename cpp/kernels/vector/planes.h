@@ -8,6 +8,7 @@
 namespace kt::vector {
 namespace {
 
+constexpr Index kWordsInLine = kCacheLine / sizeof(std::uint32_t);
 constexpr Index kLineInputs = 8;
 constexpr Index kLinesInBlock = kPanel / kLineInputs;
 
@@ -58,6 +59,27 @@ constexpr Lines make_lines() {
 constexpr Lines kLineTable = make_lines();
 
 KT_INLINE const Line* lines_of(Code code) { return kLineTable.of[static_cast<int>(code)]; }
+
+// Where the values of a code lie, in a format with offsets.
+class ValueRange {
+ public:
+  KT_INLINE explicit ValueRange(Code code) {
+    if (code < Code::kIq4) centre_ = radius_ = static_cast<float>((1 << bits_of(code)) - 1) / 2;
+    if (code == Code::kNvFp4) radius_ = kDoubledFp4[7];
+    if (code == Code::kIq2) radius_ = kIq2Magnitudes[2];
+  }
+
+  // The largest magnitude that N rows of a group can hold.
+  template <int N>
+  KT_INLINE Floats<N> bound(const Group& group, Index row) const {
+    const Floats<N> scale = load<N>(group.scales + row);
+    return magnitude_of<N>(scale) * radius_ + magnitude_of<N>(scale * centre_ - load<N>(group.offsets + row));
+  }
+
+ private:
+  float centre_ = 0;
+  float radius_ = 127;  // that of IQ4 also serves the IQ3 codes, which come near it
+};
 
 // `counts` are one number, or one for each lane.
 template <int N>

@@ -188,6 +188,11 @@ KT_INLINE V larger(V a, V b) {
   return a > b ? a : b;
 }
 
+template <int N>
+KT_INLINE Floats<N> magnitude_of(Floats<N> values) {
+  return bits<Floats<N>>(bits<Words<N>>(values) & 0x7fffffff);
+}
+
 // Combines the lower half of the lanes with the upper, until one is left.
 template <class T, int N>
 KT_INLINE T fold(typename VectorOf<T, N>::Type values, const auto& combine) {

@@ -17,8 +17,8 @@ from kt_kernel.ops._step import draw_seed
 from kt_kernel.ops._tensors import CORE_DTYPES
 from kt_kernel.ops.dense._linear import Layer, decode_plain, linear
 from kt_kernel.ops.dense._threads import Threads
-from kt_kernel.weights._dense import DenseWeight, in_use
-from kt_kernel.weights._linear import packed_linear_of
+from kt_kernel.weights._dense import in_use
+from kt_kernel.weights._linear import may_round_inputs, packed_linear_of
 
 
 def plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None, threads: Threads) -> Layer | None:
@@ -35,8 +35,7 @@ def plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None, threads: Threads
         return None
     if packed is None:
         return Layer(weight, bias, None, None, None, 1.0, 0.0, dtype, threads.key)
-    # 8-bit products round the activations, so only the layers of `dense_weights` take them, and never the head.
-    int8_products = threads.products == "int8" and not isinstance(weight, DenseWeight)
+    int8_products = threads.products == "int8" and may_round_inputs(weight)
     layer = Layer(packed.handle, bias, None, None, None, 1.0, 0.0, dtype, threads.key, list(shape), int8_products)
     return layer if dtype == torch.bfloat16 else None
 

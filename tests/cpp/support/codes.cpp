@@ -137,6 +137,12 @@ RandomMatrix::RandomMatrix(Random& random, const Format& format, Index out, Inde
     if (type == Scale::kSignedOdd4) scales_and_offsets[i].second = scale * factor.first * 7 / 8;
   }
   const Index middle = is_pair(type) || is_nibble(type) ? 0 : 1 << (bits - 1);
+  double least = 0;
+  double most = 0;
+  for (Index code = 0; format.has_offsets() && code < 1 << bits; ++code) {
+    least = std::min(least, value_of(format.code, code, middle));
+    most = std::max(most, value_of(format.code, code, middle));
+  }
   for (Index row = 0; row < out; ++row) {
     for (Index column = 0; column < in; ++column) {
       Index code = random.below(1 << bits);
@@ -146,6 +152,7 @@ RandomMatrix::RandomMatrix(Random& random, const Format& format, Index out, Inde
       const double value = value_of(format.code, code, format.zero_points ? zero_points[row * groups + group] : middle);
       const auto [scale, offset] = scales_and_offsets[row / format.group_rows * groups + group];
       unrounded.push_back(static_cast<float>(value * scale - offset));
+      bounds.push_back(std::max(std::abs(least * scale - offset), std::abs(most * scale - offset)));
       weights.push_back(to_float(to_bf16(static_cast<float>(unrounded.back()))));
     }
   }

@@ -21,6 +21,7 @@ struct RandomMatrix {
   CodedMatrix matrix;
   Values weights;
   Values unrounded;
+  Values bounds;  // with offsets: the largest magnitude that each weight could have with another code
 };
 
 }  // namespace kt::test

@@ -95,6 +95,28 @@ def test_a_gguf_model_trains_on_its_codes_as_stock_does_on_their_values(files, t
     assert kept(model) == {"embed_tokens", "lm_head", "q_proj", "k_proj", "o_proj"}
 
 
+@pytest.mark.filterwarnings("ignore:8-bit products lose")
+@pytest.mark.parametrize(("tied", "option", "variable"), [(False, "int8", "auto"), (True, "auto", "int8")])
+def test_8_bit_products_reach_the_layers_of_a_gguf_model_and_never_its_head(files, monkeypatch, tied, option, variable):
+    _core.force_isa("")
+    torch.manual_seed(0)
+    x = torch.randn(20, HIDDEN, dtype=BF16, requires_grad=True)
+
+    def both_ways(layer):
+        y = layer(x)
+        return y, *torch.autograd.grad(y, x, torch.arange(y.numel()).sin().view_as(y).to(y))
+
+    monkeypatch.setenv("KT_PRODUCTS", "auto")
+    exact = load(files[tied][0]).requires_grad_(False)
+    head, wanted = both_ways(exact.lm_head), both_ways(exact.model.layers[0].self_attn.q_proj)
+    monkeypatch.setenv("KT_PRODUCTS", variable)
+    rounded = load(files[tied][0], products=option).requires_grad_(False)
+    for model in (rounded, copy.deepcopy(rounded)):
+        assert all(map(torch.equal, both_ways(model.lm_head), head))
+        found = both_ways(model.model.layers[0].self_attn.q_proj)
+        assert all(0.005 < relative_error(*pair) < 0.025 for pair in zip(found, wanted, strict=True))
+
+
 def test_the_headers_give_the_memory_that_the_dense_weights_take(files):
     for (path, _), asked in zip(files.values(), ("auto", "int4"), strict=True):
         model = load(path, dense_weights=asked)

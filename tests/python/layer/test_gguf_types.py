@@ -20,14 +20,14 @@ NVFP4 = WeightFormat("nvfp4", "e4m3", 1, 16)
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-def empty(case, weight_format, threads=1, pools=1):
+def empty(case, weight_format, threads=1, pools=1, products="auto"):
     sizes = case.experts, case.hidden, case.intermediate
-    return PackedExperts(*sizes, placement=Placement(threads, pools), weight_format=weight_format)
+    return PackedExperts(*sizes, placement=Placement(threads, pools), weight_format=weight_format, products=products)
 
 
-def pack_gguf(case, kinds, **placement):
+def pack_gguf(case, kinds, **options):
     """The case takes the weights that the `gguf` package decodes."""
-    packed = empty(case, layer_format(*(packed_format(kind) for kind in kinds)), **placement)
+    packed = empty(case, layer_format(*(packed_format(kind) for kind in kinds)), **options)
     for number, (projection, kind) in enumerate(zip(PROJECTIONS, kinds, strict=True)):
         outputs, inputs = packed.shape_of(projection)
         rows = random_rows(kind, case.experts * outputs, inputs, inputs**-0.5, 3 * case.seed + number)
@@ -71,6 +71,18 @@ def test_each_type_is_multiplied_by_in_both_directions(tier, kind):
     narrow = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0] == 32
     case = uneven_case(hidden=96 if narrow else 256, intermediate=352 if narrow else 512)
     assert_has_the_weights(case, pack_gguf(case, 3 * [kind], pools=3))
+
+
+@pytest.mark.filterwarnings("ignore:8-bit products lose")
+@pytest.mark.parametrize("kind", TYPES)
+def test_each_type_takes_8_bit_products_with_the_same_bits_for_any_thread_count(kind):
+    """The C++ tests compare the tiers. Three pools cut the blocks of 256."""
+    case = uneven_case(hidden=256, intermediate=512)
+    got, again = (case.run(pack_gguf(case, 3 * [kind], threads=n, pools=3, products="int8")) for n in (1, 4))
+    assert_same_bits(got, again)
+    wanted = case.oracle()
+    for name in ("output", "grad_input"):
+        assert 0.01 < (got[name] - wanted[name]).norm() / wanted[name].norm() < 0.04
 
 
 @settings(max_examples=6)

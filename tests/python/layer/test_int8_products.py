@@ -91,4 +91,4 @@ for _ in range(2):
 """
     command, environment = [sys.executable, "-W", "always", "-c", program], os.environ | {"KT_ISA": "portable"}
     said = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
-    assert said.count("neither VNNI nor AMX") == said.count("need INT8, INT4 or MXFP4 weights") == 1
+    assert said.count("neither VNNI nor AMX") == said.count("do not take BF16, FP8") == 1
