@@ -4,6 +4,10 @@ import gguf
 import numpy
 import torch
 
+from kt_kernel.benchmark._shapes import Shape
+from kt_kernel.checkpoint.gguf._types import packed_format, store_rows
+from kt_kernel.ops._packed import PackedExperts
+
 # Where a block has its FP16 numbers. Every other byte may have any value.
 _HALVES = {
     "Q6_K": [208], "Q5_K": [0, 2], "Q4_K": [0, 2], "Q3_K": [108], "Q2_K": [80, 82], "Q5_1": [0, 2], "Q4_1": [0, 2],
@@ -54,3 +58,13 @@ def random_rows(kind: str, outputs: int, inputs: int, size: float, seed: int = 0
     set_scales(1)
     set_scales(size / float(dequantise(torch.from_numpy(blocks[:64]), kind).std()))
     return torch.from_numpy(blocks).view(outputs, -1)
+
+
+def random_experts(kind: str, shape: Shape, products: str = "auto") -> PackedExperts:
+    sizes = shape.experts, shape.hidden, shape.intermediate
+    packed = PackedExperts(*sizes, weight_format=packed_format(kind), products=products)
+    for projection in packed.projections:
+        rows = random_rows(kind, *packed.shape_of(projection), size=0.02)
+        for expert in range(shape.experts):
+            store_rows(packed, expert, projection, kind, rows)
+    return packed

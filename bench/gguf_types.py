@@ -11,26 +11,14 @@ from typing import Any
 
 import peft
 import torch
-from gguf_blocks import random_rows
+from gguf_blocks import random_experts
 
 import kt_kernel
 from kt_kernel.benchmark._shapes import parse_shape
 from kt_kernel.benchmark._stopwatch import Stopwatch
 from kt_kernel.benchmark._whole_step import stand_in
-from kt_kernel.checkpoint.gguf._types import packed_format, store_rows
 from kt_kernel.models._experts import offloaded_modules
 from kt_kernel.ops._packed import PackedExperts
-
-
-def _pack(kind: str, like: PackedExperts) -> PackedExperts:
-    packed = PackedExperts(
-        like.num_experts, like.hidden_size, like.intermediate_size, weight_format=packed_format(kind)
-    )
-    for projection in packed.projections:
-        rows = random_rows(kind, *packed.shape_of(projection), size=0.02)
-        for expert in range(packed.num_experts):
-            store_rows(packed, expert, projection, kind, rows)
-    return packed
 
 
 def _step(model: Any, optimizer: Any, watch: Stopwatch, tokens: torch.Tensor) -> tuple[float, float]:
@@ -70,7 +58,9 @@ def main() -> None:
     options = parser.parse_args()
     model = kt_kernel.offload_experts(stand_in(options.shape, torch.bfloat16))
     (used,) = (experts.packed for experts in offloaded_modules(model).values())
-    layers = {"BF16": copy.copy(used)} | {kind: _pack(kind, used) for kind in options.types.split(",")}
+    layers = {"BF16": copy.copy(used)} | {
+        kind: random_experts(kind, options.shape) for kind in options.types.split(",")
+    }
     model = kt_kernel.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear")).train()
     model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)

@@ -1,6 +1,7 @@
 """Fine-tune pretrained weights with 8-bit products, and the same weights with exact ones, from the same start.
 
     python bench/int8_training.py
+    python bench/int8_training.py --gguf granite-Q4_K_M.gguf
 
 A seed draws the adapters and the order of the text. The cosine is between the adapters' gradients by the two kinds of
 product, on one held-out batch, at the start and with the adapters that the exact run ends with. The exit status is 1 if
@@ -53,7 +54,9 @@ def fine_tune(model: Any, adapters: list[torch.Tensor], batches: torch.Tensor, r
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--weights", choices=("int8", "int4", "mxfp4"), default="int8")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--weights", choices=("int8", "int4", "mxfp4"), default="int8", help="what the experts are quantised to")
+    source("--gguf", metavar="FILE", help=f"{pretrained.GRANITE} from llama-quantize, in its own types")
     add("--seeds", type=int, nargs="+", default=[0, 1])
     add("--steps", type=int, default=100)
     add("--length", type=int, default=64, help="tokens in a step")
@@ -69,7 +72,8 @@ def main() -> int:
     text, held_out = pretrained.make_batches(options)
     say("machine", f"{cpu_name()}, {kt_kernel.isa()} tier; exact products are {kt_kernel.products()}")
     say("text", f"{options.steps} steps of {options.length} tokens; {held_out.numel()} tokens held out")
-    models = [pretrained.build(options.weights, options, products) for products in ("auto", "int8")]
+    weights = "auto" if options.gguf else options.weights
+    models = [pretrained.build(weights, options, products, options.gguf) for products in ("auto", "int8")]
     before = [pretrained.held_out_loss(model, held_out) for model in models]
     say("held-out loss", f"{before[0]:.4f} exact and {before[1]:.4f} in 8 bits, before training")
     gaps, rows = [], []

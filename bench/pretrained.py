@@ -57,7 +57,7 @@ def make_batches(options: argparse.Namespace) -> tuple[torch.Tensor, torch.Tenso
     return parts[1], parts[0]
 
 
-def build(engine: str, options: argparse.Namespace, products: str = "auto") -> Any:
+def build(engine: str, options: argparse.Namespace, products: str = "auto", gguf: str | None = None) -> Any:
     """`engine` is STOCK or a weight format. With adapters on the experts alone, all learning passes through them."""
     dtype = choose_dtype(options.stock_dtype if engine == STOCK else options.dtype)[0]
     config = peft.LoraConfig(
@@ -71,7 +71,7 @@ def build(engine: str, options: argparse.Namespace, products: str = "auto") -> A
         if options.stock_checkpointing:
             model.activation_checkpointing_enable({"use_reentrant": False})
     else:
-        base = kt_kernel.from_pretrained(options.model, weights=engine, products=products, dtype=dtype)
+        base = kt_kernel.from_pretrained(gguf or options.model, weights=engine, products=products, dtype=dtype)
         model = kt_kernel.get_peft_model(base, config)
     draw_adapters(model, 0)
     return model

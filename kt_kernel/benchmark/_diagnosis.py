@@ -59,11 +59,12 @@ def advise(facts: Facts) -> Iterator[str]:
         yield "No tuned tier fits this CPU. The portable one gives the same answers, more slowly."
     if facts.environment.get("KT_PRODUCTS") == "float":
         yield "KT_PRODUCTS forces floating-point products. Unset it to get 16-bit integers where they are faster."
+    was_measured = facts.tier == "avx512" or (facts.tier == "avx512_bf16" and _ONLY_ON_AMD in facts.flags)
     if facts.environment.get("KT_PRODUCTS") == "int8":
         if not facts.int8_pays or facts.tier == "amx":
             yield "KT_PRODUCTS rounds activations to 8 bits, which gains little or no speed on this CPU. Unset it."
-    elif facts.int8_pays and facts.tier == "avx512_bf16" and _ONLY_ON_AMD in facts.flags:  # measured there alone
-        yield "This CPU multiplies 8-bit integers fastest. To trade a little precision: --weights int8 --products int8"
+    elif facts.int8_pays and was_measured:
+        yield "This CPU is fastest in 8 bits. With quantised weights, --products int8 trades some precision for speed."
     if "amx_bf16" in facts.flags and "amx" not in facts.tiers:
         yield "The CPU has AMX, but it cannot be used. It needs Linux 5.16 or later, and a sandbox that permits it."
     if not facts.topology["hwloc"]:

@@ -74,7 +74,7 @@ def test_each_fault_of_a_machine_gets_its_own_advice(change, advice):
         pytest.param("amx", "amx_bf16 amx_int8 avx512_bf16 avx512_vnni avx_vnni", False, id="Sapphire Rapids"),
         pytest.param("avx512_bf16", "amx_bf16 amx_int8 avx512_bf16 avx512_vnni", False, id="AMX that is not permitted"),
         pytest.param("avx512_bf16", "avx512_bf16 avx512_vnni", False, id="Cooper Lake"),
-        pytest.param("avx512", "avx512f avx512_vnni", False, id="Ice Lake"),
+        pytest.param("avx512", "avx512f avx512_vnni", True, id="Ice Lake"),
         pytest.param("avx2", "avx2 avx_vnni", False, id="Alder Lake"),
         pytest.param("avx512_bf16", "avx512_bf16 avx512_vnni sse4a", True, id="Zen 4"),
     ],
