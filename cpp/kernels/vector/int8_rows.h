@@ -11,6 +11,7 @@ namespace {
 // A row whose codes are on average smaller than this gets a row of remainders. docs/int8.md has the measurements.
 constexpr Index kLeastMeanCode = 4;
 constexpr int kRemainderBits = 7;
+constexpr Index kRowsAhead = 3;
 
 // Magnitudes are ordered as integers, with Inf and NaN last.
 template <class T>
@@ -41,6 +42,12 @@ void quantise_rows(Rows a, Index rows, Index columns, const Int8Weights& weights
 
   auto count = static_cast<std::int32_t>(rows);
   for (std::int32_t row = 0; row < rows; ++row) {
+    // A step of a row is too short for the hardware's prefetcher.
+    if (row + kRowsAhead < rows) {
+      const auto* const ahead = with_type(
+          a.type, [&]<class T>(T) KT_LAMBDA { return reinterpret_cast<std::byte*>(a.row<T>(row + kRowsAhead)); });
+      for (Index byte = 0; byte < columns * size_of(a.type); byte += kCacheLine) prefetch_to_l2(ahead + byte);
+    }
     const float greatest =
         with_type(a.type, [&]<class T>(T) KT_LAMBDA { return scale_values(a.row<T>(row), factors, columns, values); });
     if (!(greatest < __builtin_inff())) {
