@@ -65,6 +65,15 @@ def unusual_kinds(backbone: Any) -> set[str]:
     return set(getattr(backbone.config, "layer_types", None) or ()) - _PLAIN
 
 
+def _selects_keys(backbone: nn.Module) -> bool:
+    return bool(unusual_kinds(backbone) & {_INDEXED, *_COMPRESSED})
+
+
+def takes_one_packed_row(model: nn.Module) -> bool:
+    """Whether the examples of a packed batch must all be in one row."""
+    return any(map(_selects_keys, backbones_of(model)))
+
+
 def _has_our_compressors(backbone: nn.Module) -> bool:
     compressors = [part for part in backbone.modules() if type(part).__name__.endswith("Compressor")]
     return bool(compressors) and all(isinstance(part, Compressor) for part in compressors)
@@ -131,8 +140,8 @@ def _completed(backbone: Any, given: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"{refusal} with a cache: leave the cache out")
     if not _follows_marks(backbone, tokens, given.get("seq_idx") is not None):
         raise ValueError(f"{refusal}, since its layers carry state along the row: turn packing and padding_free off")
-    if len(tokens) > 1 and unusual_kinds(backbone) & {_INDEXED, *_COMPRESSED}:
-        raise ValueError(f"{refusal} in a batch of several rows: use a batch size of 1")
+    if len(tokens) > 1 and _selects_keys(backbone):
+        raise ValueError(f"{refusal} in a batch of several rows: use a batch size of 1, or TRL's padding_free")
     if isinstance(mask := given.get("attention_mask"), Tensor) and mask.dim() == 2:
         if not mask.all():
             raise ValueError(f"{refusal} under a padding mask: leave attention_mask out")

@@ -14,8 +14,9 @@ from trl import SFTConfig, SFTTrainer
 
 import kt_kernel
 from kt_kernel.data._collator import with_pictures
-from kt_kernel.data._examples import IGNORED, Example, joined
+from kt_kernel.data._examples import IGNORED, Example, apart, joined
 from kt_kernel.data._store import Examples, PackedRows
+from kt_kernel.models._packing import takes_one_packed_row
 from kt_kernel.ops._memory import in_memory_order
 from kt_kernel.train._folder import Run
 from kt_kernel.train._model import dense_dtype
@@ -106,7 +107,7 @@ class Trainer(SFTTrainer):
             # TRL computes the loss itself, so it can always be the mean over the step's tokens.
             self.model_accepts_loss_kwargs = True
         self.unlogged: dict[str, float] = {}  # Scores that join the step's own entry in the history.
-        self.train_dataset = rows
+        self.train_dataset, self._joins_rows = rows, settings.packing and takes_one_packed_row(model)
         self._pad, self.data_collator = with_pictures(self.data_collator, rows.processor), self._collate_counted
 
     @property
@@ -114,6 +115,8 @@ class Trainer(SFTTrainer):
         return self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
 
     def _collate(self, rows: list[Example]) -> Batch:
+        if self._joins_rows:
+            rows = [joined([example for row in rows for example in apart(row)])]
         return self._pad(rows)
 
     def _collate_counted(self, rows: list[Example]) -> Batch:
@@ -179,7 +182,7 @@ class Trainer(SFTTrainer):
         nudge = torch.zeros(2 * len(ids), 1, device=self.args.device, requires_grad=True)
         hook = self.model.get_input_embeddings().register_forward_hook(lambda _, __, out: out * (1 + nudge.to(out)))
         refusal = f"--packing cannot be used with {self.model.config.model_type}"
-        batch = self.batch([row] * min(2, self.settings.batch_size))  # Some families take only one packed row.
+        batch = self.batch([row] * (1 if self._joins_rows else min(2, self.settings.batch_size)))
         try:
             with hook, self._without_adapters():
                 (gradient,) = torch.autograd.grad(log_probs(self.model, batch).sum(), nudge)

@@ -18,7 +18,7 @@ from kt_kernel.train._trainers import Trainer, log_probs
 
 ATTENDING = ["deepseek_v3", "gemma4_text", "glm4_moe", "granitemoe", "llama4_text", "mixtral", "olmoe", "qwen2_moe"]
 MARKED = ["qwen3_next", "qwen3_5_moe_text"]
-RECURRENT = ["granitemoehybrid", "lfm2_moe", "deepseek_v4", "deepseek_v32"]
+RECURRENT = ["granitemoehybrid", "lfm2_moe"]
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", *slow(*ATTENDING, *MARKED, *SCANNED)])
@@ -65,11 +65,12 @@ def test_a_packed_step_is_the_step_of_its_examples(train, tmp_path, family):
 
 
 @pytest.mark.parametrize("family", slow("deepseek_v4", "glm_moe_dsa", "qwen4_moe_text"))
-def test_one_packed_row_under_sparse_attention_has_the_loss_of_its_examples(train, tmp_path, family):
+def test_packed_rows_under_sparse_attention_have_the_loss_of_their_examples(train, tmp_path, family):
     folder = write_tiny_checkpoint(tmp_path / "model", family, router_aux_loss_coef=0.0, **SPARSE[family])
     options = ("--model", folder, "--steps", 1, "--warmup", 0)
     assert train(*options, "--batch-size", 38, "--output", "padded").status == 0
-    assert train(*options, "--batch-size", 1, "--packing", "--max-length", 999, "--output", "packed").status == 0
+    outcome = train(*options, "--packing", "--max-length", 200, "--output", "packed")
+    assert outcome.line("packing").startswith("4 rows")  # as many as a batch has by default
     packed, padded = (loss_table(name)[1] for name in ("packed", "padded"))
     assert packed["tokens"] == padded["tokens"]
     assert float(packed["loss"]) == pytest.approx(float(padded["loss"]), rel=0.002)
