@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/buffer.h"
 #include "gemm/gemm.h"
 
 namespace kt {
@@ -115,7 +116,9 @@ void multiply_parts(Runtime::Lease& lease, const Kernels& kernels, const char* s
 bool gains_by_packing_once(const SharedProduct& product) {
   constexpr Index kLeastRows = 3 * kRowBlock;
   const Term& first = product.terms.front();
-  return product.rows >= kLeastRows && product.width > kPanel && first.b.is_plain() && first.b_mask.row_keys == nullptr;
+  const bool is_shallow = unpadded_depth(first) <= kPanel / 2;  // A packed B has whole blocks.
+  return product.rows >= kLeastRows && product.width > kPanel && !is_shallow && first.b.is_plain() &&
+         first.b_mask.row_keys == nullptr;
 }
 
 // `packed` is a slice of what the term multiplies by, as a matrix to go forward through.
@@ -145,6 +148,21 @@ void pack_term(Runtime::Lease& lease, const Kernels& kernels, const char* stage,
   lease.for_each(stage, queues, pack, bytes_per_row(2 * panels_per_task * kPanel * size_of(DType::kBf16)));
 }
 
+// Integer products take whole blocks of the depth. Returns the memory of the term's new A, if it needs one.
+Buffer pad_for_integers(Runtime::Lease& lease, const Kernels& kernels, const char* stage, Term& term, Index rows) {
+  const Index depth = unpadded_depth(term);
+  const Index padded = round_up(depth, kPanel);
+  if (kernels.int16 == nullptr || depth == padded || depth < kPanel || !term.has_plain_a()) return {};
+  Buffer memory(rows * padded * size_of(term.a.type));
+  const Rows given = std::exchange(term.a, {memory.as<void>(), term.a.type, padded});
+  term.a_is_padded = true;
+  const auto pad = [&](const Task& task) {
+    kernels.copy(given.from(task.rows.begin), term.a.from(task.rows.begin), task.rows.size(), depth, padded, 1);
+  };
+  lease.for_each(stage, even_tasks(rows, kRowMultiple), pad, bytes_per_row(2 * padded * size_of(given.type)));
+  return memory;
+}
+
 // A slice of the weights should stay in the last caches, and give each thread many tasks. The parts that are `waiting`
 // run with the first slice.
 void multiply_packing_once(Runtime::Lease& lease, const Kernels& kernels, const char* stage, SharedProduct product,
@@ -154,6 +172,7 @@ void multiply_packing_once(Runtime::Lease& lease, const Kernels& kernels, const 
   const Term plain = product.terms.front();
   std::vector<Term> terms(product.terms.begin(), product.terms.end());
   product.terms = terms;
+  const Buffer padded_a = pad_for_integers(lease, kernels, stage, terms[0], product.rows);
   const Matrix whole = Matrix::packed({}, product.width, plain.b.depth(plain.direction).size());
   const Index slices = lesser(ceil_div(whole.bytes(), slice_bytes), ceil_div(whole.out_blocks().size(), kLeastPanels));
   for (Index index = 0; index < slices; ++index) {

@@ -72,6 +72,13 @@ def test_a_wrong_shape_is_refused_by_name():
         ours(inputs | {"b": inputs["b"][1:]})
 
 
+@pytest.mark.parametrize("sizes", [(770, 130, 20, 2), (770, 20, 130, 2), (770, 160, 130, 2)], ids=str)
+def test_many_rows_with_a_depth_that_is_no_whole_block(tier, sizes):
+    torch.manual_seed(0)
+    inputs = linear_inputs(*sizes, has_bias=True)
+    assert_close(ours(inputs), exact(inputs), 0.006)
+
+
 def test_weights_that_are_packed_in_several_slices():
     torch.manual_seed(0)
     inputs = linear_inputs(770, 2100, 2050, 2, has_bias=True)
