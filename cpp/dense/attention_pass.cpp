@@ -20,6 +20,20 @@ Index code_row(Index width, Index key) {
   return key / kKeyBlock * kKeyBlock * ceil_div(width, kInt16Depth) + key % kKeyBlock;
 }
 
+// For half a block of keys, which has no codes of its own.
+void multiply_widening(const Kernels& kernels, const PanelProduct& product, Prefetcher& prefetcher) {
+  constexpr Index kRows = 48;
+  alignas(kCacheLine) float widened[kRows * kKeyBlock];
+  for (Index row = 0; row < product.rows; row += kRows) {
+    PanelProduct part = product;
+    part.a = {widened, kernels.operand, product.depth};
+    part.c = product.c.from(row);
+    part.rows = lesser(kRows, product.rows - row);
+    kernels.copy(product.a.from(row), part.a, part.rows, part.depth, part.depth, 1);
+    kernels.multiply(part, prefetcher);
+  }
+}
+
 const Attention& checked(const Attention& attention) {
   const auto [batch, queries, two] = attention.spans.shape;
   require_dense("spans", attention.spans, DType::kI64, {batch, queries, 2});
@@ -203,13 +217,13 @@ Index AttentionPass::operand_bytes(Index width) const {
 }
 
 LeftOperand AttentionPass::by_key(std::byte* operand, Index width, Index key) const {
-  return {Rows{operand, kernels.operand, padded(width)}.from(key),
+  return {Rows{operand, stored_type(), padded(width)}.from(key),
           integers ? codes_of(operand, width) + code_row(width, key) : nullptr};
 }
 
 LeftOperand AttentionPass::by_column(std::byte* operand, Index width, Range keys) const {
   const Index row = keys.begin / kKeyBlock * padded(width);
-  return {Rows{operand, kernels.operand, kKeyBlock}.from(row, keys.begin % kKeyBlock),
+  return {Rows{operand, stored_type(), kKeyBlock}.from(row, keys.begin % kKeyBlock),
           integers && keys.size() == kKeyBlock ? codes_of(operand, width) + row : nullptr};
 }
 
@@ -217,14 +231,14 @@ void AttentionPass::copy_by_key(const View& view, Index unit, Range keys, std::b
   const Index width = view.shape[2];
   const Rows to = by_key(operand, width, keys.begin).values;
   kernels.copy(key_rows(view, unit, keys.begin), to, keys.size(), width, padded(width), 1);
-  std::memset(to.from(keys.size()).data, 0, (kKeyBlock - keys.size()) * padded(width) * size_of(kernels.operand));
+  std::memset(to.from(keys.size()).data, 0, (kKeyBlock - keys.size()) * padded(width) * size_of(to.type));
   if (integers) kernels.int16->pack(to, kKeyBlock, width, codes_of(operand, width) + code_row(width, keys.begin));
 }
 
 void AttentionPass::copy_by_column(const View& view, Index unit, Range keys, std::byte* operand) const {
   const Index width = view.shape[2];
   const Rows to = by_column(operand, width, keys).values;
-  if (keys.size() < kKeyBlock) std::memset(to.data, 0, width * kKeyBlock * size_of(kernels.operand));
+  if (keys.size() < kKeyBlock) std::memset(to.data, 0, width * kKeyBlock * size_of(to.type));
   kernels.transpose(key_rows(view, unit, keys.begin), to, keys.size(), width);
   if (integers) kernels.int16->pack(to, width, kKeyBlock, codes_of(operand, width) + keys.begin / kKeyBlock * width);
 }
@@ -260,7 +274,11 @@ void AttentionPass::multiply(Worker& worker, const LeftOperand& a, const Bf16* p
   const Index passes = a.codes != nullptr ? kernels.int16->passes(rows) : kernels.passes(rows);
   Prefetcher prefetcher(upcoming, passes * ceil_div(depth, kPanel));
   worker.work.flops += 2 * rows * depth * c.stride;
-  if (a.codes == nullptr) return kernels.multiply({a.values, panel, c, rows, depth, c.stride, accumulate}, prefetcher);
+  if (a.codes == nullptr) {
+    const PanelProduct product{a.values, panel, c, rows, depth, c.stride, accumulate};
+    return a.values.type == kernels.operand ? kernels.multiply(product, prefetcher)
+                                            : multiply_widening(kernels, product, prefetcher);
+  }
   // The widest heads have more rows, or more depth, than one product in integers takes.
   for (Index row = 0; row < rows; row += kRowBlock) {
     for (Index step = 0; step < depth; step += kInt16Depth) {

@@ -64,7 +64,7 @@ class AttentionPass {
   std::byte* slot(Index unit) const { return scratch_ + unit % wave_ * slot_bytes_; }
 
   // An operand in a slot is either [keys][width] or, for each block of keys, [width][kKeyBlock]. Both have zeros for
-  // padding. With `integers`, the codes of these rows follow.
+  // padding. With `integers`, the codes of these rows follow, and the rows themselves are seldom read and stay BF16.
   Index operand_bytes(Index width) const;
   Index sums_bytes(Index width) const { return padded_keys_ * padded(width) * size_of(DType::kF32); }
   LeftOperand by_key(std::byte* operand, Index width, Index key) const;
@@ -109,7 +109,8 @@ class AttentionPass {
   void read_spans();
   void read_selected();
   void mark_seen(Index place);
-  Index values_bytes(Index width) const { return padded_keys_ * padded(width) * size_of(kernels.operand); }
+  DType stored_type() const { return integers ? DType::kBf16 : kernels.operand; }
+  Index values_bytes(Index width) const { return padded_keys_ * padded(width) * size_of(stored_type()); }
   Int16Row* codes_of(std::byte* operand, Index width) const {
     return reinterpret_cast<Int16Row*>(operand + values_bytes(width));
   }
