@@ -30,13 +30,14 @@ void move_out(PagesList::iterator block, PagesList& to) {
   to.splice(to.end(), cached(), block);
 }
 
-// The smallest block that fits without wasting more than half; among equals, the one used last.
+// The smallest block that fits and wastes less than half; among equals, the one used last. Many tensors are just twice
+// as large as others, and a saved one would otherwise hold the block that the next layer needs again.
 PagesList reuse(Index bytes) {
   PagesList taken;
   const auto lock = lock_globals();
   auto best = cached().end();
   for (auto block = cached().begin(); block != cached().end(); ++block) {
-    const bool fits = block->bytes() >= bytes && block->bytes() <= 2 * bytes;
+    const bool fits = block->bytes() >= bytes && block->bytes() < 2 * bytes;
     if (fits && (best == cached().end() || block->bytes() < best->bytes())) best = block;
   }
   if (best != cached().end()) move_out(best, taken);

@@ -123,7 +123,7 @@ TEST(Buffer, FreedMemoryServesTheNextBufferOfAboutItsSize) {
   release_recycled_memory();
   const void* first = Buffer(1 << 20).as<void>();
   EXPECT_EQ(Buffer(900 << 10).as<void>(), first);
-  EXPECT_NE(Buffer(100 << 10).as<void>(), first);
+  EXPECT_NE(Buffer(512 << 10).as<void>(), first);
 }
 
 TEST(Buffer, GrowingSizesKeepTheCacheWithinTwiceThePeak) {
