@@ -3,6 +3,7 @@
 #include "dense/attention.h"
 #include "dense/indexer.h"
 #include "dense/linear.h"
+#include "dense/pooling.h"
 #include "dense/scan.h"
 #include "dense/streams.h"
 #include "dense/tokens.h"
@@ -31,6 +32,8 @@ KT_FROM_FIELDS(kt::LinearGradients, 5);
 KT_FROM_FIELDS(kt::Attention, 8);
 KT_FROM_FIELDS(kt::AttentionGradients, 4);
 KT_FROM_FIELDS(kt::Indexer, 4);
+KT_FROM_FIELDS(kt::TokenGroups, 3);
+KT_FROM_FIELDS(kt::WeightedStreams, 2);
 KT_FROM_FIELDS(kt::RmsNorm, 3);
 KT_FROM_FIELDS(kt::Rotation, 5);
 KT_FROM_FIELDS(kt::Scores, 4);
@@ -88,11 +91,13 @@ void bind_dense(py::module_& module) {
   module.def("attention", on_active_tier(attention_forward), WithoutGil());
   module.def("attention_backward", on_active_tier(attention_backward), WithoutGil());
   module.def("select_keys", on_active_tier(select_keys), WithoutGil());
+  module.def("pool_groups", on_active_tier(pool_groups), WithoutGil());
   module.def("mix_streams", on_active_tier(mix_streams), WithoutGil());
   module.def("dot_streams", on_active_tier(dot_streams), WithoutGil());
   module.def("gated_mean", on_active_tier(gated_mean), WithoutGil());
   module.def("sinkhorn", sinkhorn, WithoutGil());
   module.def("rms_norm", on_active_tier(rms_norm), WithoutGil());
+  module.def("swiglu", on_active_tier(swiglu), WithoutGil());
   module.def("rotate", on_active_tier(rotate), WithoutGil());
   module.def("score_tokens", on_active_tier(score_tokens), WithoutGil());
   module.def("scan", on_active_tier(scan::forward), WithoutGil());

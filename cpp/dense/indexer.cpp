@@ -18,17 +18,35 @@ std::uint32_t rank_of(float score) {
   return (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
 }
 
+// The least of the `count` highest ranks, and how many of those equal it. It finds one byte after the other, and keeps
+// the ranks that begin so. No branch depends on them, which makes it several times as fast as std::nth_element.
+std::pair<std::uint32_t, Index> find_cut(std::span<std::uint32_t> ranks, Index count) {
+  for (int shift = 24; shift >= 0 && ranks.size() > 1; shift -= 8) {
+    // Neighbours often have the same byte, and would wait for each other's count.
+    std::array<std::array<std::int32_t, 256>, 2> counts{};
+    for (std::size_t i = 0; i < ranks.size(); ++i) ++counts[i % 2][ranks[i] >> shift & 255];
+    std::uint32_t byte = 255;
+    for (; counts[0][byte] + counts[1][byte] < count; --byte) count -= counts[0][byte] + counts[1][byte];
+    std::size_t kept = 0;
+    for (const std::uint32_t rank : ranks) {
+      ranks[kept] = rank;
+      kept += (rank >> shift & 255) == byte;
+    }
+    ranks = ranks.first(kept);
+  }
+  return {ranks[0], count};
+}
+
 // `span` has more keys than `chosen` has room for, and `ranks` has room for all of them.
 void choose(const float* scores, Range span, std::uint32_t* ranks, std::span<std::int32_t> chosen) {
   const Index budget = std::ssize(chosen);
   std::transform(scores + span.begin, scores + span.end, ranks, rank_of);
-  std::nth_element(ranks, ranks + budget - 1, ranks + span.size(), std::greater());
-  const std::uint32_t least = ranks[budget - 1];
-  Index ties = std::count(ranks, ranks + budget, least);
+  auto [least, ties] = find_cut({ranks, static_cast<std::size_t>(span.size())}, budget);
   for (Index key = span.begin, count = 0; count < budget; ++key) {
     const std::uint32_t rank = rank_of(scores[key]);
     chosen[count] = static_cast<std::int32_t>(key);
-    count += rank == least ? ties-- > 0 : rank > least;
+    count += rank > least;
+    if (rank == least) count += ties-- > 0;
   }
 }
 

@@ -9,11 +9,6 @@
 namespace kt {
 namespace {
 
-void require_bf16(std::string_view name, const View& view, std::initializer_list<Index> shape) {
-  require_float_rows(name, view, shape);
-  require(view.type == DType::kBf16, name, " must be bfloat16");
-}
-
 void require_count(Index streams) {
   require(streams > 0 && streams <= kMaxStreams, "a token must have from 1 to ", kMaxStreams, " streams, not ",
           streams);
@@ -83,44 +78,53 @@ class Sinkhorn {
 
 }  // namespace
 
-void mix_streams(Runtime& runtime, const Kernels& kernels, const View& weights, const View& streams,
+void mix_streams(Runtime& runtime, const Kernels& kernels, const WeightedStreams& first, const WeightedStreams& second,
                  const View& result) {
-  constexpr Index kColumns = 512;  // Their sums stay in L1.
-  const Index tokens = streams.shape[0];
-  const Index inputs = streams.shape[1];
-  const Index width = streams.shape[2];
+  const Index tokens = result.shape[0];
   const Index outputs = result.shape[1];
+  const Index width = result.shape[2];
   require_count(outputs);
-  require_bf16("streams", streams, {tokens, inputs, width});
-  require_bf16("the result", result, {tokens, outputs, width});
-  require_dense("weights", weights, DType::kF32, {tokens, outputs, inputs});
-  Runtime::Lease(runtime).run("streams", token_tasks(tokens, outputs * width), [&](Worker& worker) {
-    const Rows sums{worker.scratch, DType::kF32, kColumns};
-    while (const Task* task = worker.tasks.take()) {
-      for (Index token = task->rows.begin; token < task->rows.end; ++token) {
-        for (Index column = 0; column < width; column += kColumns) {
-          const Index columns = lesser(kColumns, width - column);
-          std::fill_n(sums.row<float>(0), outputs * kColumns, 0.0F);
-          kernels.dense->add_thin({weights.matrix(token), streams.matrix(token).from(0, column), inputs}, outputs,
-                                  columns, sums);
-          kernels.copy(sums, result.matrix(token).from(0, column), outputs, columns, columns, 1);
-        }
-      }
-    }
+  require_bf16_rows("the result", result, {tokens, outputs, width});
+  const auto check = [&](const WeightedStreams& term) {
+    const Index inputs = term.weights ? term.streams.shape[1] : outputs;
+    require_bf16_rows("streams", term.streams, {tokens, inputs, width});
+    if (term.weights) require_dense("weights", term.weights, DType::kF32, {tokens, outputs, inputs});
+  };
+  check(first);
+  if (second.streams) check(second);
+  const auto of_token = [](const WeightedStreams& term, Index token) -> MixedRows {
+    if (!term.streams) return {};
+    return {term.weights ? term.weights.matrix(token).row<float>(0) : nullptr, term.streams.matrix(token),
+            term.streams.shape[1]};
+  };
+  Runtime::Lease(runtime).for_each("streams", token_tasks(tokens, outputs * width), [&](const Task& task) {
+    for (Index token = task.rows.begin; token < task.rows.end; ++token)
+      kernels.dense->mix_rows(
+          {{of_token(first, token), of_token(second, token)}, outputs, width, result.matrix(token)});
   });
 }
 
 void dot_streams(Runtime& runtime, const Kernels& kernels, const View& a, const View& b, const View& dots) {
   const Index tokens = a.shape[0];
+  const Index count = a.shape[1];
   const Index width = a.shape[2];
-  require_bf16("a", a, {tokens, a.shape[1], width});
-  require_bf16("b", b, {tokens, b.shape[1], width});
-  require_dense("dots", dots, DType::kF32, {tokens, a.shape[1], b.shape[1]});
-  Runtime::Lease(runtime).for_each("streams", token_tasks(tokens, b.shape[1] * width), [&](const Task& task) {
-    for (Index token = task.rows.begin; token < task.rows.end; ++token) {
-      for (Index i = 0; i < a.shape[1]; ++i) {
-        const Rows repeated{a.matrix(token).from(i).data, DType::kBf16, 0};
-        kernels.dense->dot_rows(repeated, b.matrix(token), b.shape[1], width, dots.matrix(token).row<float>(i));
+  require_bf16_rows("a", a, {tokens, count, width});
+  require_bf16_rows("b", b, {tokens, b.shape[1], width});
+  require_dense("dots", dots, DType::kF32, {tokens, count, b.shape[1]});
+  const bool widens = b.shape[1] > 1 && count * width * size_of(DType::kF32) <= kWorkerScratchBytes;
+  Runtime::Lease(runtime).run("streams", token_tasks(tokens, b.shape[1] * width), [&](Worker& worker) {
+    const Rows wide{worker.scratch, DType::kF32, width};
+    while (const Task* task = worker.tasks.take()) {
+      for (Index token = task->rows.begin; token < task->rows.end; ++token) {
+        if (widens) {
+          kernels.copy(a.matrix(token), wide, count, width, width, 1);
+          kernels.dense->multiply_thin({{{wide, b.matrix(token), width}, {}}, count, b.shape[1], dots.matrix(token)});
+          continue;
+        }
+        for (Index i = 0; i < count; ++i) {
+          const Rows repeated{a.matrix(token).from(i).data, DType::kBf16, 0};
+          kernels.dense->dot_rows(repeated, b.matrix(token), b.shape[1], width, dots.matrix(token).row<float>(i));
+        }
       }
     }
   });
@@ -132,12 +136,12 @@ void gated_mean(Runtime& runtime, const Kernels& kernels, const View& streams, c
   const Index count = streams.shape[1];
   const Index width = streams.shape[2];
   require_count(count);
-  require_bf16("streams", streams, {tokens, count, width});
-  require_bf16("gates", gates, {tokens, count, width});
-  require_bf16("the mean", mean, {tokens, width});
+  require_bf16_rows("streams", streams, {tokens, count, width});
+  require_bf16_rows("gates", gates, {tokens, count, width});
+  require_bf16_rows("the mean", mean, {tokens, width});
   if (grad_streams) {
-    require_bf16("the streams' gradient", grad_streams, {tokens, count, width});
-    require_bf16("the gates' gradient", grad_gates, {tokens, count, width});
+    require_bf16_rows("the streams' gradient", grad_streams, {tokens, count, width});
+    require_bf16_rows("the gates' gradient", grad_gates, {tokens, count, width});
   }
   Runtime::Lease(runtime).for_each("streams", token_tasks(tokens, count * width), [&](const Task& task) {
     for (Index token = task.rows.begin; token < task.rows.end; ++token) {

@@ -10,8 +10,14 @@ namespace kt {
 inline constexpr Index kMaxStreams = 16;
 inline constexpr Index kMaxSinkhornSteps = 256;
 
-// For each token, result = weights x streams. `weights` is FP32 [tokens, streams of the result, streams].
-void mix_streams(Runtime& runtime, const Kernels& kernels, const View& weights, const View& streams,
+// `weights` is FP32 [tokens, streams of the result, streams]. Without them, the streams are taken as they are.
+struct WeightedStreams {
+  View weights{};
+  View streams{};
+};
+
+// For each token, the sum of weights x streams over both terms. The second may be empty.
+void mix_streams(Runtime& runtime, const Kernels& kernels, const WeightedStreams& first, const WeightedStreams& second,
                  const View& result);
 
 // For each token, every stream of `a` times every stream of `b`, into FP32 [tokens, those of a, those of b].

@@ -14,6 +14,11 @@ inline void require_float_rows(std::string_view name, const View& view, std::ini
   require(view.has_unit_stride(view.dims - 1), name, " must have a unit stride in its last dimension");
 }
 
+inline void require_bf16_rows(std::string_view name, const View& view, std::initializer_list<Index> shape) {
+  require_float_rows(name, view, shape);
+  require(view.type == DType::kBf16, name, " must be bfloat16");
+}
+
 inline Rows float_rows(std::string_view name, const View& view, Index rows, Index columns) {
   require_float_rows(name, view, {rows, columns});
   return view.rows();

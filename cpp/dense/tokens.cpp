@@ -45,6 +45,28 @@ void rms_norm(Runtime& runtime, const Kernels& kernels, const RmsNorm& norm, con
                                    bytes_per_row((grad_y ? 3 : 2) * heads * width * size_of(x.type)));
 }
 
+void swiglu(Runtime& runtime, const Kernels& kernels, const View& gate, const View& up, float limit, const View& hidden,
+            const View& grad_gate, const View& grad_up) {
+  const Index tokens = gate.shape[0];
+  const Index width = gate.shape[1];
+  require(limit > 0, "the activation's limit must be positive");
+  require_bf16_rows("gate", gate, {tokens, width});
+  require_bf16_rows("up", up, {tokens, width});
+  require_bf16_rows("hidden", hidden, {tokens, width});
+  if (grad_gate) {
+    require_bf16_rows("the gradient of gate", grad_gate, {tokens, width});
+    require_bf16_rows("the gradient of up", grad_up, {tokens, width});
+  }
+  const auto activate = [&](const Task& task) {
+    for (Index token = task.rows.begin; token < task.rows.end; ++token) {
+      const auto row = [token](const View& view) { return view ? view.rows().row<Bf16>(token) : nullptr; };
+      kernels.dense->swiglu({row(gate), row(up), limit, width, row(hidden), row(grad_gate), row(grad_up)});
+    }
+  };
+  Runtime::Lease(runtime).for_each("activation", token_tasks(tokens, width), activate,
+                                   bytes_per_row((grad_gate ? 5 : 3) * width * size_of(DType::kBf16)));
+}
+
 void rotate(Runtime& runtime, const Kernels& kernels, const Rotation& rotation, const View& from, const View& to) {
   const Index heads = from.shape[1];
   const Index width = from.shape[2];

@@ -19,6 +19,11 @@ struct RmsNorm {
 void rms_norm(Runtime& runtime, const Kernels& kernels, const RmsNorm& norm, const View& x, const View& grad_y,
               const View& result);
 
+// What kernels/dense.h calls Swiglu, for BF16 [tokens, width]. With room for the two gradients, `hidden` holds its own
+// gradient instead, and is read.
+void swiglu(Runtime& runtime, const Kernels& kernels, const View& gate, const View& up, float limit, const View& hidden,
+            const View& grad_gate, const View& grad_up);
+
 // Rotary embedding of `from`, [tokens, heads, width]. `inverse` undoes it, which is also its backward.
 struct Rotation {
   View cosines;  // [positions, pairs]; the tokens go through the positions again and again

@@ -50,6 +50,32 @@ struct Normalising {
   Rows grad_y{};
 };
 
+// silu(min(gate, limit)) x clamp(up, -limit, limit), along a row.
+struct Swiglu {
+  const Bf16* gate;
+  const Bf16* up;
+  float limit;
+  Index columns;
+  Bf16* hidden;               // with `grad_gate`, this is the result's gradient, and is read
+  Bf16* grad_gate = nullptr;  // these two are written
+  Bf16* grad_up = nullptr;
+};
+
+// `count` BF16 rows, and a weight for each of them in each row of a result. Without weights, each goes into its own.
+struct MixedRows {
+  const float* weights = nullptr;
+  Rows rows{};
+  Index count = 0;
+};
+
+// The sum of two such terms, in BF16.
+struct Mixing {
+  MixedRows terms[2];
+  Index rows;
+  Index columns;
+  Rows result;
+};
+
 // The mean of some BF16 rows, each times the sigmoid of its gate, element by element.
 struct GatedMean {
   Rows values;
@@ -59,6 +85,24 @@ struct GatedMean {
   Bf16* mean;          // with `grad_values`, this is the mean's gradient, and is read
   Rows grad_values{};  // these two are written
   Rows grad_gates{};
+};
+
+// All but the FP32 bias are BF16.
+struct PooledRows {
+  Rows values{};
+  Rows gates{};
+  Rows bias{};
+  Rows grad_values{};  // these two are written, if they are given
+  Rows grad_gates{};
+};
+
+// The mean of the rows of `count` parts, weighted in each column by the softmax of gate + bias.
+struct Pooling {
+  PooledRows parts[2];
+  Index count;
+  Index rows;  // of each part
+  Index columns;
+  Bf16* pooled;  // with `grad_values`, this is the mean's gradient, and is read
 };
 
 // Turns pair i of each row by one angle, and copies the columns after the pairs. Pair i is columns i and pairs + i, or
@@ -132,12 +176,15 @@ struct DenseKernels {
   // Adds weights[r] x max(row r, 0) to the kPanel `totals`, for one row of the tile after the other.
   void (*add_rectified)(const float* tile, Index rows, const float* weights, float* totals);
 
+  void (*swiglu)(const Swiglu& swiglu);
+  void (*mix_rows)(const Mixing& mixing);
   void (*gated_mean)(const GatedMean& mean);
+  void (*pool_rows)(const Pooling& pooling);
   void (*normalise)(const Normalising& normalising);
   void (*rotate)(const Rotating& rotating);
   Score (*score)(const Scoring& scoring);
 
-  // These serve generation, where packing a matrix would cost more than multiplying by it.
+  // These serve a few rows, for which packing a matrix would cost more than multiplying by it.
   void (*multiply_thin)(const ThinProduct& product);
   // Adds to FP32 `sums`. This term's matrix has a row for each step of the depth.
   void (*add_thin)(const ThinTerm& term, Index rows, Index columns, Rows sums);

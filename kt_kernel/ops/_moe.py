@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from kt_kernel import _core
-from kt_kernel.ops import _step
+from kt_kernel.ops import _library, _step
 from kt_kernel.ops._adapters import Adapters
 from kt_kernel.ops._in_backward import NO_ACCUMULATION, Spent, updater_of
 from kt_kernel.ops._kept import Result, Runner, keeping
@@ -93,7 +93,7 @@ class _Layer(torch.autograd.Function):
         call = Call(x, expert_ids, routing_weights, adapters, scales, layout, dropout, seed, trained)
         output, kept, run_backward = runner(experts, call, trains)
         if trains:
-            ctx.save_for_backward(*adapters, seed, *stacks, *kept)  # the stacks, so that autograd sees if they change
+            _library.save(ctx, *adapters, seed, *stacks, *kept)  # the stacks, so that autograd sees if they change
             ctx.run_backward, ctx.options, ctx.rule = run_backward, options, rule
             ctx.wanted = [adapter is not None and adapter.requires_grad for adapter in adapters]
         return output
@@ -104,7 +104,7 @@ class _Layer(torch.autograd.Function):
         stacks = trained.stacks if trained else ()
         if stacks and any(isinstance(stack.grad, Spent) for stack in stacks):
             raise RuntimeError(NO_ACCUMULATION)
-        saved = ctx.saved_tensors
+        saved = tuple(_library.saved(ctx))
         adapters, seed, kept = saved[:6], saved[6], saved[7 + len(stacks) :]
         targets = [_target(stack) for stack in stacks]
         trained = trained and trained._replace(targets=targets)

@@ -69,7 +69,7 @@ def note_recipe(node: object, function: Callable[..., Any], arguments: Sequence[
 
 
 def _recipe_of(tensor: Tensor) -> tuple[_Recipe, list[Tensor]] | None:
-    if not (recipes := _recipes.get()):
+    if torch.compiler.is_compiling() or not (recipes := _recipes.get()):
         return None
     node: Any = tensor.grad_fn
     while type(node).__name__.startswith(_VIEWS):

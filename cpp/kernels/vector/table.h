@@ -4,6 +4,7 @@
 #include "kernels/vector/activation.h"
 #include "kernels/vector/adamw.h"
 #include "kernels/vector/decode.h"
+#include "kernels/vector/gates.h"
 #include "kernels/vector/multiply.h"
 #include "kernels/vector/multiply_codes.h"
 #include "kernels/vector/multiply_packing.h"
@@ -27,7 +28,10 @@ constexpr DenseKernels kDenseTable{
     .scale_columns = scale_columns<N>,
     .dot_rows = dot_rows<N>,
     .add_rectified = add_rectified<N>,
+    .swiglu = swiglu<N>,
+    .mix_rows = mix_rows<N>,
     .gated_mean = gated_mean<N>,
+    .pool_rows = pool_rows<N>,
     .normalise = normalise<N>,
     .rotate = rotate<N>,
     .score = score<N>,

@@ -1,4 +1,4 @@
-// Kernels that work along one token's row: norms, gates, rotary embedding and the loss.
+// Kernels that work along one token's row: norms, rotary embedding and the loss.
 #pragma once
 
 #include "kernels/dense.h"
@@ -59,30 +59,6 @@ void normalise(const Normalising& arguments) {
       });
     }
   });
-}
-
-template <int N>
-void gated_mean(const GatedMean& arguments) {
-  const GatedMean io = arguments;
-  const float share = 1 / static_cast<float>(io.rows);
-  const auto at = [](const Rows& rows, Index row, Index i)
-                      KT_LAMBDA { return static_cast<Bf16*>(rows.data) + row * rows.stride + i; };
-  if (io.grad_values.data == nullptr) {
-    return cover<N>({0, io.columns}, [=]<int L>(Lanes<L>, Index i) KT_LAMBDA {
-      Floats<L> sum{};
-      for (Index row = 0; row < io.rows; ++row)
-        sum += load<L>(at(io.values, row, i)) * sigmoid(load<L>(at(io.gates, row, i)));
-      store_flushing(io.mean + i, sum * share);
-    });
-  }
-  for (Index row = 0; row < io.rows; ++row) {
-    cover<N>({0, io.columns}, [=]<int L>(Lanes<L>, Index i) KT_LAMBDA {
-      const Floats<L> gate = sigmoid(load<L>(at(io.gates, row, i)));
-      const Floats<L> grad = load<L>(io.mean + i) * share * gate;
-      store_flushing(at(io.grad_gates, row, i), grad * load<L>(at(io.values, row, i)) * (1 - gate));
-      store_flushing(at(io.grad_values, row, i), grad);
-    });
-  }
 }
 
 template <int N>

@@ -14,6 +14,7 @@ from kt_kernel.models.dense._indexer import Indexer
 from kt_kernel.models.dense._linear import Linear, LoraLinear
 from kt_kernel.models.dense._mamba import Mamba2
 from kt_kernel.models.dense._masks import defer_masks
+from kt_kernel.models.dense._mlp import MLP
 from kt_kernel.models.dense._modules import KernelModule, convert, is_on_host
 from kt_kernel.models.dense._ngrams import NGrams
 from kt_kernel.models.dense._norm import RMSNorm
@@ -33,7 +34,7 @@ MIXINS: tuple[type[KernelModule], ...] = (
     Mamba2,
     RMSNorm,
 )
-MIXINS += (GroupedLinear, Indexer, Compressor, WeightedStreams, GatedStreams, NGrams)
+MIXINS += (MLP, GroupedLinear, Indexer, Compressor, WeightedStreams, GatedStreams, NGrams)
 
 
 def use_kernels(model: nn.Module, threads: Threads) -> dict[str, str]:

@@ -12,6 +12,7 @@ from transformers import masking_utils
 
 from kt_kernel.models.dense._forwards import Function, Names, reused_copy
 from kt_kernel.models.dense._modules import KernelModule
+from kt_kernel.models.dense._pooling import UNCACHED, our_pooling
 from kt_kernel.models.dense._recurrent import example_lengths
 from kt_kernel.models.dense._rotary import our_rotary
 from kt_kernel.models.dense._selected import can_defer, indices_of, our_selection_masks, selection_mask, shifted
@@ -21,7 +22,7 @@ _PARAMETERS = ["hidden_states", "q_residual", "position_ids", "attention_mask", 
 
 
 def _our_functions(threads: Threads, names: Names) -> Names:
-    return our_rotary(threads, names) | our_selection_masks(names)
+    return our_rotary(threads, names) | our_pooling(threads, names) | our_selection_masks(names)
 
 
 def _on_each_example(compress: Function, lengths: Sequence[int], *tensors: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,8 +37,6 @@ def _on_each_example(compress: Function, lengths: Sequence[int], *tensors: Tenso
 
 
 class Compressor(KernelModule):
-    """The pooling itself is the stock class's."""
-
     part = "selected keys"
 
     @staticmethod
@@ -67,5 +66,9 @@ class Compressor(KernelModule):
 
     def _compress(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         stock = self.stock_class.forward
-        forward = stock if torch.compiler.is_compiling() else reused_copy(stock, _our_functions, self.kernel_threads)
+        if torch.compiler.is_compiling():
+            return stock(self, *args, **kwargs)
+        caches = *args[4:], kwargs.get("cache"), kwargs.get("past_key_values")
+        kwargs[UNCACHED] = all(cache is None for cache in caches)
+        forward: Function = reused_copy(stock, _our_functions, self.kernel_threads)
         return forward(self, *args, **kwargs)

@@ -1,12 +1,13 @@
 """The gated delta layers of Qwen3-Next, Qwen3.5 and their kin, and the KDA layers of Kimi-Linear and its kin."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kt_kernel.models.dense._linear import project_together
 from kt_kernel.models.dense._modules import stock_class
 from kt_kernel.models.dense._recurrent import (
     Recurrent,
@@ -42,26 +43,31 @@ def _norm_arguments(norm: Any) -> dict[str, Any]:
     return {"norm_weight": norm.weight, "activation": _gate_of(norm), "epsilon": norm.variance_epsilon}
 
 
-class DeltaRule(Recurrent):
+class _Delta(Recurrent):
     part = "delta rule"
-
-    @staticmethod
-    def recognises(module: nn.Module) -> bool:
-        return is_delta_layer(module) and DeltaRule.has_our_form(module)
+    width_names: ClassVar[tuple[str, ...]]  # the attributes that have the widths of a head
 
     @classmethod
     def has_our_form(cls, layer: Any) -> bool:
         return (
             super().has_our_form(layer)
             and layer.conv1d.bias is None
-            and _gate_of(layer.norm) in GATES
-            and layer.head_k_dim % WIDTH_MULTIPLE == layer.head_v_dim % WIDTH_MULTIPLE == 0
+            and _gate_of(getattr(layer, cls.norm_name)) in GATES
+            and all(getattr(layer, name) % WIDTH_MULTIPLE == 0 for name in cls.width_names)
         )
+
+
+class DeltaRule(_Delta):
+    width_names = "head_k_dim", "head_v_dim"
+
+    @staticmethod
+    def recognises(module: nn.Module) -> bool:
+        return is_delta_layer(module) and DeltaRule.has_our_form(module)
 
     def before_scan(self: Any, hidden_states: Tensor, mask: Tensor | None, cache: Any) -> tuple[Tokens, dict[str, Any]]:
         if hasattr(self, "in_proj_qkv"):
-            names = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"
-            mixed, gate, b, a = (getattr(self, name)(hidden_states) for name in names)
+            mixed, gate = self.in_proj_qkv(hidden_states), self.in_proj_z(hidden_states)
+            b, a = project_together(self.in_proj_b, self.in_proj_a, hidden_states)
         else:
             mixed, gate = self.in_proj_qkvz(hidden_states), None
             both = self.in_proj_ba(hidden_states).unflatten(-1, (self.num_k_heads, 2, -1))
@@ -112,11 +118,11 @@ def _softplus_projections(gate: Any, heads: int, width: int) -> tuple[str, ...]:
     return names if agree(partial(stand_in(gate, **attributes).forward, x), expected, 1e-4) else ()
 
 
-class KimiDelta(Recurrent):
+class KimiDelta(_Delta):
     """The kernel computes the usual forget gate from its projection, whose result is all that backward then keeps."""
 
-    part = "delta rule"
     norm_name = "o_norm"
+    width_names = ("head_dim",)
     kernel_output_gate: tuple[str, ...]
     kernel_forget_gate: tuple[str, ...]
 
@@ -127,15 +133,6 @@ class KimiDelta(Recurrent):
             and bool(_projections(module, _KDA_PARTS, _OUTPUT_GATES))
             and KimiDelta.has_our_form(module)
             and _normalises_then_gates(module.o_norm, module.head_dim)
-        )
-
-    @classmethod
-    def has_our_form(cls, layer: Any) -> bool:
-        return (
-            super().has_our_form(layer)
-            and layer.conv1d.bias is None
-            and _gate_of(layer.o_norm) in GATES
-            and layer.head_dim % WIDTH_MULTIPLE == 0
         )
 
     @classmethod

@@ -6,19 +6,23 @@ family's function that selects from them is recognised by what it computes, and 
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from kt_kernel.models._positions import setting
 from kt_kernel.models.dense._forwards import Function, Names, reused_copy
+from kt_kernel.models.dense._hooks import has_hooks
 from kt_kernel.models.dense._masks import LEAST_QUERIES
 from kt_kernel.models.dense._modules import KernelModule, product_dtype
+from kt_kernel.models.dense._pooling import our_pooling
 from kt_kernel.models.dense._rotary import our_rotary
 from kt_kernel.ops._memory import tensors_in
 from kt_kernel.ops.dense._deferred import Deferred, Values
@@ -26,6 +30,7 @@ from kt_kernel.ops.dense._indexer import select_keys
 from kt_kernel.ops.dense._threads import Threads
 
 _SELECTING_FUNCTIONS = ("select_indexer_tokens", "select_compression_indices")
+_LEAST_SKIPPED = 128  # Fewer tokens take no longer than the trial that would save them.
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,10 @@ class _Formula:
         return (scores.sum(2) if self.is_summed else scores).view(shape)
 
     def select(self, threads: Threads, spans: Tensor, budget: int) -> Tensor:
-        """The lists are no longer than there are keys."""
-        keys = self.keys.shape[1]
-        spans = spans.clamp(max=keys).expand(len(self.keys), -1, -1)
-        return select_keys(self.queries, self.keys, self.weights, spans, min(budget, keys), threads)
+        """The lists are no longer than the longest span."""
+        spans = spans.clamp(max=self.keys.shape[1]).expand(len(self.keys), -1, -1)
+        longest = max(int(spans.diff().max()), 1)
+        return select_keys(self.queries, self.keys, self.weights, spans, min(budget, longest), threads)
 
 
 class _Scores(Deferred):
@@ -187,16 +192,54 @@ def _ours_for(stock: Function) -> Function | None:
     return _select_groups if options and agrees(_select_groups, padded, 2) else None
 
 
+class _Choice(NamedTuple):
+    """A call of a selecting function, and its result."""
+
+    ours: Function
+    arguments: tuple[Any, ...]  # the counts and the budget
+    options: dict[str, Any]
+    lists: Tensor
+
+
+_choices: ContextVar[list[_Choice] | None] = ContextVar("choices", default=None)
+
+
 def _select(stock: Function, threads: Threads, scores: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     formula, ours = _formula_of(scores), _ours_for(stock)
     if formula is None or ours is None or scores.dim() != 3 or len(args) != 2 or args[1] < kwargs.get("group_size", 1):
         return stock(scores, *args, **kwargs)
-    return ours(partial(formula.select, threads), scores.shape[1], *args, **kwargs)
+    lists: Tensor = ours(partial(formula.select, threads), scores.shape[1], *args, **kwargs)
+    if (choices := _choices.get()) is not None:
+        choices.append(_Choice(ours, args, kwargs, lists))
+    return lists
+
+
+class _NeedsScoresError(Exception):
+    """Some query has more keys than the budget."""
+
+
+def _select_all(threads: Threads, batch: int, spans: Tensor, budget: int) -> Tensor:
+    if spans.diff().max() > budget:
+        raise _NeedsScoresError
+    weights = torch.zeros(batch, spans.shape[1], 1, device="cpu")
+    keys = weights.new_zeros(batch, max(int(spans.max()), 1), 1)
+    return _Formula(weights[..., None], keys, weights).select(threads, spans, budget)
+
+
+def _beginning(length: int, value: object) -> object:
+    if isinstance(value, tuple):
+        return tuple(_beginning(length, one) for one in value)
+    return value[:, :LEAST_QUERIES] if isinstance(value, Tensor) and value.shape[1:2] == (length,) else value
 
 
 def _our_functions(threads: Threads, names: Names) -> Names:
     selecting = {name: partial(_select, names[name], threads) for name in _SELECTING_FUNCTIONS if name in names}
-    return our_rotary(threads, names) | selecting
+    return our_rotary(threads, names) | our_pooling(threads, names) | selecting
+
+
+@functools.cache
+def _parameters_of(stock: type[nn.Module]) -> list[str]:
+    return list(inspect.signature(stock.forward).parameters)[1:]
 
 
 class Indexer(KernelModule):
@@ -218,5 +261,30 @@ class Indexer(KernelModule):
             or product_dtype(hidden_states) != torch.bfloat16
         ):
             return super().forward(*args, **kwargs)
+        lists = self._without_scores(*hidden_states.shape[:2], args, kwargs)
+        return self._with_scores(*args, **kwargs) if lists is None else lists
+
+    def _without_scores(self, batch: int, length: int, args: Sequence[object], kwargs: Names) -> Tensor | None:
+        """Where no query has to drop a key, the layers need not run. A few tokens show how the family selects."""
+        given = dict(zip(_parameters_of(self.stock_class), args, strict=False)) | kwargs
+        has_cache = any(given.get(name) is not None for name in ("cache", "past_key_values"))
+        if length < _LEAST_SKIPPED or has_cache or not isinstance(counts := given.get("attention_mask"), Tensor):
+            return None
+        if any(has_hooks(part) for child in self.children() for part in child.modules()):
+            return None
+        trial = {name: _beginning(length, value) for name, value in given.items()}
+        trial["attention_mask"] = torch.arange(LEAST_QUERIES + 1, device="cpu").repeat(batch, 1)
+        choices: list[_Choice] = []
+        with setting(_choices, choices):
+            lists = self._with_scores(**trial)
+        if len(choices) != 1 or choices[0].lists is not lists or choices[0].arguments[0] is not trial["attention_mask"]:
+            return None
+        ours, (_, budget), options, _ = choices[0]
+        try:
+            return ours(partial(_select_all, self.kernel_threads, batch), length, counts, budget, **options)
+        except _NeedsScoresError:
+            return None
+
+    def _with_scores(self, *args: object, **kwargs: object) -> object:
         with torch.no_grad(), _DeferringScores():  # A choice has no gradient.
             return reused_copy(self.stock_class.forward, _our_functions, self.kernel_threads)(self, *args, **kwargs)

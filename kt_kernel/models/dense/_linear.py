@@ -1,5 +1,6 @@
 """`nn.Linear`, and PEFT's LoRA layer around one."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from kt_kernel.models.dense._modules import KernelModule, product_dtype
 from kt_kernel.ops._decoding import is_decoding, one_op
 from kt_kernel.ops._step import draw_seed
 from kt_kernel.ops._tensors import CORE_DTYPES
+from kt_kernel.ops.dense._joined_linear import can_join, joined_linear
 from kt_kernel.ops.dense._linear import Layer, decode_plain, linear
 from kt_kernel.ops.dense._threads import Threads
 from kt_kernel.weights._dense import in_use
@@ -186,3 +188,28 @@ class LoraLinear(KernelModule):
         if not self.merged and (coded := vars(self).pop("_kt_moe_coded", None)) is not None:
             converted = coded.to(self.base_layer.weight)  # The same object stays tied to an embedding.
             self.base_layer.weight = coded if converted is coded else nn.Parameter(converted, requires_grad=False)
+
+
+def _layer_of(module: object, x: Tensor) -> Layer | None:
+    """What a call of `module` computes. None unless the op may stand in for the call."""
+    if not isinstance(module, Linear | LoraLinear) or has_hooks(module) or "forward" in vars(module):
+        return None
+    if isinstance(module, LoraLinear):
+        adapted: Any = module
+        if any(getattr(drop, "p", 0) and drop.training for drop in adapted.lora_dropout.values()):
+            return None  # `_adapted_layer` would draw a seed.
+        if not (adapted.disable_adapters and not adapted.merged):
+            return _adapted_layer(module, x)
+        return _layer_of(module.base_layer, x)
+    layer = plain_layer(x, module.weight, module.bias, module.kernel_threads)
+    return layer if layer is not None and layer.dtype == torch.bfloat16 else None
+
+
+def project_together(first: nn.Module, second: nn.Module, x: Tensor) -> Sequence[Tensor]:
+    """`first(x)` and `second(x)`, for layers with far fewer outputs than inputs, whose time goes to reading `x`."""
+    is_joined = not (torch.compiler.is_compiling() or is_decoding(x))
+    layers = [_layer_of(module, x) for module in (first, second)] if is_joined else []
+    if not layers or layers[0] is None or layers[1] is None or not can_join(layers[0], layers[1]):
+        return first(x), second(x)
+    both = project_selected(first, partial(joined_linear, first=layers[0], second=layers[1]), x)
+    return both.tensor_split([layers[0].shape[0]], -1)

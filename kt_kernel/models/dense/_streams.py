@@ -15,13 +15,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from kt_kernel import _core
+from kt_kernel.models.dense._linear import project_together
 from kt_kernel.models.dense._masks import LEAST_QUERIES
 from kt_kernel.models.dense._modules import KernelModule
 from kt_kernel.models.dense._trials import agree, stand_in, trial_values
 from kt_kernel.ops._recipes import recomputing
 from kt_kernel.ops._tensors import CORE_DTYPES
 from kt_kernel.ops.dense._linear import Layer, linear
-from kt_kernel.ops.dense._streams import add_streams, gated_mean, mix_streams, sinkhorn
+from kt_kernel.ops.dense._streams import Mixed, add_streams, deferred_mix, gated_mean, mix_streams, sinkhorn
 from kt_kernel.ops.dense._threads import Threads
 
 Results = Tensor | tuple[Tensor, ...]
@@ -76,8 +77,9 @@ def _sinkhorn_steps(module: object) -> int:
 def _gate(module: Any, streams: Tensor, threads: Threads) -> Results:
     """Gives the block's input, the streams, and the weights of the block's output in each of them."""
     count, normed = module.hc_count, module.hc_norm(streams)
-    gates = module.input_mix_weight_up(F.silu(module.input_mix_weight_down(normed) / count))
-    writing = None if module.block_inject_weight is None else module.block_inject_weight(normed)
+    down, inject = module.input_mix_weight_down, module.block_inject_weight
+    low, writing = (down(normed), None) if inject is None else project_together(down, inject, normed)
+    gates = module.input_mix_weight_up(F.silu(low / count))
     read = gated_mean(normed.bfloat16(), gates.bfloat16(), count, threads)
     return read if writing is None else (read, streams, 2 * (writing / count).sigmoid())
 
@@ -144,20 +146,27 @@ def _trial_layer(weight: Tensor, x: Tensor) -> Tensor:
 
 
 class _WritingStreams(TorchFunctionMode):
-    """Runs each token's products of a small matrix with its streams, outer products too, and the sums of those."""
+    """Defers each token's products of a small matrix with its streams, outer products too, and runs their sums."""
 
-    def __init__(self, threads: Threads, streams: Tensor) -> None:
+    def __init__(self, threads: Threads) -> None:
         super().__init__()
-        self.threads, self.shape = threads, streams.shape
+        self.threads = threads
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        if func is Tensor.flatten and _is_unread(args[0]) and args[1:] == (-2,) and not kwargs:
+            return deferred_mix(args[0].weights, args[0].streams, self.threads, is_flat=True)
         if func in (torch.matmul, Tensor.mul, Tensor.add) and not kwargs and all(map(_is_bf16, args)):
-            if func is Tensor.add:
-                return add_streams(*args) if args[0].shape == args[1].shape == self.shape else func(*args)
-            for weights, streams in (args,) if func is torch.matmul else (args, args[::-1]):
-                if _are_mixed(weights, streams) and (func is torch.matmul or streams.shape[2] == 1):
-                    return mix_streams(weights, streams, self.threads)
+            for first, second in (args,) if func is torch.matmul else (args, args[::-1]):
+                if func is Tensor.add:
+                    if _is_unread(first) and first.shape == second.shape:
+                        return add_streams(first, second, self.threads)
+                elif _are_mixed(first, second) and (func is torch.matmul or second.shape[2] == 1):
+                    return deferred_mix(first, second, self.threads)
         return func(*args, **kwargs or {})
+
+
+def _is_unread(tensor: object) -> bool:
+    return isinstance(tensor, Mixed) and tensor.is_unread_product
 
 
 def writing_streams(layer: KernelModule, args: Sequence[object]) -> AbstractContextManager[object]:
@@ -166,7 +175,7 @@ def writing_streams(layer: KernelModule, args: Sequence[object]) -> AbstractCont
     streams = args[0] if args and isinstance(args[0], Tensor) and _takes_streams(args[0]) else None
     if streams is not None and any(isinstance(one, HyperConnection) for one in layer.children()):
         contexts.enter_context(recomputing())
-        contexts.enter_context(_WritingStreams(layer.kernel_threads, streams))
+        contexts.enter_context(_WritingStreams(layer.kernel_threads))
     return contexts
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from kt_kernel import _core
 from kt_kernel.ops._library import op, set_derivative
 from kt_kernel.ops._tensors import Allocate, share_rows
+from kt_kernel.ops.dense._deferred import Deferred, Values
 from kt_kernel.ops.dense._threads import Threads, runtime_of
 
 
@@ -26,10 +27,17 @@ def _in_streams(count: int, *tensors: Tensor) -> list[object]:
     return _by_token(*(tensor.unflatten(-1, (count, -1)) for tensor in tensors))
 
 
-@op("mix_streams", "(Tensor weights, Tensor streams, int[] threads) -> Tensor")
-def _mix(new: Allocate, weights: Tensor, streams: Tensor, threads: list[int]) -> Iterator[Tensor]:
-    yield (result := new((*weights.shape[:-1], streams.shape[-1]), streams.dtype))
-    _core.mix_streams(runtime_of(threads), *_by_token(weights.contiguous(), streams, result))
+@op("mix_streams", "(Tensor weights, Tensor streams, Tensor? more_weights, Tensor? more, int[] threads) -> Tensor")
+def _mix(new: Allocate, weights: Tensor, streams: Tensor, *rest: Any) -> Iterator[Tensor]:
+    """`weights @ streams + more_weights @ more`. Without weights of its own, `more` gives the result its shape."""
+    more_weights, more, threads = rest
+    shape = *weights.shape[:-1], streams.shape[-1]
+    yield (result := new(more.shape if more_weights is None and more is not None else shape, streams.dtype))
+    second = [None, None if more is None else _by_token(more if more_weights is not None else more.reshape(shape))[0]]
+    if more_weights is not None:
+        second[0] = _by_token(more_weights.contiguous())[0]
+    first = _by_token(weights.contiguous(), streams)
+    _core.mix_streams(runtime_of(threads), first, second, *_by_token(result.view(shape)))
 
 
 @op("mix_streams_backward", "(Tensor grad, Tensor streams, int[] threads) -> Tensor")
@@ -37,12 +45,6 @@ def _mix_backward(new: Allocate, grad: Tensor, streams: Tensor, threads: list[in
     """The gradient of the weights."""
     yield (result := new((*grad.shape[:-1], streams.shape[-2]), torch.float32))
     _core.dot_streams(runtime_of(threads), *_by_token(grad, streams, result))
-
-
-@op("add_streams", "(Tensor a, Tensor b) -> Tensor")
-def _add(new: Allocate, a: Tensor, b: Tensor) -> Iterator[Tensor]:
-    yield (result := new(a.shape, a.dtype))
-    torch.add(a.detach(), b.detach(), out=result)
 
 
 _GATED = "Tensor streams, Tensor gates, int count, int[] threads"
@@ -76,32 +78,85 @@ op("sinkhorn", f"({_SINKHORN}) -> Tensor")(lambda new, *call: _iterate(new, None
 op("sinkhorn_backward", f"(Tensor grad, {_SINKHORN}) -> Tensor")(_iterate)
 
 
-def _differentiate_mix(grad: Tensor, wanted: Sequence[bool], *call: Any) -> Sequence[Tensor | None]:
-    weights, streams, threads = call
-    return (
+def _differentiate_product(
+    grad: Tensor, wanted: Sequence[bool], weights: Tensor, streams: Tensor, threads: list[int]
+) -> list[Tensor | None]:
+    grad = grad.reshape(*weights.shape[:-1], -1)
+    return [
         torch.ops.kt_moe.mix_streams_backward(grad, streams, threads) if wanted[0] else None,
-        torch.ops.kt_moe.mix_streams(weights.mT, grad, threads) if wanted[1] else None,
-    )
+        torch.ops.kt_moe.mix_streams(weights.mT, grad, None, None, threads) if wanted[1] else None,
+    ]
+
+
+def _keep_products(_: Tensor, *call: Any) -> Sequence[object]:
+    weights, streams, more_weights, more, threads = call
+    return weights, streams, more_weights, None if more_weights is None else more, threads
+
+
+def _differentiate_mix(grad: Tensor, wanted: Sequence[bool], *kept: Any) -> Sequence[Tensor | None]:
+    weights, streams, more_weights, more, threads = kept
+    grads = _differentiate_product(grad, wanted, weights, streams, threads)
+    if more_weights is not None:
+        return grads + _differentiate_product(grad, wanted[2:], more_weights, more, threads)
+    return [*grads, None, grad if wanted[3] else None]
 
 
 def _arguments(_: Tensor, *call: object) -> Sequence[object]:
     return call
 
 
-set_derivative("mix_streams", _arguments, _differentiate_mix, is_cheap=True)
-set_derivative("add_streams", lambda *_: (), lambda grad, _: (grad, grad), is_cheap=True)
+set_derivative("mix_streams", _keep_products, _differentiate_mix, is_cheap=True)
 set_derivative("gated_mean", _arguments, lambda grad, _, *call: torch.ops.kt_moe.gated_mean_backward(grad, *call))
 set_derivative("sinkhorn", _arguments, lambda grad, _, *call: [torch.ops.kt_moe.sinkhorn_backward(grad, *call)])
 
 
 def mix_streams(weights: Tensor, streams: Tensor, threads: Threads) -> Tensor:
     """`weights @ streams` for each token, summed in FP32. `streams` is [..., streams, width]."""
-    return torch.ops.kt_moe.mix_streams(weights.float(), streams, threads.key)
+    return torch.ops.kt_moe.mix_streams(weights.float(), streams, None, None, threads.key)
 
 
-def add_streams(a: Tensor, b: Tensor) -> Tensor:
-    """`a + b`, of one shape, in recycled memory. Blocks of this size would leave large gaps in the C allocator's."""
-    return torch.ops.kt_moe.add_streams(a, b)
+class Mixed(Deferred):
+    """The result of `mix_streams`, which `add_streams` never writes to memory. Any other use has its gradient too."""
+
+    weights: Tensor
+    streams: Tensor
+
+    @property
+    def is_unread_product(self) -> bool:
+        return self.contents.cached is None
+
+
+class _DeferredMix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, streams: Tensor, threads: Threads, shape: tuple[int, ...]) -> Mixed:
+        ctx.save_for_backward(weights, streams)
+        ctx.threads = threads.key
+        return Mixed(
+            shape, streams.dtype, Values(lambda: mix_streams(weights.detach(), streams.detach(), threads).view(shape))
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        weights, streams = ctx.saved_tensors
+        return *_differentiate_product(grads[0], ctx.needs_input_grad, weights, streams, ctx.threads), None, None
+
+
+def deferred_mix(weights: Tensor, streams: Tensor, threads: Threads, is_flat: bool = False) -> Mixed:
+    """If it `is_flat`, the result is [..., streams x width]."""
+    weights, (*tokens, count, _), width = weights.float(), weights.shape, streams.shape[-1]
+    shape = (*tokens, count * width) if is_flat else (*tokens, count, width)
+    mixed: Mixed = _DeferredMix.apply(weights, streams, threads, shape)  # type: ignore[no-untyped-call]
+    mixed.weights, mixed.streams = weights, streams
+    return mixed
+
+
+def add_streams(mixed: Mixed, other: Tensor, threads: Threads) -> Tensor:
+    """`mixed + other`, of one shape, in one pass."""
+    more = (other.weights, other.streams) if isinstance(other, Mixed) and other.is_unread_product else (None, other)
+    if more[0] is not None and more[0].shape[:-1] != mixed.weights.shape[:-1]:
+        more = None, other
+    result: Tensor = torch.ops.kt_moe.mix_streams(mixed.weights, mixed.streams, *more, threads.key)
+    return result if result.shape == mixed.shape else result.view(mixed.shape)
 
 
 def gated_mean(streams: Tensor, gates: Tensor, count: int, threads: Threads) -> Tensor:

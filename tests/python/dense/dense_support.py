@@ -72,7 +72,8 @@ def model_of(family, dtype=BF16, kernels=True, **options):
     """Each token goes to all its experts. With `kernels` None the model is stock, experts and all."""
     config, options = tiny_config(family), SCANNED.get(family, {}) | options
     if getattr(config, "n_group", 1) == 1:
-        options = {name: EXPERTS for name in ("num_experts_per_tok", "top_k_experts") if name in vars(config)} | options
+        names = "num_experts_per_tok", "num_experts_per_token", "top_k_experts"
+        options = {name: EXPERTS for name in names if name in vars(config)} | options
     model = tiny_model(family, dtype=dtype, **options)
     for name, parameter in model.named_parameters():
         if family.startswith("gemma") and "q_norm" in name:  # its scores have no scale, and would amplify every error

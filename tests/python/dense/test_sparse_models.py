@@ -96,7 +96,7 @@ def test_a_step_leaves_pytorch_no_large_product_and_no_score_of_a_key(family):
     with torch.profiler.profile(record_shapes=True) as profile:
         stages = stages_of(model, BATCHES["padded"])
     assert stages >= {"indexer", "attention.forward", "attention.backward", "rotary"}
-    assert ("streams" in stages) == (family in STREAMED)
+    assert ("streams" in stages) == (family in STREAMED) and ("pooling" in stages) == (family == "deepseek_v4")
     products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm", "aten::bmm")]
     assert all(EXPERTS in event.input_shapes[1] for event in products)  # Some routers ask for FP32.
     over_keys = {"aten::topk", "aten::scatter_", "aten::relu", "aten::_softmax"}
@@ -163,7 +163,7 @@ def test_a_packed_step_of_trl_is_the_padded_step(family, tmp_path):
         trainer.train()
         return [trainer.state.log_history[0][name] for name in ("loss", "grad_norm")]
 
-    found, wanted = first_step(packing=True), first_step()
+    found, wanted = first_step(packing=True, max_length=48), first_step()  # two rows, which TRL joins
     assert found[0] == pytest.approx(wanted[0], rel=0.002) and found[1] == pytest.approx(wanted[1], rel=0.03)
 
 
@@ -213,6 +213,7 @@ def test_a_model_can_be_copied_pickled_and_run_in_inference_mode(family):
         ("deepseek_v4", "layers.0.attn_hc"),
         ("deepseek_v4", "hc_head"),
         ("deepseek_v4", "layers.0.self_attn.o_a_proj"),
+        ("deepseek_v4", "layers.0.mlp.shared_experts"),
         ("qwen4_moe_text", "hyper_connection_mixer"),
     ],
 )
@@ -227,6 +228,40 @@ def test_a_module_that_computes_something_else_is_not_recognised(family, name):
 
     (other := copy.copy(ours)).__class__ = Other
     assert not ours.mixin.recognises(other)
+
+
+@pytest.mark.parametrize("budget", [256, pytest.param(64, marks=slow)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_indexer_that_drops_no_key_leaves_its_layers_out_and_gives_the_same_lists(family, budget):
+    name = "indexer_budget" if family.startswith("qwen4") else "index_topk"
+    drops = budget * (4 if family == "deepseek_v4" else 1) < 159
+    model = model_of(family, **SPARSE[family] | {name: budget}).requires_grad_(False)
+    batch = {name: BATCHES["padded"][name].repeat(1, 2) for name in ("input_ids", "attention_mask")}
+    choices, results = noting_choices(model), []
+    for _ in range(2):
+        with kt_kernel.profile() as profile:
+            model(**batch, use_cache=False)
+        results.append((dict(choices), profile.stages["linear.forward"].flops))
+        for indexer in indexers_of(model).values():
+            next(indexer.children()).register_forward_hook(lambda *_: None)
+    (found, flops), (wanted, all_flops) = results
+    assert found and all(torch.equal(found[name], wanted[name]) for name in wanted)
+    assert (flops < all_flops) == (not drops)
+
+
+@pytest.mark.parametrize("is_disabled", [False, True])
+def test_the_layers_that_read_the_streams_are_joined_unless_one_has_a_hook(is_disabled):
+    model = adapted(sparse_model("qwen4_moe_text"))
+    module = model.base_model.model.model.layers[0].attn_hyper_connection
+    if is_disabled:
+        model.base_model.disable_adapter_layers()
+    streams, results = normal(2, 9, module.hc_count * module.hidden_size), []
+    for _ in range(2):
+        with kt_kernel.profile() as profile:
+            read, _, weights = module(streams)
+        results.append((torch.cat([read, weights], -1), profile.stages["linear.forward"].calls))
+        module.block_inject_weight.register_forward_hook(lambda *_: None)
+    assert [calls for _, calls in results] == [2, 3] and relative_error(results[0][0], results[1][0]) < 0.005
 
 
 def test_latent_keys_are_stocks_and_lie_in_the_order_of_the_tokens():

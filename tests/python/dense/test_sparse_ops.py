@@ -1,16 +1,20 @@
-"""The indexer, the parts of hyper-connections and the grouped linear layer, against float64."""
+"""The indexer, pooling, the parts of hyper-connections, SwiGLU and the special linear layers, against float64."""
 
 from functools import partial
 
 import pytest
 import torch
-from dense_support import differentiate, normal
+import torch.nn.functional as F
+from dense_support import differentiate, layer_of, linear_inputs, linear_reference, normal
 from reference import assert_close, assert_same_bits
 
 import kt_kernel
 from kt_kernel.ops.dense._grouped_linear import grouped_linear
 from kt_kernel.ops.dense._indexer import select_keys
-from kt_kernel.ops.dense._streams import gated_mean, mix_streams, sinkhorn
+from kt_kernel.ops.dense._joined_linear import joined_linear
+from kt_kernel.ops.dense._pooling import pool_groups
+from kt_kernel.ops.dense._streams import add_streams, deferred_mix, gated_mean, mix_streams, sinkhorn
+from kt_kernel.ops.dense._swiglu import swiglu
 from kt_kernel.ops.dense._threads import Threads
 
 
@@ -66,11 +70,72 @@ def mixing(outputs, inputs):
     return tensors, mix_streams, lambda weights, streams: weights @ streams, 0.003
 
 
+def writing_back(how):
+    """A block's output goes into the streams, as in DeepSeek-V4, as in Qwen4, or in a way that reads the product."""
+    tensors = {"weights": normal(2, 41, 3, 1), "output": normal(2, 41, 1, 555), "streams": normal(2, 41, 3, 555)}
+
+    def ours(weights, output, streams, threads, mixing=None):
+        written = deferred_mix(weights, output, threads, is_flat=how != "mixed")
+        if how == "read":
+            return written.float() + streams.flatten(2)
+        return add_streams(
+            written, streams.flatten(2) if mixing is None else deferred_mix(mixing, streams, threads), threads
+        )
+
+    def reference(weights, output, streams, mixing=None):
+        return (weights * output + streams).flatten(2) if mixing is None else weights * output + mixing @ streams
+
+    return tensors | ({"mixing": normal(2, 41, 3, 3)} if how == "mixed" else {}), ours, reference, 0.003
+
+
+def pooling(overlaps):
+    def reference(values, gates, bias):
+        values, gates = (F.pad(one, (0, 0, 0, 1)).unflatten(1, (14, 3)) for one in (values, gates))
+        gates = gates + bias
+        if overlaps:
+            values, gates = (
+                torch.cat([F.pad(one[:, :-1, :, :277], (0, 0, 0, 0, 1, 0), value=fill), one[..., 277:]], 2)
+                for one, fill in ((values, 0), (gates, -torch.inf))
+            )
+        return (values * gates.softmax(2)).sum(2)
+
+    tensors = {"values": normal(2, 41, 554), "gates": normal(2, 41, 554, std=3), "bias": normal(3, 554)}
+    return tensors, partial(pool_groups, overlaps=overlaps), reference, 0.003
+
+
+def activating(limit):
+    def reference(gate, up):
+        return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+    return {name: normal(2, 41, 555, std=3) for name in ("gate", "up")}, partial(swiglu, limit=limit), reference, 0.003
+
+
+def joining():
+    first, second = linear_inputs(82, 200, 70, 3), linear_inputs(82, 200, 4, 2)
+    weights = first.pop("weight"), second["weight"]
+
+    def ours(x, bias, a, b, c, d, threads):
+        layers = (layer_of(weights[0], bias, a, b), layer_of(weights[1], bias, c, d))
+        return joined_linear(x, *(layer._replace(threads=threads.key) for layer in layers))
+
+    def reference(x, bias, a, b, c, d):
+        parts = ((weights[0].double(), bias, a, b), (weights[1].double(), bias, c, d))
+        return torch.cat([linear_reference(x, *part) for part in parts], -1)
+
+    return first | {"c": second["a"], "d": second["b"]}, ours, reference, 0.006
+
+
 # Each gives the inputs, our function, the reference and the tolerance.
 CASES = {
     "mixing streams": partial(mixing, 4, 4),
     "reading streams": partial(mixing, 1, 3),
     "writing streams": partial(mixing, 5, 1),
+    **{f"writing back, {how}": partial(writing_back, how) for how in ("mixed", "added", "read")},
+    "pooling": partial(pooling, False),
+    "pooling groups that overlap": partial(pooling, True),
+    "swiglu": partial(activating, torch.inf),
+    "clamped swiglu": partial(activating, 2.3),
+    "joined linear": joining,
     "gated mean": lambda: (
         {"streams": normal(2, 41, 3 * 555), "gates": normal(2, 41, 3 * 555, std=3)},
         partial(gated_mean, count=3),
@@ -105,9 +170,16 @@ def test_an_op_and_its_gradients_match_float64_and_have_the_same_bits_on_any_thr
 def test_the_ops_pass_torchs_own_checks():
     ops, streams, one = torch.ops.kt_moe, normal(5, 3, 8).requires_grad_(), [1, 0]
     matrices = torch.rand(5, 3, 3).requires_grad_()
-    torch.library.opcheck(ops.mix_streams, (matrices, streams, one))
+    torch.library.opcheck(ops.mix_streams, (matrices, streams, None, None, one))
     torch.library.opcheck(ops.gated_mean, (streams, normal(5, 3, 8).requires_grad_(), 2, one))
-    torch.library.opcheck(ops.add_streams, (streams, normal(5, 3, 8).requires_grad_()))
+    torch.library.opcheck(ops.mix_streams, (matrices, streams, None, normal(5, 24).requires_grad_(), one))
+    torch.library.opcheck(ops.swiglu, (streams, normal(5, 3, 8).requires_grad_(), 1.0, one))
+    values, gates = (normal(2, 5, 3, 8).requires_grad_() for _ in range(2))
+    torch.library.opcheck(ops.pool_groups, (values, gates, torch.rand(3, 8).requires_grad_(), True, one))
+    adapter = (normal(*shape).requires_grad_() for shape in ((2, 8), (7, 2)))
+    torch.library.opcheck(
+        ops.joined_linear, (normal(5, 8).requires_grad_(), *adapter, normal(4, 8), normal(3, 8), 1.0, one)
+    )
     torch.library.opcheck(ops.sinkhorn, (matrices, 3, 0.1, one))
     torch.library.opcheck(ops.grouped_linear, (streams, normal(3, 4, 8).requires_grad_(), one))
     queries, keys, weights, spans = indexer_problem(5, 9, 2, 8)

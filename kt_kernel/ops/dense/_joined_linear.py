@@ -1,0 +1,60 @@
+"""Two small linear layers that read one wide input. As one product, they read it once and give it one gradient."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kt_kernel.ops._library import in_places, op, set_derivative
+from kt_kernel.ops._tensors import Allocate
+from kt_kernel.ops.dense._linear import Layer
+
+# Each op joins the weights anew, so that no copy of them waits for backward.
+_CALL = "Tensor x, Tensor? a, Tensor? b, Tensor first, Tensor second, float scale, int[] threads"
+
+
+def _layer(a: Tensor | None, b: Tensor | None, first: Tensor, second: Tensor, *settings: Any) -> Layer:
+    scale, threads = settings
+    return Layer(torch.cat([first, second]), None, a, b, None, scale, 0.0, torch.bfloat16, threads)
+
+
+@op("joined_linear", f"({_CALL}) -> (Tensor, Tensor)")
+def _forward(new: Allocate, x: Tensor, *fields: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    layer = _layer(*fields)
+    yield (results := layer.results(x.shape[0], new))
+    layer.forward(x, results)
+
+
+@op("joined_linear_backward", f"(Tensor grad_y, bool[] wanted, Tensor projected, {_CALL}) -> Tensor[]")
+def _backward(
+    new: Allocate, grad_y: Tensor, wanted: list[bool], projected: Tensor, x: Tensor, *fields: Any
+) -> Iterator[list[Tensor]]:
+    layer = _layer(*fields)
+    grads = layer.gradients(x.shape[0], x.dtype, [wanted[0], False, False, *wanted[1:]], new)
+    yield [grad for grad in grads if grad is not None]
+    layer.backward(x, projected, grad_y, grads)
+
+
+def _differentiate(grad_y: Tensor, wanted: Sequence[bool], *kept: Any) -> Sequence[Tensor | None]:
+    wanted = [*wanted, False, False][:3]
+    return in_places(torch.ops.kt_moe.joined_linear_backward(grad_y, wanted, *kept), wanted)
+
+
+set_derivative("joined_linear", lambda results, *call: (results[1], *call), _differentiate)
+
+
+def can_join(first: Layer, second: Layer) -> bool:
+    """For BF16 layers. Their weights must be plain and frozen, and their adapters alike."""
+    layers = first, second
+    if any(one.packed_shape or one.weight.requires_grad or one.bias is not None or one.dropout for one in layers):
+        return False
+    return bool(first.rank) == bool(second.rank) and first.scale == second.scale
+
+
+def joined_linear(x: Tensor, first: Layer, second: Layer) -> Tensor:
+    """The results of two layers that `can_join`, side by side."""
+    a, b = [[one for one in pair if one is not None] for pair in ((first.a, second.a), (first.b, second.b))]
+    adapter = (torch.cat(a), torch.block_diag(*b)) if a else (None, None)
+    call = x.flatten(0, -2), *adapter, first.weight, second.weight, first.scale, first.threads
+    return torch.ops.kt_moe.joined_linear(*call)[0].view(*x.shape[:-1], -1)
