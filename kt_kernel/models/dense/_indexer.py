@@ -1,21 +1,18 @@
 """The indexers of sparse attention, which run their stock `forward` without computing its scores.
 
-Each family spells the same formula in its own way, so the scores stay deferred through the ops that build it. The
-family's function that selects from them is recognised by what it computes, and our kernel does both steps.
+The family's function that selects from the scores is recognised by what it computes, and our kernel does both steps.
 """
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from kt_kernel.models._positions import setting
 from kt_kernel.models.dense._forwards import Function, Names, reused_copy
@@ -24,94 +21,12 @@ from kt_kernel.models.dense._masks import LEAST_QUERIES
 from kt_kernel.models.dense._modules import KernelModule, product_dtype
 from kt_kernel.models.dense._pooling import our_pooling
 from kt_kernel.models.dense._rotary import our_rotary
+from kt_kernel.models.dense._scores import DeferringScores, Formula, formula_of
 from kt_kernel.ops._memory import tensors_in
-from kt_kernel.ops.dense._deferred import Deferred, Values
-from kt_kernel.ops.dense._indexer import select_keys
 from kt_kernel.ops.dense._threads import Threads
 
 _SELECTING_FUNCTIONS = ("select_indexer_tokens", "select_compression_indices")
 _LEAST_SKIPPED = 128  # Fewer tokens take no longer than the trial that would save them.
-
-
-@dataclass(frozen=True)
-class _Formula:
-    """The products of queries and keys, perhaps rectified, times the weights, and perhaps summed over the heads."""
-
-    queries: Tensor  # [batch, length, heads, width]
-    keys: Tensor  # [batch, keys, width]
-    weights: Tensor  # [batch, length, heads]; positive until the products are rectified
-    is_rectified: bool = False
-    is_summed: bool = False
-
-    def values(self, shape: tuple[int, ...]) -> Tensor:
-        with torch.autocast("cpu", enabled=False):
-            scores = self.queries @ self.keys.mT[:, None]
-        scores = (scores.relu_() if self.is_rectified else scores) * self.weights[..., None]
-        return (scores.sum(2) if self.is_summed else scores).view(shape)
-
-    def select(self, threads: Threads, spans: Tensor, budget: int) -> Tensor:
-        """The lists are no longer than the longest span."""
-        spans = spans.clamp(max=self.keys.shape[1]).expand(len(self.keys), -1, -1)
-        longest = max(int(spans.diff().max()), 1)
-        return select_keys(self.queries, self.keys, self.weights, spans, min(budget, longest), threads)
-
-
-class _Scores(Deferred):
-    formula: _Formula
-
-
-def _formula_of(value: object) -> _Formula | None:
-    """None also once the scores have been read, and so perhaps changed."""
-    return value.formula if isinstance(value, _Scores) and value.contents.cached is None else None
-
-
-def _is_fp32(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_cpu and value.dtype == torch.float32 and value.dim() == 4
-
-
-def _after_product(left: Any, right: Any) -> tuple[tuple[int, ...], _Formula] | None:
-    if not (_is_fp32(left) and _is_fp32(right)) or isinstance(left, _Scores) or right.numel() == 0:
-        return None
-    if not isinstance(right, _Scores) and right.shape[:3] == (len(left), 1, left.shape[3]):
-        return (*left.shape[:3], right.shape[3]), _Formula(left, right[:, 0].mT, left.new_ones(left.shape[:3]))
-    formula = _formula_of(right)
-    if formula and formula.is_rectified and not formula.is_summed and left[:, :, 0].shape == right.shape[:3]:
-        summed = replace(formula, weights=formula.weights * left[:, :, 0], is_summed=True)
-        return ((*left.shape[:3], right.shape[3]), summed) if left.shape[2] == 1 else None
-    return None
-
-
-def _after(func: object, scores: Any, *operands: Any) -> tuple[tuple[int, ...], _Formula] | None:
-    """The shape and the formula of a function's result. None if it needs values."""
-    if func is torch.matmul:
-        return _after_product(scores, *operands)
-    if (formula := _formula_of(scores)) is None:
-        return None
-    shape, operand = tuple(scores.shape), operands[0] if len(operands) == 1 else None
-    if func in (Tensor.mul, Tensor.div) and isinstance(operand, int | float) and operand > 0:
-        return shape, replace(formula, weights=formula.weights * (operand if func is Tensor.mul else 1 / operand))
-    if func in (F.relu, Tensor.relu) and not formula.is_rectified and not any(operands):
-        return shape, replace(formula, is_rectified=True)
-    drops_heads = len(shape) == 4 and isinstance(operand, int) and operand in (2, -2)
-    if formula.is_summed:
-        return ((*shape[:2], shape[3]), formula) if func is Tensor.squeeze and drops_heads else None
-    if func is Tensor.sum and drops_heads and formula.is_rectified:
-        return (*shape[:2], shape[3]), replace(formula, is_summed=True)
-    if func is Tensor.mul and formula.is_rectified and _is_fp32(operand) and operands[0].shape == (*shape[:3], 1):
-        return shape, replace(formula, weights=formula.weights * operands[0][..., 0])
-    return None
-
-
-class _DeferringScores(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        kwargs = kwargs or {}
-        outline = _after(func, *args, *kwargs.values()) if args and kwargs.keys() <= {"dim", "inplace"} else None
-        if outline is None:
-            return func(*args, **kwargs)
-        shape, formula = outline
-        scores = _Scores(shape, torch.float32, Values(partial(formula.values, shape)))
-        scores.formula = formula
-        return scores
 
 
 # `select(spans, budget)` gives the best candidates of each span. transformers numbers only the tokens that are no
@@ -172,7 +87,7 @@ def _ours_for(stock: Function) -> Function | None:
         torch.eye(length, dtype=torch.float32, device="cpu")[None, :, None],
         scores.new_ones(1, length, 1),
     )
-    select = partial(_Formula(identity, scores.mT, weights).select, Threads(1))
+    select = partial(Formula(identity, scores.mT, weights).select, Threads(1))
     padded = torch.tensor([[-2, -1, 0, 0, 1, 2, 3, 3, 4, 5, 6, 7, 8, 9, 10]], device="cpu")
     packed = torch.tensor([-3, -2, -1, 0, 1, 2, 3, 4, 7, 8, 9, 10, 11, 12, 13, 14], device="cpu")
     options = {"group_size": 3} if "group_size" in parameters else {}
@@ -205,7 +120,7 @@ _choices: ContextVar[list[_Choice] | None] = ContextVar("choices", default=None)
 
 
 def _select(stock: Function, threads: Threads, scores: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    formula, ours = _formula_of(scores), _ours_for(stock)
+    formula, ours = formula_of(scores), _ours_for(stock)
     if formula is None or ours is None or scores.dim() != 3 or len(args) != 2 or args[1] < kwargs.get("group_size", 1):
         return stock(scores, *args, **kwargs)
     lists: Tensor = ours(partial(formula.select, threads), scores.shape[1], *args, **kwargs)
@@ -223,7 +138,7 @@ def _select_all(threads: Threads, batch: int, spans: Tensor, budget: int) -> Ten
         raise _NeedsScoresError
     weights = torch.zeros(batch, spans.shape[1], 1, device="cpu")
     keys = weights.new_zeros(batch, max(int(spans.max()), 1), 1)
-    return _Formula(weights[..., None], keys, weights).select(threads, spans, budget)
+    return Formula(weights[..., None], keys, weights).select(threads, spans, budget)
 
 
 def _beginning(length: int, value: object) -> object:
@@ -238,8 +153,8 @@ def _our_functions(threads: Threads, names: Names) -> Names:
 
 
 @functools.cache
-def _parameters_of(stock: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(stock.forward).parameters)[1:]
+def _parameters_of(forward: Function) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
 
 
 class Indexer(KernelModule):
@@ -261,12 +176,12 @@ class Indexer(KernelModule):
             or product_dtype(hidden_states) != torch.bfloat16
         ):
             return super().forward(*args, **kwargs)
-        lists = self._without_scores(*hidden_states.shape[:2], args, kwargs)
+        lists = self._without_scores(len(hidden_states), hidden_states.shape[1], args, kwargs)
         return self._with_scores(*args, **kwargs) if lists is None else lists
 
     def _without_scores(self, batch: int, length: int, args: Sequence[object], kwargs: Names) -> Tensor | None:
         """Where no query has to drop a key, the layers need not run. A few tokens show how the family selects."""
-        given = dict(zip(_parameters_of(self.stock_class), args, strict=False)) | kwargs
+        given = dict(zip(_parameters_of(self.stock_class.forward), args, strict=False)) | kwargs
         has_cache = any(given.get(name) is not None for name in ("cache", "past_key_values"))
         if length < _LEAST_SKIPPED or has_cache or not isinstance(counts := given.get("attention_mask"), Tensor):
             return None
@@ -286,5 +201,5 @@ class Indexer(KernelModule):
             return None
 
     def _with_scores(self, *args: object, **kwargs: object) -> object:
-        with torch.no_grad(), _DeferringScores():  # A choice has no gradient.
+        with torch.no_grad(), DeferringScores():  # A choice has no gradient.
             return reused_copy(self.stock_class.forward, _our_functions, self.kernel_threads)(self, *args, **kwargs)

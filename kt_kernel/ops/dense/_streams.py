@@ -145,7 +145,7 @@ def deferred_mix(weights: Tensor, streams: Tensor, threads: Threads, is_flat: bo
     """If it `is_flat`, the result is [..., streams x width]."""
     weights, (*tokens, count, _), width = weights.float(), weights.shape, streams.shape[-1]
     shape = (*tokens, count * width) if is_flat else (*tokens, count, width)
-    mixed: Mixed = _DeferredMix.apply(weights, streams, threads, shape)  # type: ignore[no-untyped-call]
+    mixed: Mixed = _DeferredMix.apply(weights, streams, threads, shape)
     mixed.weights, mixed.streams = weights, streams
     return mixed
 

@@ -18,17 +18,22 @@ def _rows(*tensors: Tensor) -> list[object]:
     return share_rows(*(tensor.flatten(0, -2) for tensor in tensors))
 
 
+def _run(gate: Tensor, up: Tensor, limit: float, threads: list[int], *results: object) -> None:
+    gate_rows, up_rows = _rows(gate, up)
+    _core.swiglu(runtime_of(threads), gate_rows, up_rows, limit, *results)
+
+
 @op("swiglu", f"({_CALL}) -> Tensor")
 def _forward(new: Allocate, gate: Tensor, up: Tensor, limit: float, threads: list[int]) -> Iterator[Tensor]:
     yield (hidden := new(gate.shape, gate.dtype))
-    _core.swiglu(runtime_of(threads), *_rows(gate, up), limit, *_rows(hidden), None, None)
+    _run(gate, up, limit, threads, *_rows(hidden), None, None)
 
 
 @op("swiglu_backward", f"(Tensor grad, {_CALL}) -> Tensor[]")
 def _backward(new: Allocate, grad: Tensor, *call: Any) -> Iterator[list[Tensor]]:
     gate, up, limit, threads = call
     yield (grads := [new(gate.shape, gate.dtype) for _ in range(2)])
-    _core.swiglu(runtime_of(threads), *_rows(gate, up), limit, *_rows(grad, *grads))
+    _run(gate, up, limit, threads, *_rows(grad, *grads))
 
 
 set_derivative(
