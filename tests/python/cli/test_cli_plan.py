@@ -157,9 +157,12 @@ def test_the_count_without_weights_is_what_the_loaded_model_saves(family, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen4_moe_text"])
-def test_the_count_has_the_lists_of_keys_and_the_streams(family, tmp_path):
-    base, shape = str(write_tiny_checkpoint(tmp_path, family, **SPARSE[family])), Shape(2, 96)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("glm_moe_dsa", {}), ("deepseek_v32", {"index_topk": 256}), ("qwen4_moe_text", {}), ("deepseek_v4", {})],
+)
+def test_the_count_has_the_lists_of_keys_and_the_streams(family, options, tmp_path):
+    base, shape = str(write_tiny_checkpoint(tmp_path, family, **SPARSE[family] | options)), Shape(2, 160)
     counted = count_activations(Sizes(base), settings := Settings(threads=1), shape, torch.bfloat16)
     model = add_adapters(kt_kernel.from_pretrained(base, dtype=torch.bfloat16, threads=1), settings)
     assert sum(counted.kept) == pytest.approx(sum(saved_by_layer(model, shape)), rel=0.1)
