@@ -149,9 +149,8 @@ void DenseLayers::check_attention(bool selects) {
   const Tensor grad_v(DType::kBf16, {kLength, 1, kValueWidth});
   const Tensor log_sums(DType::kF32, {1, kHeads, kLength});
   const Tensor deltas(DType::kF32, {1, kHeads, kLength});
-  std::vector<std::int32_t> selected;  // numbers on both sides of the keys stand for none
-  for (Index i = 0; i < kLength * kSelected; ++i)
-    selected.push_back(static_cast<std::int32_t>(random_.below(kLength + 40) - 20));
+  std::vector<std::int32_t> selected(kLength * kSelected);  // numbers on both sides of the keys stand for none
+  for (std::int32_t& key : selected) key = static_cast<std::int32_t>(random_.below(kLength + 40) - 20);
   const Attention attention{.queries = q.view(),
                             .keys = k.view(),
                             .values = v.view(),
