@@ -59,6 +59,7 @@ def compare(forwards, work, **options):
 @either_kind
 @pytest.mark.parametrize("options", [{}, {"family": "qwen2_moe"}, {"family": "llama4_text"}, {"gpu_experts": 2}])
 def test_the_experts_run_once_for_the_same_gradients_with_dropout(forwards, reentrant, options):
+    loss_of(checkpointed(False, **options))  # The first use of a device in a process runs a trial.
     assert compare(forwards, lambda model: loss_of(model).backward(), reentrant=reentrant, **options) == [1, 2]
 
 
