@@ -33,6 +33,7 @@ from kt_kernel.models._origins import origin_of_stored
 from kt_kernel.models._quiet import bars_on_terminals_only, errors_only
 from kt_kernel.models._recognition import offloadable
 from kt_kernel.models._saving import skeleton_of, stock_state
+from kt_kernel.models.dense import interleave_weights
 from kt_kernel.models.dense._streaming import device_too_small, move_and_stream
 from kt_kernel.ops._layout import Layout
 from kt_kernel.weights._cache import weight_cache
@@ -203,6 +204,7 @@ def load(
     if small_device:
         move_and_stream(model, small_device)
     prepare_dense_layers(model, options)
+    interleave_weights(model)
     return (model, report) if wants_report else model
 
 

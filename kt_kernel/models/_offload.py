@@ -53,7 +53,6 @@ def prepare_dense_layers(model: nn.Module, options: Options) -> None:
     if options.dense_weights != "auto":
         quantise(model, parts, options.dense_weights, threads)
     if parts:
-        dense.interleave_weights(model)
         keep_freed_memory()
     if any(isinstance(m, nn.Linear) and m.weight.is_cpu and m.weight.dtype == torch.float16 for m in model.modules()):
         warnings.warn("in float16 the dense layers are very slow on most CPUs: use dtype=torch.bfloat16", stacklevel=5)
@@ -85,4 +84,5 @@ def offload(model: Model, options: Options) -> Model:
     for finding, layout in layers:
         _offload(model, finding.name, finding.tied_to, layout, options)
     prepare_dense_layers(model, options)
+    dense.interleave_weights(model)
     return model

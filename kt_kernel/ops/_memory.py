@@ -79,6 +79,7 @@ def interleave(runtime: _core.Runtime, parameter: Tensor) -> None:
         with torch.inference_mode(False), torch.no_grad():
             place = interleaved_bytes(runtime, parameter.nbytes).view(parameter.dtype).view(parameter.shape)
             parameter.data = place.copy_(parameter)
+        return_freed_memory()  # Nothing would fill the hole that it has left in glibc's heap.
 
 
 def in_memory_order(tensor: Tensor, like: Tensor | None = None) -> Tensor:

@@ -55,3 +55,8 @@ class PlainLinear(Held):
     def unpack(self, expert: int, projection: str) -> Tensor:
         with held(self.handle):
             return self.matrix.values.clone()
+
+
+def is_plain_matrix(handle: Tensor) -> bool:
+    """Whether the handle is that of a `PlainLinear`, and not of packed weights."""
+    return isinstance(vars(handle).get("core"), PlainMatrix)

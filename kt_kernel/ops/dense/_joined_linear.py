@@ -1,39 +1,49 @@
 """Two small linear layers that read one wide input. As one product, they read it once and give it one gradient."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kt_kernel.ops._library import in_places, op, set_derivative
+from kt_kernel.ops._plain import is_plain_matrix
+from kt_kernel.ops._store import held
 from kt_kernel.ops._tensors import Allocate
 from kt_kernel.ops.dense._linear import Layer
 
-# Each op joins the weights anew, so that no copy of them waits for backward.
-_CALL = "Tensor x, Tensor? a, Tensor? b, Tensor first, Tensor second, float scale, int[] threads"
+# Each op joins the weights anew, so that no copy of them waits for backward. A streamed one comes as its handle.
+_CALL = "Tensor x, Tensor? a, Tensor? b, Tensor first, Tensor second, int[] shape, float scale, int[] threads"
 
 
-def _layer(a: Tensor | None, b: Tensor | None, first: Tensor, second: Tensor, *settings: Any) -> Layer:
-    scale, threads = settings
-    return Layer(torch.cat([first, second]), None, a, b, None, scale, 0.0, torch.bfloat16, threads)
+def _outline(a: Tensor | None, b: Tensor | None, first: Tensor, _second: Tensor, *settings: Any) -> Layer:
+    """It has the shapes of the joined layer, and not yet its weight."""
+    shape, scale, threads = settings
+    return Layer(first, None, a, b, None, scale, 0.0, torch.bfloat16, threads, shape)
+
+
+def _joined(outline: Layer, *weights: Tensor) -> Layer:
+    with ExitStack() as holding:
+        parts = [one if one.dim() else holding.enter_context(held(one)).values for one in weights]
+        return outline._replace(weight=torch.cat(parts), packed_shape=())
 
 
 @op("joined_linear", f"({_CALL}) -> (Tensor, Tensor)")
 def _forward(new: Allocate, x: Tensor, *fields: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    layer = _layer(*fields)
-    yield (results := layer.results(x.shape[0], new))
-    layer.forward(x, results)
+    outline = _outline(*fields)
+    yield (results := outline.results(x.shape[0], new))
+    _joined(outline, *fields[2:4]).forward(x, results)
 
 
 @op("joined_linear_backward", f"(Tensor grad_y, bool[] wanted, Tensor projected, {_CALL}) -> Tensor[]")
 def _backward(
     new: Allocate, grad_y: Tensor, wanted: list[bool], projected: Tensor, x: Tensor, *fields: Any
 ) -> Iterator[list[Tensor]]:
-    layer = _layer(*fields)
-    grads = layer.gradients(x.shape[0], x.dtype, [wanted[0], False, False, *wanted[1:]], new)
+    outline = _outline(*fields)
+    grads = outline.gradients(x.shape[0], x.dtype, [wanted[0], False, False, *wanted[1:]], new)
     yield [grad for grad in grads if grad is not None]
-    layer.backward(x, projected, grad_y, grads)
+    _joined(outline, *fields[2:4]).backward(x, projected, grad_y, grads)
 
 
 def _differentiate(grad_y: Tensor, wanted: Sequence[bool], *kept: Any) -> Sequence[Tensor | None]:
@@ -45,10 +55,14 @@ set_derivative("joined_linear", lambda results, *call: (results[1], *call), _dif
 
 
 def can_join(first: Layer, second: Layer) -> bool:
-    """For BF16 layers. Their weights must be plain and frozen, and their adapters alike."""
-    layers = first, second
-    if any(one.packed_shape or one.weight.requires_grad or one.bias is not None or one.dropout for one in layers):
-        return False
+    """For BF16 layers. Their weights must be plain and frozen, and their adapters alike.
+
+    Joining changes the last bits of a gradient, so it must not depend on whether a weight is streamed.
+    """
+    for one in (first, second):
+        is_plain = not one.packed_shape or is_plain_matrix(one.weight)
+        if not is_plain or one.weight.requires_grad or one.bias is not None or one.dropout:
+            return False
     return bool(first.rank) == bool(second.rank) and first.scale == second.scale
 
 
@@ -56,5 +70,6 @@ def joined_linear(x: Tensor, first: Layer, second: Layer) -> Tensor:
     """The results of two layers that `can_join`, side by side."""
     a, b = [[one for one in pair if one is not None] for pair in ((first.a, second.a), (first.b, second.b))]
     adapter = (torch.cat(a), torch.block_diag(*b)) if a else (None, None)
-    call = x.flatten(0, -2), *adapter, first.weight, second.weight, first.scale, first.threads
+    shape = first.shape[0] + second.shape[0], first.shape[1]
+    call = x.flatten(0, -2), *adapter, first.weight, second.weight, shape, first.scale, first.threads
     return torch.ops.kt_moe.joined_linear(*call)[0].view(*x.shape[:-1], -1)

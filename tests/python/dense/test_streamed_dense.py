@@ -14,12 +14,13 @@ from hf_support import randomise_adapters
 from peft import LoraConfig
 from quantised_checkpoints import fp8_blocks, write_quantised
 from tiny_gguf import write_gguf
-from tiny_models import write_tiny_checkpoint
+from tiny_models import SPARSE, write_tiny_checkpoint
 
 import kt_kernel
 from kt_kernel.checkpoint import _linear
 from kt_kernel.models._dense_weights import CachedBytes
 from kt_kernel.models._experts import offloaded_modules
+from kt_kernel.models.dense import _quantising
 from kt_kernel.train._activations import Activations
 from kt_kernel.train._footprint import Sizes
 from kt_kernel.train._plan import Demand
@@ -84,6 +85,21 @@ def test_streamed_and_resident_layers_give_the_same_bits(kind, folder, tmp_path,
         assert [one.has_memory for one in residences(streamed, part)].count(True) == 1
     assert all(one.stays for one in residences(resident))
     assert bool(residences(resident)) == (kind in ("fp8", "split gguf"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "kimi_linear", "nemotron_h", *SPARSE])
+def test_no_family_takes_another_way_for_layers_that_are_streamed(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(_quantising, "_LEAST_FEATURES", 1)  # At their real sizes, the narrow layers are streamed too.
+    write_tiny_checkpoint(tmp_path, family, dtype=BF16, **SPARSE.get(family, {}))
+    config = LoraConfig(r=4, target_modules="all-linear", exclude_modules=["out_proj", "o_a_proj"])
+    models = [load(tmp_path, streams) for streams in (True, False)]
+    assert residences(models[0], "") and not residences(models[1], "")
+    results = []
+    for model in models:
+        torch.manual_seed(0)
+        results.append(step(randomise_adapters(kt_kernel.get_peft_model(model, config))))
+    assert torch.equal(*results)
 
 
 @pytest.mark.slow

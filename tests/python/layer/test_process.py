@@ -114,6 +114,13 @@ def test_dense_weights_and_shared_scratch_are_interleaved_over_the_nodes(tmp_pat
         assert is_interleaved(model.lm_head.weight) and not is_interleaved(stock.lm_head.weight)
         assert torch.equal(model.lm_head.weight, stock.lm_head.weight)
         assert model.lm_head.weight is model.get_input_embeddings().weight
+
+        # A plan's stand-in takes no memory, as long as its weights are never written.
+        from unittest import mock
+        from kt_kernel.cli import main
+
+        with mock.patch("kt_kernel.models.dense.interleave") as interleave:
+            assert not main(["inspect", "{tmp_path}"]) and not interleave.called
     """
     # Linux drops the node that this machine may lack, and keeps the policy.
     assert_passed(run(script, HWLOC_SYNTHETIC="numa:2 core:1 pu:1", HWLOC_THISSYSTEM="1"))
