@@ -137,6 +137,20 @@ void try_softmax(Bench& bench) {
   dense.add_rectified(tile(), kKeys, bench.floats(kKeys), bench.floats(kPanel));
 }
 
+void try_gates(Bench& bench, Rows x, Index count) {
+  const DenseKernels& dense = *bench.kernels.dense;
+  const auto row = [&] { return bench.bf16s(kOddColumns); };
+  const auto rows = [&] { return bench.matrix(DType::kBf16, count, kOddColumns); };
+  const Rows bias = bench.matrix(DType::kF32, count, kOddColumns);
+  dense.swiglu({row(), row(), 3, kOddColumns, row()});
+  dense.swiglu({row(), row(), 3, kOddColumns, row(), row(), row()});
+  dense.mix_rows({{{bench.floats(count * count), x, count}, {nullptr, rows(), count}}, count, kOddColumns, rows()});
+  dense.gated_mean({x, rows(), count, kOddColumns, row()});
+  dense.gated_mean({x, rows(), count, kOddColumns, row(), rows(), rows()});
+  dense.pool_rows({{{x, rows(), bias}, {rows(), rows(), bias}}, 2, count, kOddColumns, row()});
+  dense.pool_rows({{{x, rows(), bias, rows(), rows()}, {}}, 1, count, kOddColumns, row()});
+}
+
 void try_tokens(Bench& bench) {
   constexpr Index kRows = 2;
   const DenseKernels& dense = *bench.kernels.dense;
@@ -146,8 +160,7 @@ void try_tokens(Bench& bench) {
     float* const weights = bench.floats(kOddColumns);
     if (type == DType::kBf16) {
       dense.dot_rows(x, x, kRows, kOddColumns, bench.floats(kRows));
-      dense.gated_mean({x, rows(), kRows, kOddColumns, bench.bf16s(kOddColumns)});
-      dense.gated_mean({x, rows(), kRows, kOddColumns, bench.bf16s(kOddColumns), rows(), rows()});
+      try_gates(bench, x, kRows);
     }
     for (const bool other : {false, true}) {
       dense.normalise({x, weights, 0.5F, kRows, kOddColumns, rows(), other ? rows() : Rows()});

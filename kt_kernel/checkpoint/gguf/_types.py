@@ -100,17 +100,17 @@ class GgufTensor(StoredTensor):
         if self.dtype_code not in (types := (*FLOAT_TYPES, *_QUANTISED_TYPES)):
             raise ValueError(f"{self} has the type {self.dtype_code}, and only these can be read: {', '.join(types)}")
 
-    def stored_rows(self, rows: range) -> StoredTensor:
+    def _rows(self, rows: range) -> StoredTensor:
         size = self.nbytes // self.num_rows
         place = (len(rows), size), self.offset + rows.start * size, len(rows) * size
         return StoredTensor(self.file, self.name, "U8", *place, stamp=self.stamp)
 
     def row_bytes(self, rows: range) -> Tensor:
-        return self.stored_rows(rows).read()
+        return self._rows(rows).read()
 
     def row_extents(self, rows: range) -> list[Extent]:
         """What is read for these rows and their `factor`."""
-        return self.stored_rows(rows).extents() + (self.factors.extents() if self.factors else [])
+        return self._rows(rows).extents() + (self.factors.extents() if self.factors else [])
 
     def factor(self, row: int) -> float:
         """Of the matrix that has this row."""
@@ -119,9 +119,9 @@ class GgufTensor(StoredTensor):
         factors = self.factors.values(range(1), torch.float32)[0]
         return float(factors[row * len(factors) // self.num_rows])
 
-    def store(self, first: int, rows: StoredTensor, experts: PackedWeights, slot: int, projection: str) -> None:
-        """Packs the `stored_rows` that begin with row `first`, as one matrix."""
-        store_rows(experts, slot, projection, self.dtype_code, rows.read(), self.factor(first))
+    def store(self, rows: range, experts: PackedWeights, slot: int, projection: str) -> None:
+        """Packs these rows as one matrix."""
+        store_rows(experts, slot, projection, self.dtype_code, self.row_bytes(rows), self.factor(rows.start))
 
     def decode(self, rows: Tensor, factor: float) -> Tensor:
         if self.dtype_code in FLOAT_TYPES:

@@ -196,7 +196,7 @@ class _QuantisedView(Quantised):
             return lambda: experts.store(slot, projection, source.values(own, source.dtype))
         if experts.weight_format.of(projection) != self.format_of(rows):
             return None
-        return partial(source.store, own.start, source.stored_rows(own), experts, slot, projection)
+        return partial(source.store, own, experts, slot, projection)
 
 
 class GgufScheme(Scheme):
