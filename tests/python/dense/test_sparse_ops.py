@@ -178,7 +178,7 @@ def test_the_ops_pass_torchs_own_checks():
     torch.library.opcheck(ops.pool_groups, (values, gates, torch.rand(3, 8).requires_grad_(), True, one))
     adapter = (normal(*shape).requires_grad_() for shape in ((2, 8), (7, 2)))
     torch.library.opcheck(
-        ops.joined_linear, (normal(5, 8).requires_grad_(), *adapter, normal(4, 8), normal(3, 8), 1.0, one)
+        ops.joined_linear, (normal(5, 8).requires_grad_(), *adapter, normal(4, 8), normal(3, 8), [7, 8], 1.0, one)
     )
     torch.library.opcheck(ops.sinkhorn, (matrices, 3, 0.1, one))
     torch.library.opcheck(ops.grouped_linear, (streams, normal(3, 4, 8).requires_grad_(), one))
