@@ -30,12 +30,22 @@ class _Part:
     rows: list[Example]
 
 
-def _balancing_loss(logits: Sequence[Tensor], top_k: int, parts: list[_Part], mask: Tensor | None) -> Tensor:
-    """The mean over the batches of a pass. That of all their tokens together would be another loss."""
-    losses, first, experts = [], 0, logits[0].shape[-1]
+def _places(parts: list[_Part], is_joined: bool) -> Iterator[tuple[slice, slice]]:
+    """The rows and the positions that each batch has in its pass. If that `is_joined`, it is one row."""
+    first = 0
     for part in parts:
-        own = slice(first, first := first + len(part.rows)), slice(max(len(row["input_ids"]) for row in part.rows))
-        layers: Any = tuple(one.view(len(parts) * len(part.rows), -1, experts)[own].flatten(0, 1) for one in logits)
+        lengths = [len(row["input_ids"]) for row in part.rows]
+        own = slice(first, first := first + (sum(lengths) if is_joined else len(lengths)))
+        yield (slice(0, 1), own) if is_joined else (own, slice(max(lengths)))
+
+
+def _balancing_loss(
+    logits: Sequence[Tensor], top_k: int, places: list[tuple[slice, slice]], mask: Tensor | None
+) -> Tensor:
+    """The mean over the batches of a pass. That of all their tokens together would be another loss."""
+    losses, rows, experts = [], places[-1][0].stop, logits[0].shape[-1]
+    for own in places:
+        layers: Any = tuple(one.view(rows, -1, experts)[own].flatten(0, 1) for one in logits)
         losses.append(load_balancing_loss_func(layers, experts, top_k, None if mask is None else mask[own]))
     return torch.stack(losses).mean()  # type: ignore[arg-type]
 
@@ -92,13 +102,14 @@ class PlannedTrainer(Trainer):
     def _counting_as(self, parts: list[_Part], mask: Tensor | None) -> Iterator[None]:
         """The losses that are means over a batch get the weight of all the batches in the pass."""
         logits: list[Tensor] = []
+        places = list(_places(parts, self._joins_rows))
 
         def note_logits(_: nn.Module, __: object, output: Any) -> None:
             logits.extend(getattr(output, "router_logits", None) or ())
 
         def balance_apart(_: nn.Module, __: object, output: Any) -> None:
             if logits and not self.settings.dpo:  # A config can ask for the logits, which DPO does not use.
-                output.aux_loss = _balancing_loss(logits, experts_per_token(self.model.config) or 1, parts, mask)
+                output.aux_loss = _balancing_loss(logits, experts_per_token(self.model.config) or 1, places, mask)
 
         batches = self.current_gradient_accumulation_steps
         causal = self.model.get_base_model() if self.settings.has_adapters else self.model

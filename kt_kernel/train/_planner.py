@@ -139,7 +139,7 @@ class Planner:
         """Merging changes the rounding, so this depends on the model, the data and the settings alone."""
         if settings.rules < 3 or settings.device != "cpu":
             return 1
-        if settings.packing and settings.batch_size == 1:  # Some families take only one packed row.
+        if settings.packing and settings.batch_size == 1:  # Only one row is then checked for leaks between examples.
             return 1
         experts = max(layout.num_experts for layout in self.sizes.layouts.values())
         rows = _ROWS_IF_HUGE if self.sizes.parameters > _HUGE else _ROWS

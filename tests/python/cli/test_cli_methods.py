@@ -64,7 +64,7 @@ def test_a_packed_step_is_the_step_of_its_examples(train, tmp_path, family):
             assert float(packed[name]) == pytest.approx(float(padded[name]), rel=0.005)
 
 
-@pytest.mark.parametrize("family", slow("deepseek_v4", "glm_moe_dsa", "qwen4_moe_text"))
+@pytest.mark.parametrize("family", slow(*SPARSE))
 def test_packed_rows_under_sparse_attention_have_the_loss_of_their_examples(train, tmp_path, family):
     folder = write_tiny_checkpoint(tmp_path / "model", family, router_aux_loss_coef=0.0, **SPARSE[family])
     options = ("--model", folder, "--steps", 1, "--warmup", 0)

@@ -100,15 +100,26 @@ def test_a_run_that_is_resumed_in_less_memory_ends_on_the_same_bits(train, kt_mo
         assert_same_adapter(folder, "whole")
 
 
-@pytest.mark.parametrize("kind", ["sft", *slow("packing", "dpo", "dpo with router logits")])
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    [
+        ("sft", "qwen3_moe"),
+        *(pytest.param(kind, "qwen3_moe", marks=pytest.mark.slow) for kind in ("packing", "dpo", "dpo with logits")),
+        *(pytest.param("packing", family, marks=pytest.mark.slow) for family in SPARSE),  # A pass is then one row.
+    ],
+)
 def test_merged_batches_have_the_loss_and_the_gradient_of_separate_ones(
-    train_on, sums, write, tmp_path, monkeypatch, kind
+    train_on, sums, write, tmp_path, monkeypatch, kind, family
 ):
     """The balancing loss is large here, and the last batch of the epoch is short."""
-    model = write_tiny_checkpoint(tmp_path / "model", router_aux_loss_coef=1.0, output_router_logits="logits" in kind)
+    balancing = {"router_aux_loss_coef": 1.0, "output_router_logits": "logits" in kind}
+    model = write_tiny_checkpoint(tmp_path / "model", family, **balancing, **SPARSE.get(family, {}))
     data = {"sft": [sums], "packing": [sums, "--packing", "--max-length", 48]}.get(kind, [write(PAIRS), "--dpo"])
     options = "--model", model, "--data", *data, "--batch-size", 3, "--accumulation", 7, "--eval-fraction", 0
-    assert "batches share a pass" in train_on(*options, "--learning-rate", 1e-4, "--output", "merged").out
+    if family in SPARSE:
+        monkeypatch.setattr(Planner, "wanted_merge", lambda *_: 4)
+    outcome = train_on(*options, "--learning-rate", 1e-4, "--output", "merged")
+    assert outcome.status == 0 and "batches share a pass" in outcome.out
     monkeypatch.setattr(Planner, "wanted_merge", lambda *_: 1)
     assert "share a pass" not in train_on(*options, "--learning-rate", 1e-4, "--output", "apart").out
     assert [json.loads(Path(run, "run.json").read_text())["merged"] > 1 for run in ("merged", "apart")] == [True, False]
