@@ -30,6 +30,7 @@ from kt_kernel.train._folder import Run, result_of, run_of
 
 # A run's values of these are the defaults, so that its held-out data gives the loss that it printed.
 _OF_THE_RUN = ("max_length", "assistant_only", "date", "max_pixels")
+_OF_ITS_BASE = ("weights", "dense_weights", "products")
 
 
 def _data_settings(options: Namespace, run: Run | None) -> DataSettings:
@@ -50,18 +51,22 @@ def _read(settings: DataSettings) -> Iterator[Record]:
         yield from read_records(source, settings, QuestionLayouts)
 
 
-def _require_writable(output: Path, settings: DataSettings) -> None:
+def _require_writable(output: Path, settings: DataSettings, scored: Path) -> None:
     if output.exists() and not output.is_file():
         raise ValueError(f"--output {output} is not a plain file")
     if output.exists() and any(Path(name).exists() and output.samefile(name) for name in settings.data):
         raise ValueError(f"--output {output} would overwrite the data")
+    if output.exists() and output.suffix != ".jsonl" and output.resolve().is_relative_to(scored.resolve()):
+        raise ValueError(f"--output {output} would overwrite a file of {scored}: give a name that ends in .jsonl")
 
 
 def _score(
     options: Namespace, tuned: str, run: Run | None, records: list[Record], settings: DataSettings
 ) -> tuple[list[Case], Results]:
     has_own_weights = run is not None and run.settings.trains_weights
-    dtype, keywords = choose_dtype(options.dtype, options.dense_kernels)[0], load_keywords(options)
+    keywords = {name: getattr(run.settings, name) for name in _OF_ITS_BASE if run and not options.model}
+    keywords |= load_keywords(options)
+    dtype = choose_dtype(options.dtype, keywords.get("dense_kernels", True))[0]
     keywords["with_vision"] = has_pictures = any(record.pictures for record in records)
     name, adapter = (options.model, tuned) if options.model and not has_own_weights else (tuned, None)
     model, tokenizer = load_model(name, adapter, dtype, options.trust_remote_code, keywords)
@@ -89,7 +94,7 @@ def compare(options: Namespace) -> None:
     tuned = result_of(options.tuned)
     settings = _data_settings(options, run := run_of(Path(tuned)))
     if options.output:
-        _require_writable(Path(options.output), settings)
+        _require_writable(Path(options.output), settings, run.folder if run else Path(tuned))
     records = list(_read(settings))
     if "max_pixels" in options:
         require_pictures_for_options(settings, any(record.pictures for record in records))

@@ -17,8 +17,13 @@ from kt_kernel.data._examples import IGNORED, Example, apart
 from kt_kernel.data._processor import Processor
 from kt_kernel.data._tokens import Tokenizer
 from kt_kernel.evaluation._cases import Case
+from kt_kernel.models.dense._logits import deferring, scores_of
 
-_SCORED_TOKENS = 2048  # in a pass, padding included. Each has a row of logits.
+_SCORED_TOKENS = 2048  # in a pass, padding included
+_PLAIN_LOGITS = 128  # rows that are widened to FP32 at once, where the head is PyTorch's
+# The cache of keys and values that a batch may have, for each of its answers. It does not follow the free memory,
+# because an answer's last bits depend on its batch.
+_CACHED_TOKENS = 512
 
 
 @dataclass
@@ -58,15 +63,24 @@ def _within_budget(rows: list[Example]) -> Iterator[list[int]]:
         start += count
 
 
+def _token_losses(model: Any, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
+    """In the shape of `targets`. Our head never holds all the logits."""
+    with deferring(model.get_output_embeddings()):
+        logits = model(**inputs, use_cache=False).logits
+    if (scores := scores_of(logits, targets)) is not None:
+        return -scores.log_probability
+    rows, wanted = (one.flatten(0, 1).split(_PLAIN_LOGITS) for one in (logits, targets.to(logits.device)))
+    losses = [nn.functional.cross_entropy(a.float(), b, reduction="none") for a, b in zip(rows, wanted, strict=True)]
+    return torch.cat(losses).view(targets.shape)
+
+
 def _surprises(model: Any, processor: Processor | None, rows: list[Example], label: str) -> list[float]:
     surprises = [0.0] * len(rows)
     for batch in tqdm([*_within_budget(rows)], desc=f"{label}: loss", leave=False, delay=2, disable=None):
         inputs = _inputs([rows[index] for index in batch], 0, "right", processor, model.device)
-        for index, logits in zip(batch, model(**inputs, use_cache=False).logits, strict=True):
-            labels = torch.tensor(rows[index]["labels"][1:], device=logits.device)
-            learned = (labels != IGNORED).nonzero().flatten()
-            loss = nn.functional.cross_entropy(logits[learned].float(), labels[learned], reduction="sum")
-            surprises[index] = float(loss)
+        targets = _padded([[*rows[index]["labels"][1:], IGNORED] for index in batch], IGNORED, "right")
+        for index, losses in zip(batch, _token_losses(model, inputs, targets), strict=True):
+            surprises[index] = float(losses.double().sum())
     if not all(map(math.isfinite, surprises)):
         raise RuntimeError(f"the outputs of the {label} model are not finite")
     return surprises
@@ -136,9 +150,10 @@ def score(
             style = Conversation(model, tokenizer, None, not is_chat)
             waiting = [pair for pair in asked if pair[0].is_chat == is_chat]
             while waiting:
+                longest = len(waiting[0][0].prompt_ids) + max_tokens
+                fitting = min(batch_size, max(batch_size * _CACHED_TOKENS // longest, 1))
                 # A prompt near the end of the context would cut the answers of its whole batch short.
-                is_cramped = len(waiting[0][0].prompt_ids) + max_tokens > style.context
-                count = 1 if is_cramped else batch_size
+                count = 1 if longest > style.context else fitting
                 batch, waiting = waiting[:count], waiting[count:]
                 _answer(style, processor, batch, max_tokens)
                 bar.update(len(batch))

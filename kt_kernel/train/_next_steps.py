@@ -1,5 +1,7 @@
 """Tells the user what can be done with an adapter, in commands that can be pasted."""
 
+import csv
+import io
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +19,7 @@ from kt_kernel.export._gguf import require_replaceable_file
 from kt_kernel.export._merge import tied_experts
 from kt_kernel.export._servers import SERVERS, ruled_out
 from kt_kernel.train._folder import beside, export_place
+from kt_kernel.train._settings import Settings
 
 
 def say_command(label: str, *words: object) -> None:
@@ -48,11 +51,18 @@ def _free_output(default: str, require_free: Callable[[Path], None]) -> tuple[st
     return () if path == Path(default) else (f"--output={path}",)
 
 
-def next_commands(name: str, model: nn.Module, trusts_remote_code: bool) -> dict[str, list[str]]:
+def _layout_options(settings: Settings) -> list[str]:
+    """Those with which `eval` reads a file like the run's. A line break in a column's name would end the command."""
+    csv.writer(text := io.StringIO(), lineterminator="").writerow(map("=".join, settings.columns.items()))
+    has_columns = bool(settings.columns) and text.getvalue().isprintable()
+    return ["--dpo"] * settings.dpo + ["--columns", text.getvalue()] * has_columns
+
+
+def next_commands(name: str, model: nn.Module, settings: Settings) -> dict[str, list[str]]:
     """By label, those that will work on the adapter or the model that is saved as `name`."""
-    trust = ["--trust-remote-code"] * trusts_remote_code
+    trust = ["--trust-remote-code"] * settings.trust_remote_code
     commands = {
-        "score it": ["kt-moe", "eval", name, "--data", "FILE", *trust],
+        "score it": ["kt-moe", "eval", name, "--data", "FILE", *_layout_options(settings), *trust],
         "try it": ["kt-moe", "chat", name, *trust],
     }
     if isinstance(model, PeftModel):
@@ -64,9 +74,9 @@ def next_commands(name: str, model: nn.Module, trusts_remote_code: bool) -> dict
     return commands
 
 
-def say_next_commands(result: Path, model: nn.Module, trusts_remote_code: bool) -> None:
+def say_next_commands(result: Path, model: nn.Module, settings: Settings) -> None:
     name = as_argument(result)
-    for label, words in next_commands(name, model, trusts_remote_code).items():
+    for label, words in next_commands(name, model, settings).items():
         if words[1] == "export":
             is_free = require_replaceable_file if words[-1] == "gguf" else require_replaceable_folder
             words += _free_output(export_place(name, words[-1]), is_free)

@@ -234,7 +234,7 @@ def _finish(
 ) -> None:
     settings, saved = run.settings, _choose_step(run, trainer, held_out)
     model = trainer.model.merge_and_unload() if settings.has_adapters and settings.trains_weights else trainer.model
-    commands = [*next_commands(".", model, settings.trust_remote_code).values()]
+    commands = [*next_commands(".", model, settings).values()]
     card = model_card(run, saved, trainer.state.global_step, counts, commands)
     (_save_model if settings.trains_weights else _save_adapter)(run, model, tokenizer, card)
     from_first_rank(lambda: write_losses(run, trainer.state.log_history))
@@ -242,4 +242,4 @@ def _finish(
         _say_scores(run, trainer, saved)
     say("losses", f"{run.folder / 'loss.csv'}, {run.folder / 'loss.png'}")
     say(run.result.name, str(run.result))
-    say_next_commands(run.result, model, settings.trust_remote_code)
+    say_next_commands(run.result, model, settings)

@@ -110,7 +110,7 @@ class Settings(LoadOptions, DataSettings, _ModelSettings):
 
     save_steps: int = _results(100, "steps between checkpoints", count, "N")
     eval_steps: int | None = _results(
-        None, "steps between evaluations (default: so many that they take under a tenth of the run)", count, "N"
+        None, "steps between evaluations (default: so many that evaluating adds under a tenth)", count, "N"
     )
     patience: int | None = _results(None, "stop after N evaluations in a row without a lower loss", count, "N")
     report_to: list[str] = _results([], "tensorboard, wandb, mlflow or another tracker", _names, "A,B")

@@ -74,6 +74,13 @@ def start(*arguments, **options):
 
 
 @torch.no_grad()
+def peak_of(*arguments):
+    """The most bytes that this `kt-moe` command takes, in a process of its own."""
+    program = "from kt_kernel.cli import main; assert not main(); print(open('/proc/self/status').read())"
+    output = subprocess.check_output([sys.executable, "-c", program, *map(str, arguments)], text=True)
+    return 1024 * int(output.partition("VmHWM:")[2].split()[0])
+
+
 def stock_log_probs(model, prompt, completion):
     """Of each token of the completion, and of the end token. The tiny tokenizer has a token for each character."""
     tokenizer = tiny_tokenizer()

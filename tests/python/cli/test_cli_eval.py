@@ -1,15 +1,16 @@
 """`kt-moe eval`, against stock transformers and PEFT on one record at a time."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from cli_support import PAIRS, assistant, calling, stock_log_probs, stock_loss, user, write_lines
+from cli_support import PAIRS, assistant, calling, losses, peak_of, slow, stock_log_probs, stock_loss, user, write_lines
 from peft import PeftModel
-from tiny_models import tiny_tokenizer
-from transformers import AutoModelForCausalLM, GenerationConfig
+from tiny_models import tiny_tokenizer, write_tiny_checkpoint
+from transformers import AutoModelForCausalLM, GenerationConfig, GenerationMixin
 
 import kt_kernel
 from kt_kernel.cli import main
@@ -109,6 +110,56 @@ def test_mistakes_are_named_and_leave_the_output_as_it_was(kt_moe, run, write):
     assert "--data or --dataset" in kt_moe("eval", run).cause
     assert "--split needs --dataset" in kt_moe("eval", run, "--data", data, "--split", "test").cause
     assert old.read_text() == "old"
+    for own in (run / "run.json", run / "loss.csv", run / "adapter/adapter_model.safetensors"):
+        assert "would overwrite a file of" in kt_moe("eval", run, "--data", data, "--output", own).cause
+
+
+def test_long_prompts_are_answered_in_smaller_batches(evaluate, cli_checkpoint, monkeypatch):
+    rows, generate = [], GenerationMixin.generate
+
+    def counting(model, **keywords):
+        rows.append(len(keywords["input_ids"]))
+        return generate(model, **keywords)
+
+    monkeypatch.setattr(GenerationMixin, "generate", counting)
+    evaluate(cli_checkpoint, [{"prompt": "a" * 1000}] * 2 + [{"prompt": "a"}] * 5, "--batch-size", 4)
+    assert rows == [2, 4, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_large_vocabulary_does_not_cost_the_logits_of_a_batch(tmp_path, write, dtype):
+    vocabulary, tokens = 150_000, 2000
+    model = write_tiny_checkpoint(tmp_path / "wide", vocab_size=vocabulary)
+
+    def peak(records):
+        data = write([{"text": "a" * 499}] * records)
+        return peak_of("eval", model, "--data", data, "--threads", 1, "--dtype", dtype)
+
+    assert peak(4) - peak(1) < tokens * vocabulary / 4
+
+
+@pytest.mark.parametrize(
+    ("both", "own"), slow(("--no-dense-kernels", "--weights"), ("--dense-kernels", "--dense-weights"))
+)
+def test_a_runs_held_out_data_gets_the_losses_that_it_printed(kt_moe, tmp_path, write, both, own):
+    data, common = write(CHATS + COMPLETIONS), ("--threads", 1, "--dtype", "bfloat16", both)
+    model = write_tiny_checkpoint(tmp_path / "wide", hidden_size=64)
+    files = "--model", model, "--data", data, "--eval-data", data, "--output", "run"
+    printed = losses(kt_moe("train", *files, "--steps", 3, "--learning-rate", 0.01, *common, own, "int4"))
+    outcome = kt_moe("eval", "run", "--data", data, "--max-tokens", 1, *common)
+    assert [*map(float, outcome.line("held-out loss").split())] == pytest.approx(printed, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("records", "options"),
+    [(PAIRS[:4], ["--dpo"]), ([{"It's, A": "a", "B": "b"}] * 4, ["--columns", '"prompt=It\'s, A",completion=B'])],
+)
+@pytest.mark.slow
+def test_the_printed_command_scores_a_file_like_the_runs(kt_moe, train_on, write, records, options):
+    outcome = train_on("--data", data := write(records), *options, "--steps", 1, "--eval-fraction", 0)
+    words = [data if word == "FILE" else word for word in shlex.split(outcome.line("score it"))[1:]]
+    assert kt_moe(*words, "--max-tokens", 1, "--threads", 1).status == 0
 
 
 @pytest.mark.slow

@@ -26,6 +26,7 @@ from cli_support import (
     assert_same_adapter,
     chats,
     loss_table,
+    peak_of,
     start,
     write_lines,
 )
@@ -183,21 +184,7 @@ def test_ten_times_the_data_takes_little_more_memory(kt_moe, cli_checkpoint, nam
             "a.csv": lambda: csv.write_csv(pa.Table.from_pylist(records), name),
             "a.parquet": lambda: parquet.write_table(pa.Table.from_pylist(records), name),
         }[name]()
-        program = "from kt_kernel.cli import main; assert not main(); print(open('/proc/self/status').read())"
-        options = [
-            "train",
-            "--model",
-            cli_checkpoint,
-            "--data",
-            name,
-            "--steps",
-            "1",
-            "--threads",
-            "1",
-            "--eval-fraction",
-            "0.0001",
-        ]
-        output = subprocess.check_output([sys.executable, "-c", program, *options], text=True)
-        return int(output.partition("VmHWM:")[2].split()[0])
+        options = "--steps", 1, "--threads", 1, "--eval-fraction", 0.0001
+        return peak_of("train", "--model", cli_checkpoint, "--data", name, *options)
 
     assert peak(5000) < 1.2 * peak(500)

@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from cli_support import assert_same_adapter, slow
+from cli_support import assert_same_adapter, peak_of, slow
+from llama_cpp_tools import GRANITE
 from test_streaming_weights import MISHAPS
 from tiny_models import write_tiny_checkpoint
 
@@ -95,3 +96,11 @@ def test_two_ranks_stream_with_the_same_bits_and_write_no_copy(layout, base, sum
         assert done.returncode == 0, done.stderr
     assert not list(tmp_path.glob("streamed-cache/**/*.packed"))
     assert_same_adapter(tmp_path / "streamed", tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_real_granite_learns_the_same_in_less_memory_than_its_weights_take(sums, tmp_path):
+    options = "train", "--model", GRANITE, "--data", sums, "--steps", 2, "--accumulation", 1, "--eval-fraction", 0
+    assert peak_of(*options, "--memory", 2, "--output", tmp_path / "streamed") < 2e9
+    assert peak_of(*options, "--output", tmp_path / "resident") > 2.6e9
+    assert_same_adapter(tmp_path / "streamed", tmp_path / "resident")
