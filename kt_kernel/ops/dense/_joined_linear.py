@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,33 +17,42 @@ from kt_kernel.ops.dense._linear import Layer
 _CALL = "Tensor x, Tensor? a, Tensor? b, Tensor first, Tensor second, int[] shape, float scale, int[] threads"
 
 
-def _outline(a: Tensor | None, b: Tensor | None, first: Tensor, _second: Tensor, *settings: Any) -> Layer:
-    """It has the shapes of the joined layer, and not yet its weight."""
-    shape, scale, threads = settings
-    return Layer(first, None, a, b, None, scale, 0.0, torch.bfloat16, threads, shape)
+class _Pair(NamedTuple):
+    """The arguments of an op that follow its input."""
 
+    a: Tensor | None
+    b: Tensor | None
+    first: Tensor
+    second: Tensor
+    shape: list[int]
+    scale: float
+    threads: list[int]
 
-def _joined(outline: Layer, *weights: Tensor) -> Layer:
-    with ExitStack() as holding:
-        parts = [one if one.dim() else holding.enter_context(held(one)).values for one in weights]
-        return outline._replace(weight=torch.cat(parts), packed_shape=())
+    def outline(self) -> Layer:
+        """It has the shapes of the joined layer, and not yet its weight."""
+        return Layer(self.first, None, self.a, self.b, None, self.scale, 0.0, torch.bfloat16, self.threads, self.shape)
+
+    def joined(self) -> Layer:
+        with ExitStack() as holding:
+            parts = [one if one.dim() else holding.enter_context(held(one)).values for one in (self.first, self.second)]
+            return self.outline()._replace(weight=torch.cat(parts), packed_shape=())
 
 
 @op("joined_linear", f"({_CALL}) -> (Tensor, Tensor)")
 def _forward(new: Allocate, x: Tensor, *fields: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    outline = _outline(*fields)
-    yield (results := outline.results(x.shape[0], new))
-    _joined(outline, *fields[2:4]).forward(x, results)
+    pair = _Pair(*fields)
+    yield (results := pair.outline().results(x.shape[0], new))
+    pair.joined().forward(x, results)
 
 
 @op("joined_linear_backward", f"(Tensor grad_y, bool[] wanted, Tensor projected, {_CALL}) -> Tensor[]")
 def _backward(
     new: Allocate, grad_y: Tensor, wanted: list[bool], projected: Tensor, x: Tensor, *fields: Any
 ) -> Iterator[list[Tensor]]:
-    outline = _outline(*fields)
-    grads = outline.gradients(x.shape[0], x.dtype, [wanted[0], False, False, *wanted[1:]], new)
+    pair = _Pair(*fields)
+    grads = pair.outline().gradients(x.shape[0], x.dtype, [wanted[0], False, False, *wanted[1:]], new)
     yield [grad for grad in grads if grad is not None]
-    _joined(outline, *fields[2:4]).backward(x, projected, grad_y, grads)
+    pair.joined().backward(x, projected, grad_y, grads)
 
 
 def _differentiate(grad_y: Tensor, wanted: Sequence[bool], *kept: Any) -> Sequence[Tensor | None]:
