@@ -10,7 +10,7 @@ from kt_kernel.weights._residence import SLOTS
 from kt_kernel.weights._supply import READING_BYTES
 
 _REPEATED = 2 / 3  # of the experts' products, as the down projection is not needed again
-_PACKING = 0.8e-9  # core-seconds for each byte that is read
+_PACKING = 0.4e-9  # core-seconds for each byte that is read
 
 
 class Rates(NamedTuple):
