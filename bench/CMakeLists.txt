@@ -3,7 +3,7 @@ find_package(OpenMP REQUIRED)
 find_path(DNNL_INCLUDE_DIR dnnl.hpp REQUIRED)
 find_library(DNNL_LIBRARY dnnl REQUIRED)
 
-foreach(name gemm layer machine)
+foreach(name gemm layer machine tuning)
   add_executable(bench_${name} ${name}.cpp)
   target_include_directories(bench_${name} SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
   target_link_libraries(bench_${name} PRIVATE kt_core benchmark::benchmark OpenMP::OpenMP_CXX)

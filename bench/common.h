@@ -2,8 +2,11 @@
 
 #include <benchmark/benchmark.h>
 
+#include <algorithm>
 #include <array>
+#include <chrono>
 #include <random>
+#include <thread>
 #include <vector>
 
 #include "base/error.h"
@@ -71,6 +74,35 @@ inline benchmark::Counter rate(Index amount) {
 template <class Body>
 void add(const std::string& name, const Body& body) {
   benchmark::RegisterBenchmark(name.c_str(), body)->UseRealTime()->Unit(benchmark::kMillisecond);
+}
+
+// For a body that calls `take_turns`.
+template <class Body>
+void add_race(const std::string& name, const Body& body) {
+  constexpr int kTurns = 15;
+  benchmark::RegisterBenchmark(name.c_str(), body)->UseManualTime()->Iterations(kTurns)->Unit(benchmark::kMillisecond);
+}
+
+// It first lets the other contestant's spinning threads park.
+double seconds_of(const auto& run) {
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  const auto start = std::chrono::steady_clock::now();
+  run();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// Times `ours`. The two take turns, so that noise hits both alike, and `speedup` is the median of their ratios.
+void take_turns(benchmark::State& state, const auto& ours, const auto& other) {
+  other();
+  ours();
+  std::vector<double> speedups;
+  for ([[maybe_unused]] auto iteration : state) {
+    const double seconds = seconds_of(ours);
+    state.SetIterationTime(seconds);
+    speedups.push_back(seconds_of(other) / seconds);
+  }
+  std::ranges::sort(speedups);
+  state.counters["speedup"] = speedups[speedups.size() / 2];
 }
 
 inline int run(int argc, char** argv, void (*register_all)()) {

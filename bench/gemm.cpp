@@ -1,14 +1,11 @@
 // Each tier's three products, streaming from memory, beside oneDNN's matmul.
 //
 // Names are MODEL/PROJECTION/PRODUCT/TIER. oneDNN gets a prepacked copy of the weights for each direction, and FP32
-// where the CPU has no BF16 instructions. Weight gradients are written as FP32. The two take turns, so that noise hits
-// both alike, and `speedup` is the median of their ratios.
+// where the CPU has no BF16 instructions. Weight gradients are written as FP32. `speedup` is our speed as a multiple of
+// oneDNN's.
 #include "gemm/gemm.h"
 
-#include <algorithm>
-#include <chrono>
 #include <dnnl.hpp>
-#include <thread>
 
 #include "common.h"
 
@@ -101,14 +98,6 @@ dnnl::matmul::primitive_desc plan_matmul(const Case& of, Memory::data_type type,
 #endif
 }
 
-// It first lets the other engine's spinning threads park.
-double seconds_of(const auto& run) {
-  std::this_thread::sleep_for(std::chrono::milliseconds(50));
-  const auto start = std::chrono::steady_clock::now();
-  run();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
 void race(benchmark::State& state, const Case& product, const Kernels& kernels) {
   const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
   dnnl::stream stream(engine);
@@ -134,36 +123,20 @@ void race(benchmark::State& state, const Case& product, const Kernels& kernels) 
     }
     stream.wait();
   };
-  const Ours ours(product, kernels);
-  onednn();
-  ours();
-  std::vector<double> speedups;
-  for ([[maybe_unused]] auto iteration : state) {
-    const double seconds = seconds_of(ours);
-    state.SetIterationTime(seconds);
-    speedups.push_back(seconds_of(onednn) / seconds);
-  }
-  std::ranges::sort(speedups);
+  take_turns(state, Ours(product, kernels), onednn);
   state.counters["FLOP"] = rate(product.flops());
-  state.counters["speedup"] = speedups[speedups.size() / 2];
   state.SetLabel(concat(products_of(kernels), " beside ", plan.impl_info_str(), has_bf16 ? " bf16" : " f32"));
 }
 
 void register_all() {
-  constexpr int kTurns = 15;
   for (const Model& model : kModels) {
     for (const Projection projection : {kUp, kDown}) {
       for (const Kind kind : {Kind::kXWt, Kind::kDyW, Kind::kDytX}) {
         const Case product{model, projection, kind};
         const std::string name =
             concat(model.name, "/", kProjectionNames[projection], "/", kKindNames[static_cast<int>(kind)], "/");
-        for (const Kernels* tier : available_tiers()) {
-          benchmark::RegisterBenchmark((name + tier->name).c_str(),
-                                       [=](benchmark::State& state) { race(state, product, *tier); })
-              ->UseManualTime()
-              ->Iterations(kTurns)
-              ->Unit(benchmark::kMillisecond);
-        }
+        for (const Kernels* tier : available_tiers())
+          add_race(name + tier->name, [=](benchmark::State& state) { race(state, product, *tier); });
       }
     }
   }
