@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from kt_kernel import _core
 from kt_kernel.ops._memory import with_room
 from kt_kernel.weights._readers import readers
 from kt_kernel.weights._supply import Supply, Task
@@ -135,6 +136,8 @@ class Residence:
             self.waiting.clear()
         elif not (self._missing or self.waiting or self.running or self.error):
             self.supply.release()
+            if self.stays and not any(one.waiting or one.running for one in self.lane.layers):
+                _core.release_recycled_memory()  # Loading is over, and the buffers of its reads would lie idle.
 
     def hold(self, expert_ids: Tensor | None = None) -> None:
         """Returns once the weights are in memory, where they stay until `release`.

@@ -221,6 +221,23 @@ def join_readers():
             thread.join()
 
 
+def test_a_model_that_loads_in_the_background_keeps_no_buffer_of_its_reads(original, monkeypatch):
+    monkeypatch.setattr(_cache, "_EAGER_BYTES", 0)
+    has_returned, run = threading.Event(), _supply.Task.run
+
+    def late(task):
+        if threading.current_thread().name == "kt-moe-read":
+            has_returned.wait()
+        run(task)
+
+    monkeypatch.setattr(_supply.Task, "run", late)
+    model = load(original)
+    has_returned.set()
+    join_readers()
+    assert all(layer.has_memory for layer in residences(model))
+    assert _core.recycled_memory()["cached"] == 0
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
 def test_an_exception_as_a_reader_starts_blocks_neither_the_next_step_nor_the_exit(original, monkeypatch, error):
     whole, model, start = load(original), load(original, 0), threading.Thread.start
