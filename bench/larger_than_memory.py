@@ -67,6 +67,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="on a disk with room for five times the free memory")
     parser.add_argument("--free", type=float, default=3, metavar="GB")
     given = parser.parse_args()
+    given.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=given.folder) as scratch:
         _write_base(base := Path(scratch, "base"), 2e9 * given.free)
         print(f"the model has {sum(file.stat().st_size for file in base.iterdir()) / 1e9:.1f} GB", flush=True)
