@@ -92,13 +92,7 @@ def _eval_options(parser: argparse.ArgumentParser) -> None:
     add("--model", type=model_name, help="its base (default: the one that it was trained on)")
     add("--output", type=path, metavar="FILE", help="write every answer here, as JSON Lines")
     add("--max-tokens", type=count, default=256, metavar="N", help="in an answer (default: %(default)s)")
-    add(
-        "--batch-size",
-        type=count,
-        default=16,
-        metavar="N",
-        help="most answers at once (default: %(default)s)",
-    )
+    add("--batch-size", type=count, default=16, metavar="N", help="most answers at once (default: %(default)s)")
     names = ("data", "dataset", "subset", "split", "columns", "encoding", "skip_bad_records", "dpo", "max_length")
     data = {name: replace(OPTIONS[name], group="data") for name in (*names, "max_pixels")}
     data["data"] = replace(data["data"], help="files like those of train; a record may lack its answer")
